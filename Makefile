@@ -1,0 +1,60 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+REFERENCE := .venv-reference
+LOCK := requirements/dev.txt
+PROTOS := $(shell find protos -name '*.proto')
+PROTOC = $(BIN)/python -m grpc_tools.protoc -I protos \
+	--plugin=$(BIN)/protoc-gen-mypy --plugin=$(BIN)/protoc-gen-mypy_grpc \
+	$(foreach kind,python grpc_python mypy mypy_grpc,--$(kind)_out=$(1)) $(PROTOS)
+
+export ORT_DISABLE_TELEMETRY := 1
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: serve test test-real lint format protos lock
+
+serve: $(VENV)/.serve
+	@exec $(BIN)/opserve serve $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -m "not real" $(ARGS)
+
+test-real: $(VENV)/.dev $(REFERENCE)/.installed
+	$(BIN)/pytest -m real $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	@fresh=$$(mktemp -d) && trap 'rm -r $$fresh' EXIT && $(call PROTOC,$$fresh) && \
+	for stub in $$(cd $$fresh && find . -type f); do \
+		cmp $$fresh/$$stub protos/$$stub || { echo "Stubs are stale: run make protos"; exit 1; }; \
+	done
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+protos: $(VENV)/.dev
+	$(call PROTOC,protos)
+
+lock: $(VENV)/.dev
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		pyproject.toml --group dev --output-file $(LOCK) $(ARGS)
+
+$(VENV)/.serve: pyproject.toml $(LOCK)
+	@echo "Installing opserve into $(VENV)"
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint $(LOCK) --editable .
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.serve
+	$(BIN)/pip install --quiet --requirement $(LOCK)
+	@touch $@
+
+# The libraries that give the real-model tests their expected values. They stay out of the server's environment.
+$(REFERENCE)/.installed: requirements/reference.txt
+	$(PYTHON) -m venv $(REFERENCE)
+	$(REFERENCE)/bin/pip install --quiet --requirement $<
+	@touch $@

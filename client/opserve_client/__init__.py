@@ -1,0 +1,35 @@
+"""The Python client of opserve. The names here are its public interface; its modules are private."""
+
+from opserve_client.clients import AsyncClient, Client
+from opserve_protos.errors import (
+    DeadlineExceeded,
+    Internal,
+    InvalidArgument,
+    NotFound,
+    Overloaded,
+    ServingError,
+    TooLarge,
+    Unauthenticated,
+    Unavailable,
+    Unimplemented,
+)
+from opserve_protos.metadata import ModelMetadata, ModelStatus, ServerStatus, TensorSpec
+
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "DeadlineExceeded",
+    "Internal",
+    "InvalidArgument",
+    "ModelMetadata",
+    "ModelStatus",
+    "NotFound",
+    "Overloaded",
+    "ServerStatus",
+    "ServingError",
+    "TensorSpec",
+    "TooLarge",
+    "Unauthenticated",
+    "Unavailable",
+    "Unimplemented",
+]

@@ -1,0 +1,84 @@
+"""A connection to one server: blocking for `Client`, or on the event loop for `AsyncClient` and the proxy."""
+
+import time
+from abc import ABC, abstractmethod
+from typing import Any
+
+import grpc
+
+from opserve_client.stream import SharedStream
+from opserve_client.transport import CHANNEL_OPTIONS, deadline_passed, error_from_rpc
+from opserve_protos.metadata import ModelMetadata, ServerStatus
+from opserve_protos.v1 import inference_pb2 as pb
+from opserve_protos.v1.inference_pb2_grpc import InferenceStub
+
+
+class Connection(ABC):
+    """Deadlines are on the clock of `time.monotonic`. Every failure is a ServingError."""
+
+    def __init__(self, endpoint: str, channel: Any) -> None:
+        self.endpoint = endpoint
+        self._channel = channel
+        self._stub: Any = InferenceStub(channel)
+
+    async def predict(self, request: pb.PredictRequest, deadline: float | None) -> pb.PredictResponse:
+        response: pb.PredictResponse = await self._call(self._stub.Predict, request, deadline)
+        return response
+
+    async def metadata(self, model: str, version: str, deadline: float | None) -> ModelMetadata:
+        request = pb.MetadataRequest(model=model, version=version)
+        return ModelMetadata._from_proto(await self._call(self._stub.GetMetadata, request, deadline))
+
+    async def status(self, deadline: float | None) -> ServerStatus:
+        return ServerStatus._from_proto(await self._call(self._stub.GetStatus, pb.StatusRequest(), deadline))
+
+    async def _call(self, method: Any, request: Any, deadline: float | None) -> Any:
+        timeout_s = None if deadline is None else deadline - time.monotonic()
+        if timeout_s is not None and timeout_s <= 0:
+            raise deadline_passed(self.endpoint)
+        try:
+            return await self._finish(method(request, timeout=timeout_s))
+        except grpc.RpcError as failure:
+            raise error_from_rpc(failure, self.endpoint) from None
+
+    @abstractmethod
+    async def _finish(self, call: Any) -> Any:
+        """The reply, from what a stub's method returned."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+
+class BlockingConnection(Connection):
+    """Its coroutines block instead of suspending, so they need no event loop. Safe between threads."""
+
+    def __init__(self, endpoint: str, options: dict[str, Any]) -> None:
+        super().__init__(endpoint, grpc.insecure_channel(endpoint, list((CHANNEL_OPTIONS | options).items())))
+
+    async def _finish(self, call: Any) -> Any:
+        return call
+
+    async def close(self) -> None:
+        self._channel.close()
+
+
+class StreamingConnection(Connection):
+    """Sends all its predictions over one stream. Belongs to the event loop that made it."""
+
+    def __init__(self, endpoint: str, options: dict[str, Any]) -> None:
+        channel = grpc.aio.insecure_channel(endpoint, list((CHANNEL_OPTIONS | options).items()))
+        super().__init__(endpoint, channel)
+        self._stream: SharedStream | None = None
+
+    async def predict(self, request: pb.PredictRequest, deadline: float | None) -> pb.PredictResponse:
+        if self._stream is None or self._stream.ended:
+            self._stream = SharedStream(self._stub.PredictStream(), self.endpoint)
+        return await self._stream.predict(request, deadline)
+
+    async def _finish(self, call: Any) -> Any:
+        return await call
+
+    async def close(self) -> None:
+        if self._stream is not None:
+            await self._stream.close()
+        await self._channel.close()

@@ -1,0 +1,123 @@
+"""The feed rule: how samples become a model's input tensors. HTTP and the clients both follow it."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from opserve_client.values import to_array
+from opserve_protos import limits
+from opserve_protos.dtypes import Array
+from opserve_protos.errors import InvalidArgument
+from opserve_protos.metadata import ModelMetadata, TensorSpec, shapes_agree
+from opserve_protos.validation import check_input_names, check_rows, text_hint, what_it_takes
+from opserve_protos.wording import counted, listed, shown
+
+
+def feed_to_tensors(feed: Any, model: ModelMetadata, *, full_rank: bool = False) -> dict[str, Array]:
+    """`feed` is one sample or a list of them. With `full_rank`, each value must have its batch axis."""
+    if isinstance(feed, Mapping):
+        return _read_sample(feed, model, "feed", full_rank)
+    if not isinstance(feed, list | tuple):
+        raise InvalidArgument(f"feed is {shown(feed)}; expected an object of inputs, or a list of them")
+    if not feed:
+        raise InvalidArgument(f"feed is empty; {what_it_takes(model)}")
+    if len(feed) > limits.MAX_ROWS:
+        raise InvalidArgument(f"feed has {len(feed)} samples; the limit is {limits.MAX_ROWS} rows")
+    samples = [_read_sample(sample, model, f"feed[{index}]", full_rank) for index, sample in enumerate(feed)]
+    return samples[0] if len(samples) == 1 else _join(samples, model)
+
+
+def fetch_to_names(fetch: Any) -> tuple[str, ...]:
+    """`fetch` is a list of names, one name, or None for all outputs."""
+    names = [] if fetch is None else fetch if isinstance(fetch, list | tuple) else [fetch]
+    for name in names:
+        if not isinstance(name, str):
+            raise InvalidArgument(f"fetch holds {shown(name)}; expected the name of an output, as a string")
+    return tuple(dict.fromkeys(names))
+
+
+def _read_sample(sample: Any, model: ModelMetadata, place: str, full_rank: bool) -> dict[str, Array]:
+    if not isinstance(sample, Mapping):
+        raise InvalidArgument(f"{place} is {shown(sample)}, not an object of inputs; {what_it_takes(model)}")
+    check_input_names(sample, model, place)
+    tensors = {}
+    for name, value in sample.items():
+        spec, where = model.inputs[name], f"{place}.{name}"
+        try:
+            array = to_array(value, spec, where)
+        except InvalidArgument as error:
+            if isinstance(value, str):
+                raise InvalidArgument(f"{error}; {what_it_takes(model)}{text_hint(model)}") from None
+            raise
+        tensors[name] = _shaped(array, spec, model.name, where, full_rank)
+    check_rows({name: tensors[name] for name in tensors if model.inputs[name].batch_axis}, f"in {place}, ")
+    return tensors
+
+
+def _shaped(array: Array, spec: TensorSpec, model: str, place: str, full_rank: bool) -> Array:
+    """`array` at the input's full rank."""
+    if spec.shape is None:
+        return array
+    # The server checks the number of rows, once the samples are joined.
+    whole = (-1, *spec.shape[1:]) if spec.batch_axis else spec.shape
+    if shapes_agree(array.shape, whole):
+        return array
+    one = whole[1:] if spec.batch_axis else whole
+    if not full_rank and (fitted := _fit(array, one)) is not None:
+        return fitted[np.newaxis] if spec.batch_axis else fitted
+
+    found = f"shape {list(array.shape)}"
+    if full_rank or array.ndim == len(whole):
+        expected = str(list(spec.shape))
+    elif array.ndim <= 1 and -1 not in one:
+        found = counted(array.size, "value")
+        expected = str(math.prod(one)) + (f", for shape {list(one)}" if len(one) > 1 else "")
+    else:
+        expected = (
+            f"{list(one)} for one row, or {list(whole)} for several" if spec.batch_axis else str(list(one))
+        )
+    raise InvalidArgument(f"{place} has {found}; model {shown(model)} expects {expected}")
+
+
+def _fit(array: Array, shape: tuple[int, ...]) -> Array | None:
+    """`array` if it has `shape`, or if it is flat and there is just one way to give it that shape."""
+    if shapes_agree(array.shape, shape):
+        return array
+    if array.ndim > 1 or shape.count(-1) > 1:
+        return None
+    try:
+        return array.reshape(shape)
+    except ValueError:
+        return None
+
+
+def _join(samples: list[dict[str, Array]], model: ModelMetadata) -> dict[str, Array]:
+    batched = [[name for name in sample if model.inputs[name].batch_axis] for sample in samples]
+    if not any(batched):
+        raise InvalidArgument(
+            f"feed has {len(samples)} samples, but no input with a batch axis; send one sample per request"
+        )
+    for index, names in enumerate(batched):
+        if set(names) != set(batched[0]):
+            raise InvalidArgument(
+                f"feed[{index}] has {listed(names)} but feed[0] has {listed(batched[0])}; "
+                "samples need the same inputs"
+            )
+    joined: dict[str, Array] = {}
+    for index, sample in enumerate(samples):
+        for name, array in sample.items():
+            first = joined.setdefault(name, array)
+            if name not in batched[0]:
+                if not np.array_equal(first, array, equal_nan=not array.dtype.hasobject):
+                    raise InvalidArgument(
+                        f"feed[{index}].{name} differs from an earlier sample's; this input has no "
+                        "batch axis, so a request has one value for it"
+                    )
+            elif array.shape[1:] != first.shape[1:]:
+                raise InvalidArgument(
+                    f"feed[{index}].{name} has rows of shape {list(array.shape[1:])} but feed[0].{name} has "
+                    f"{list(first.shape[1:])}; pad them alike, or send them in separate requests"
+                )
+    return joined | {name: np.concatenate([sample[name] for sample in samples]) for name in batched[0]}

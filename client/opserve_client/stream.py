@@ -1,0 +1,92 @@
+"""The caller's end of PredictStream: many predictions at once over one call."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from typing import Any
+
+import grpc
+
+from opserve_client.transport import deadline_passed, error_from_rpc
+from opserve_protos.errors import ServingError, Unavailable, error_from_code
+from opserve_protos.outbox import Outbox
+from opserve_protos.v1 import inference_pb2 as pb
+
+
+class SharedStream:
+    """Once `ended`, every call on it has been answered, and its owner opens another."""
+
+    def __init__(self, call: Any, endpoint: str) -> None:
+        self.ended = False
+        self._call = call
+        self._endpoint = endpoint
+        self._ids = itertools.count(1)
+        self._waiting: dict[int, asyncio.Future[pb.PredictResponse]] = {}
+        self._outbox = Outbox(pb.StreamRequest)
+        self._writer = asyncio.create_task(self._write())
+        self._reader = asyncio.create_task(self._read())
+
+    async def predict(self, request: pb.PredictRequest, deadline: float | None) -> pb.PredictResponse:
+        loop = asyncio.get_running_loop()
+        call_id = next(self._ids)
+        timeout_s, timer = 0.0, None
+        if deadline is not None:
+            timeout_s = deadline - time.monotonic()
+            if timeout_s <= 0:
+                raise deadline_passed(self._endpoint)
+            timer = loop.call_later(timeout_s, self._expire, call_id)
+        reply = self._waiting[call_id] = loop.create_future()
+        self._outbox.room_for(request.ByteSize()).calls.add(id=call_id, request=request, timeout_s=timeout_s)
+        try:
+            return await reply
+        finally:
+            if timer is not None:
+                timer.cancel()
+            if self._waiting.pop(call_id, None) is not None:
+                self._outbox.room_for(0).cancel.append(call_id)
+
+    async def close(self) -> None:
+        self._reader.cancel()
+        await asyncio.wait([self._reader])
+        self._end(Unavailable("the client was closed"))
+
+    def _expire(self, call_id: int) -> None:
+        if (reply := self._waiting.get(call_id)) and not reply.done():
+            reply.set_exception(deadline_passed(self._endpoint))
+
+    async def _write(self) -> None:
+        # The reader reports why the stream broke.
+        with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
+            await self._call.wait_for_connection()
+            async for message in self._outbox:
+                await self._call.write(message)
+
+    async def _read(self) -> None:
+        try:
+            async for message in self._call:
+                for reply in message.replies:
+                    self._deliver(reply)
+        except grpc.RpcError as failure:
+            self._end(error_from_rpc(failure, self._endpoint))
+        finally:
+            self._end(Unavailable(f"the stream to {self._endpoint} ended before the reply came"))
+
+    def _deliver(self, reply: pb.StreamResponse.Reply) -> None:
+        waiter = self._waiting.pop(reply.id, None)
+        if waiter is None or waiter.done():
+            return
+        if reply.HasField("error"):
+            error = reply.error
+            waiter.set_exception(error_from_code(error.code, error.message, error.request_id))
+        else:
+            waiter.set_result(reply.response)
+
+    def _end(self, error: ServingError) -> None:
+        self.ended = True
+        self._writer.cancel()
+        self._call.cancel()
+        while self._waiting:
+            _, waiter = self._waiting.popitem()
+            if not waiter.done():
+                waiter.set_exception(type(error)(error.message))

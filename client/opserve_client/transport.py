@@ -1,0 +1,42 @@
+"""Channel settings, and gRPC's failures as typed errors."""
+
+from typing import Any
+
+import grpc
+
+from opserve_protos import errors
+
+CHANNEL_OPTIONS: dict[str, Any] = {
+    # Otherwise an http_proxy variable captures even 127.0.0.1.
+    "grpc.enable_http_proxy": 0,
+    # The server bounds messages in both directions.
+    "grpc.max_receive_message_length": -1,
+    # gRPC's own back-off grows to two minutes, long after a server is back.
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 1000,
+    # Otherwise a new client inherits the back-off of another to the same address.
+    "grpc.use_local_subchannel_pool": 1,
+    # Notices a server that vanished without closing the connection.
+    "grpc.keepalive_time_ms": 20_000,
+    "grpc.keepalive_timeout_ms": 20_000,
+    "grpc.http2.max_pings_without_data": 0,
+}
+
+
+def error_from_rpc(failure: Any, endpoint: str) -> errors.ServingError:
+    trailers = dict(tuple(failure.trailing_metadata() or ()))
+    status, details = failure.code(), failure.details() or ""
+    if code := trailers.get(errors.CODE_TRAILER):
+        return errors.error_from_code(code, details, trailers.get(errors.REQUEST_ID_TRAILER, ""))
+    # With no trailer, the failure is gRPC's own.
+    if status is grpc.StatusCode.DEADLINE_EXCEEDED:
+        return deadline_passed(endpoint)
+    if status is grpc.StatusCode.RESOURCE_EXHAUSTED:
+        return errors.TooLarge(details)
+    if status is grpc.StatusCode.UNIMPLEMENTED:
+        return errors.Unimplemented(f"{endpoint} is not an opserve gRPC port: {details}")
+    return errors.Unavailable(f"cannot reach the opserve gRPC server at {endpoint}: {details}")
+
+
+def deadline_passed(endpoint: str) -> errors.DeadlineExceeded:
+    return errors.DeadlineExceeded(f"the request's timeout passed before {endpoint} answered")

@@ -1,0 +1,90 @@
+"""The one error table: each kind of failure, with its code and its HTTP and gRPC status."""
+
+from typing import ClassVar
+
+# gRPC turns a status with a much longer text into RESOURCE_EXHAUSTED.
+_MAX_MESSAGE_BYTES = 2000
+
+
+class ServingError(Exception):
+    """A request failed. `message` names the cause, and `request_id` finds it in the server's log."""
+
+    code: ClassVar[str] = "INTERNAL"
+    http_status: ClassVar[int] = 500
+    grpc_status: ClassVar[str] = "INTERNAL"
+
+    def __init__(self, message: str, request_id: str = "") -> None:
+        encoded = str(message).encode(errors="replace")
+        ellipsis = "…" if len(encoded) > _MAX_MESSAGE_BYTES else ""
+        self.message = encoded[:_MAX_MESSAGE_BYTES].decode(errors="ignore") + ellipsis
+        self.request_id = request_id
+        super().__init__(self.message)
+
+
+class InvalidArgument(ServingError):
+    """The caller's data is at fault."""
+
+    code, http_status, grpc_status = "INVALID_ARGUMENT", 400, "INVALID_ARGUMENT"
+
+
+class Unauthenticated(ServingError):
+    code, http_status, grpc_status = "UNAUTHENTICATED", 401, "UNAUTHENTICATED"
+
+
+class NotFound(ServingError):
+    code, http_status, grpc_status = "NOT_FOUND", 404, "NOT_FOUND"
+
+
+class MethodNotAllowed(ServingError):
+    code, http_status, grpc_status = "METHOD_NOT_ALLOWED", 405, "UNIMPLEMENTED"
+
+
+class RequestTimeout(ServingError):
+    """An upload stalled."""
+
+    code, http_status, grpc_status = "REQUEST_TIMEOUT", 408, "DEADLINE_EXCEEDED"
+
+
+class TooLarge(ServingError):
+    """A limit on bytes was passed."""
+
+    code, http_status, grpc_status = "TOO_LARGE", 413, "RESOURCE_EXHAUSTED"
+
+
+class UnsupportedEncoding(ServingError):
+    code, http_status, grpc_status = "UNSUPPORTED_ENCODING", 415, "INVALID_ARGUMENT"
+
+
+class Internal(ServingError):
+    """An op or the runtime failed or crashed."""
+
+
+class Unimplemented(ServingError):
+    code, http_status, grpc_status = "UNIMPLEMENTED", 501, "UNIMPLEMENTED"
+
+
+class Unavailable(ServingError):
+    """The server or the model cannot answer now. Trying later may work."""
+
+    code, http_status, grpc_status = "UNAVAILABLE", 503, "UNAVAILABLE"
+
+
+class Overloaded(ServingError):
+    """The model's queue is full. The request did not run, and trying later may work."""
+
+    code, http_status, grpc_status = "OVERLOADED", 503, "RESOURCE_EXHAUSTED"
+
+
+class DeadlineExceeded(ServingError):
+    code, http_status, grpc_status = "DEADLINE_EXCEEDED", 504, "DEADLINE_EXCEEDED"
+
+
+_BY_CODE = {kind.code: kind for kind in ServingError.__subclasses__()}
+
+# Trailing metadata of a failed unary call.
+CODE_TRAILER = "opserve-error"
+REQUEST_ID_TRAILER = "opserve-request-id"
+
+
+def error_from_code(code: str, message: str, request_id: str = "") -> ServingError:
+    return _BY_CODE.get(code, Internal)(message, request_id)

@@ -1,0 +1,14 @@
+"""Fixed limits on a request, the same on every route."""
+
+MAX_NESTING = 32
+MAX_ROWS = 65_536
+MAX_ELEMENTS = 2**28
+# Each string becomes a Python object in every process that it crosses.
+MAX_STRINGS = 2**18
+MAX_NAMES = 1024
+MAX_PARAMETERS_BYTES = 2**20
+# Protobuf cannot hold a message of 2 GiB.
+MAX_MESSAGE_BYTES = 2**31 - 2**24
+
+# How much a stream packs into one message. A larger call or reply travels alone.
+STREAM_PACK_BYTES = 2**20

@@ -1,0 +1,129 @@
+"""The one request type and the one response type, which every dialect translates to and from."""
+
+import math
+import os
+import re
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import msgspec
+
+from opserve_protos import limits
+from opserve_protos.dtypes import Array
+from opserve_protos.errors import InvalidArgument, TooLarge
+from opserve_protos.tensors import decode_tensors, encode_tensors
+from opserve_protos.v1 import inference_pb2 as pb
+from opserve_protos.wording import shown
+
+_REQUEST_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
+
+
+def request_id_from(offered: str) -> str:
+    """The caller's own id if it is safe in a header and a log line, otherwise a new one."""
+    return offered if _REQUEST_ID.fullmatch(offered) else os.urandom(8).hex()
+
+
+@dataclass(slots=True)
+class Request:
+    model: str
+    version: str = ""
+    inputs: dict[str, Array] = field(default_factory=dict)
+    fetch: tuple[str, ...] = ()
+    parameters: dict[str, Any] = field(default_factory=dict)
+    request_id: str = ""
+    signature_id: str = ""
+    # On the clock of `time.monotonic`, which all processes of a machine share.
+    deadline: float | None = None
+
+    def to_proto(self) -> pb.PredictRequest:
+        message = pb.PredictRequest(
+            model=self.model,
+            version=self.version,
+            fetch=self.fetch,
+            parameters_json=_encode_parameters(self.parameters),
+            request_id=self.request_id,
+            signature_id=self.signature_id,
+        )
+        encode_tensors(self.inputs, message.inputs)
+        return message
+
+    @classmethod
+    def from_proto(cls, message: pb.PredictRequest, request_id: str, deadline: float | None) -> Self:
+        _check_counts(message)
+        return cls(
+            message.model,
+            message.version,
+            decode_tensors(message.inputs),
+            tuple(message.fetch),
+            _decode_parameters(message.parameters_json),
+            request_id,
+            message.signature_id,
+            deadline,
+        )
+
+
+@dataclass(slots=True)
+class Response:
+    model: str
+    version: str
+    outputs: dict[str, Array]
+    request_id: str
+
+    def to_proto(self) -> pb.PredictResponse:
+        message = pb.PredictResponse(model=self.model, version=self.version, request_id=self.request_id)
+        encode_tensors(self.outputs, message.outputs)
+        return message
+
+    @classmethod
+    def from_proto(cls, message: pb.PredictResponse) -> Self:
+        return cls(message.model, message.version, decode_tensors(message.outputs), message.request_id)
+
+
+def _check_counts(message: pb.PredictRequest) -> None:
+    """Refuse, from the headers alone, what would take long to decode."""
+    if max(len(message.inputs), len(message.fetch)) > limits.MAX_NAMES:
+        raise InvalidArgument(f"the request names too many tensors; the limit is {limits.MAX_NAMES}")
+    strings = 0
+    for tensor in message.inputs:
+        shape = tensor.shape[: limits.MAX_NESTING]
+        count = abs(math.prod(shape))
+        if count > limits.MAX_ELEMENTS:
+            raise InvalidArgument(
+                f"tensor {shown(tensor.name)} has shape {shape}; the limit is {limits.MAX_ELEMENTS} elements"
+            )
+        strings += count if tensor.dtype == pb.STRING else 0
+    if strings > limits.MAX_STRINGS:
+        raise InvalidArgument(f"the request holds {strings} strings; the limit is {limits.MAX_STRINGS}")
+
+
+def _encode_parameters(parameters: dict[str, Any]) -> str:
+    try:
+        return msgspec.json.encode(parameters).decode() if parameters else ""
+    except (TypeError, ValueError, RecursionError) as fault:
+        raise InvalidArgument(f"parameters cannot be written as JSON: {fault}") from None
+
+
+def _decode_parameters(text: str) -> dict[str, Any]:
+    if not text:
+        return {}
+    if len(text) > limits.MAX_PARAMETERS_BYTES:
+        raise TooLarge(f"parameters take {len(text)} bytes; the limit is {limits.MAX_PARAMETERS_BYTES}")
+    try:
+        parameters = msgspec.json.decode(text, type=dict[str, Any])
+        if not _nests_too_deep(parameters):
+            return parameters
+    except msgspec.DecodeError as fault:
+        raise InvalidArgument(f"parameters must be a JSON object: {fault}") from None
+    except RecursionError:
+        pass
+    raise InvalidArgument(f"parameters nest too deep; the limit is {limits.MAX_NESTING} levels")
+
+
+def _nests_too_deep(value: object) -> bool:
+    level = [value]
+    for _ in range(limits.MAX_NESTING):
+        children = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [child for group in children for child in group if isinstance(child, dict | list)]  # type: ignore[attr-defined]
+        if not level:
+            return False
+    return True

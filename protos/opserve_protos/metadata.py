@@ -1,0 +1,135 @@
+"""What a server says about itself and its models."""
+
+from dataclasses import dataclass
+from typing import Literal, Self, cast
+
+from opserve_protos import dtypes
+from opserve_protos.v1 import inference_pb2 as pb
+from opserve_protos.wording import listed, shown, suggestion
+
+State = Literal["loading", "ready", "failed"]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """The name, type and shape of a tensor.
+
+    In `shape`, -1 is any size; None is any rank. `batch_axis` says whether the first axis counts
+    rows: by default it does when it is dynamic, or when the rank is 2 or more. With `id_limit`, the
+    values are ids from 0 to `id_limit` - 1.
+    """
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...] | None
+    batch_axis: bool | None = None
+    optional: bool = False
+    id_limit: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype not in dtypes.TO_WIRE:
+            raise ValueError(
+                f"tensor {shown(self.name)} has dtype {shown(self.dtype)}"
+                f"{suggestion(str(self.dtype), dtypes.TO_WIRE)}; the dtypes are {listed(dtypes.TO_WIRE)}"
+            )
+        if self.shape is not None:
+            object.__setattr__(self, "shape", tuple(self.shape))
+        if self.batch_axis is None:
+            counts_rows = bool(self.shape and (self.shape[0] == -1 or len(self.shape) > 1))
+            object.__setattr__(self, "batch_axis", counts_rows)
+        if self.batch_axis and not self.shape:
+            raise ValueError(f"tensor {shown(self.name)} needs a shape of rank 1 or more for a batch axis")
+
+    def __str__(self) -> str:
+        shape = "of any shape" if self.shape is None else list(self.shape)
+        return f"{shown(self.name)} ({self.dtype} {shape}{', optional' if self.optional else ''})"
+
+
+def shapes_agree(first: tuple[int, ...] | None, second: tuple[int, ...] | None) -> bool:
+    """Whether one tensor could have both shapes."""
+    if first is None or second is None:
+        return True
+    return len(first) == len(second) and all(
+        a == b or a == -1 or b == -1 for a, b in zip(first, second, strict=True)
+    )
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    op: str
+    after: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    """One version of a model. The fields are those of the `ModelMetadata` message."""
+
+    name: str
+    version: str
+    inputs: dict[str, TensorSpec]
+    outputs: dict[str, TensorSpec]
+    undeclared_outputs: bool
+    pipeline: tuple[Step, ...]
+    device: str
+    idempotent: bool
+    signature_id: str
+    max_request_bytes: int
+
+    def _to_proto(self) -> pb.ModelMetadata:
+        fields = vars(self) | {
+            "inputs": map(_spec_to_proto, self.inputs.values()),
+            "outputs": map(_spec_to_proto, self.outputs.values()),
+            "pipeline": (pb.Step(**vars(step)) for step in self.pipeline),
+        }
+        return pb.ModelMetadata(**fields)
+
+    @classmethod
+    def _from_proto(cls, message: pb.ModelMetadata) -> Self:
+        fields = {name: getattr(message, name) for name in cls.__dataclass_fields__} | {
+            "inputs": {spec.name: _spec_from_proto(spec) for spec in message.inputs},
+            "outputs": {spec.name: _spec_from_proto(spec) for spec in message.outputs},
+            "pipeline": tuple(Step(step.name, step.op, tuple(step.after)) for step in message.pipeline),
+        }
+        return cls(**fields)
+
+
+@dataclass(frozen=True)
+class ModelStatus:
+    name: str
+    version: str
+    state: State
+    error: str
+    optional: bool
+
+
+@dataclass(frozen=True)
+class ServerStatus:
+    """`ready` means that every model that is not optional can answer."""
+
+    ready: bool
+    models: tuple[ModelStatus, ...]
+
+    def _to_proto(self) -> pb.ServerStatus:
+        models = (pb.ModelStatus(**vars(model) | {"state": model.state.upper()}) for model in self.models)
+        return pb.ServerStatus(ready=self.ready, models=models)
+
+    @classmethod
+    def _from_proto(cls, message: pb.ServerStatus) -> Self:
+        return cls(message.ready, tuple(map(_status_from_proto, message.models)))
+
+
+def _status_from_proto(model: pb.ModelStatus) -> ModelStatus:
+    state = cast(State, pb.ModelStatus.State.Name(model.state).lower())
+    return ModelStatus(model.name, model.version, state, model.error, model.optional)
+
+
+def _spec_to_proto(spec: TensorSpec) -> pb.TensorSpec:
+    fields = vars(spec) | {"dtype": dtypes.TO_WIRE[spec.dtype], "unknown_rank": spec.shape is None}
+    return pb.TensorSpec(**fields)
+
+
+def _spec_from_proto(spec: pb.TensorSpec) -> TensorSpec:
+    shape = None if spec.unknown_rank else tuple(spec.shape)
+    dtype = dtypes.FROM_WIRE[spec.dtype]
+    return TensorSpec(spec.name, dtype, shape, spec.batch_axis, spec.optional, spec.id_limit or None)

@@ -1,0 +1,44 @@
+"""Pieces of error messages. Each is short and on one line, whatever a caller sent."""
+
+import difflib
+import json
+from collections.abc import Collection, Iterable
+
+_MAX_SHOWN_CHARS = 80
+_MAX_LISTED = 20
+
+
+def shown(value: object) -> str:
+    """A name or a value, spelt as in JSON."""
+    if isinstance(value, list | tuple):
+        return "a list"
+    if isinstance(value, dict):
+        return "an object"
+    if isinstance(value, str):
+        ellipsis = "…" if len(value) > _MAX_SHOWN_CHARS else ""
+        return json.dumps(value[:_MAX_SHOWN_CHARS] + ellipsis, ensure_ascii=False)
+    if isinstance(value, int) and value.bit_length() > 256:
+        return f"a {value.bit_length()}-bit integer"
+    if value is None or isinstance(value, int | float):
+        return json.dumps(value)
+    return f"a {type(value).__name__}"
+
+
+def listed(names: Collection[str]) -> str:
+    first = ", ".join(shown(name) for name in list(names)[:_MAX_LISTED])
+    more = len(names) - _MAX_LISTED
+    return f"{first} and {more} more" if more > 0 else first or "none"
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """Text to put after a misspelt name, or nothing if no known name is near."""
+    near = difflib.get_close_matches(name[:_MAX_SHOWN_CHARS].lower(), list(known), n=1)
+    return f" (did you mean {shown(near[0])}?)" if near else ""
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def subscript(index: Iterable[int]) -> str:
+    return "".join(f"[{position}]" for position in index)

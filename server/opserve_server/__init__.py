@@ -1,0 +1,7 @@
+"""The opserve model server. Only `opserve_server.ops` is public."""
+
+import os
+
+# Set before anything can import the runtime, and inherited by every child process.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")

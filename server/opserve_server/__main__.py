@@ -1,0 +1,3 @@
+from opserve_server.cli.main import main
+
+main(prog_name="opserve")

@@ -1,0 +1,37 @@
+"""The addresses that the server listens on."""
+
+import errno
+import socket
+
+from opserve_server.faults import StartupError
+
+_LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def reachable(host: str) -> str:
+    """A host at which this machine reaches what listens on `host`."""
+    return _LOOPBACK_FOR.get(host, host)
+
+
+def numeric_host(host: str) -> str:
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as fault:
+        raise StartupError(f"cannot listen on {host}: {fault}") from None
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+
+
+def reserve(host: str, port: int, flag: str) -> socket.socket:
+    """Bind a port, to learn that it is free. granian would share one that is in use, and say nothing."""
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as fault:
+        if fault.errno == errno.EADDRINUSE:
+            raise StartupError(
+                f"{address(host, port)} is already in use; choose another with {flag}"
+            ) from None
+        raise StartupError(f"cannot listen on {address(host, port)}: {fault.strerror}") from None

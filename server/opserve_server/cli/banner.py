@@ -1,0 +1,59 @@
+"""What the commands print once they are ready."""
+
+import json
+import math
+import shlex
+from typing import Any
+from urllib.parse import quote
+
+import click
+
+from opserve_protos import dtypes
+from opserve_protos.metadata import ModelMetadata, TensorSpec
+from opserve_server.addresses import address, reachable
+from opserve_server.config.schema import ProxySettings, ServerSettings
+from opserve_server.repository.catalog import Catalog
+
+_MAX_EXAMPLE_VALUES = 32
+
+
+def announce_server(settings: ServerSettings, catalog: Catalog) -> None:
+    status = catalog.status()
+    ready = [
+        catalog.find(model.name, model.version).metadata for model in status.models if model.state == "ready"
+    ]
+    lines = ["opserve is ready"]
+    lines += [] if settings.no_proxy else [f"  HTTP   http://{address(settings.host, settings.port)}"]
+    lines += [f"  gRPC   {address(settings.host, settings.grpc_port)}"]
+    lines += [f"  model  {model.name} (version {model.version}, on {model.device})" for model in ready]
+    if ready and not settings.no_proxy:
+        lines += ["Try it:", "  " + _curl_line(address(reachable(settings.host), settings.port), ready[0])]
+    click.echo("\n".join(lines))
+
+
+def announce_proxy(settings: ProxySettings) -> None:
+    click.echo(
+        f"opserve is ready\n  HTTP   http://{address(settings.host, settings.port)}\n  calls  {settings.upstream}"
+    )
+
+
+def _curl_line(http: str, model: ModelMetadata) -> str:
+    url = f"http://{http}/{quote(model.name)}"
+    required = [spec for spec in model.inputs.values() if not spec.optional]
+    if sum(abs(math.prod(_row_shape(spec))) for spec in required) > _MAX_EXAMPLE_VALUES:
+        return f"curl {shlex.quote(url + '/metadata')}"
+    sample = {spec.name: _example(spec) for spec in required}
+    sample |= {"words": "hello"} if "words" in model.inputs and "words" not in sample else {}
+    body = {"feed": [sample]} | ({"fetch": ["pooled_output"]} if "pooled_output" in model.outputs else {})
+    return f"curl -d {shlex.quote(json.dumps(body))} {shlex.quote(url + '/prediction')}"
+
+
+def _row_shape(spec: TensorSpec) -> tuple[int, ...]:
+    return (spec.shape or ())[1 if spec.batch_axis else 0 :]
+
+
+def _example(spec: TensorSpec) -> Any:
+    value: Any = {"string": "hello", "bool": True}.get(spec.dtype, 1.0 if dtypes.is_float(spec.dtype) else 1)
+    for size in reversed(_row_shape(spec)):
+        value = [value] * abs(size)
+    return value

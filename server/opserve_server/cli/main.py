@@ -1,0 +1,61 @@
+"""The `opserve` command."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+import uvloop
+
+from opserve_server import launcher
+from opserve_server.cli import banner
+from opserve_server.cli.options import config_option, model_options, settings_options
+from opserve_server.config.loading import load_config, load_proxy_settings
+from opserve_server.config.schema import ModelSettings, ProxySettings, ServerSettings
+from opserve_server.faults import StartupError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except StartupError as fault:
+            raise click.ClickException(str(fault)) from None
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
+@click.version_option(package_name="opserve")
+def main() -> None:
+    """Serve ONNX models over HTTP and gRPC.
+
+    Each flag is also a variable, such as OPSERVE_GRPC_PORT, and a key in the configuration file.
+    """
+
+
+@main.command()
+@model_options
+@settings_options(ServerSettings, ModelSettings)
+def serve(config: Path | None, model: tuple[str, ...], name: tuple[str, ...], **flags: Any) -> None:
+    """Serve models. With none given, serves all-MiniLM-L6-v2 as "bert".
+
+    \b
+    Examples:
+      opserve serve --model builtin:example
+      opserve serve --model hf:Xenova/all-MiniLM-L6-v2 --name bert --device auto
+      opserve serve --config models.yaml
+    """
+    uvloop.run(launcher.serve(load_config(config, model, name, flags), banner.announce_server))
+
+
+@main.command()
+@config_option
+@settings_options(ProxySettings)
+def proxy(config: Path | None, **flags: Any) -> None:
+    """Run the HTTP half alone, in front of servers started with --no-proxy.
+
+    \b
+    Example:
+      opserve proxy --upstream 127.0.0.1:9293
+    """
+    uvloop.run(launcher.serve_proxy(load_proxy_settings(config, flags), banner.announce_proxy))

@@ -1,0 +1,64 @@
+"""Command-line options. Those for settings are made from the schema, so the two cannot drift apart."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from opserve_server.config.loading import flag_name
+from opserve_server.config.parsing import fields_of
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+
+class _Whole(click.types.StringParamType):
+    """A variable holds one value, even if that has spaces in it."""
+
+    envvar_list_splitter = "\n"
+
+
+def config_option(command: _Command) -> _Command:
+    return click.option(
+        "--config", type=Path, metavar="FILE", envvar="OPSERVE_CONFIG", help="A YAML configuration file."
+    )(command)
+
+
+def model_options(command: _Command) -> _Command:
+    for key, metavar, text in (
+        (
+            "name",
+            "NAME",
+            "The model's name in URLs; one for each --model.  [default: its file's or folder's]",
+        ),
+        (
+            "model",
+            "PATH",
+            "An .onnx file, a folder, hf:OWNER/REPO or builtin:example. Repeat it to serve several.",
+        ),
+    ):
+        variable = f"OPSERVE_{key.upper()}"
+        option = click.option(
+            f"--{key}", type=_Whole(), multiple=True, metavar=metavar, envvar=variable, help=text
+        )
+        command = option(command)
+    return config_option(command)
+
+
+def settings_options(*schemas: type) -> Callable[[_Command], _Command]:
+    """A flag that is not given arrives as None, so that a variable or the file can set it."""
+
+    def add(command: _Command) -> _Command:
+        for key, field in reversed([item for schema in schemas for item in fields_of(schema).items()]):
+            is_switch = field.default is False
+            default = "" if field.default is None or is_switch else f"  [default: {field.default}]"
+            command = click.option(
+                flag_name(key),
+                is_flag=is_switch,
+                default=None,
+                metavar=field.metadata["metavar"],
+                help=field.metadata["help"] + default,
+            )(command)
+        return command
+
+    return add

@@ -1,0 +1,139 @@
+"""Lays flags over variables over the file, and gives one Config."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from opserve_protos.wording import counted, listed, shown
+from opserve_server.config.parsing import as_mapping, check_keys, fields_of, parse, parse_field
+from opserve_server.config.schema import (
+    FORMAT,
+    RESERVED_NAMES,
+    Config,
+    ModelConfig,
+    ModelSettings,
+    ProxySettings,
+    ServerSettings,
+)
+from opserve_server.config.yaml_file import read_yaml
+from opserve_server.faults import StartupError
+from opserve_server.locations import BUILTIN_DIR, anchored, default_name
+
+
+def flag_name(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def load_config(
+    file: Path | None, sources: Sequence[str], names: Sequence[str], flags: Mapping[str, Any]
+) -> Config:
+    """`sources` and `names` are the values of --model and --name; `flags` has the other flags by key."""
+    if file is None and not sources:
+        file = BUILTIN_DIR / "default.yaml"
+    server, shared, models = _read_file(file) if file else ({}, {}, [])
+    given = [
+        ModelConfig(name=default_name(source), source=source, base_dir=Path.cwd(), **shared)
+        for source in sources
+    ]
+    models = [*models, *_named(given, names)] if given else _named(models, names)
+    if not models:
+        raise StartupError(f'{file}: there is nothing under "models"')
+    _check_names([model.name for model in models])
+    overrides = _overrides(ModelSettings, flags)
+    return Config(
+        ServerSettings(**_only(ServerSettings, server) | _overrides(ServerSettings, flags)),
+        tuple(dataclasses.replace(model, **overrides) for model in models),
+    )
+
+
+def load_proxy_settings(file: Path | None, flags: Mapping[str, Any]) -> ProxySettings:
+    server = _read_file(file)[0] if file else {}
+    return ProxySettings(**_only(ProxySettings, server) | _overrides(ProxySettings, flags))
+
+
+def check_name(name: str) -> None:
+    parts = name.split("/")
+    if parts[0] in RESERVED_NAMES:
+        raise StartupError(
+            f"a model cannot be named {shown(name)}, since routes start with {listed(RESERVED_NAMES)}; "
+            "give it another name"
+        )
+    if not name.isprintable() or {"", ".", ".."} & set(parts):
+        raise StartupError(f"a model cannot be named {shown(name)}, which is not a path in a URL")
+
+
+def _read_file(file: Path) -> tuple[dict[str, Any], dict[str, Any], list[ModelConfig]]:
+    """The settings under `server:`, those of them that are for every model, and the models."""
+    base_dir = file.absolute().parent
+    try:
+        document = as_mapping(read_yaml(file), "the file")
+        # Checked first, since a later format may have other keys.
+        if str(document.get("format", FORMAT)) not in (f"{FORMAT}", f"{FORMAT}.0"):
+            raise StartupError(f"has format {shown(document['format'])}; this opserve reads format {FORMAT}")
+        check_keys(document, ("format", "server", "models"), "")
+        fields = fields_of(ServerSettings) | fields_of(ProxySettings) | fields_of(ModelSettings)
+        section = as_mapping(document.get("server"), "server")
+        check_keys(section, fields, "server")
+        server = {
+            key: _setting(fields[key], value, f"server.{key}", base_dir)
+            for key, value in section.items()
+            if value is not None
+        }
+        shared = _only(ModelSettings, server)
+        models = [
+            _read_model(name, entry, shared, base_dir)
+            for name, entry in as_mapping(document.get("models"), "models").items()
+        ]
+    except StartupError as fault:
+        raise StartupError(f"{file}: {fault}") from None
+    return server, shared, models
+
+
+def _read_model(name: str, entry: object, shared: Mapping[str, Any], base_dir: Path) -> ModelConfig:
+    where = f"models.{name}"
+    own = as_mapping(entry, where)
+    inherited = {key: value for key, value in shared.items() if own.get(key) is None}
+    model = parse(ModelConfig, {**own, **inherited}, where, name=name, base_dir=base_dir)
+    if model.source is None and not model.pipeline:
+        raise StartupError(f'{where} needs a "source", or a "pipeline"')
+    return model
+
+
+def _overrides(schema: type, flags: Mapping[str, Any]) -> dict[str, Any]:
+    settings = {}
+    for key, field in fields_of(schema).items():
+        variable = f"OPSERVE_{key.upper()}"
+        if flags.get(key) is not None:
+            settings[key] = _setting(field, flags[key], flag_name(key), Path.cwd())
+        elif os.environ.get(variable):
+            settings[key] = _setting(field, os.environ[variable], variable, Path.cwd())
+    return settings
+
+
+def _setting(field: "dataclasses.Field[Any]", value: object, where: str, base_dir: Path) -> Any:
+    setting = parse_field(field, value, where)
+    return anchored(setting, base_dir) if field.metadata.get("path") else setting
+
+
+def _only(schema: type, settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key in fields_of(schema)}
+
+
+def _named(models: list[ModelConfig], names: Sequence[str]) -> list[ModelConfig]:
+    if not names:
+        return models
+    if len(names) != len(models):
+        raise StartupError(
+            f"there are {counted(len(names), 'name')} for {counted(len(models), 'model')}; "
+            "give one --name for each --model"
+        )
+    return [dataclasses.replace(model, name=name) for model, name in zip(models, names, strict=True)]
+
+
+def _check_names(names: list[str]) -> None:
+    for name in names:
+        check_name(name)
+        if names.count(name) > 1:
+            raise StartupError(f"two models are named {shown(name)}; give each --model its own --name")

@@ -1,0 +1,47 @@
+"""Reads a YAML configuration file into plain data."""
+
+import re
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from opserve_protos.wording import shown
+from opserve_server.faults import StartupError
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        """Keys stay as typed, since 350, 010 and `no` can be names. PyYAML would let a key repeat."""
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        None, None, f"{shown(key.value)} is given twice", key.start_mark
+                    )
+                seen.add(key.value)
+                key.tag = self.DEFAULT_SCALAR_TAG
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 reads 1e-5 as text.
+_Loader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
+def read_yaml(path: Path) -> Any:
+    try:
+        return yaml.load(path.read_bytes(), _Loader)
+    except OSError as fault:
+        raise StartupError(f"cannot be read: {fault.strerror}") from None
+    except yaml.MarkedYAMLError as fault:
+        line = f"line {fault.problem_mark.line + 1}: " if fault.problem_mark else ""
+        tabs = "; YAML is indented with spaces" if "'\\t'" in str(fault.problem) else ""
+        raise StartupError(f"{line}{fault.problem}{tabs}") from None
+    except yaml.reader.ReaderError as fault:
+        raise StartupError(f"is not UTF-8 text (at byte {fault.position}: {fault.reason})") from None
+    except (ValueError, RecursionError) as fault:
+        raise StartupError(f"is not valid YAML: {fault}") from None

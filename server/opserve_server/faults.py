@@ -1,0 +1,19 @@
+"""Failures that are not a request's: what cannot start, and how to word an unexpected exception."""
+
+import re
+
+_FOLDERS = re.compile(r"(?<![\w./:])(?:/[^\s/'\"]+)+/(?=[^\s/'\"])")
+
+
+class StartupError(Exception):
+    """A setting, a file or the machine keeps something from starting. The text is the whole report."""
+
+
+def describe(exception: BaseException) -> str:
+    text = " ".join(str(exception).split())
+    return f"{type(exception).__name__}: {text}" if text else type(exception).__name__
+
+
+def without_folders(text: str) -> str:
+    """`text` for a caller's eyes: each absolute path is cut down to its file's name."""
+    return _FOLDERS.sub("", text)

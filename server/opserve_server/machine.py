@@ -1,0 +1,33 @@
+"""What the machine, and the cgroup that we run in, grant us."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def granted_cores(root: Path = Path("/")) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for folder in _cgroup_folders(root, "cpu"):
+        quota = _words(folder / "cpu.max") or _words(
+            folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us"
+        )
+        if len(quota) == 2 and quota[0].isdigit():
+            cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
+    return cores
+
+
+def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
+    """Our cgroup's folder and each one above it, in either version of the hierarchy."""
+    for line in _words(root / "proc/self/cgroup"):
+        _, controllers, path = [*line.split(":", 2), "", ""][:3]
+        if controller in controllers.split(",") or not controllers:
+            own = Path(path.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / folder for folder in (own, *own.parents))
+
+
+def _words(*files: Path) -> list[str]:
+    try:
+        return [word for file in files for word in file.read_text().split()]
+    except OSError:
+        return []

@@ -1,0 +1,7 @@
+"""What an op is written against. The names here are public; this package's modules are private."""
+
+from opserve_protos.errors import InvalidArgument, Unavailable
+from opserve_protos.metadata import TensorSpec
+from opserve_server.ops.base import Context, Op, Setup, Signature
+
+__all__ = ["Context", "InvalidArgument", "Op", "Setup", "Signature", "TensorSpec", "Unavailable"]

@@ -1,0 +1,90 @@
+"""The interface between a pipeline and its ops, built-in and users' alike."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, TypeAlias
+
+from opserve_protos.dtypes import Array
+from opserve_protos.metadata import TensorSpec
+from opserve_server.runtime.files import Files
+
+Tensors: TypeAlias = Mapping[str, Array]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What an op's constructor gets."""
+
+    # The step's keys, other than op, name, after and rename.
+    options: Mapping[str, Any]
+    # The folder of the model's files, or of the configuration if the model has no source.
+    model_dir: Path
+    # "cpu" or "gpu:N".
+    device: str
+    _threads: int
+    _files: Files
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """What an op knows about the request that it is running."""
+
+    request_id: str
+    parameters: Mapping[str, Any]
+    # The outputs that the caller asked for. Empty for all.
+    fetch: tuple[str, ...]
+    # When the caller stops waiting, on the clock of `time.monotonic`.
+    deadline: float | None
+
+
+@dataclass(frozen=True)
+class Signature:
+    """The tensors that an op takes and gives."""
+
+    takes: Sequence[TensorSpec] = ()
+    gives: Sequence[TensorSpec] = ()
+
+
+class Op:
+    """One step of a pipeline. Write `run`; the rest is optional.
+
+    An op is made once in each worker process, before any request. Load what it needs in the
+    constructor: an exception there keeps the model from loading.
+    """
+
+    # Set it to False if running one request twice would do harm. Such a request is never retried.
+    idempotent: ClassVar[bool] = True
+    # Callers can fetch what this op and those after it give, and feed what it and those before it take.
+    _runs_model: ClassVar[bool] = False
+
+    def __init__(self, setup: Setup) -> None:
+        pass
+
+    def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature | None:
+        """Declare the op's tensors, given those known to reach it. Called once, at start-up.
+
+        The default declares nothing, so the tensors are taken to keep their types and shapes.
+        """
+        return None
+
+    def run(self, inputs: Tensors, ctx: Context) -> Tensors:
+        """Handle one request, and return tensors to lay over `inputs`.
+
+        `inputs` maps names to read-only arrays, batch axis first. This may be called from several
+        threads at once. Raise InvalidArgument to blame the caller; any other exception is a 500.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no run method")
+
+    def run_many(self, requests: Sequence[tuple[Tensors, Context]]) -> Sequence[Tensors | Exception]:
+        """Handle a bundle of requests, and return a result or an exception for each, in order."""
+        results: list[Tensors | Exception] = []
+        for inputs, ctx in requests:
+            try:
+                results.append(self.run(inputs, ctx))
+            except Exception as failure:
+                results.append(failure)
+        return results
+
+    def close(self) -> None:
+        """Release what the op holds. Called once, after the last request."""

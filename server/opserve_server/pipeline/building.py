@@ -1,0 +1,55 @@
+"""Builds a model's pipeline from its configuration."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+from opserve_protos.wording import shown
+from opserve_server.config.schema import ModelConfig, StepConfig
+from opserve_server.faults import StartupError
+from opserve_server.ops.base import Setup
+from opserve_server.pipeline.defaults import complete_steps
+from opserve_server.pipeline.loading import find_op, make_op, where_it_failed
+from opserve_server.pipeline.order import ancestors
+from opserve_server.pipeline.running import Pipeline
+from opserve_server.pipeline.wiring import Stage, Wiring
+from opserve_server.runtime.devices import choose_device
+from opserve_server.runtime.files import Files
+
+
+def build_pipeline(model: ModelConfig, threads: int) -> Pipeline:
+    """Loads every op. Raises StartupError."""
+    device = choose_device(model.device)
+    files = Files(model.base_dir)
+    steps = complete_steps(model, files)
+    if model.pipeline:
+        sys.path.insert(0, str(model.base_dir))
+    # All classes first, so that a misspelt op does not wait for a large model to load.
+    kinds = []
+    for step in steps:
+        with _blaming(step, model):
+            kinds.append(find_op(step.op))
+
+    model_dir = files.model(model.source).folder if model.source else model.base_dir
+    setup = Setup({}, model_dir, device, threads, files)
+    stages: list[Stage] = []
+    wiring = Wiring()
+    for step, kind, earlier in zip(steps, kinds, ancestors(steps), strict=True):
+        with _blaming(step, model):
+            stages.append(
+                Stage(step.name or "", step, make_op(kind, step, setup), [stages[i] for i in earlier])
+            )
+            wiring.add(stages[-1])
+    return Pipeline(stages, wiring, device)
+
+
+@contextlib.contextmanager
+def _blaming(step: StepConfig, model: ModelConfig) -> Iterator[None]:
+    # A user who wrote no pipeline has never heard of its steps.
+    prefix = f"step {shown(step.name)}: " if model.pipeline else ""
+    try:
+        yield
+    except StartupError as fault:
+        raise StartupError(f"{prefix}{fault}") from None
+    except Exception as fault:
+        raise StartupError(f"{prefix}{where_it_failed(fault)}") from None

@@ -1,0 +1,74 @@
+"""Child processes that cannot outlive the server."""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+
+
+class Child:
+    """`python -m MODULE` in a session of its own, so that Ctrl-C reaches only the server.
+
+    Make it on the event loop. `exited` gives a phrase such as "was killed by SIGSEGV".
+    """
+
+    def __init__(
+        self, module: str, *arguments: str, keep: Sequence[int] = (), env: Mapping[str, str] | None = None
+    ) -> None:
+        theirs, self._lifeline = os.pipe()
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, *arguments],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs, *keep],
+                # NumPy would start a thread for each core in every process.
+                env={"OPENBLAS_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1", **os.environ, **(env or {})},
+                start_new_session=True,
+            )
+            _kill_group_on_hangup(theirs, self._process.pid)
+        except OSError:
+            os.close(self._lifeline)
+            raise
+        finally:
+            os.close(theirs)
+        self.pid = self._process.pid
+        loop = asyncio.get_running_loop()
+        self.exited: asyncio.Future[str] = loop.create_future()
+        threading.Thread(target=self._wait, args=[loop], daemon=True).start()
+
+    def terminate(self) -> None:
+        self._process.terminate()
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    async def wait(self, patience_s: float | None = None) -> str:
+        """Wait for the exit, and kill the child if it takes longer than `patience_s`."""
+        await asyncio.wait([self.exited], timeout=patience_s)
+        self.kill()
+        return await asyncio.shield(self.exited)
+
+    def _wait(self, loop: asyncio.AbstractEventLoop) -> None:
+        code = self._process.wait()
+        # Ends whatever the child started.
+        os.close(self._lifeline)
+        names = {member.value: member.name for member in signal.Signals}
+        how = f"was killed by {names.get(-code, -code)}" if code < 0 else f"exited with status {code}"
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(self.exited.set_result, how)
+
+
+def _kill_group_on_hangup(pipe: int, group: int) -> None:
+    """Have Linux SIGKILL `group` when the pipe's other end closes, as it does however we die.
+
+    Unlike a parent-death signal this reaches grandchildren, and needs no code in the child.
+    """
+    if sys.platform == "linux":
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)

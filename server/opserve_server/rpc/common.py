@@ -1,0 +1,51 @@
+"""What every servicer does alike: deadlines, sizes and failures."""
+
+import logging
+import time
+from typing import Any, NoReturn, TypeAlias
+
+import grpc
+from google.protobuf.message import Message
+
+from opserve_protos import errors, limits
+from opserve_protos.messages import Response
+from opserve_protos.tensors import byte_size
+from opserve_server.faults import describe, without_folders
+
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+
+_log = logging.getLogger(__name__)
+# gRPC reports a call with no deadline as having centuries.
+_FOREVER_S = 1e7
+
+
+def deadline_after(timeout_s: float | None) -> float | None:
+    return time.monotonic() + timeout_s if timeout_s is not None and timeout_s < _FOREVER_S else None
+
+
+def check_request_size(message: Message, limit: int) -> None:
+    if (size := message.ByteSize()) > limit:
+        raise errors.TooLarge(f"the request has {size} bytes; the limit is {limit} (max_body_size)")
+
+
+def response_size(response: Response) -> int:
+    size = sum(map(byte_size, response.outputs.values()))
+    if size > limits.MAX_MESSAGE_BYTES:
+        raise errors.TooLarge(
+            f"the reply would take {size} bytes; the limit is {limits.MAX_MESSAGE_BYTES}. "
+            "Send fewer rows, or fetch fewer outputs"
+        )
+    return size
+
+
+def as_serving_error(failure: Exception, request_id: str) -> errors.ServingError:
+    if isinstance(failure, errors.ServingError):
+        return failure
+    _log.error("unexpected failure", exc_info=failure, extra={"request_id": request_id})
+    return errors.Internal(f"the server failed: {without_folders(describe(failure))}")
+
+
+async def abort(context: Context, failure: Exception, request_id: str = "") -> NoReturn:
+    error = as_serving_error(failure, request_id)
+    trailers = ((errors.CODE_TRAILER, error.code), (errors.REQUEST_ID_TRAILER, request_id))
+    await context.abort(grpc.StatusCode[error.grpc_status], error.message, trailers)

@@ -1,0 +1,43 @@
+"""Standard gRPC health checks. The service's name is empty or ours for the server, or else a model's."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+
+from opserve_protos.errors import NotFound
+from opserve_protos.v1 import inference_pb2 as pb
+from opserve_protos.wording import shown
+from opserve_server.repository.catalog import Catalog
+from opserve_server.rpc.common import Context, abort
+
+_SERVER_NAMES = ("", pb.DESCRIPTOR.services_by_name["Inference"].full_name)
+_WATCH_INTERVAL_S = 0.2
+
+
+class HealthServicer:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    async def Check(self, request: HealthCheckRequest, context: Context) -> HealthCheckResponse:
+        response = self._health(request.service)
+        if response.status == HealthCheckResponse.SERVICE_UNKNOWN:
+            await abort(context, NotFound(f"unknown service or model {shown(request.service)}"))
+        return response
+
+    async def Watch(
+        self, request: HealthCheckRequest, context: Context
+    ) -> AsyncIterator[HealthCheckResponse]:
+        last = None
+        while True:
+            if (response := self._health(request.service)) != last:
+                yield (last := response)
+            await asyncio.sleep(_WATCH_INTERVAL_S)
+
+    def _health(self, service: str) -> HealthCheckResponse:
+        status = self._catalog.status()
+        states = [model.state for model in status.models if model.name == service]
+        if service not in _SERVER_NAMES and not states:
+            return HealthCheckResponse(status=HealthCheckResponse.SERVICE_UNKNOWN)
+        serving = "ready" in states if states else status.ready
+        return HealthCheckResponse(status="SERVING" if serving else "NOT_SERVING")

@@ -1,0 +1,121 @@
+"""The servicer of opserve's own gRPC service."""
+
+import asyncio
+import functools
+from collections.abc import AsyncIterator, Callable
+
+from opserve_protos.errors import InvalidArgument
+from opserve_protos.messages import Request, Response, request_id_from
+from opserve_protos.outbox import Outbox
+from opserve_protos.v1 import inference_pb2 as pb
+from opserve_server.repository.catalog import Catalog
+from opserve_server.rpc.common import (
+    Context,
+    abort,
+    as_serving_error,
+    check_request_size,
+    deadline_after,
+    response_size,
+)
+
+_Submit = Callable[[pb.PredictRequest, str, float | None], asyncio.Future[Response]]
+
+
+class InferenceServicer:
+    def __init__(self, catalog: Catalog, max_request_bytes: int) -> None:
+        self._catalog = catalog
+        self._max_request_bytes = max_request_bytes
+
+    async def Predict(self, message: pb.PredictRequest, context: Context) -> pb.PredictResponse:
+        request_id = request_id_from(message.request_id)
+        try:
+            response = await self._submit(message, request_id, context.time_remaining())
+            response_size(response)
+            return response.to_proto()
+        except Exception as failure:
+            await abort(context, failure, request_id)
+
+    async def PredictStream(
+        self, messages: AsyncIterator[pb.StreamRequest], context: Context
+    ) -> AsyncIterator[pb.StreamResponse]:
+        await context.send_initial_metadata(())
+        stream = _Stream(self._submit)
+        reader = asyncio.create_task(stream.read(messages))
+        try:
+            async for message in stream.outbox:
+                yield message
+        finally:
+            reader.cancel()
+            stream.abandon()
+
+    async def GetMetadata(self, message: pb.MetadataRequest, context: Context) -> pb.ModelMetadata:
+        try:
+            return self._catalog.find(message.model, message.version).metadata._to_proto()
+        except Exception as failure:
+            await abort(context, failure)
+
+    async def GetStatus(self, message: pb.StatusRequest, context: Context) -> pb.ServerStatus:
+        return self._catalog.status()._to_proto()
+
+    def _submit(
+        self, message: pb.PredictRequest, request_id: str, timeout_s: float | None
+    ) -> asyncio.Future[Response]:
+        check_request_size(message, self._max_request_bytes)
+        return self._catalog.submit(Request.from_proto(message, request_id, deadline_after(timeout_s)))
+
+
+class _Stream:
+    """The calls of one PredictStream. A call costs a future and no task."""
+
+    def __init__(self, submit: _Submit) -> None:
+        self.outbox = Outbox(pb.StreamResponse)
+        self._submit = submit
+        self._unanswered: dict[int, asyncio.Future[Response]] = {}
+
+    async def read(self, messages: AsyncIterator[pb.StreamRequest]) -> None:
+        try:
+            async for message in messages:
+                for call in message.calls:
+                    self._begin(call)
+                for call_id in message.cancel:
+                    if answer := self._unanswered.pop(call_id, None):
+                        answer.cancel()
+            if self._unanswered:
+                await asyncio.wait(self._unanswered.values())
+        finally:
+            self.outbox.close()
+
+    def abandon(self) -> None:
+        for answer in self._unanswered.values():
+            answer.cancel()
+
+    def _begin(self, call: pb.StreamRequest.Call) -> None:
+        request_id = request_id_from(call.request.request_id)
+        try:
+            if call.id in self._unanswered:
+                raise InvalidArgument(f"call id {call.id} is already in use on this stream")
+            answer = self._unanswered[call.id] = self._submit(
+                call.request, request_id, call.timeout_s or None
+            )
+        except Exception as failure:
+            self._fail(call.id, request_id, failure)
+        else:
+            answer.add_done_callback(functools.partial(self._finish, call.id, request_id))
+
+    def _finish(self, call_id: int, request_id: str, answer: asyncio.Future[Response]) -> None:
+        if self._unanswered.get(call_id) is answer:
+            del self._unanswered[call_id]
+        if answer.cancelled():
+            return
+        try:
+            response = answer.result()
+            size, message = response_size(response), response.to_proto()
+        except Exception as failure:
+            self._fail(call_id, request_id, failure)
+        else:
+            self.outbox.room_for(size).replies.add(id=call_id, response=message)
+
+    def _fail(self, call_id: int, request_id: str, failure: Exception) -> None:
+        error = as_serving_error(failure, request_id)
+        message = pb.Error(code=error.code, message=error.message, request_id=request_id)
+        self.outbox.room_for(len(error.message)).replies.add(id=call_id, error=message)

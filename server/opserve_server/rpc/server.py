@@ -1,0 +1,40 @@
+"""Puts the servicers on a gRPC server."""
+
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from opserve_protos.limits import STREAM_PACK_BYTES
+from opserve_protos.v1 import inference_pb2, inference_pb2_grpc
+from opserve_server.config.schema import ServerSettings
+from opserve_server.faults import StartupError
+from opserve_server.repository.catalog import Catalog
+from opserve_server.rpc.health import HealthServicer
+from opserve_server.rpc.inference import InferenceServicer
+
+
+def make_server(catalog: Catalog, settings: ServerSettings, address: str) -> grpc.aio.Server:
+    options = {
+        # Otherwise a second server binds a port in use, and silently shares its traffic.
+        "grpc.so_reuseport": 0,
+        # A stream's message is a little larger than the calls in it.
+        "grpc.max_receive_message_length": settings.max_body_size + STREAM_PACK_BYTES,
+        # Allows our clients' keepalive pings.
+        "grpc.http2.min_ping_interval_without_data_ms": 5000,
+    }
+    server = grpc.aio.server(options=list(options.items()))
+    # The generated base classes are typed for the synchronous server.
+    inference: Any = InferenceServicer(catalog, settings.max_body_size)
+    health: Any = HealthServicer(catalog)
+    inference_pb2_grpc.add_InferenceServicer_to_server(inference, server)
+    health_pb2_grpc.add_HealthServicer_to_server(health, server)
+    files: list[Any] = [inference_pb2.DESCRIPTOR, health_pb2.DESCRIPTOR]
+    services = [service.full_name for file in files for service in file.services_by_name.values()]
+    reflection.enable_server_reflection([*services, reflection.SERVICE_NAME], server)
+    try:
+        server.add_insecure_port(address)
+    except RuntimeError:
+        raise StartupError(f"cannot listen for gRPC on {address}") from None
+    return server

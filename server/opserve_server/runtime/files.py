@@ -1,0 +1,108 @@
+"""Finds the files that a location stands for, downloading them if need be."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from opserve_protos.wording import listed
+from opserve_server.faults import StartupError
+from opserve_server.locations import HubLocation, anchored, hub_location
+from opserve_server.runtime import hub
+
+TOKENIZER_FILES = ("tokenizer.json", "vocab.txt")
+# What is read from a model's folder besides its graph and weights.
+_COMPANIONS = (
+    *TOKENIZER_FILES,
+    "config.json",
+    "tokenizer_config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+    "*_Pooling/config.json",
+)
+_USUAL_GRAPHS = ("model.onnx", "onnx/model.onnx")
+
+
+@dataclass(frozen=True)
+class LocalModel:
+    onnx_file: Path
+    # Where its tokenizer and settings lie.
+    folder: Path
+
+
+class Files:
+    """One model's view of storage. Each location is looked up once."""
+
+    def __init__(self, base_dir: Path) -> None:
+        self._base_dir = base_dir
+        self._models: dict[str, LocalModel] = {}
+
+    def model(self, location: str) -> LocalModel:
+        location = anchored(location, self._base_dir)
+        if location not in self._models:
+            remote = hub_location(location)
+            self._models[location] = _hub_model(remote) if remote else _disk_model(Path(location))
+        return self._models[location]
+
+    def tokenizer(self, location: str) -> Path:
+        location = anchored(location, self._base_dir)
+        if remote := hub_location(location):
+            folder = hub.download(remote, lambda _: [*_COMPANIONS, remote.file or ""])
+            path = folder / (remote.file or "")
+        else:
+            path = Path(location)
+        found = tokenizer_in(path) if path.is_dir() else path
+        if found is None or not found.is_file():
+            raise StartupError(f"there is no tokenizer.json or vocab.txt at {location}")
+        return found
+
+
+def tokenizer_in(folder: Path) -> Path | None:
+    return next((folder / name for name in TOKENIZER_FILES if (folder / name).is_file()), None)
+
+
+def _disk_model(path: Path) -> LocalModel:
+    if path.is_dir():
+        names = [str(file.relative_to(path)) for glob in ("*", "onnx/*") for file in path.glob(glob)]
+        path = path / _choose_graph(names, str(path))
+    if not path.is_file():
+        raise StartupError(f"there is no model at {path}")
+    return _beside(path)
+
+
+def _hub_model(remote: HubLocation) -> LocalModel:
+    graph = ""
+
+    def patterns(names: Collection[str]) -> list[str]:
+        nonlocal graph
+        graph = remote.file or _choose_graph(names, f"hf:{remote.repository}")
+        if graph not in names:
+            raise StartupError(f"hf:{remote.repository} has no {graph}; it has {listed(_graphs(names))}")
+        # The star takes in external weights, such as model.onnx_data.
+        folders = {PurePosixPath(graph).parent, PurePosixPath()}
+        return [f"{graph}*", *(str(folder / name) for folder in folders for name in _COMPANIONS)]
+
+    return _beside(hub.download(remote, patterns) / graph)
+
+
+def _beside(onnx_file: Path) -> LocalModel:
+    folder = onnx_file.parent
+    # Hugging Face repositories keep graphs in onnx/, and everything else above it.
+    if folder.name == "onnx" and (tokenizer_in(folder.parent) or not tokenizer_in(folder)):
+        folder = folder.parent
+    return LocalModel(onnx_file, folder)
+
+
+def _graphs(names: Collection[str]) -> list[str]:
+    # macOS leaves a hidden "._model.onnx" beside each file that it copies or zips.
+    return sorted(name for name in names if name.lower().endswith(".onnx") and Path(name).name[0] != ".")
+
+
+def _choose_graph(names: Collection[str], place: str) -> str:
+    graphs = _graphs(names)
+    if usual := [name for name in _USUAL_GRAPHS if name in graphs]:
+        return usual[0]
+    if not graphs:
+        raise StartupError(f"{place} has no .onnx file; export the model to ONNX first")
+    if len(graphs) > 1:
+        raise StartupError(f"{place} has {listed(graphs)}; name one, as in {place}/{graphs[0]}")
+    return graphs[0]

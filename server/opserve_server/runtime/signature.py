@@ -1,0 +1,74 @@
+"""An ONNX file's inputs and outputs, as the graph declares them and the configuration amends them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from opserve_protos.metadata import TensorSpec, shapes_agree
+from opserve_protos.wording import listed, shown, suggestion
+from opserve_server.config.schema import TensorConfig
+from opserve_server.faults import StartupError
+from opserve_server.runtime.graph import Graph
+from opserve_server.runtime.ports import input_ports
+from opserve_server.runtime.tables import id_ranges
+
+
+def input_specs(graph: Graph, configs: Mapping[str, TensorConfig]) -> dict[str, TensorSpec]:
+    """By the graph's names. A spec's own name is its alias, if it has one."""
+    declared = [spec for port in input_ports(graph) for spec in port.specs]
+    specs = configured(_with_one_batch_size(declared), configs, "input", graph)
+    for name, spec in specs.items():
+        whole = [found.rows for found in id_ranges(graph, name) if found.axis is None]
+        if whole and configs.get(name, TensorConfig()).check_ids:
+            specs[name] = replace(spec, id_limit=whole[0])
+    sizes = {spec.shape[0] for spec in specs.values() if spec.batch_axis and spec.shape}
+    if len(sizes - {-1}) > 1:
+        raise StartupError(f"the inputs with a batch axis have different fixed sizes on it: {sorted(sizes)}")
+    return specs
+
+
+def configured(
+    declared: Iterable[TensorSpec], configs: Mapping[str, TensorConfig], role: str, graph: Graph
+) -> dict[str, TensorSpec]:
+    specs = {spec.name: spec for spec in declared}
+    for name, config in configs.items():
+        if name not in specs:
+            raise StartupError(
+                f"{graph.path.name} has no {role} {shown(name)}{suggestion(name, specs)}; it has {listed(specs)}"
+            )
+        specs[name] = _amended(specs[name], config, f"{role} {shown(name)} of {graph.path.name}")
+    names = [spec.name for spec in specs.values()]
+    if repeated := {name for name in names if names.count(name) > 1}:
+        raise StartupError(f"aliases give two {role}s the name {listed(repeated)}")
+    return specs
+
+
+def _amended(spec: TensorSpec, config: TensorConfig, label: str) -> TensorSpec:
+    if config.dtype not in (None, spec.dtype):
+        raise StartupError(f"{label} is {spec.dtype}, but the configuration says {config.dtype}")
+    if not shapes_agree(config.shape, spec.shape):
+        raise StartupError(
+            f"{label} has shape {list(spec.shape or ())}, but the configuration says {list(config.shape or ())}"
+        )
+    shape, batch_axis = spec.shape, spec.batch_axis
+    if shape is None:
+        shape, batch_axis = config.shape, None
+    elif config.shape is not None:
+        shape = tuple(map(max, shape, config.shape))
+    if config.batch_axis is not None:
+        batch_axis = config.batch_axis
+    if batch_axis and not shape:
+        raise StartupError(f"{label} needs a shape of rank 1 or more to have a batch axis")
+    return replace(spec, name=config.alias or spec.name, shape=shape, batch_axis=batch_axis)
+
+
+def _with_one_batch_size(specs: list[TensorSpec]) -> list[TensorSpec]:
+    """First axes that could not all count the same rows, as in [N, 3] and [3, 4], are not batch axes."""
+    sizes = {spec.shape[0] for spec in specs if spec.batch_axis and spec.shape and not spec.optional}
+    size = sizes.pop() if len(sizes) == 1 else -1
+    # An optional input of fixed shape is a weight that the exporter left open.
+    return [
+        replace(spec, batch_axis=False)
+        if spec.shape and (spec.shape[0] != size or (spec.optional and size != -1))
+        else spec
+        for spec in specs
+    ]

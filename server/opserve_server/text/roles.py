@@ -1,0 +1,37 @@
+"""Tells, from their names, what a text model's inputs are for."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from opserve_protos import dtypes
+from opserve_protos.metadata import TensorSpec
+
+Role = Literal["ids", "mask", "segments", "positions"]
+
+_NAMES: dict[Role, tuple[str, ...]] = {
+    "ids": ("input_ids", "input_word_ids", "token_ids", "src_ids", "ids", "tokens"),
+    "mask": ("attention_mask", "input_mask", "padding_mask", "mask"),
+    "segments": ("token_type_ids", "segment_ids", "input_type_ids", "sent_ids"),
+    "positions": ("position_ids", "pos_ids"),
+}
+_ROLES = {name: role for role, names in _NAMES.items() for name in names}
+
+
+def role_of(name: str) -> Role | None:
+    # TensorFlow exports end their names in ":0".
+    return _ROLES.get(name.partition(":")[0].lower())
+
+
+def input_roles(specs: Mapping[str, TensorSpec]) -> dict[str, Role]:
+    """The role of each input that has one, by the keys of `specs`. Empty unless one takes token ids."""
+    roles: dict[str, Role] = {
+        key: role
+        for key, spec in specs.items()
+        if (role := role_of(spec.name) or role_of(key)) and spec.dtype != "string"
+    }
+    if "ids" not in roles.values():
+        others = [key for key, spec in specs.items() if key not in roles and not spec.optional]
+        if len(others) != 1 or not (specs[others[0]].id_limit and dtypes.is_integer(specs[others[0]].dtype)):
+            return {}
+        roles[others[0]] = "ids"
+    return roles

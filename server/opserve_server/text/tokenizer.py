@@ -1,0 +1,79 @@
+"""Loads a tokenizer.json, or makes BERT's tokenizer from a WordPiece vocab.txt."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from opserve_protos.wording import listed
+from opserve_server.faults import StartupError
+from opserve_server.text.settings_files import read_settings
+
+_BERT_REQUIRED = ("[CLS]", "[SEP]", "[UNK]")
+_BERT_SPECIAL = (*_BERT_REQUIRED, "[PAD]", "[MASK]")
+# transformers writes 1e30 for "no limit".
+_UNLIMITED = 10**9
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    # Neither pads nor truncates unless a call asks it to.
+    compiled: tokenizers.CompiledTokenizer
+    pad_id: int
+    max_length: int | None
+
+
+def load_tokenizer(file: Path, lowercase: bool | None) -> Tokenizer:
+    """`lowercase` is for a vocab.txt, which does not record it."""
+    settings = read_settings(file.parent / "tokenizer_config.json", {})
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+        if file.suffix.lower() == ".json":
+            editable = tokenizers.Tokenizer.from_str(text)
+        else:
+            editable = _wordpiece(text, settings, lowercase)
+        # Published files often pad and cut every text to the length that training happened to use.
+        padding, editable.padding, editable.truncation = editable.padding, None, None
+        compiled = editable.compile()
+    except UnicodeDecodeError as fault:
+        raise StartupError(f"the tokenizer {file} is not UTF-8 text (at byte {fault.start})") from None
+    except (OSError, ValueError) as fault:
+        raise StartupError(f"cannot load the tokenizer {file}: {fault}") from None
+
+    pad_token = settings.get("pad_token")
+    pad_token = pad_token.get("content") if isinstance(pad_token, dict) else pad_token
+    pad_ids = (compiled.token_to_id(token) for token in (pad_token, "[PAD]", "<pad>") if token)
+    pad_id = padding.pad_id if padding else next((found for found in pad_ids if found is not None), 0)
+    longest = settings.get("model_max_length")
+    return Tokenizer(compiled, pad_id, int(longest) if longest and longest < _UNLIMITED else None)
+
+
+def _wordpiece(text: str, settings: dict[str, Any], lowercase: bool | None) -> tokenizers.Tokenizer:
+    # A token's id is its line's number. Not splitlines(): Chinese vocabularies have U+2028 as a token.
+    tokens = [line.strip(" \t") for line in text.rstrip("\n \t").split("\n")]
+    if not tokens[0]:
+        raise ValueError("line 1 is blank, which would shift every id")
+    vocabulary = {token: number for number, token in enumerate(tokens)}
+    if missing := [token for token in _BERT_REQUIRED if token not in vocabulary]:
+        raise ValueError(
+            f"it lacks {listed(missing)}; expected a WordPiece vocabulary, one token on each line"
+        )
+    if lowercase is None:
+        cased = any(re.fullmatch("[A-Z][A-Za-z]*", token) for token in tokens)
+        lowercase = bool(settings.get("do_lower_case", not cased))
+
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, max_input_chars_per_word=100))
+    tokenizer.add_special_tokens([token for token in _BERT_SPECIAL if token in vocabulary])
+    tokenizer.normalizer = tokenizers.normalizers.BertNormalizer(
+        handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+        strip_accents=settings.get("strip_accents"),
+        lowercase=lowercase,
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+    start, separator = [vocabulary["[CLS]"]], [vocabulary["[SEP]"]]
+    single: list[dict[str, Any]] = [{"ids": start}, {"seq": "A"}, {"ids": separator}]
+    pair = [*single, {"seq": "B", "type_id": 1}, {"ids": separator, "type_id": 1}]
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(single, pair)
+    return tokenizer

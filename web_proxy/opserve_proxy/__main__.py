@@ -1,0 +1,50 @@
+"""Runs the proxy on granian."""
+
+import gc
+from typing import Any
+
+from granian import Granian
+from granian.constants import HTTPModes, Interfaces, Loops
+from granian.log import LogLevels
+
+from opserve_protos.logs import start_logging
+from opserve_proxy.app import create_app
+from opserve_proxy.gate import Gate
+from opserve_proxy.settings import Settings
+
+# granian makes connections past this number wait, idle ones included. Refusing is the server's job.
+_MAX_CONNECTIONS = 65_536
+
+
+def load_gate(*_: Any) -> Gate:
+    """Called in each of granian's worker processes."""
+    settings = Settings.from_environment()
+    start_logging("proxy")
+    gate = Gate(create_app(settings), settings)
+    gc.freeze()
+    return gate
+
+
+def main() -> None:
+    settings = Settings.from_environment()
+    start_logging("proxy")
+    Granian(
+        "opserve_proxy",
+        address=settings.host,
+        port=settings.port,
+        interface=Interfaces.ASGINL,
+        loop=Loops.uvloop,
+        # With any other mode, granian ignores its timeout for headers.
+        http=HTTPModes.http1,
+        websockets=False,
+        backlog=4096,
+        backpressure=_MAX_CONNECTIONS,
+        log_level=LogLevels.error,
+        log_dictconfig={"loggers": {"_granian": {"propagate": True}}},
+        # Otherwise one stalled upload keeps the proxy from stopping.
+        workers_kill_timeout=3,
+    ).serve(target_loader=load_gate)
+
+
+if __name__ == "__main__":
+    main()

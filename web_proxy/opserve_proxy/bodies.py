@@ -1,0 +1,56 @@
+"""Reads a JSON request body, whatever its Content-Type: `curl -d` calls it a form."""
+
+import asyncio
+import json
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgspec
+
+from opserve_protos import limits
+from opserve_protos.errors import InvalidArgument
+from opserve_protos.wording import shown
+
+_Result = TypeVar("_Result")
+
+# Work on more bytes than this would hold up every other connection.
+_INLINE_BYTES = 256 * 1024
+_HINTS = {
+    "'": "JSON takes double quotes",
+    "“": "JSON takes straight quotes",
+    "NaN|-?Infinity": 'write "NaN", "Infinity" and "-Infinity" as strings',
+    "True|False|None": "JSON has true, false and null",
+}
+
+
+async def off_loop_if_large(size: int, work: Callable[..., _Result], *arguments: Any) -> _Result:
+    return work(*arguments) if size < _INLINE_BYTES else await asyncio.to_thread(work, *arguments)
+
+
+def parse_object(body: bytes, example: str) -> dict[str, Any]:
+    """`example` shows the caller what was expected. Integers stay exact, however large."""
+    try:
+        text = body.decode(json.detect_encoding(body))
+        document = msgspec.json.decode(text)
+    except UnicodeDecodeError as fault:
+        gzipped = "; it is gzip, so send Content-Encoding: gzip" if body.startswith(b"\x1f\x8b") else ""
+        raise InvalidArgument(f"the body is not UTF-8 text (at byte {fault.start}){gzipped}") from None
+    except RecursionError:
+        raise InvalidArgument(f"the body nests too deep; the limit is {limits.MAX_NESTING} levels") from None
+    except msgspec.DecodeError as fault:
+        raise InvalidArgument(f"{_syntax_fault(text, str(fault))}; expected a body like {example}") from None
+    if not isinstance(document, dict):
+        raise InvalidArgument(f"the body is {shown(document)}; expected an object like {example}")
+    return document
+
+
+def _syntax_fault(text: str, reason: str) -> str:
+    if not text.strip():
+        return "the body is empty"
+    fault = f"the body is not valid JSON: {reason.removeprefix('JSON is malformed: ')}"
+    if place := re.search(r"byte (\d+)", reason):
+        rest = text.encode()[int(place[1]) :][:30].decode(errors="ignore")
+        hints = [hint for pattern, hint in _HINTS.items() if re.match(pattern, rest)]
+        return "; ".join([f"{fault} at {shown(rest)}" if rest else fault, *hints])
+    return fault

@@ -1,0 +1,88 @@
+"""The feed/fetch dialect: POST /<name>/prediction and GET /<name>/metadata."""
+
+from typing import Any
+
+from flask import Blueprint, Response, g, request
+from werkzeug.exceptions import MethodNotAllowed
+
+from opserve_client.feed import feed_to_tensors, fetch_to_names
+from opserve_protos.dtypes import Array
+from opserve_protos.errors import InvalidArgument
+from opserve_protos.messages import Request
+from opserve_protos.metadata import ModelMetadata
+from opserve_protos.wording import listed, shown, suggestion
+from opserve_proxy.bodies import off_loop_if_large, parse_object
+from opserve_proxy.replies import json_reply, json_tensor
+from opserve_proxy.upstream import Upstream, quick_deadline
+
+_KEYS = ("feed", "fetch", "parameters", "version")
+_EXAMPLE = '{"feed": [{"x": [1, 2]}], "fetch": ["y"]}'
+# The views check the method themselves, so that an unknown model is a 404 and never a 405.
+_ANY_METHOD = ("GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
+
+
+def blueprint(upstream: Upstream) -> Blueprint:
+    routes = Blueprint("feed_fetch", __name__)
+
+    @routes.route("/<path:name>/prediction", methods=_ANY_METHOD)
+    async def prediction(name: str) -> Response:
+        body, request_id = g.body, g.request_id
+        try:
+            _allow("POST")
+            document = await off_loop_if_large(len(body), _read_document, body)
+        except (MethodNotAllowed, InvalidArgument):
+            await upstream.router.metadata(name, "", quick_deadline())
+            raise
+
+        async def translate(model: ModelMetadata) -> Request:
+            inputs = await off_loop_if_large(len(body), feed_to_tensors, document["feed"], model)
+            fetch = fetch_to_names(document.get("fetch"))
+            return Request(name, "", inputs, fetch, document.get("parameters") or {}, request_id)
+
+        response = await upstream.router.predict(name, _version(document.get("version")), translate, None)
+        size = sum(array.nbytes for array in response.outputs.values())
+        reply = await off_loop_if_large(size, _result_reply, response.outputs)
+        reply.headers["X-Model-Version"] = response.version
+        return reply
+
+    @routes.route("/<path:name>/metadata", methods=_ANY_METHOD)
+    async def metadata(name: str) -> Response:
+        model = await upstream.router.metadata(name, request.args.get("version", ""), quick_deadline())
+        _allow("GET", "HEAD")
+        reply = json_reply(
+            vars(model) | {"inputs": [*model.inputs.values()], "outputs": [*model.outputs.values()]}
+        )
+        reply.headers["X-Model-Version"] = model.version
+        return reply
+
+    return routes
+
+
+def _allow(*methods: str) -> None:
+    if request.method not in methods:
+        raise MethodNotAllowed(methods)
+
+
+def _read_document(body: bytes) -> dict[str, Any]:
+    document = parse_object(body, _EXAMPLE)
+    for key in document:
+        if key not in _KEYS:
+            raise InvalidArgument(
+                f"the body has the unknown key {shown(key)}{suggestion(key, _KEYS)}; the keys are "
+                f"{listed(_KEYS)}, as in {_EXAMPLE}"
+            )
+    if "feed" not in document:
+        raise InvalidArgument(f'the body lacks "feed"; expected a body like {_EXAMPLE}')
+    if not isinstance(document.get("parameters"), dict | None):
+        raise InvalidArgument(f"parameters is {shown(document['parameters'])}; expected an object")
+    return document
+
+
+def _version(version: Any) -> str:
+    if version is not None and (type(version) not in (int, str) or len(str(version)) > 32):
+        raise InvalidArgument(f"version is {shown(version)}; expected a whole number")
+    return "" if version is None else str(version)
+
+
+def _result_reply(outputs: dict[str, Array]) -> Response:
+    return json_reply({"result": {name: json_tensor(name, array) for name, array in outputs.items()}})

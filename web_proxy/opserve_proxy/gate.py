@@ -1,0 +1,86 @@
+"""The ASGI gate in front of Flask. It owns the connection, which plain WSGI cannot."""
+
+import asyncio
+from typing import Any
+
+from opserve_protos.errors import ServingError
+from opserve_proxy.app import App
+from opserve_proxy.settings import Settings
+from opserve_proxy.uploads import Receive, read_body
+
+# Most requests are answered sooner, and never pay for a task that watches their connection.
+_WATCH_AFTER_S = 0.02
+
+
+class Gate:
+    def __init__(self, app: App, settings: Settings) -> None:
+        self._app = app
+        self._settings = settings
+
+    async def __call__(self, scope: dict[str, Any], receive: Receive, send: Any) -> None:
+        environ = _environ(scope)
+        body: bytes | ServingError
+        try:
+            body = await read_body(receive, environ, self._settings)
+        except ServingError as refusal:
+            body = refusal
+        if isinstance(body, ServingError):
+            response = await self._app.respond(environ, body)
+            # The rest of the upload may still be on the wire.
+            response.headers["Connection"] = "close"
+        else:
+            watch = _DisconnectWatch(receive)
+            try:
+                response = await self._app.respond(environ, body)
+            except asyncio.CancelledError:
+                if not watch.caller_left:
+                    raise
+                # Nobody reads this, but granian logs an error if there is no reply.
+                response = self._app.response_class(status=499)
+            finally:
+                watch.stop()
+        headers = [(name.encode(), value.encode()) for name, value in response.headers]
+        await send({"type": "http.response.start", "status": response.status_code, "headers": headers})
+        await send(
+            {"type": "http.response.body", "body": b"" if scope["method"] == "HEAD" else response.get_data()}
+        )
+
+
+class _DisconnectWatch:
+    """Cancels the task that made it if the caller hangs up, and with it the RPC."""
+
+    def __init__(self, receive: Receive) -> None:
+        self.caller_left = False
+        self._receive = receive
+        self._handler = asyncio.current_task()
+        self._pending: asyncio.Handle | asyncio.Task[None]
+        self._pending = asyncio.get_running_loop().call_later(_WATCH_AFTER_S, self._start)
+
+    def stop(self) -> None:
+        self._pending.cancel()
+
+    def _start(self) -> None:
+        self._pending = asyncio.create_task(self._watch())
+
+    async def _watch(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self.caller_left = True
+        if self._handler:
+            self._handler.cancel()
+
+
+def _environ(scope: dict[str, Any]) -> dict[str, Any]:
+    """As much of a WSGI environment as routing and headers need. The body goes its own way."""
+    environ = {
+        "REQUEST_METHOD": scope["method"],
+        "PATH_INFO": scope["path"].encode(errors="replace").decode("latin-1"),
+        "QUERY_STRING": scope["query_string"].decode("latin-1"),
+        "SERVER_NAME": "opserve",
+        "SERVER_PORT": "80",
+        "wsgi.url_scheme": scope["scheme"],
+    }
+    for name, value in scope["headers"]:
+        key = name.decode("latin-1").upper().replace("-", "_")
+        environ[key if key in ("CONTENT_TYPE", "CONTENT_LENGTH") else f"HTTP_{key}"] = value.decode("latin-1")
+    return environ

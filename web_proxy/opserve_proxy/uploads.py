@@ -1,0 +1,90 @@
+"""Reads a request's whole body, within limits on its size and on time."""
+
+import asyncio
+import contextlib
+import gzip
+import io
+import zlib
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias
+
+from opserve_protos.errors import InvalidArgument, RequestTimeout, TooLarge, UnsupportedEncoding
+from opserve_protos.wording import shown
+from opserve_proxy.settings import Settings
+
+Receive: TypeAlias = Callable[[], Awaitable[dict[str, Any]]]
+
+# Slower than this counts as stalled, or a byte now and then would hold a connection for ever.
+_MIN_BYTES_PER_S = 16 * 1024
+# Some clients read no reply until they have sent everything, and would see only a broken pipe.
+_DISCARD_S = 2.0
+_INFLATE_STEP_BYTES = 2**20
+
+
+async def read_body(receive: Receive, environ: dict[str, Any], settings: Settings) -> bytes:
+    """The body, decompressed. Raises a ServingError."""
+    limit = settings.max_body_size
+    declared = int(environ["CONTENT_LENGTH"]) if environ.get("CONTENT_LENGTH", "").isdigit() else None
+    if declared is not None and declared > limit:
+        # A client that waits for our go-ahead has sent nothing yet.
+        if "HTTP_EXPECT" not in environ:
+            await _discard(receive)
+        raise _too_large(f"the body has {declared} bytes", limit)
+    body = await _receive_all(receive, declared, settings)
+
+    encoding = environ.get("HTTP_CONTENT_ENCODING", "").strip().lower()
+    if encoding in ("", "identity"):
+        return body
+    if encoding not in ("gzip", "x-gzip"):
+        raise UnsupportedEncoding(f"Content-Encoding is {shown(encoding)}; send the body plain, or as gzip")
+    return await asyncio.to_thread(_inflate, body, limit)
+
+
+async def _receive_all(receive: Receive, declared: int | None, settings: Settings) -> bytes:
+    clock, patience_s = asyncio.get_running_loop().time, settings.upload_timeout_s
+    chunks, size, started = [], 0, clock()
+    try:
+        async with asyncio.timeout_at(started + patience_s) as timeout:
+            while (message := await receive())["type"] == "http.request":
+                chunks.append(message.get("body", b""))
+                size += len(chunks[-1])
+                if size > settings.max_body_size or not message.get("more_body"):
+                    break
+                timeout.reschedule(patience_s + min(clock(), started + size / _MIN_BYTES_PER_S))
+    except TimeoutError:
+        raise RequestTimeout(
+            f"the upload stalled after {size} bytes; the limit is {patience_s:g} s (upload_timeout_s)"
+        ) from None
+    if size > settings.max_body_size:
+        chunks.clear()
+        if message.get("more_body"):
+            await _discard(receive)
+        raise _too_large("the body is too large", settings.max_body_size)
+    if message["type"] != "http.request" or size < (declared or 0):
+        promised = "" if declared is None else f", short of its Content-Length of {declared}"
+        raise InvalidArgument(f"the body ended after {size} bytes{promised}")
+    return b"".join(chunks)
+
+
+async def _discard(receive: Receive) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_DISCARD_S):
+            while (await receive()).get("more_body"):
+                pass
+
+
+def _inflate(body: bytes, limit: int) -> bytes:
+    """Measures before it keeps anything, so that a small body which inflates hugely costs no memory."""
+    try:
+        with gzip.open(io.BytesIO(body)) as stream:
+            while stream.read(_INFLATE_STEP_BYTES):
+                if stream.tell() > limit:
+                    raise _too_large("the body is too large once decompressed", limit)
+            stream.seek(0)
+            return stream.read()
+    except (OSError, EOFError, zlib.error) as fault:
+        raise InvalidArgument(f"Content-Encoding is gzip, but the body is not: {fault}") from None
+
+
+def _too_large(what: str, limit: int) -> TooLarge:
+    return TooLarge(f"{what}; the limit is {limit} bytes (max_body_size)")
