@@ -39,9 +39,7 @@ def build() -> onnx.ModelProto:
         ],
         [numpy_helper.from_array(array, name) for name, array in constants.items()],
     )
-    return helper.make_model(
-        graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)], doc_string=__doc__
-    )
+    return helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)], doc_string=__doc__)
 
 
 if __name__ == "__main__":

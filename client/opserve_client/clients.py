@@ -1,10 +1,10 @@
 """`Client` and `AsyncClient`: two faces of one implementation."""
 
 import time
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeAlias, TypeVar
 
-from opserve_client.connections import BlockingConnection, Connection, StreamingConnection
+from opserve_client.connections import BlockingConnection, StreamingConnection
 from opserve_client.feed import feed_to_tensors, fetch_to_names
 from opserve_client.routing import Router
 from opserve_protos.dtypes import Array
@@ -21,7 +21,7 @@ _LONGEST_TIMEOUT_S = 1e8
 
 
 class _BaseClient:
-    _connection_type: ClassVar[Callable[[str, dict[str, Any]], Connection]]
+    _connection_type: ClassVar[type[BlockingConnection | StreamingConnection]]
 
     def __init__(
         self,
@@ -80,9 +80,7 @@ class _BaseClient:
             inputs = feed_to_tensors(feed, model, full_rank=batch)
             return Request(model.name, "", inputs, fetch_to_names(fetch), dict(parameters or {}))
 
-        response = await self._route().predict(
-            self._model, self._version, translate, self._deadline(timeout_s)
-        )
+        response = await self._route().predict(self._model, self._version, translate, self._deadline(timeout_s))
         # Decoded arrays are read-only, and callers expect to own their results.
         return {name: array.copy() for name, array in response.outputs.items()}
 

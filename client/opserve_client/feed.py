@@ -75,9 +75,7 @@ def _shaped(array: Array, spec: TensorSpec, model: str, place: str, full_rank: b
         found = counted(array.size, "value")
         expected = str(math.prod(one)) + (f", for shape {list(one)}" if len(one) > 1 else "")
     else:
-        expected = (
-            f"{list(one)} for one row, or {list(whole)} for several" if spec.batch_axis else str(list(one))
-        )
+        expected = f"{list(one)} for one row, or {list(whole)} for several" if spec.batch_axis else str(list(one))
     raise InvalidArgument(f"{place} has {found}; model {shown(model)} expects {expected}")
 
 
@@ -102,8 +100,7 @@ def _join(samples: list[dict[str, Array]], model: ModelMetadata) -> dict[str, Ar
     for index, names in enumerate(batched):
         if set(names) != set(batched[0]):
             raise InvalidArgument(
-                f"feed[{index}] has {listed(names)} but feed[0] has {listed(batched[0])}; "
-                "samples need the same inputs"
+                f"feed[{index}] has {listed(names)} but feed[0] has {listed(batched[0])}; samples need the same inputs"
             )
     joined: dict[str, Array] = {}
     for index, sample in enumerate(samples):

@@ -37,9 +37,7 @@ class Router:
         self._servers = [_Server(connection) for connection in connections]
         self._turns = itertools.count()
 
-    async def predict(
-        self, model: str, version: str, translate: Translate, deadline: float | None
-    ) -> Response:
+    async def predict(self, model: str, version: str, translate: Translate, deadline: float | None) -> Response:
         """Send the request that `translate` builds from the model's metadata.
 
         Metadata is kept between calls. A refusal may mean that it is stale, so it is fetched again,

@@ -36,7 +36,8 @@ class SharedStream:
             if timeout_s <= 0:
                 raise deadline_passed(self._endpoint)
             timer = loop.call_later(timeout_s, self._expire, call_id)
-        reply = self._waiting[call_id] = loop.create_future()
+        reply: asyncio.Future[pb.PredictResponse] = loop.create_future()
+        self._waiting[call_id] = reply
         self._outbox.room_for(request.ByteSize()).calls.add(id=call_id, request=request, timeout_s=timeout_s)
         try:
             return await reply

@@ -1,7 +1,7 @@
 """What a server says about itself and its models."""
 
 from dataclasses import dataclass
-from typing import Literal, Self, cast
+from typing import Any, Literal, Self, cast
 
 from opserve_protos import dtypes
 from opserve_protos.v1 import inference_pb2 as pb
@@ -49,9 +49,7 @@ def shapes_agree(first: tuple[int, ...] | None, second: tuple[int, ...] | None) 
     """Whether one tensor could have both shapes."""
     if first is None or second is None:
         return True
-    return len(first) == len(second) and all(
-        a == b or a == -1 or b == -1 for a, b in zip(first, second, strict=True)
-    )
+    return len(first) == len(second) and all(a == b or a == -1 or b == -1 for a, b in zip(first, second, strict=True))
 
 
 @dataclass(frozen=True)
@@ -77,7 +75,7 @@ class ModelMetadata:
     max_request_bytes: int
 
     def _to_proto(self) -> pb.ModelMetadata:
-        fields = vars(self) | {
+        fields: dict[str, Any] = vars(self) | {
             "inputs": map(_spec_to_proto, self.inputs.values()),
             "outputs": map(_spec_to_proto, self.outputs.values()),
             "pipeline": (pb.Step(**vars(step)) for step in self.pipeline),
@@ -86,7 +84,7 @@ class ModelMetadata:
 
     @classmethod
     def _from_proto(cls, message: pb.ModelMetadata) -> Self:
-        fields = {name: getattr(message, name) for name in cls.__dataclass_fields__} | {
+        fields: dict[str, Any] = {name: getattr(message, name) for name in cls.__dataclass_fields__} | {
             "inputs": {spec.name: _spec_from_proto(spec) for spec in message.inputs},
             "outputs": {spec.name: _spec_from_proto(spec) for spec in message.outputs},
             "pipeline": tuple(Step(step.name, step.op, tuple(step.after)) for step in message.pipeline),
@@ -111,12 +109,16 @@ class ServerStatus:
     models: tuple[ModelStatus, ...]
 
     def _to_proto(self) -> pb.ServerStatus:
-        models = (pb.ModelStatus(**vars(model) | {"state": model.state.upper()}) for model in self.models)
-        return pb.ServerStatus(ready=self.ready, models=models)
+        return pb.ServerStatus(ready=self.ready, models=map(_status_to_proto, self.models))
 
     @classmethod
     def _from_proto(cls, message: pb.ServerStatus) -> Self:
         return cls(message.ready, tuple(map(_status_from_proto, message.models)))
+
+
+def _status_to_proto(model: ModelStatus) -> pb.ModelStatus:
+    fields: dict[str, Any] = vars(model) | {"state": model.state.upper()}
+    return pb.ModelStatus(**fields)
 
 
 def _status_from_proto(model: pb.ModelStatus) -> ModelStatus:
@@ -125,7 +127,7 @@ def _status_from_proto(model: pb.ModelStatus) -> ModelStatus:
 
 
 def _spec_to_proto(spec: TensorSpec) -> pb.TensorSpec:
-    fields = vars(spec) | {"dtype": dtypes.TO_WIRE[spec.dtype], "unknown_rank": spec.shape is None}
+    fields: dict[str, Any] = vars(spec) | {"dtype": dtypes.TO_WIRE[spec.dtype], "unknown_rank": spec.shape is None}
     return pb.TensorSpec(**fields)
 
 

@@ -31,7 +31,5 @@ def reserve(host: str, port: int, flag: str) -> socket.socket:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as fault:
         if fault.errno == errno.EADDRINUSE:
-            raise StartupError(
-                f"{address(host, port)} is already in use; choose another with {flag}"
-            ) from None
+            raise StartupError(f"{address(host, port)} is already in use; choose another with {flag}") from None
         raise StartupError(f"cannot listen on {address(host, port)}: {fault.strerror}") from None

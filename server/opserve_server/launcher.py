@@ -66,9 +66,7 @@ def _with_ports(settings: ServerSettings) -> ServerSettings:
         if settings.no_proxy:
             return settings
         if settings.port == settings.grpc_port:
-            raise StartupError(
-                f"HTTP and gRPC cannot share port {settings.port}; change --port or --grpc-port"
-            )
+            raise StartupError(f"HTTP and gRPC cannot share port {settings.port}; change --port or --grpc-port")
         with reserve(host, settings.port, "--port") as http:
             return replace(settings, port=http.getsockname()[1])
 

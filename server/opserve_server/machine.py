@@ -9,9 +9,7 @@ from pathlib import Path
 def granted_cores(root: Path = Path("/")) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for folder in _cgroup_folders(root, "cpu"):
-        quota = _words(folder / "cpu.max") or _words(
-            folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us"
-        )
+        quota = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us", folder / "cpu.cfs_period_us")
         if len(quota) == 2 and quota[0].isdigit():
             cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
     return cores

@@ -47,8 +47,7 @@ class App(Flask):
 
 def create_app(settings: Settings) -> App:
     app = App(__name__, static_folder=None)
-    # Either would answer with an HTML redirect.
-    app.url_map.strict_slashes = False
+    # It would answer with an HTML redirect.
     app.url_map.merge_slashes = False
     upstream = Upstream(settings.upstream)
     app.register_blueprint(health.blueprint(upstream))

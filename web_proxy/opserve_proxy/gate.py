@@ -41,9 +41,7 @@ class Gate:
                 watch.stop()
         headers = [(name.encode(), value.encode()) for name, value in response.headers]
         await send({"type": "http.response.start", "status": response.status_code, "headers": headers})
-        await send(
-            {"type": "http.response.body", "body": b"" if scope["method"] == "HEAD" else response.get_data()}
-        )
+        await send({"type": "http.response.body", "body": b"" if scope["method"] == "HEAD" else response.get_data()})
 
 
 class _DisconnectWatch:
@@ -74,7 +72,7 @@ def _environ(scope: dict[str, Any]) -> dict[str, Any]:
     """As much of a WSGI environment as routing and headers need. The body goes its own way."""
     environ = {
         "REQUEST_METHOD": scope["method"],
-        "PATH_INFO": scope["path"].encode(errors="replace").decode("latin-1"),
+        "PATH_INFO": (scope["path"].rstrip("/") or "/").encode(errors="replace").decode("latin-1"),
         "QUERY_STRING": scope["query_string"].decode("latin-1"),
         "SERVER_NAME": "opserve",
         "SERVER_PORT": "80",

@@ -22,15 +22,11 @@ def run_in_chunks(
     results = []
     for start in range(0, rows, size):
         picked = np.minimum(np.arange(start, start + size), rows - 1)
-        results.append(
-            run({name: array[picked] if name in batched else array for name, array in inputs.items()})
-        )
+        results.append(run({name: array[picked] if name in batched else array for name, array in inputs.items()}))
     outputs = results[0]
     for name in outputs.keys() & per_row:
         pieces = [result[name] for result in results]
         if len({piece.shape for piece in pieces}) > 1:
-            raise InvalidArgument(
-                f"output {shown(name)} has another shape for each row; send one row per request"
-            )
+            raise InvalidArgument(f"output {shown(name)} has another shape for each row; send one row per request")
         outputs[name] = np.concatenate(pieces)[:rows]
     return outputs

@@ -132,8 +132,7 @@ class _Step:
         rank = len(self._graph.shape(self._node.output[0]) or ())
         # Broadcasting lines axes up from the end.
         places = {
-            axis + (rank - own if rank and (own := self._rank(place)) else 0)
-            for place, axis in self._axes.items()
+            axis + (rank - own if rank and (own := self._rank(place)) else 0) for place, axis in self._axes.items()
         }
         return places.pop() if len(places) == 1 else None
 

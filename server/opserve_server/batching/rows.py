@@ -65,9 +65,7 @@ def _probe(specs: Mapping[str, TensorSpec], run: Run, from_rows: Collection[str]
     per_row = set()
     for row in sorted({0, rows // 2, rows - 1}):
         picked = [row] * copies
-        alone = run(
-            {name: array[picked] if specs[name].batch_axis else array for name, array in inputs.items()}
-        )
+        alone = run({name: array[picked] if specs[name].batch_axis else array for name, array in inputs.items()})
         for name, array in together.items():
             if name not in from_rows and same_answer(array, alone[name]):
                 continue

@@ -17,11 +17,7 @@ _IMAGE_SIZE = 64
 def made_up_inputs(specs: Mapping[str, TensorSpec], rows: int) -> dict[str, Array]:
     """The same on every call. Rows differ in their values and, for floats, in their scale."""
     random = np.random.default_rng(0)
-    return {
-        name: _made_up(spec, rows, random)
-        for name, spec in specs.items()
-        if spec.batch_axis or not spec.optional
-    }
+    return {name: _made_up(spec, rows, random) for name, spec in specs.items() if spec.batch_axis or not spec.optional}
 
 
 def _made_up(spec: TensorSpec, rows: int, random: np.random.Generator) -> Array:

@@ -22,9 +22,7 @@ class _Commands(click.Group):
             raise click.ClickException(str(fault)) from None
 
 
-@click.group(
-    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
-)
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
 @click.version_option(package_name="opserve")
 def main() -> None:
     """Serve ONNX models over HTTP and gRPC.

@@ -38,9 +38,7 @@ def model_options(command: _Command) -> _Command:
         ),
     ):
         variable = f"OPSERVE_{key.upper()}"
-        option = click.option(
-            f"--{key}", type=_Whole(), multiple=True, metavar=metavar, envvar=variable, help=text
-        )
+        option = click.option(f"--{key}", type=_Whole(), multiple=True, metavar=metavar, envvar=variable, help=text)
         command = option(command)
     return config_option(command)
 

@@ -26,17 +26,12 @@ def flag_name(key: str) -> str:
     return "--" + key.replace("_", "-")
 
 
-def load_config(
-    file: Path | None, sources: Sequence[str], names: Sequence[str], flags: Mapping[str, Any]
-) -> Config:
+def load_config(file: Path | None, sources: Sequence[str], names: Sequence[str], flags: Mapping[str, Any]) -> Config:
     """`sources` and `names` are the values of --model and --name; `flags` has the other flags by key."""
     if file is None and not sources:
         file = BUILTIN_DIR / "default.yaml"
     server, shared, models = _read_file(file) if file else ({}, {}, [])
-    given = [
-        ModelConfig(name=default_name(source), source=source, base_dir=Path.cwd(), **shared)
-        for source in sources
-    ]
+    given = [ModelConfig(name=default_name(source), source=source, base_dir=Path.cwd(), **shared) for source in sources]
     models = [*models, *_named(given, names)] if given else _named(models, names)
     if not models:
         raise StartupError(f'{file}: there is nothing under "models"')

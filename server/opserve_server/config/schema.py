@@ -58,9 +58,7 @@ class ProxySettings(HttpSettings):
 class ServerSettings(HttpSettings):
     grpc_port: Port = _flag(9293, "PORT", "gRPC port; 0 picks a free one.")
     no_proxy: bool = _flag(False, "", "Run the gRPC half alone.")
-    thread: Count | None = _flag(
-        None, "N", "CPU threads for inference, over all models.  [default: the cores granted]"
-    )
+    thread: Count | None = _flag(None, "N", "CPU threads for inference, over all models.  [default: the cores granted]")
 
 
 @dataclass(frozen=True, kw_only=True)

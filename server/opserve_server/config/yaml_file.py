@@ -18,16 +18,14 @@ class _Loader(yaml.SafeLoader):
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
                 if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        None, None, f"{shown(key.value)} is given twice", key.start_mark
-                    )
+                    raise yaml.MarkedYAMLError(None, None, f"{shown(key.value)} is given twice", key.start_mark)
                 seen.add(key.value)
                 key.tag = self.DEFAULT_SCALAR_TAG
         return super().construct_mapping(node, deep)
 
 
 # YAML 1.1 reads 1e-5 as text.
-_Loader.add_implicit_resolver(  # type: ignore[no-untyped-call]
+_Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
 )
 

@@ -61,9 +61,7 @@ class Infer(Op):
 
     def run(self, inputs: Tensors, ctx: Context) -> Tensors:
         tensors = {name: inputs[spec.name] for name, spec in self._inputs.items() if spec.name in inputs}
-        rows = check_rows(
-            {self._inputs[name].name: tensors[name] for name in tensors if name in self._batched}
-        )
+        rows = check_rows({self._inputs[name].name: tensors[name] for name in tensors if name in self._batched})
         self._checks.check(tensors)
         outputs = self._run_rows(tensors, rows)
         return {self._outputs[name].name: array for name, array in outputs.items()}

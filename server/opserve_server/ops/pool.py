@@ -33,9 +33,7 @@ def _at(vectors: Array, places: Array) -> Array:
 _MODES: dict[str, Callable[[Array, Array], Array]] = {
     "mean": _weighted,
     "mean_sqrt_len_tokens": lambda vectors, mask: _weighted(vectors, mask, 0.5),
-    "weightedmean": lambda vectors, mask: _weighted(
-        vectors, mask * np.arange(1, mask.shape[1] + 1, dtype="f")
-    ),
+    "weightedmean": lambda vectors, mask: _weighted(vectors, mask * np.arange(1, mask.shape[1] + 1, dtype="f")),
     "max": lambda vectors, mask: np.where(mask[..., np.newaxis] > 0, vectors, -np.inf).max(1),
     "cls": lambda vectors, mask: _at(vectors, mask.argmax(1)),
     "lasttoken": lambda vectors, mask: _at(vectors, -1 - mask[:, ::-1].argmax(1)),
@@ -54,9 +52,7 @@ class _Options:
 
 def token_vectors(specs: Mapping[str, TensorSpec]) -> str | None:
     """Which of `specs` holds an encoder's vector for each token."""
-    fitting = [
-        name for name, spec in specs.items() if dtypes.is_float(spec.dtype) and len(spec.shape or ()) == 3
-    ]
+    fitting = [name for name, spec in specs.items() if dtypes.is_float(spec.dtype) and len(spec.shape or ()) == 3]
     if known := [name for name in _TOKEN_VECTORS if name in fitting]:
         return known[0]
     others = [name for name in fitting if "logits" not in name and role_of(name) is None]
@@ -75,9 +71,7 @@ class Pool(Op):
         self._modes = options.mode or recipe.modes
         for mode in self._modes:
             if mode not in _MODES:
-                raise StartupError(
-                    f"mode is {shown(mode)}{suggestion(mode, _MODES)}; expected {listed(_MODES)}"
-                )
+                raise StartupError(f"mode is {shown(mode)}{suggestion(mode, _MODES)}; expected {listed(_MODES)}")
         self._normalize = recipe.normalize if options.normalize is None else options.normalize
         self._input, self._mask = options.input or "", options.mask or ""
 
@@ -89,9 +83,7 @@ class Pool(Op):
         if self._mask:
             takes.append(incoming.get(self._mask) or TensorSpec(self._mask, "int64", (-1, -1)))
         width = known.shape[-1] if known and known.shape else -1
-        return Signature(
-            takes, [TensorSpec(POOLED_OUTPUT, "float32", (-1, max(width * len(self._modes), -1)))]
-        )
+        return Signature(takes, [TensorSpec(POOLED_OUTPUT, "float32", (-1, max(width * len(self._modes), -1)))])
 
     def run(self, inputs: Tensors, ctx: Context) -> Tensors:
         vectors = inputs[self._input].astype(np.float32, copy=False)

@@ -37,9 +37,7 @@ class Reader(Op):
         self._specs = []
         for name, given in (inputs or {}).items():
             if given.dtype:
-                self._specs.append(
-                    TensorSpec(name, given.dtype, given.shape, given.batch_axis, given.optional)
-                )
+                self._specs.append(TensorSpec(name, given.dtype, given.shape, given.batch_axis, given.optional))
             elif given != _Input():
                 raise StartupError(f'input {shown(name)} needs a "dtype" beside its other keys')
 

@@ -26,9 +26,7 @@ class Response(Op):
         return Signature(gives=[incoming[name] for name in names if name in incoming])
 
     def run(self, inputs: Tensors, ctx: Context) -> Tensors:
-        offered = (
-            inputs if self.names is None else {name: inputs[name] for name in self.names if name in inputs}
-        )
+        offered = inputs if self.names is None else {name: inputs[name] for name in self.names if name in inputs}
         wanted = [name for name in ctx.fetch if name in offered or name not in self._optional]
         check_fetch(wanted, offered)
         return {name: offered[name] for name in wanted} if ctx.fetch else offered

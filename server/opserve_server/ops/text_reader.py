@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -63,9 +64,7 @@ class TextReader(Op):
         folder = model.folder if model else setup.model_dir
         file = setup._files.tokenizer(options.tokenizer) if options.tokenizer else tokenizer_in(folder)
         if file is None:
-            raise StartupError(
-                f'there is no tokenizer.json or vocab.txt in {folder}; name one with "tokenizer"'
-            )
+            raise StartupError(f'there is no tokenizer.json or vocab.txt in {folder}; name one with "tokenizer"')
         self._tokenizer = load_tokenizer(file, options.lowercase)
         recipe = read_recipe(folder)
         self._lowercase = recipe.lowercase or options.lowercase
@@ -75,15 +74,11 @@ class TextReader(Op):
         limits = (self._fixed_length, positions, position_limit(graph) if graph else None)
         limit = min(filter(None, limits), default=None)
         if limit and (options.max_length or 0) > limit:
-            raise StartupError(
-                f"max_length is {options.max_length}, but the model takes at most {limit} tokens"
-            )
+            raise StartupError(f"max_length is {options.max_length}, but the model takes at most {limit} tokens")
         stated = options.max_length or recipe.max_length or self._tokenizer.max_length
         self._max_length = min(filter(None, (stated, limit)), default=_DEFAULT_MAX_LENGTH)
         if self._max_length <= (special := len(self._tokenizer.compiled.encode(("", "")))):
-            raise StartupError(
-                f"max_length is {self._max_length}, but the tokenizer adds {special} tokens itself"
-            )
+            raise StartupError(f"max_length is {self._max_length}, but the tokenizer adds {special} tokens itself")
 
     def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
         texts = [TensorSpec(name, "string", (-1,), optional=True) for name in (*TEXT_INPUTS, _PAIR)]
@@ -96,16 +91,14 @@ class TextReader(Op):
         if not texts:
             return self._pass_through(inputs, tokens)
         if len(texts) + len(tokens) > 1:
-            raise InvalidArgument(
-                f"the request has {listed(texts + tokens)}; send text under one name, or tokens"
-            )
+            raise InvalidArgument(f"the request has {listed(texts + tokens)}; send text under one name, or tokens")
         truncate = ctx.parameters.get("truncate", self._truncate)
         if not isinstance(truncate, bool):
             raise InvalidArgument(f"parameters.truncate is {shown(truncate)}; expected true or false")
         columns = [inputs[name].tolist() for name in (texts[0], _PAIR) if name in inputs]
         if self._lowercase:
             columns = [[text.lower() for text in column] for column in columns]
-        rows = columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
+        rows: list[Any] = columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
         return self._to_tensors(self._encode(rows, truncate, texts[0]))
 
     def _pass_through(self, inputs: Tensors, given: list[str]) -> Tensors:
@@ -117,7 +110,7 @@ class TextReader(Op):
             )
         return {name: inputs[name] for name in given}
 
-    def _encode(self, rows: list[str], truncate: bool, name: str) -> list[tokenizers.Encoding]:
+    def _encode(self, rows: list[Any], truncate: bool, name: str) -> list[tokenizers.Encoding]:
         if not rows:
             raise InvalidArgument(f"input {shown(name)} has no rows; expected a text or a list of texts")
         truncation = tokenizers.Truncation(self._max_length) if truncate else None
@@ -141,13 +134,9 @@ class TextReader(Op):
         mask = steps < lengths[:, np.newaxis]
         tensors = {}
         for role, spec in self._targets.items():
-            array = np.full(
-                mask.shape, self._tokenizer.pad_id if role == "ids" else 0, dtypes.TO_NUMPY[spec.dtype]
-            )
+            array = np.full(mask.shape, self._tokenizer.pad_id if role == "ids" else 0, dtypes.TO_NUMPY[spec.dtype])
             if role in ("ids", "segments"):
-                array[mask] = np.concatenate(
-                    [row.ids if role == "ids" else row.type_ids for row in encodings]
-                )
+                array[mask] = np.concatenate([row.ids if role == "ids" else row.type_ids for row in encodings])
             else:
                 array[:] = mask if role == "mask" else steps * mask
             # Some models want [rows, length, 1].

@@ -36,9 +36,7 @@ def build_pipeline(model: ModelConfig, threads: int) -> Pipeline:
     wiring = Wiring()
     for step, kind, earlier in zip(steps, kinds, ancestors(steps), strict=True):
         with _blaming(step, model):
-            stages.append(
-                Stage(step.name or "", step, make_op(kind, step, setup), [stages[i] for i in earlier])
-            )
+            stages.append(Stage(step.name or "", step, make_op(kind, step, setup), [stages[i] for i in earlier]))
             wiring.add(stages[-1])
     return Pipeline(stages, wiring, device)
 

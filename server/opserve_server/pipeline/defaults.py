@@ -31,9 +31,7 @@ def complete_steps(model: ModelConfig, files: Files) -> list[StepConfig]:
     if any(uses_own) and not model.source:
         raise StartupError('an infer step needs a "source", since the model has none')
     if not any(uses_own) and (model.inputs or model.outputs):
-        raise StartupError(
-            '"inputs" and "outputs" describe the model\'s own source, which no infer step uses'
-        )
+        raise StartupError('"inputs" and "outputs" describe the model\'s own source, which no infer step uses')
     steps = [_with(step, own) if uses else step for step, uses in zip(steps, uses_own, strict=True)]
 
     earlier = ancestors(steps)
@@ -42,9 +40,7 @@ def complete_steps(model: ModelConfig, files: Files) -> list[StepConfig]:
         if step.op == "text_reader":
             fed = next((options for later, options in infers.items() if place in earlier[later]), {})
             target = {} if "source" in step.options else {key: fed.get(key) for key in ("source", "inputs")}
-            steps[place] = _with(
-                step, {"tokenizer": model.tokenizer, "max_length": model.max_length, **target}
-            )
+            steps[place] = _with(step, {"tokenizer": model.tokenizer, "max_length": model.max_length, **target})
         elif step.op == "pool":
             sources = [infers[other]["source"] for other in earlier[place] if other in infers]
             steps[place] = _with(step, {"source": sources[-1] if sources else None})

@@ -34,9 +34,7 @@ def find_op(name: str) -> type[Op]:
         module = importlib.import_module(module_name)
     except Exception as fault:
         raise StartupError(f"cannot import {shown(module_name)}: {where_it_failed(fault)}") from None
-    classes = {
-        key: kind for key, kind in vars(module).items() if isinstance(kind, type) and issubclass(kind, Op)
-    }
+    classes = {key: kind for key, kind in vars(module).items() if isinstance(kind, type) and issubclass(kind, Op)}
     classes.pop("Op", None)
     if class_name not in classes:
         raise StartupError(
@@ -57,27 +55,19 @@ def make_op(kind: type[Op], step: StepConfig, setup: Setup) -> Op:
     try:
         op = kind(replace(setup, options=options))
     except _MissingOption as missing:
-        raise StartupError(
-            f"it needs the option {shown(missing.args[0])}; it has {listed(step.options)}"
-        ) from None
+        raise StartupError(f"it needs the option {shown(missing.args[0])}; it has {listed(step.options)}") from None
     del options
     for key in step.options:
         if key not in asked and kept() is None:
             known = [*_STEP_KEYS, *sorted(asked)]
-            raise StartupError(
-                f"unknown key {shown(key)}{suggestion(key, known)}; the keys are {listed(known)}"
-            )
+            raise StartupError(f"unknown key {shown(key)}{suggestion(key, known)}; the keys are {listed(known)}")
     return op
 
 
 def where_it_failed(fault: BaseException) -> str:
     """One line for an exception in a user's code."""
-    frames = [
-        frame for frame in traceback.extract_tb(fault.__traceback__) if "importlib" not in frame.filename
-    ]
-    return describe(fault) + (
-        f" ({frames[-1].filename}, line {frames[-1].lineno})" if len(frames) > 1 else ""
-    )
+    frames = [frame for frame in traceback.extract_tb(fault.__traceback__) if "importlib" not in frame.filename]
+    return describe(fault) + (f" ({frames[-1].filename}, line {frames[-1].lineno})" if len(frames) > 1 else "")
 
 
 class _MissingOption(KeyError):

@@ -54,9 +54,7 @@ class Pipeline:
 def _begin(request: Request) -> _Passage:
     for array in request.inputs.values():
         array.flags.writeable = False
-    return _Passage(
-        request.inputs, Context(request.request_id, request.parameters, request.fetch, request.deadline)
-    )
+    return _Passage(request.inputs, Context(request.request_id, request.parameters, request.fetch, request.deadline))
 
 
 def _run_stage(stage: Stage, passages: list[_Passage]) -> None:
@@ -77,9 +75,7 @@ def _run_stage(stage: Stage, passages: list[_Passage]) -> None:
             _fail(passage, stage, failure)
             continue
         rename = stage.config.rename
-        passage.results[stage] = (
-            {rename.get(name, name): tensors[name] for name in tensors} if rename else tensors
-        )
+        passage.results[stage] = {rename.get(name, name): tensors[name] for name in tensors} if rename else tensors
 
 
 def _view(stage: Stage, passage: _Passage) -> dict[str, Array]:

@@ -83,9 +83,7 @@ class Wiring:
         if uncertain or given is not None:
             stage.unchecked.append(wanted)
         if given is not None:
-            if not uncertain and not (
-                can_cast(given.dtype, wanted.dtype) and shapes_agree(given.shape, wanted.shape)
-            ):
+            if not uncertain and not (can_cast(given.dtype, wanted.dtype) and shapes_agree(given.shape, wanted.shape)):
                 raise StartupError(f"it takes {wanted}, but gets {given}")
             if name not in produced and not uncertain:
                 self.inputs[name] = _stricter(given, wanted)
@@ -114,14 +112,10 @@ class Wiring:
         specs = {spec.name: spec for spec in gives}
         for name in rename:
             if stage.declared and name not in specs:
-                raise StartupError(
-                    f"rename has {shown(name)}{suggestion(name, specs)}, but it gives {listed(specs)}"
-                )
+                raise StartupError(f"rename has {shown(name)}{suggestion(name, specs)}, but it gives {listed(specs)}")
             if not stage.declared and name in incoming:
                 specs[name] = incoming[name]
-        renamed = {
-            rename.get(name, name): replace(spec, name=rename.get(name, name)) for name, spec in specs.items()
-        }
+        renamed = {rename.get(name, name): replace(spec, name=rename.get(name, name)) for name, spec in specs.items()}
         if len(renamed) < len(specs):
             raise StartupError("rename gives two of its tensors one name")
         return renamed
@@ -148,9 +142,7 @@ class Wiring:
 
 
 def rivalry(first: Stage, second: Stage, shared: set[str]) -> str:
-    return (
-        f'steps {shown(first.name)} and {shown(second.name)} both give {listed(sorted(shared))}; "rename" one'
-    )
+    return f'steps {shown(first.name)} and {shown(second.name)} both give {listed(sorted(shared))}; "rename" one'
 
 
 def _stricter(first: TensorSpec, second: TensorSpec) -> TensorSpec:

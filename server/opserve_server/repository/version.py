@@ -30,9 +30,7 @@ class Version:
 
     def status(self) -> ModelStatus:
         fault = without_folders(self._fault or self._pool.fault)
-        return ModelStatus(
-            self.model.name, self.number, "failed" if fault else self._state, fault, self.model.optional
-        )
+        return ModelStatus(self.model.name, self.number, "failed" if fault else self._state, fault, self.model.optional)
 
     async def load(self) -> None:
         """Raises StartupError."""

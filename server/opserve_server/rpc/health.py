@@ -25,9 +25,7 @@ class HealthServicer:
             await abort(context, NotFound(f"unknown service or model {shown(request.service)}"))
         return response
 
-    async def Watch(
-        self, request: HealthCheckRequest, context: Context
-    ) -> AsyncIterator[HealthCheckResponse]:
+    async def Watch(self, request: HealthCheckRequest, context: Context) -> AsyncIterator[HealthCheckResponse]:
         last = None
         while True:
             if (response := self._health(request.service)) != last:

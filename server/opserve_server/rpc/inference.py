@@ -57,9 +57,7 @@ class InferenceServicer:
     async def GetStatus(self, message: pb.StatusRequest, context: Context) -> pb.ServerStatus:
         return self._catalog.status()._to_proto()
 
-    def _submit(
-        self, message: pb.PredictRequest, request_id: str, timeout_s: float | None
-    ) -> asyncio.Future[Response]:
+    def _submit(self, message: pb.PredictRequest, request_id: str, timeout_s: float | None) -> asyncio.Future[Response]:
         check_request_size(message, self._max_request_bytes)
         return self._catalog.submit(Request.from_proto(message, request_id, deadline_after(timeout_s)))
 
@@ -94,9 +92,7 @@ class _Stream:
         try:
             if call.id in self._unanswered:
                 raise InvalidArgument(f"call id {call.id} is already in use on this stream")
-            answer = self._unanswered[call.id] = self._submit(
-                call.request, request_id, call.timeout_s or None
-            )
+            answer = self._unanswered[call.id] = self._submit(call.request, request_id, call.timeout_s or None)
         except Exception as failure:
             self._fail(call.id, request_id, failure)
         else:

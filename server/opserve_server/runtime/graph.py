@@ -70,9 +70,7 @@ def shape_of(tensor: onnx.TypeProto.Tensor) -> Shape | None:
 
 
 def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
-    return next(
-        (onnx.helper.get_attribute_value(item) for item in node.attribute if item.name == name), default
-    )
+    return next((onnx.helper.get_attribute_value(item) for item in node.attribute if item.name == name), default)
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
@@ -129,9 +127,7 @@ def _constants(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto]]
             integers = attribute(node, "value_ints", attribute(node, "value_int"))
             if value is None and integers is not None:
                 shape = [len(integers)] if isinstance(integers, list) else []
-                value = onnx.helper.make_tensor(
-                    "", onnx.TensorProto.INT64, shape, integers if shape else [integers]
-                )
+                value = onnx.helper.make_tensor("", onnx.TensorProto.INT64, shape, integers if shape else [integers])
             if value is not None:
                 yield node.output[0], value
         for body in subgraphs(node):

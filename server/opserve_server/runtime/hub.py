@@ -19,15 +19,11 @@ def download(location: HubLocation, choose: Callable[[Collection[str]], list[str
     def snapshot(names: Collection[str], *, offline: bool) -> Path:
         patterns = choose(names)
         return Path(
-            hub.snapshot_download(
-                repository, revision=revision, allow_patterns=patterns, local_files_only=offline
-            )
+            hub.snapshot_download(repository, revision=revision, allow_patterns=patterns, local_files_only=offline)
         )
 
     with contextlib.suppress(errors.CachedRepoTreeNotFoundError, errors.LocalEntryNotFoundError):
-        return snapshot(
-            [file.path for file in hub.get_cached_repo_tree(repository, revision=revision)], offline=True
-        )
+        return snapshot([file.path for file in hub.get_cached_repo_tree(repository, revision=revision)], offline=True)
     try:
         return snapshot(hub.list_repo_files(repository, revision=revision), offline=False)
     except StartupError:

@@ -14,9 +14,7 @@ from opserve_server.text.roles import input_roles
 
 
 class InputChecks:
-    def __init__(
-        self, graph: Graph, specs: Mapping[str, TensorSpec], configs: Mapping[str, TensorConfig]
-    ) -> None:
+    def __init__(self, graph: Graph, specs: Mapping[str, TensorSpec], configs: Mapping[str, TensorConfig]) -> None:
         self._specs = specs
         self._ranges = [
             (name, found)
@@ -38,9 +36,9 @@ class InputChecks:
     def check(self, tensors: Mapping[str, Array]) -> None:
         """`tensors` have the graph's names, and fit their specs. Raises InvalidArgument."""
         for (axis, label), names in self._shared_axes.items():
-            sizes = {tensors[name].shape[axis]: name for name in names if name in tensors}
+            sizes = {tensors[name].shape[axis]: name for name in names[::-1] if name in tensors}
             if len(sizes) > 1:
-                first, second = (f"{self._label(name)} has {size}" for size, name in list(sizes.items())[:2])
+                first, second = (f"{self._label(name)} has {size}" for size, name in sorted(sizes.items())[::-1][:2])
                 raise InvalidArgument(f"on axis {axis} ({label}), {first} but {second}; they must be equal")
         for name, found in self._ranges:
             if name in tensors and (place := found.first_outside(tensors[name])) is not None:

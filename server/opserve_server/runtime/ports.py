@@ -42,9 +42,7 @@ class Port:
         values = tensors[self.spec.name]
         if self.kind == "sequence":
             if not values.ndim:
-                raise InvalidArgument(
-                    f"input {shown(self.spec.name)} is a scalar; expected a list of tensors"
-                )
+                raise InvalidArgument(f"input {shown(self.spec.name)} is a scalar; expected a list of tensors")
             return [values[index, ...] for index in range(len(values))]
         if self.keys:
             keys = tensors[self.keys.name].tolist()
@@ -96,9 +94,7 @@ def _port(graph: Graph, name: str, kind: onnx.TypeProto, optional: bool) -> Port
     if element.HasField("tensor_type"):
         shape = shape_of(element.tensor_type)
         dtype = _dtype(name, element.tensor_type.elem_type)
-        return Port(
-            "sequence", TensorSpec(name, dtype, None if shape is None else (-1, *shape), False, optional)
-        )
+        return Port("sequence", TensorSpec(name, dtype, None if shape is None else (-1, *shape), False, optional))
     if not kind.HasField("map_type") and not element.HasField("map_type"):
         raise StartupError(f"{shown(name)} is not a tensor, a sequence or a map, so no request can carry it")
 
@@ -120,9 +116,7 @@ def _labels(node: onnx.NodeProto | None) -> tuple[Any, ...]:
 
 
 def _dtype(name: str, element_type: int) -> str:
-    dtype = (
-        dtypes.FROM_NUMPY.get(onnx.helper.tensor_dtype_to_np_dtype(element_type)) if element_type else None
-    )
+    dtype = dtypes.FROM_NUMPY.get(onnx.helper.tensor_dtype_to_np_dtype(element_type)) if element_type else None
     if dtype is None:
         spelt = onnx.TensorProto.DataType.Name(element_type).lower()
         raise StartupError(f"{shown(name)} has the element type {spelt}, which no request can carry")

@@ -62,9 +62,7 @@ class Session:
         except Exception as fault:
             if isinstance(fault, MemoryError) or _MACHINE_FAULT.search(str(fault)):
                 raise Internal(f"the runtime failed: {without_folders(_reason(fault))}") from fault
-            raise InvalidArgument(
-                f"the model rejected its input: {without_folders(_reason(fault))}"
-            ) from None
+            raise InvalidArgument(f"the model rejected its input: {without_folders(_reason(fault))}") from None
         outputs = {}
         for port, value in zip(self.outputs, values, strict=True):
             outputs.update(port.from_runtime(value))
@@ -79,9 +77,7 @@ class Session:
     def _run_foreign(self, feed: dict[str, Any]) -> list[Array]:
         ports = (*self.inputs, *self.outputs)
         if any(port.kind != "tensor" or port.spec.dtype == "string" for port in ports):
-            raise Unimplemented(
-                "a model with bfloat16 or float8 outputs can only take and give numeric tensors"
-            )
+            raise Unimplemented("a model with bfloat16 or float8 outputs can only take and give numeric tensors")
         values = {name: _to_value(array) for name, array in feed.items()}
         return [_from_value(value) for value in self._session.run_with_ort_values(self._output_names, values)]
 
@@ -94,9 +90,7 @@ def _to_value(array: Array) -> Any:
 def _from_value(value: Any) -> Array:
     size = value.tensor_size_in_bytes()
     data = ctypes.string_at(value.data_ptr(), size) if size else b""
-    return np.frombuffer(data, onnx.helper.tensor_dtype_to_np_dtype(value.element_type())).reshape(
-        value.shape()
-    )
+    return np.frombuffer(data, onnx.helper.tensor_dtype_to_np_dtype(value.element_type())).reshape(value.shape())
 
 
 def _reason(fault: Exception) -> str:

@@ -74,9 +74,7 @@ def _tables_indexed_by(graph: Graph, name: str) -> Iterator[int]:
         elif node.op_type in ("Gather", "GatherBlockQuantized") and node.input[1] == name:
             rows = [_rows(graph, node.input[0], attribute(node, "axis", attribute(node, "gather_axis", 0)))]
         elif node.op_type in _FUSED:
-            places = {
-                ids: table for ids, table in _FUSED_TABLES.items() if node.input[ids : ids + 1] == [name]
-            }
+            places = {ids: table for ids, table in _FUSED_TABLES.items() if node.input[ids : ids + 1] == [name]}
             rows = [_rows(graph, node.input[table], 0) for table in places.values()]
         yield from filter(None, rows)
 

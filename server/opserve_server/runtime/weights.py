@@ -16,9 +16,7 @@ def check_weights(graph: Graph) -> None:
         if not file.is_file():
             raise StartupError(f"the weights file {shown(name)} is missing from beside {graph.path}")
         if (size := file.stat().st_size) < needed:
-            raise StartupError(
-                f"the weights file {shown(name)} has {size} bytes; {graph.path} needs {needed}"
-            )
+            raise StartupError(f"the weights file {shown(name)} has {size} bytes; {graph.path} needs {needed}")
     for value in graph.model.graph.input:
         declared, stored = shape_of(value.type.tensor_type), graph.shape(value.name)
         if value.name in graph.constants and not shapes_agree(declared, stored):
@@ -34,9 +32,7 @@ def check_weights(graph: Graph) -> None:
                 f"{'the weight ' if name in graph.constants else ''}{shown(name)} of shape {list(shape)}"
                 for name, shape in zip(operands, shapes, strict=True)
             )
-            raise StartupError(
-                f"in {graph.path.name}, the {node_label(node)} cannot combine {first} with {second}"
-            )
+            raise StartupError(f"in {graph.path.name}, the {node_label(node)} cannot combine {first} with {second}")
 
 
 def _clash(node: onnx.NodeProto, left: Shape, right: Shape) -> bool:
@@ -47,9 +43,7 @@ def _clash(node: onnx.NodeProto, left: Shape, right: Shape) -> bool:
     elif node.op_type == "MatMul":
         pairs = [(left[-1], right[-2:][0])]
     elif node.op_type == "Gemm":
-        pairs = [
-            (left[0 if attribute(node, "transA") else -1], right[-1 if attribute(node, "transB") else 0])
-        ]
+        pairs = [(left[0 if attribute(node, "transA") else -1], right[-1 if attribute(node, "transB") else 0])]
     elif node.op_type == "Conv" and min(len(left), len(right)) > 1:
         pairs = [(left[1], right[1] * attribute(node, "group", 1))]
     else:

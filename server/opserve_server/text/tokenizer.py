@@ -57,9 +57,7 @@ def _wordpiece(text: str, settings: dict[str, Any], lowercase: bool | None) -> t
         raise ValueError("line 1 is blank, which would shift every id")
     vocabulary = {token: number for number, token in enumerate(tokens)}
     if missing := [token for token in _BERT_REQUIRED if token not in vocabulary]:
-        raise ValueError(
-            f"it lacks {listed(missing)}; expected a WordPiece vocabulary, one token on each line"
-        )
+        raise ValueError(f"it lacks {listed(missing)}; expected a WordPiece vocabulary, one token on each line")
     if lowercase is None:
         cased = any(re.fullmatch("[A-Z][A-Za-z]*", token) for token in tokens)
         lowercase = bool(settings.get("do_lower_case", not cased))

@@ -63,9 +63,7 @@ class ServerEnd(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         buffer = self._buffer
         buffer += data
-        while len(buffer) >= _LENGTH.size and len(buffer) >= (
-            end := _LENGTH.size + _LENGTH.unpack_from(buffer)[0]
-        ):
+        while len(buffer) >= _LENGTH.size and len(buffer) >= (end := _LENGTH.size + _LENGTH.unpack_from(buffer)[0]):
             with memoryview(buffer) as view:
                 message = pickle.loads(view[_LENGTH.size : end])
             del buffer[:end]

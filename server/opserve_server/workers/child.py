@@ -44,9 +44,7 @@ def _describe(pipeline: Pipeline) -> Loaded:
     wiring, stages = pipeline.wiring, pipeline.stages
     steps = tuple(Step(stage.name, stage.config.op, stage.config.after or ()) for stage in stages)
     idempotent = all(stage.op.idempotent for stage in stages)
-    return Loaded(
-        wiring.inputs, wiring.outputs, wiring.undeclared_outputs, steps, pipeline.device, idempotent
-    )
+    return Loaded(wiring.inputs, wiring.outputs, wiring.undeclared_outputs, steps, pipeline.device, idempotent)
 
 
 def _serve(channel: WorkerEnd, pipeline: Pipeline) -> None:

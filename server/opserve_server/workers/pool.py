@@ -83,9 +83,7 @@ class Pool:
         if isinstance(outcome, ServingError):
             job.answer.set_exception(outcome)
         else:
-            job.answer.set_result(
-                Response(self._load.model.name, self._load.version, outcome, job.request.request_id)
-            )
+            job.answer.set_result(Response(self._load.model.name, self._load.version, outcome, job.request.request_id))
 
     async def _watch(self, worker: Worker) -> None:
         death = f"the worker of model {shown(self._load.model.name)} {await worker.ended()}"

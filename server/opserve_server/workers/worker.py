@@ -33,7 +33,7 @@ class Worker:
         try:
             await asyncio.get_running_loop().create_unix_connection(lambda: self._channel, sock=self._socket)
             self.send(self._load)
-            ending = asyncio.ensure_future(self.ended())
+            ending: asyncio.Future[Any] = asyncio.ensure_future(self.ended())
             await asyncio.wait([self._loading, ending], return_when=asyncio.FIRST_COMPLETED)
             if not self._loading.done():
                 raise StartupError(f"its worker {ending.result()} while loading")

@@ -49,9 +49,7 @@ def blueprint(upstream: Upstream) -> Blueprint:
     async def metadata(name: str) -> Response:
         model = await upstream.router.metadata(name, request.args.get("version", ""), quick_deadline())
         _allow("GET", "HEAD")
-        reply = json_reply(
-            vars(model) | {"inputs": [*model.inputs.values()], "outputs": [*model.outputs.values()]}
-        )
+        reply = json_reply(vars(model) | {"inputs": [*model.inputs.values()], "outputs": [*model.outputs.values()]})
         reply.headers["X-Model-Version"] = model.version
         return reply
 

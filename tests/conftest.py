@@ -1,0 +1,41 @@
+import contextlib
+import os
+
+import pytest
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.servers import FREE_PORTS, Server, write_config  # noqa: E402
+from tests.support.zoo import save_zoo  # noqa: E402
+
+
+@pytest.fixture
+def launch():
+    """Starts `opserve ARGUMENTS` without waiting for it, and stops it after the test."""
+    with contextlib.ExitStack() as started:
+
+        def start(*arguments, **options):
+            server = Server(*arguments, **options)
+            started.callback(server.stop)
+            return server
+
+        yield start
+
+
+@pytest.fixture
+def serve(launch):
+    """Starts `opserve serve ARGUMENTS` on free ports, and waits until it is ready."""
+    return lambda *arguments, **options: launch("serve", *FREE_PORTS, *arguments, **options).ready()
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    """One server with the models of `tests.support.zoo`. Tests must leave it as they found it."""
+    folder = tmp_path_factory.mktemp("zoo")
+    config = write_config(folder, save_zoo(folder), upload_timeout_s=2, thread=2)
+    server = Server("serve", *FREE_PORTS, "--config", config, cwd="/")
+    try:
+        yield server.ready()
+    finally:
+        server.stop()

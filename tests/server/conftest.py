@@ -1,0 +1,34 @@
+import sys
+
+import pytest
+
+from opserve_protos.errors import ServingError
+from opserve_protos.messages import Request
+from opserve_server.config.loading import load_config
+from opserve_server.pipeline.building import build_pipeline
+from tests.support.servers import write_config
+
+
+class LocalPipeline:
+    """A pipeline in the test's own process."""
+
+    def __init__(self, folder, model):
+        [config] = load_config(write_config(folder, {"model": model}), (), (), {}).models
+        self.pipeline = build_pipeline(config, threads=1)
+        self.inputs, self.outputs = self.pipeline.wiring.inputs, self.pipeline.wiring.outputs
+
+    def run_bundle(self, feeds):
+        return self.pipeline.run([Request("model", inputs=feed) for feed in feeds])
+
+    def __call__(self, **feed):
+        [outcome] = self.run_bundle([feed])
+        if isinstance(outcome, ServingError):
+            raise outcome
+        return outcome
+
+
+@pytest.fixture
+def pipeline(tmp_path, monkeypatch):
+    """Builds the model that its keywords configure, with paths relative to `tmp_path`."""
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    return lambda **model: LocalPipeline(tmp_path, model)

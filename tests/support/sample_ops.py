@@ -1,0 +1,92 @@
+"""Ops as users write them, sound and faulty. Servers under test import a copy of this file."""
+
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from opserve_server.ops import InvalidArgument, Op, Signature, TensorSpec
+
+
+class Scale(Op):
+    def __init__(self, setup):
+        self.factor = setup.options["factor"]
+
+    def run(self, inputs, ctx):
+        return {"x": inputs["x"] * self.factor}
+
+
+class Total(Op):
+    def signature(self, incoming):
+        return Signature([TensorSpec("y", "float32", (-1, -1))], [TensorSpec("total", "float32", (-1,))])
+
+    def run(self, inputs, ctx):
+        return {"total": inputs["y"].sum(1)}
+
+
+class Echo(Op):
+    """Gives back its inputs, each as out_NAME."""
+
+    def signature(self, incoming):
+        gives = [TensorSpec(f"out_{name}", spec.dtype, spec.shape, optional=True) for name, spec in incoming.items()]
+        return Signature(gives=gives)
+
+    def run(self, inputs, ctx):
+        return {f"out_{name}": array for name, array in inputs.items()}
+
+
+class Obey(Op):
+    """Does what the request's parameters say."""
+
+    def run(self, inputs, ctx):
+        if started := ctx.parameters.get("started"):
+            with Path(started).open("a") as file:
+                file.write(ctx.request_id + "\n")
+        while (gate := ctx.parameters.get("wait_for")) and not Path(gate).exists():
+            time.sleep(0.005)
+        return getattr(self, ctx.parameters.get("do", "nothing"))(inputs, ctx) or {}
+
+    def nothing(self, inputs, ctx):
+        pass
+
+    def report(self, inputs, ctx):
+        left = ctx.deadline and ctx.deadline - time.monotonic()
+        return {"report": np.array([ctx.request_id, ",".join(ctx.fetch), str(left)])}
+
+    def refuse(self, inputs, ctx):
+        raise InvalidArgument("x must be a house")
+
+    def fail(self, inputs, ctx):
+        Path("/var/secret/table.csv").read_text()
+
+    def exit(self, inputs, ctx):
+        sys.exit(3)
+
+    def scribble(self, inputs, ctx):
+        inputs["x"][0] = 0
+
+    def return_a_list(self, inputs, ctx):
+        return [1]
+
+    def return_an_object(self, inputs, ctx):
+        return {"x": object()}
+
+
+class Closing(Op):
+    def __init__(self, setup):
+        self.file = setup.model_dir / setup.options["file"]
+
+    def run(self, inputs, ctx):
+        return {}
+
+    def close(self):
+        self.file.touch()
+
+
+class Broken(Op):
+    def __init__(self, setup):
+        raise RuntimeError("no licence")
+
+    def run(self, inputs, ctx):
+        return {}
