@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 REFERENCE := .venv-reference
+TOOLS := .tools
 LOCK := requirements/dev.txt
 PROTOS := $(shell find protos -name '*.proto')
 PROTOC = $(BIN)/python -m grpc_tools.protoc -I protos \
@@ -19,7 +20,7 @@ serve: $(VENV)/.serve
 test: $(VENV)/.dev
 	$(BIN)/pytest -m "not real" $(ARGS)
 
-test-real: $(VENV)/.dev $(REFERENCE)/.installed
+test-real: $(VENV)/.dev $(REFERENCE)/.installed $(TOOLS)/.installed
 	$(BIN)/pytest -m real $(ARGS)
 
 lint: $(VENV)/.dev
@@ -57,4 +58,10 @@ $(VENV)/.dev: $(VENV)/.serve
 $(REFERENCE)/.installed: requirements/reference.txt
 	$(PYTHON) -m venv $(REFERENCE)
 	$(REFERENCE)/bin/pip install --quiet --requirement $<
+	@touch $@
+
+# Programs that the real tests run, from conda-forge.
+$(TOOLS)/.installed:
+	micromamba create --quiet --yes --channel conda-forge --prefix $(CURDIR)/$(TOOLS)/3.12 python=3.12 grpcurl
+	micromamba create --quiet --yes --channel conda-forge --prefix $(CURDIR)/$(TOOLS)/3.13 python=3.13
 	@touch $@

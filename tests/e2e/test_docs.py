@@ -1,0 +1,40 @@
+"""The docs say what the product does."""
+
+import json
+import sys
+
+import pytest
+
+from opserve_protos.errors import ServingError
+from opserve_server.config.parsing import fields_of
+from opserve_server.config.schema import ModelConfig, ProxySettings, ServerSettings
+from tests.support.docs import code_blocks, run_block
+from tests.support.servers import ROOT
+
+
+def test_the_examples_for_http_and_the_client_run(serve):
+    server = serve("--model", "builtin:example")
+    curl, reply = code_blocks("docs/http.md", "sh")[0], code_blocks("docs/http.md", "json")[0]
+    assert json.loads(run_block(["sh", "-c"], curl, server)) == json.loads(reply)
+    blocks = code_blocks("docs/client.md", "python")
+    assert [run_block([sys.executable, "-c"], block, server) for block in blocks] == ["['setosa']\n", "100\n"]
+
+
+def test_the_op_in_the_docs_is_the_example_and_works(serve):
+    folder = ROOT / "examples/custom_op"
+    assert code_blocks("docs/ops.md", "python")[0] == (folder / "my_ops.py").read_text()
+    assert (folder / "config.yaml").read_text() in code_blocks("docs/ops.md", "yaml")
+    server = serve("--config", folder / "config.yaml")
+    assert server.predict("iris", {"measurements": [51, 35, 14, 2]}, "species").result == {"species": ["setosa"]}
+
+
+@pytest.mark.parametrize("schema", [ServerSettings, ProxySettings, ModelConfig])
+def test_every_setting_is_documented(schema):
+    page = (ROOT / "docs/configuration.md").read_text()
+    assert [key for key in fields_of(schema).keys() - {"base_dir", "name"} if f"`{key}`" not in page] == []
+
+
+def test_the_documented_error_table_is_the_real_one():
+    page = (ROOT / "docs/http.md").read_text()
+    for kind in ServingError.__subclasses__():
+        assert f"| {kind.http_status} | `{kind.code}` | {kind.grpc_status} |" in page

@@ -1,0 +1,75 @@
+"""opserve as users get it: a wheel, a git URL, or a clone and the README."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests.support.docs import code_blocks, run_block
+from tests.support.servers import FREE_PORTS, ROOT
+
+pytestmark = [pytest.mark.real, pytest.mark.timeout(600)]
+UV = (sys.executable, "-m", "uv", "--quiet")
+PYTHONS = {"own": sys.executable} | {minor: ROOT / f".tools/{minor}/bin/python" for minor in ("3.12", "3.13")}
+CALL = """
+import sys, google.protobuf, opserve_client
+with opserve_client.Client(sys.argv[1]) as client:
+    print(google.protobuf.__version__[0], *client.predict({"measurements": [6.3, 3.3, 6.0, 2.5]})["species"])
+"""
+
+
+@pytest.fixture(scope="module")
+def wheel(repository, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    subprocess.run([*UV, "build", "--out-dir", folder, repository], check=True)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.mark.parametrize(
+    ("python", "protobuf", "origin"),
+    [("own", 7, "git"), ("own", 6, "wheel"), ("3.12", 7, "wheel"), ("3.13", 6, "git"), ("3.13", 7, "wheel")],
+)
+def test_an_installed_opserve_serves(launch, repository, wheel, tmp_path, python, protobuf, origin):
+    scripts = tmp_path / "environment/bin"
+    package = wheel if origin == "wheel" else f"opserve @ git+{repository.as_uri()}"
+    subprocess.run([*UV, "venv", "--python", PYTHONS[python], scripts.parent], check=True)
+    subprocess.run(
+        [*UV, "pip", "install", "--python", scripts / "python", package, f"protobuf=={protobuf}.*"], check=True
+    )
+
+    installed = {"command": [scripts / "opserve", "serve", *FREE_PORTS], "cwd": tmp_path}
+    example = launch("--model", "builtin:example", env={"HF_HUB_OFFLINE": "1"}, **installed).ready()
+    printed = subprocess.check_output([scripts / "python", "-c", CALL, example.grpc], cwd=tmp_path, text=True)
+    assert printed == f"{protobuf} virginica\n"
+    default = launch(**installed).ready()
+    assert np.shape(default.predict("bert", {"words": "hello"}).result["pooled_output"]) == (1, 384)
+
+
+def test_the_readme_works_in_a_fresh_clone(launch, repository, reference, tmp_path):
+    subprocess.run(["git", "clone", "--quiet", repository, tmp_path], check=True)
+    start, curl, *_ = code_blocks("README.md", "sh")
+    free_ports = {"OPSERVE_PORT": "0", "OPSERVE_GRPC_PORT": "0"}
+    server = launch(command=start.split(), cwd=tmp_path, env=free_ports).ready(timeout_s=500)
+    assert not (tmp_path / ".venv/bin/pytest").exists()
+
+    vectors = json.loads(run_block(["sh", "-c"], curl, server))["result"]["pooled_output"]
+    np.testing.assert_allclose(vectors, reference["vectors"][:1], rtol=0, atol=1e-5)
+    [python] = code_blocks("README.md", "python")
+    assert run_block([tmp_path / ".venv/bin/python", "-c"], python, server) == "(1, 384)\n"
+
+
+def test_the_readmes_other_commands_start(launch):
+    lines = [line.partition("#")[0] for block in code_blocks("README.md", "sh") for line in block.splitlines()]
+    commands = [line.split()[1:] for line in lines if line.startswith("opserve serve")]
+    assert commands
+    for arguments in commands:
+        server = launch(*arguments, *FREE_PORTS, cwd=ROOT).ready()
+        assert server.get("/health/ready").status == 200
+        server.process.terminate()
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("configs/*.yaml")), ids=lambda file: file.name)
+def test_each_example_configuration_serves(serve, file):
+    assert serve("--config", file).get("/health/ready").status == 200
