@@ -36,10 +36,19 @@ def read_yaml(path: Path) -> Any:
     except OSError as fault:
         raise StartupError(f"cannot be read: {fault.strerror}") from None
     except yaml.MarkedYAMLError as fault:
-        line = f"line {fault.problem_mark.line + 1}: " if fault.problem_mark else ""
-        tabs = "; YAML is indented with spaces" if "'\\t'" in str(fault.problem) else ""
-        raise StartupError(f"{line}{fault.problem}{tabs}") from None
+        raise StartupError(_syntax_fault(fault)) from None
     except yaml.reader.ReaderError as fault:
         raise StartupError(f"is not UTF-8 text (at byte {fault.position}: {fault.reason})") from None
     except (ValueError, RecursionError) as fault:
         raise StartupError(f"is not valid YAML: {fault}") from None
+
+
+def _syntax_fault(fault: yaml.MarkedYAMLError) -> str:
+    if not (mark := fault.problem_mark):
+        return str(fault.problem)
+    hint = "; YAML is indented with spaces" if "'\\t'" in str(fault.problem) else ""
+    # Text pasted from a web page has these, and they look like spaces.
+    for number, line in enumerate((mark.buffer or "").split("\n")[: mark.line + 1], 1):
+        if "\N{NO-BREAK SPACE}" in line:
+            hint = f"; line {number} has a no-break space"
+    return f"line {mark.line + 1}: {fault.problem}{hint}"

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 
+from grpc_health.v1 import health_pb2_grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from opserve_protos.errors import NotFound
@@ -15,7 +16,9 @@ _SERVER_NAMES = ("", pb.DESCRIPTOR.services_by_name["Inference"].full_name)
 _WATCH_INTERVAL_S = 0.2
 
 
-class HealthServicer:
+class HealthServicer(health_pb2_grpc.HealthServicer):
+    """The base class answers UNIMPLEMENTED for methods that newer releases of the service add."""
+
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
 
