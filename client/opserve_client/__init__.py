@@ -1,6 +1,6 @@
 """The Python client of opserve. The names here are its public interface; its modules are private."""
 
-from opserve_client.clients import AsyncClient, Client
+from opserve_client.clients import AsyncClient, Client, Prediction
 from opserve_protos.errors import (
     DeadlineExceeded,
     Internal,
@@ -25,6 +25,7 @@ __all__ = [
     "ModelStatus",
     "NotFound",
     "Overloaded",
+    "Prediction",
     "ServerStatus",
     "ServingError",
     "TensorSpec",

@@ -9,7 +9,7 @@ from opserve_client.feed import feed_to_tensors, fetch_to_names
 from opserve_client.routing import Router
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import Unavailable
-from opserve_protos.messages import Request
+from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import ModelMetadata, ServerStatus
 
 Feed: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]
@@ -18,6 +18,17 @@ _Result = TypeVar("_Result")
 
 # gRPC overflows on much longer ones, such as infinity.
 _LONGEST_TIMEOUT_S = 1e8
+
+
+class Prediction(dict[str, Array]):
+    """A model's outputs by name, with the `version` that gave them, the `request_id` and any `timings_ms`."""
+
+    def __init__(self, response: Response) -> None:
+        # Decoded arrays are read-only, and callers expect to own their results.
+        super().__init__({name: array.copy() for name, array in response.outputs.items()})
+        self.version = response.version
+        self.request_id = response.request_id
+        self.timings_ms = response.timings_ms
 
 
 class _BaseClient:
@@ -75,14 +86,13 @@ class _BaseClient:
         batch: bool,
         parameters: Mapping[str, Any] | None,
         timeout_s: float | None,
-    ) -> dict[str, Array]:
+        timings: bool,
+    ) -> Prediction:
         async def translate(model: ModelMetadata) -> Request:
             inputs = feed_to_tensors(feed, model, full_rank=batch)
-            return Request(model.name, "", inputs, fetch_to_names(fetch), dict(parameters or {}))
+            return Request(model.name, "", inputs, fetch_to_names(fetch), dict(parameters or {}), timings=timings)
 
-        response = await self._route().predict(self._model, self._version, translate, self._deadline(timeout_s))
-        # Decoded arrays are read-only, and callers expect to own their results.
-        return {name: array.copy() for name, array in response.outputs.items()}
+        return Prediction(await self._route().predict(self._model, self._version, translate, self._deadline(timeout_s)))
 
     async def _metadata(self, timeout_s: float | None) -> ModelMetadata:
         return await self._route().metadata(self._model, self._version, self._deadline(timeout_s))
@@ -114,13 +124,14 @@ class Client(_BaseClient):
         *,
         parameters: Mapping[str, Any] | None = None,
         timeout_s: float | None = None,
-    ) -> dict[str, Array]:
+        timings: bool = False,
+    ) -> Prediction:
         """Run the model on one sample or a list of them, and return the outputs in `fetch`, or all.
 
         A sample maps each input's name to one row, or to several at the input's full rank.
         `batch=True` insists on full rank. Outputs keep their batch axis.
         """
-        return _run(self._predict(feed, fetch, batch, parameters, timeout_s))
+        return _run(self._predict(feed, fetch, batch, parameters, timeout_s, timings))
 
     def metadata(self, *, timeout_s: float | None = None) -> ModelMetadata:
         """The model's inputs, outputs, pipeline and device."""
@@ -153,9 +164,10 @@ class AsyncClient(_BaseClient):
         *,
         parameters: Mapping[str, Any] | None = None,
         timeout_s: float | None = None,
-    ) -> dict[str, Array]:
+        timings: bool = False,
+    ) -> Prediction:
         """See `Client.predict`."""
-        return await self._predict(feed, fetch, batch, parameters, timeout_s)
+        return await self._predict(feed, fetch, batch, parameters, timeout_s, timings)
 
     async def metadata(self, *, timeout_s: float | None = None) -> ModelMetadata:
         return await self._metadata(timeout_s)

@@ -32,6 +32,9 @@ class Connection(ABC):
     async def status(self, deadline: float | None) -> ServerStatus:
         return ServerStatus._from_proto(await self._call(self._stub.GetStatus, pb.StatusRequest(), deadline))
 
+    async def metrics(self, deadline: float | None) -> str:
+        return str((await self._call(self._stub.GetMetrics, pb.MetricsRequest(), deadline)).text)
+
     async def _call(self, method: Any, request: Any, deadline: float | None) -> Any:
         timeout_s = None if deadline is None else deadline - time.monotonic()
         if timeout_s is not None and timeout_s <= 0:
@@ -71,9 +74,12 @@ class StreamingConnection(Connection):
         self._stream: SharedStream | None = None
 
     async def predict(self, request: pb.PredictRequest, deadline: float | None) -> pb.PredictResponse:
+        return await self.stream().predict(request, deadline)
+
+    def stream(self) -> SharedStream:
         if self._stream is None or self._stream.ended:
             self._stream = SharedStream(self._stub.PredictStream(), self.endpoint)
-        return await self._stream.predict(request, deadline)
+        return self._stream
 
     async def _finish(self, call: Any) -> Any:
         return await call

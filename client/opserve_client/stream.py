@@ -35,7 +35,7 @@ class SharedStream:
             timeout_s = deadline - time.monotonic()
             if timeout_s <= 0:
                 raise deadline_passed(self._endpoint)
-            timer = loop.call_later(timeout_s, self._expire, call_id)
+            timer = loop.call_later(timeout_s, self._expire, call_id, request.request_id)
         reply: asyncio.Future[pb.PredictResponse] = loop.create_future()
         self._waiting[call_id] = reply
         self._outbox.room_for(request.ByteSize()).calls.add(id=call_id, request=request, timeout_s=timeout_s)
@@ -47,14 +47,17 @@ class SharedStream:
             if self._waiting.pop(call_id, None) is not None:
                 self._outbox.room_for(0).cancel.append(call_id)
 
+    def report_refusal(self, model: str, code: str) -> None:
+        self._outbox.room_for(4 * len(model) + len(code)).refusals.add(model=model, code=code)
+
     async def close(self) -> None:
         self._reader.cancel()
         await asyncio.wait([self._reader])
         self._end(Unavailable("the client was closed"))
 
-    def _expire(self, call_id: int) -> None:
+    def _expire(self, call_id: int, request_id: str) -> None:
         if (reply := self._waiting.get(call_id)) and not reply.done():
-            reply.set_exception(deadline_passed(self._endpoint))
+            reply.set_exception(deadline_passed(self._endpoint, request_id))
 
     async def _write(self) -> None:
         # The reader reports why the stream broke.

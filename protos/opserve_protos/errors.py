@@ -46,7 +46,7 @@ class RequestTimeout(ServingError):
 
 
 class TooLarge(ServingError):
-    """A limit on bytes was passed."""
+    """A limit on bytes or on memory was passed."""
 
     code, http_status, grpc_status = "TOO_LARGE", 413, "RESOURCE_EXHAUSTED"
 
@@ -79,7 +79,7 @@ class DeadlineExceeded(ServingError):
     code, http_status, grpc_status = "DEADLINE_EXCEEDED", 504, "DEADLINE_EXCEEDED"
 
 
-_BY_CODE = {kind.code: kind for kind in ServingError.__subclasses__()}
+KINDS = {kind.code: kind for kind in ServingError.__subclasses__()}
 
 # Trailing metadata of a failed unary call.
 CODE_TRAILER = "opserve-error"
@@ -87,4 +87,4 @@ REQUEST_ID_TRAILER = "opserve-request-id"
 
 
 def error_from_code(code: str, message: str, request_id: str = "") -> ServingError:
-    return _BY_CODE.get(code, Internal)(message, request_id)
+    return KINDS.get(code, Internal)(message, request_id)

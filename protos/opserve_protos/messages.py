@@ -34,6 +34,7 @@ class Request:
     signature_id: str = ""
     # On the clock of `time.monotonic`, which all processes of a machine share.
     deadline: float | None = None
+    timings: bool = False
 
     def to_proto(self) -> pb.PredictRequest:
         message = pb.PredictRequest(
@@ -43,6 +44,7 @@ class Request:
             parameters_json=_encode_parameters(self.parameters),
             request_id=self.request_id,
             signature_id=self.signature_id,
+            timings=self.timings,
         )
         encode_tensors(self.inputs, message.inputs)
         return message
@@ -59,6 +61,7 @@ class Request:
             request_id,
             message.signature_id,
             deadline,
+            message.timings,
         )
 
 
@@ -68,15 +71,20 @@ class Response:
     version: str
     outputs: dict[str, Array]
     request_id: str
+    # The time spent in the queue and in each step, if the request asked for it.
+    timings_ms: dict[str, float] = field(default_factory=dict)
 
     def to_proto(self) -> pb.PredictResponse:
         message = pb.PredictResponse(model=self.model, version=self.version, request_id=self.request_id)
         encode_tensors(self.outputs, message.outputs)
+        for name, ms in self.timings_ms.items():
+            message.timings.add(name=name, ms=ms)
         return message
 
     @classmethod
     def from_proto(cls, message: pb.PredictResponse) -> Self:
-        return cls(message.model, message.version, decode_tensors(message.outputs), message.request_id)
+        timings_ms = {timing.name: timing.ms for timing in message.timings}
+        return cls(message.model, message.version, decode_tensors(message.outputs), message.request_id, timings_ms)
 
 
 def _check_counts(message: pb.PredictRequest) -> None:

@@ -73,6 +73,7 @@ class ModelMetadata:
     idempotent: bool
     signature_id: str
     max_request_bytes: int
+    memory_bytes: int
 
     def _to_proto(self) -> pb.ModelMetadata:
         fields: dict[str, Any] = vars(self) | {

@@ -10,6 +10,7 @@ from opserve_protos.limits import STREAM_PACK_BYTES
 _Message = TypeVar("_Message")
 # What the envelope around one item adds, at most.
 _ITEM_OVERHEAD_BYTES = 32
+_MAX_BACKLOG = 32
 
 
 class Outbox(Generic[_Message]):
@@ -21,6 +22,7 @@ class Outbox(Generic[_Message]):
         self._last_bytes = 0
         self._closed = False
         self._changed = asyncio.Event()
+        self._taken = asyncio.Event()
 
     def room_for(self, size: int) -> _Message:
         """A message that is not yet written. Add an item of `size` bytes to it before the next await."""
@@ -32,6 +34,12 @@ class Outbox(Generic[_Message]):
         self._changed.set()
         return self._messages[-1]
 
+    async def until_short(self) -> None:
+        """Wait while the writer is far behind, as it is when the other end does not read."""
+        while len(self._messages) > _MAX_BACKLOG:
+            self._taken.clear()
+            await self._taken.wait()
+
     def close(self) -> None:
         """End the iteration, after what is already here."""
         self._closed = True
@@ -40,6 +48,7 @@ class Outbox(Generic[_Message]):
     async def __aiter__(self) -> AsyncIterator[_Message]:
         while self._messages or not self._closed:
             if self._messages:
+                self._taken.set()
                 yield self._messages.popleft()
             else:
                 self._changed.clear()

@@ -42,3 +42,7 @@ def counted(count: int, noun: str) -> str:
 
 def subscript(index: Iterable[int]) -> str:
     return "".join(f"[{position}]" for position in index)
+
+
+def sized(size_bytes: int) -> str:
+    return f"{size_bytes / 2**20:.0f} MiB" if size_bytes >= 2 * 2**20 else counted(size_bytes, "byte")

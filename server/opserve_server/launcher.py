@@ -3,60 +3,93 @@
 import asyncio
 import contextlib
 import gc
-import json
+import logging
 import signal
 from collections.abc import Awaitable, Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from opserve_protos.logs import start_logging
 from opserve_server.addresses import address, numeric_host, reachable, reserve
 from opserve_server.config.parsing import fields_of
 from opserve_server.config.schema import Config, HttpSettings, ProxySettings, ServerSettings
 from opserve_server.faults import StartupError
-from opserve_server.processes import Child
-from opserve_server.repository.catalog import Catalog
+from opserve_server.proxy_process import ProxyProcess
+from opserve_server.repository.catalog import Catalog, open_catalog
 from opserve_server.rpc.server import make_server
 
-_STOP_S = 5.0
+_log = logging.getLogger(__name__)
+# How long replies that are already made have to leave.
+_FLUSH_S = 3.0
 
 
 async def serve(config: Config, on_ready: Callable[[ServerSettings, Catalog], None]) -> None:
     """`on_ready` gets the settings with the ports that were chosen. Raises StartupError."""
-    start_logging("server")
+    start_logging("server", config.server.log_format, config.server.log_level)
     settings = _with_ports(config.server)
-    async with contextlib.AsyncExitStack() as running:
-        catalog = Catalog(config)
-        running.push_async_callback(catalog.stop)
-        server = make_server(catalog, settings, address(settings.host, settings.grpc_port))
+    async with open_catalog(config) as catalog, contextlib.AsyncExitStack() as running:
+        stopping = asyncio.Event()
+        server = make_server(catalog, settings, address(settings.host, settings.grpc_port), stopping)
         await server.start()
-        running.push_async_callback(server.stop, _STOP_S)
-        proxy = None if settings.no_proxy else _start_proxy(_proxy_settings(settings), running)
+        running.push_async_callback(server.stop, _FLUSH_S)
+        running.callback(stopping.set)
+        proxy = None if settings.no_proxy else ProxyProcess(_proxy_settings(settings))
+        if proxy:
+            running.push_async_callback(proxy.stop, _FLUSH_S)
+        running.callback(catalog.abandon)
+
+        def count_restart() -> None:
+            catalog.metrics.proxy_restarts += 1
 
         async def run() -> None:
             await catalog.load()
             if proxy:
-                await _until_listening(proxy, settings)
+                await proxy.until_listening()
             gc.freeze()
             on_ready(settings, catalog)
-            await _until_exit(proxy)
+            await asyncio.gather(catalog.watch(), proxy.keep_up(count_restart) if proxy else asyncio.Future[None]())
 
         await _until_signal(run())
+        _log.info("stopping: requests have %g s to finish, or until a second signal", settings.drain_timeout_s)
+        await _until_signal(_drain(catalog, proxy), settings.drain_timeout_s)
+
+
+async def _drain(catalog: Catalog, proxy: ProxyProcess | None) -> None:
+    """The doors close from the outside in, so that whatever passed one gets through the next."""
+    catalog.draining = True
+    await catalog.finish_accepted()
+    if proxy:
+        await proxy.drain()
+    catalog.close()
+    await catalog.finish_accepted()
 
 
 async def serve_proxy(settings: ProxySettings, on_ready: Callable[[ProxySettings], None]) -> None:
-    start_logging("server")
+    start_logging("server", settings.log_format, settings.log_level)
     host = numeric_host(settings.host)
     with reserve(host, settings.port, "--port") as http:
         settings = replace(settings, host=host, port=http.getsockname()[1])
-    async with contextlib.AsyncExitStack() as running:
-        proxy = _start_proxy(settings, running)
+    proxy = ProxyProcess(settings)
 
-        async def run() -> None:
-            await _until_listening(proxy, settings)
-            on_ready(settings)
-            await _until_exit(proxy)
+    async def run() -> None:
+        await proxy.until_listening()
+        on_ready(settings)
+        await proxy.keep_up()
 
+    try:
         await _until_signal(run())
+        await _until_signal(proxy.drain(), settings.drain_timeout_s)
+    finally:
+        await proxy.stop(0)
+
+
+async def check(config: Config, report: Callable[[Catalog], None]) -> None:
+    """Load and warm every model, and call `report` while they are loaded."""
+    start_logging("server", config.server.log_format, "error")
+    async with open_catalog(config) as catalog:
+        await catalog.look()
+        while any(model.loading for model in catalog.models.values()):
+            await asyncio.sleep(0.02)
+        report(catalog)
 
 
 def _with_ports(settings: ServerSettings) -> ServerSettings:
@@ -76,33 +109,9 @@ def _proxy_settings(settings: ServerSettings) -> ProxySettings:
     return ProxySettings(upstream=address(reachable(settings.host), settings.grpc_port), **shared)
 
 
-def _start_proxy(settings: ProxySettings, running: contextlib.AsyncExitStack) -> Child:
-    proxy = Child("opserve_proxy", env={"_OPSERVE_PROXY_SETTINGS": json.dumps(asdict(settings))})
-    running.push_async_callback(proxy.wait, _STOP_S)
-    running.callback(proxy.terminate)
-    return proxy
-
-
-async def _until_listening(proxy: Child, settings: HttpSettings) -> None:
-    while not proxy.exited.done():
-        try:
-            _, connection = await asyncio.open_connection(reachable(settings.host), settings.port)
-        except OSError:
-            await asyncio.sleep(0.02)
-        else:
-            connection.close()
-            return
-    await _until_exit(proxy)
-
-
-async def _until_exit(proxy: Child | None) -> None:
-    how = await (proxy.wait() if proxy else asyncio.Future[str]())
-    raise StartupError(f"the HTTP proxy {how}")
-
-
-async def _until_signal(work: Awaitable[None]) -> None:
+async def _until_signal(work: Awaitable[None], timeout_s: float | None = None) -> None:
     task = asyncio.ensure_future(work)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, task.cancel)
-    with contextlib.suppress(asyncio.CancelledError):
-        await task
+    with contextlib.suppress(asyncio.CancelledError, TimeoutError):
+        await asyncio.wait_for(task, timeout_s)

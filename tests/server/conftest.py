@@ -1,4 +1,6 @@
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -6,6 +8,9 @@ from opserve_protos.errors import ServingError
 from opserve_protos.messages import Request
 from opserve_server.config.loading import load_config
 from opserve_server.pipeline.building import build_pipeline
+from opserve_server.runtime.files import Files
+from opserve_server.runtime.private_copy import PrivateCopy
+from opserve_server.runtime.session import StopSignal
 from tests.support.servers import write_config
 
 
@@ -14,11 +19,12 @@ class LocalPipeline:
 
     def __init__(self, folder, model):
         [config] = load_config(write_config(folder, {"model": model}), (), (), {}).models
-        self.pipeline = build_pipeline(config, threads=1)
+        private = PrivateCopy(Path(tempfile.mkdtemp(dir=folder)), filling=True, on_read=lambda *_: None)
+        self.pipeline = build_pipeline(config, 1, Files(folder, private))
         self.inputs, self.outputs = self.pipeline.wiring.inputs, self.pipeline.wiring.outputs
 
     def run_bundle(self, feeds):
-        return self.pipeline.run([Request("model", inputs=feed) for feed in feeds])
+        return self.pipeline.run([Request("model", inputs=feed) for feed in feeds], StopSignal())[0]
 
     def __call__(self, **feed):
         [outcome] = self.run_bundle([feed])

@@ -19,7 +19,7 @@ _MAX_CONNECTIONS = 65_536
 def load_gate(*_: Any) -> Gate:
     """Called in each of granian's worker processes."""
     settings = Settings.from_environment()
-    start_logging("proxy")
+    start_logging("proxy", settings.log_format, settings.log_level)
     gate = Gate(create_app(settings), settings)
     gc.freeze()
     return gate
@@ -27,7 +27,7 @@ def load_gate(*_: Any) -> Gate:
 
 def main() -> None:
     settings = Settings.from_environment()
-    start_logging("proxy")
+    start_logging("proxy", settings.log_format, settings.log_level)
     Granian(
         "opserve_proxy",
         address=settings.host,
@@ -41,8 +41,6 @@ def main() -> None:
         backpressure=_MAX_CONNECTIONS,
         log_level=LogLevels.error,
         log_dictconfig={"loggers": {"_granian": {"propagate": True}}},
-        # Otherwise one stalled upload keeps the proxy from stopping.
-        workers_kill_timeout=3,
     ).serve(target_loader=load_gate)
 
 

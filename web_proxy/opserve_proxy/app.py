@@ -1,5 +1,6 @@
 """The Flask application, which owns every route."""
 
+import functools
 import inspect
 import logging
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from werkzeug import exceptions
 from opserve_protos import errors
 from opserve_protos.messages import request_id_from
 from opserve_protos.wording import shown
-from opserve_proxy import health
+from opserve_proxy import health, metrics
 from opserve_proxy.dialects import feed_fetch
 from opserve_proxy.replies import json_reply
 from opserve_proxy.settings import Settings
@@ -19,6 +20,7 @@ from opserve_proxy.upstream import Upstream
 
 _log = logging.getLogger(__name__)
 _RETRY_AFTER_S = "1"
+_LONGEST_TIMEOUT_S = 1e7
 
 
 class App(Flask):
@@ -27,7 +29,7 @@ class App(Flask):
     def ensure_sync(self, func: Callable[..., Any]) -> Callable[..., Any]:
         return func
 
-    async def respond(self, environ: dict[str, Any], body: bytes | errors.ServingError) -> Response:
+    async def respond(self, environ: dict[str, Any], body: bytes | errors.ServingError, arrived_at: float) -> Response:
         """What `wsgi_app` does, for views that are coroutines. `body` may be why there is none."""
         with self.request_context(environ):
             g.request_id = request_id = request_id_from(environ.get("HTTP_X_REQUEST_ID", ""))
@@ -35,6 +37,7 @@ class App(Flask):
                 if isinstance(body, errors.ServingError):
                     raise body
                 g.body = body
+                g.deadline = _deadline(environ.get("HTTP_X_REQUEST_TIMEOUT"), arrived_at)
                 result: Any = self.dispatch_request()
                 if inspect.isawaitable(result):
                     result = await result
@@ -42,6 +45,11 @@ class App(Flask):
                 result = self.handle_user_exception(failure)
             response = self.make_response(result)
         response.headers["X-Request-Id"] = request_id
+        status = response.status_code
+        level = logging.WARNING if status == 500 else logging.DEBUG
+        _log.log(
+            level, "%s %s %d", environ["REQUEST_METHOD"], environ["PATH_INFO"], status, extra={"request_id": request_id}
+        )
         return response
 
 
@@ -51,13 +59,28 @@ def create_app(settings: Settings) -> App:
     app.url_map.merge_slashes = False
     upstream = Upstream(settings.upstream)
     app.register_blueprint(health.blueprint(upstream))
+    app.register_blueprint(metrics.blueprint(upstream))
     app.register_blueprint(feed_fetch.blueprint(upstream))
-    app.register_error_handler(Exception, _error_reply)
+    app.register_error_handler(Exception, functools.partial(_error_reply, upstream))
     return app
 
 
-def _error_reply(failure: Exception) -> Response:
+def _deadline(header: str | None, arrived_at: float) -> float | None:
+    if header is None:
+        return None
+    try:
+        if 0 < (seconds := float(header)) < _LONGEST_TIMEOUT_S:
+            return arrived_at + seconds
+    except ValueError:
+        pass
+    raise errors.InvalidArgument(f"X-Request-Timeout is {shown(header)}; expected a number of seconds, such as 2.5")
+
+
+def _error_reply(upstream: Upstream, failure: Exception) -> Response:
     error = _as_serving_error(failure)
+    # An error has an id if its request reached a server.
+    if request.method == "POST" and not error.request_id and (name := (request.view_args or {}).get("name")):
+        upstream.report_refusal(name, error.code)
     body = {"code": error.code, "message": error.message, "request_id": g.request_id}
     reply = json_reply({"error": body}, error.http_status)
     if error.http_status == 503:

@@ -1,12 +1,14 @@
 """The ASGI gate in front of Flask. It owns the connection, which plain WSGI cannot."""
 
 import asyncio
+import time
+from collections.abc import Callable
 from typing import Any
 
 from opserve_protos.errors import ServingError
 from opserve_proxy.app import App
 from opserve_proxy.settings import Settings
-from opserve_proxy.uploads import Receive, read_body
+from opserve_proxy.uploads import BodyBudget, Receive, read_body
 
 # Most requests are answered sooner, and never pay for a task that watches their connection.
 _WATCH_AFTER_S = 0.02
@@ -16,22 +18,27 @@ class Gate:
     def __init__(self, app: App, settings: Settings) -> None:
         self._app = app
         self._settings = settings
+        self._budget = BodyBudget(settings.max_body_size)
 
     async def __call__(self, scope: dict[str, Any], receive: Receive, send: Any) -> None:
-        environ = _environ(scope)
+        with self._budget.share() as hold:
+            await self._handle(scope, receive, send, hold)
+
+    async def _handle(self, scope: dict[str, Any], receive: Receive, send: Any, hold: Callable[[int], None]) -> None:
+        environ, arrived_at = _environ(scope), time.monotonic()
         body: bytes | ServingError
         try:
-            body = await read_body(receive, environ, self._settings)
+            body = await read_body(receive, environ, self._settings, hold)
         except ServingError as refusal:
             body = refusal
         if isinstance(body, ServingError):
-            response = await self._app.respond(environ, body)
+            response = await self._app.respond(environ, body, arrived_at)
             # The rest of the upload may still be on the wire.
             response.headers["Connection"] = "close"
         else:
             watch = _DisconnectWatch(receive)
             try:
-                response = await self._app.respond(environ, body)
+                response = await self._app.respond(environ, body, arrived_at)
             except asyncio.CancelledError:
                 if not watch.caller_left:
                     raise

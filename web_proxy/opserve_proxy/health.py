@@ -27,7 +27,7 @@ def blueprint(upstream: Upstream) -> Blueprint:
                 for model in status.models
                 if model.state != "ready" and not model.optional
             ]
-            raise Unavailable(f"not ready: {'; '.join(causes) or 'the server is stopping'}")
+            raise Unavailable(f"not ready: {'; '.join(causes) or 'the server is starting or stopping'}")
         return json_reply(status)
 
     return routes

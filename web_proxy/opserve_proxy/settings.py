@@ -1,9 +1,10 @@
 """The proxy's settings. The launcher checks them, and passes them in a variable."""
 
-import json
 import os
 from dataclasses import dataclass
 from typing import Self
+
+import msgspec
 
 
 @dataclass(frozen=True)
@@ -13,7 +14,9 @@ class Settings:
     upstream: str
     max_body_size: int
     upload_timeout_s: float
+    log_format: str
+    log_level: str
 
     @classmethod
     def from_environment(cls) -> Self:
-        return cls(**json.loads(os.environ["_OPSERVE_PROXY_SETTINGS"]))
+        return msgspec.json.decode(os.environ["_OPSERVE_PROXY_SETTINGS"], type=cls)

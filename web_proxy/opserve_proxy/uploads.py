@@ -5,11 +5,11 @@ import contextlib
 import gzip
 import io
 import zlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeAlias
 
-from opserve_protos.errors import InvalidArgument, RequestTimeout, TooLarge, UnsupportedEncoding
-from opserve_protos.wording import shown
+from opserve_protos.errors import InvalidArgument, Overloaded, RequestTimeout, TooLarge, UnsupportedEncoding
+from opserve_protos.wording import shown, sized
 from opserve_proxy.settings import Settings
 
 Receive: TypeAlias = Callable[[], Awaitable[dict[str, Any]]]
@@ -19,9 +19,40 @@ _MIN_BYTES_PER_S = 16 * 1024
 # Some clients read no reply until they have sent everything, and would see only a broken pipe.
 _DISCARD_S = 2.0
 _INFLATE_STEP_BYTES = 2**20
+_MIN_BUDGET_BYTES = 256 * 2**20
+_SMALL_BODY_BYTES = 16 * 1024
 
 
-async def read_body(receive: Receive, environ: dict[str, Any], settings: Settings) -> bytes:
+class BodyBudget:
+    """Bounds the bytes of all the bodies that one process holds. Small ones are never refused."""
+
+    def __init__(self, max_body_size: int) -> None:
+        self._limit = max(4 * max_body_size, _MIN_BUDGET_BYTES)
+        self._held = 0
+
+    @contextlib.contextmanager
+    def share(self) -> Iterator[Callable[[int], None]]:
+        """Gives a function to call with each growth of one request's body. It raises Overloaded."""
+        own = 0
+
+        def hold(size: int) -> None:
+            nonlocal own
+            own += size
+            self._held += size
+            if self._held > self._limit and own > _SMALL_BODY_BYTES:
+                self._held -= own
+                own = 0
+                raise Overloaded(f"the proxy is overloaded: it holds {sized(self._limit)} of bodies; try again later")
+
+        try:
+            yield hold
+        finally:
+            self._held -= own
+
+
+async def read_body(
+    receive: Receive, environ: dict[str, Any], settings: Settings, hold: Callable[[int], None]
+) -> bytes:
     """The body, decompressed. Raises a ServingError."""
     limit = settings.max_body_size
     declared = int(environ["CONTENT_LENGTH"]) if environ.get("CONTENT_LENGTH", "").isdigit() else None
@@ -30,17 +61,20 @@ async def read_body(receive: Receive, environ: dict[str, Any], settings: Setting
         if "HTTP_EXPECT" not in environ:
             await _discard(receive)
         raise _too_large(f"the body has {declared} bytes", limit)
-    body = await _receive_all(receive, declared, settings)
+    body = await _receive_all(receive, declared, settings, hold)
 
     encoding = environ.get("HTTP_CONTENT_ENCODING", "").strip().lower()
     if encoding in ("", "identity"):
         return body
     if encoding not in ("gzip", "x-gzip"):
         raise UnsupportedEncoding(f"Content-Encoding is {shown(encoding)}; send the body plain, or as gzip")
-    return await asyncio.to_thread(_inflate, body, limit)
+    hold(await asyncio.to_thread(_inflated_size, body, limit))
+    return await asyncio.to_thread(gzip.decompress, body)
 
 
-async def _receive_all(receive: Receive, declared: int | None, settings: Settings) -> bytes:
+async def _receive_all(
+    receive: Receive, declared: int | None, settings: Settings, hold: Callable[[int], None]
+) -> bytes:
     clock, patience_s = asyncio.get_running_loop().time, settings.upload_timeout_s
     chunks, size, started = [], 0, clock()
     try:
@@ -48,18 +82,24 @@ async def _receive_all(receive: Receive, declared: int | None, settings: Setting
             while (message := await receive())["type"] == "http.request":
                 chunks.append(message.get("body", b""))
                 size += len(chunks[-1])
-                if size > settings.max_body_size or not message.get("more_body"):
+                more = message.get("more_body")
+                try:
+                    if size > settings.max_body_size:
+                        raise _too_large("the body is too large", settings.max_body_size)
+                    hold(len(chunks[-1]))
+                except (TooLarge, Overloaded):
+                    chunks.clear()
+                    timeout.reschedule(None)
+                    if more:
+                        await _discard(receive)
+                    raise
+                if not more:
                     break
                 timeout.reschedule(patience_s + min(clock(), started + size / _MIN_BYTES_PER_S))
     except TimeoutError:
         raise RequestTimeout(
             f"the upload stalled after {size} bytes; the limit is {patience_s:g} s (upload_timeout_s)"
         ) from None
-    if size > settings.max_body_size:
-        chunks.clear()
-        if message.get("more_body"):
-            await _discard(receive)
-        raise _too_large("the body is too large", settings.max_body_size)
     if message["type"] != "http.request" or size < (declared or 0):
         promised = "" if declared is None else f", short of its Content-Length of {declared}"
         raise InvalidArgument(f"the body ended after {size} bytes{promised}")
@@ -73,15 +113,14 @@ async def _discard(receive: Receive) -> None:
                 pass
 
 
-def _inflate(body: bytes, limit: int) -> bytes:
-    """Measures before it keeps anything, so that a small body which inflates hugely costs no memory."""
+def _inflated_size(body: bytes, limit: int) -> int:
+    """Keeps nothing, so that a small body which inflates hugely costs no memory."""
     try:
         with gzip.open(io.BytesIO(body)) as stream:
             while stream.read(_INFLATE_STEP_BYTES):
                 if stream.tell() > limit:
                     raise _too_large("the body is too large once decompressed", limit)
-            stream.seek(0)
-            return stream.read()
+            return stream.tell()
     except (OSError, EOFError, zlib.error) as fault:
         raise InvalidArgument(f"Content-Encoding is gzip, but the body is not: {fault}") from None
 

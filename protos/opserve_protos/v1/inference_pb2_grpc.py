@@ -56,6 +56,11 @@ class InferenceStub:
                 request_serializer=opserve__protos_dot_v1_dot_inference__pb2.StatusRequest.SerializeToString,
                 response_deserializer=opserve__protos_dot_v1_dot_inference__pb2.ServerStatus.FromString,
                 _registered_method=True)
+        self.GetMetrics = channel.unary_unary(
+                '/opserve.v1.Inference/GetMetrics',
+                request_serializer=opserve__protos_dot_v1_dot_inference__pb2.MetricsRequest.SerializeToString,
+                response_deserializer=opserve__protos_dot_v1_dot_inference__pb2.Metrics.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
@@ -89,6 +94,12 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetMetrics(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -111,6 +122,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=opserve__protos_dot_v1_dot_inference__pb2.StatusRequest.FromString,
                     response_serializer=opserve__protos_dot_v1_dot_inference__pb2.ServerStatus.SerializeToString,
+            ),
+            'GetMetrics': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetMetrics,
+                    request_deserializer=opserve__protos_dot_v1_dot_inference__pb2.MetricsRequest.FromString,
+                    response_serializer=opserve__protos_dot_v1_dot_inference__pb2.Metrics.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -223,6 +239,33 @@ class Inference:
             '/opserve.v1.Inference/GetStatus',
             opserve__protos_dot_v1_dot_inference__pb2.StatusRequest.SerializeToString,
             opserve__protos_dot_v1_dot_inference__pb2.ServerStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetMetrics(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/opserve.v1.Inference/GetMetrics',
+            opserve__protos_dot_v1_dot_inference__pb2.MetricsRequest.SerializeToString,
+            opserve__protos_dot_v1_dot_inference__pb2.Metrics.FromString,
             options,
             channel_credentials,
             insecure,

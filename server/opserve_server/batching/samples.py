@@ -1,17 +1,20 @@
 """Makes up valid inputs for a model, to probe and to warm it."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
 
 from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
+from opserve_protos.errors import TooLarge
 from opserve_protos.metadata import TensorSpec
 from opserve_server.text.roles import role_of
 
 _SEQUENCE_SIZE = 8
 # Convolutional networks halve an image several times.
 _IMAGE_SIZE = 64
+_MAX_ELEMENTS = 2**24
 
 
 def made_up_inputs(specs: Mapping[str, TensorSpec], rows: int) -> dict[str, Array]:
@@ -26,6 +29,8 @@ def _made_up(spec: TensorSpec, rows: int, random: np.random.Generator) -> Array:
     shape = [free if size == -1 else size for size in declared]
     if spec.batch_axis:
         shape[0] = rows
+    if math.prod(shape) > _MAX_ELEMENTS:
+        raise TooLarge(f"input {spec} is too large to make up")
     dtype = dtypes.TO_NUMPY[spec.dtype]
     if role_of(spec.name) == "mask" and spec.dtype != "string":
         return np.ones(shape, dtype)

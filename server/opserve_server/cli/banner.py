@@ -18,8 +18,7 @@ _MAX_EXAMPLE_VALUES = 32
 
 
 def announce_server(settings: ServerSettings, catalog: Catalog) -> None:
-    status = catalog.status()
-    ready = [catalog.find(model.name, model.version).metadata for model in status.models if model.state == "ready"]
+    ready = [version.metadata for model in catalog.models.values() for version in model.serving]
     lines = ["opserve is ready"]
     lines += [] if settings.no_proxy else [f"  HTTP   http://{address(settings.host, settings.port)}"]
     lines += [f"  gRPC   {address(settings.host, settings.grpc_port)}"]

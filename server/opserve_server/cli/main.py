@@ -7,7 +7,7 @@ import click
 import uvloop
 
 from opserve_server import launcher
-from opserve_server.cli import banner
+from opserve_server.cli import banner, report
 from opserve_server.cli.options import config_option, model_options, settings_options
 from opserve_server.config.loading import load_config, load_proxy_settings
 from opserve_server.config.schema import ModelSettings, ProxySettings, ServerSettings
@@ -42,8 +42,22 @@ def serve(config: Path | None, model: tuple[str, ...], name: tuple[str, ...], **
       opserve serve --model builtin:example
       opserve serve --model hf:Xenova/all-MiniLM-L6-v2 --name bert --device auto
       opserve serve --config models.yaml
+      opserve serve --model-repository models/
     """
     uvloop.run(launcher.serve(load_config(config, model, name, flags), banner.announce_server))
+
+
+@main.command()
+@model_options
+@settings_options(ServerSettings, ModelSettings)
+def check(config: Path | None, model: tuple[str, ...], name: tuple[str, ...], **flags: Any) -> None:
+    """Load and warm what `serve` would, and print each model or what is wrong with it.
+
+    \b
+    Example:
+      opserve check --model-repository models/
+    """
+    uvloop.run(launcher.check(load_config(config, model, name, flags), report.report_models))
 
 
 @main.command()

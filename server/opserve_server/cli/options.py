@@ -49,7 +49,9 @@ def settings_options(*schemas: type) -> Callable[[_Command], _Command]:
     def add(command: _Command) -> _Command:
         for key, field in reversed([item for schema in schemas for item in fields_of(schema).items()]):
             is_switch = field.default is False
-            default = "" if field.default is None or is_switch else f"  [default: {field.default}]"
+            default = (
+                "" if "[default" in field.metadata["help"] or not field.default else f"  [default: {field.default}]"
+            )
             command = click.option(
                 flag_name(key),
                 is_flag=is_switch,

@@ -28,19 +28,19 @@ def flag_name(key: str) -> str:
 
 def load_config(file: Path | None, sources: Sequence[str], names: Sequence[str], flags: Mapping[str, Any]) -> Config:
     """`sources` and `names` are the values of --model and --name; `flags` has the other flags by key."""
-    if file is None and not sources:
+    own = _overrides(ServerSettings, flags)
+    if file is None and not sources and "model_repository" not in own:
         file = BUILTIN_DIR / "default.yaml"
     server, shared, models = _read_file(file) if file else ({}, {}, [])
     given = [ModelConfig(name=default_name(source), source=source, base_dir=Path.cwd(), **shared) for source in sources]
     models = [*models, *_named(given, names)] if given else _named(models, names)
-    if not models:
+    settings = ServerSettings(**_only(ServerSettings, server) | own)
+    if not models and not settings.model_repository:
         raise StartupError(f'{file}: there is nothing under "models"')
     _check_names([model.name for model in models])
     overrides = _overrides(ModelSettings, flags)
-    return Config(
-        ServerSettings(**_only(ServerSettings, server) | _overrides(ServerSettings, flags)),
-        tuple(dataclasses.replace(model, **overrides) for model in models),
-    )
+    models = [dataclasses.replace(model, **overrides) for model in models]
+    return Config(settings, tuple(models), ModelSettings(**shared | overrides))
 
 
 def load_proxy_settings(file: Path | None, flags: Mapping[str, Any]) -> ProxySettings:
@@ -90,7 +90,7 @@ def _read_model(name: str, entry: object, shared: Mapping[str, Any], base_dir: P
     where = f"models.{name}"
     own = as_mapping(entry, where)
     inherited = {key: value for key, value in shared.items() if own.get(key) is None}
-    model = parse(ModelConfig, {**own, **inherited}, where, name=name, base_dir=base_dir)
+    model = dataclasses.replace(parse(ModelConfig, own, where, name=name, base_dir=base_dir), **inherited)
     if model.source is None and not model.pipeline:
         raise StartupError(f'{where} needs a "source", or a "pipeline"')
     return model

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta
 
@@ -13,6 +13,7 @@ FORMAT = 1
 RESERVED_NAMES = ("v1", "v2", "health", "metrics", "stats", "GeneralModelService")
 
 Count: TypeAlias = Annotated[int, Meta(ge=1)]
+Bytes: TypeAlias = Annotated[int, Meta(ge=1, le=2**60)]
 Port: TypeAlias = Annotated[int, Meta(ge=0, le=65535)]
 Seconds: TypeAlias = Annotated[float, Meta(gt=0, le=1e6)]
 Shape: TypeAlias = tuple[Annotated[int, Meta(ge=-1)], ...]
@@ -34,6 +35,27 @@ def _device(value: object) -> str:
     return device
 
 
+@dataclass(frozen=True, kw_only=True)
+class VersionPolicy:
+    """The `latest` few versions that load, or those `listed`. With neither, all."""
+
+    latest: Count | None = None
+    listed: tuple[int, ...] = ()
+
+
+def _version_policy(value: object) -> object:
+    if isinstance(value, dict):
+        return value
+    text = ",".join(map(str, value)) if isinstance(value, list) else str(value).strip().lower()
+    if latest := re.fullmatch(r"latest[: ]*(\d*)", text):
+        return {"latest": latest[1] or 1}
+    if re.fullmatch(r"\d+( *, *\d+)*", text):
+        return {"listed": re.findall(r"\d+", text)}
+    if text != "all":
+        raise ValueError("expected latest, latest:N, all, or a list of versions such as 1,3")
+    return {}
+
+
 def _flag(default: Any, metavar: str, help: str, **metadata: Any) -> Any:
     """A setting that is also a flag and a variable. `read` reads a value; `path` makes it a location."""
     return field(default=default, metadata={"metavar": metavar, "help": help, **metadata})
@@ -47,6 +69,11 @@ class HttpSettings:
         64 * 2**20, "BYTES", "Largest request, such as 1048576 or 64MiB.", read=_byte_size
     )
     upload_timeout_s: Seconds = _flag(10.0, "SECONDS", "How long an HTTP upload may stall.")
+    drain_timeout_s: Seconds = _flag(30.0, "SECONDS", "How long requests have to finish after SIGTERM or Ctrl-C.")
+    log_format: Literal["text", "json"] = _flag("text", "text|json", "How the log is written.")
+    log_level: Literal["debug", "info", "warning", "error"] = _flag(
+        "info", "debug|info|warning|error", "At debug, each process logs each request."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +86,10 @@ class ServerSettings(HttpSettings):
     grpc_port: Port = _flag(9293, "PORT", "gRPC port; 0 picks a free one.")
     no_proxy: bool = _flag(False, "", "Run the gRPC half alone.")
     thread: Count | None = _flag(None, "N", "CPU threads for inference, over all models.  [default: the cores granted]")
+    model_repository: str | None = _flag(None, "DIR", "Serve every DIR/NAME/VERSION/model.onnx.", path=True)
+    reload_interval: Annotated[float, Meta(ge=0, le=1e6)] = _flag(
+        10.0, "SECONDS", "How often to look for new and changed models; 0 is never."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +104,19 @@ class ModelSettings:
         path=True,
     )
     max_length: Count | None = _flag(None, "TOKENS", "Where text is cut.  [default: the model's limit]")
+    version_policy: VersionPolicy = _flag(
+        VersionPolicy(latest=1),
+        "latest[:N]|all|1,3",
+        "Which versions to serve.  [default: latest]",
+        read=_version_policy,
+    )
+    timeout_s: Seconds = _flag(30.0, "SECONDS", "How long one request may run.")
+    max_queue_size: Count = _flag(4096, "REQUESTS", "How many requests may wait for a model.")
+    max_queue_bytes: Bytes = _flag(256 * 2**20, "BYTES", "How much their tensors may take.", read=_byte_size)
+    max_queue_wait_s: Seconds = _flag(30.0, "SECONDS", "How long one may wait.")
+    memory_limit: Bytes | None = _flag(
+        None, "BYTES", "What a model's weights and running requests may take.  [default: no limit]", read=_byte_size
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,3 +156,5 @@ class ModelConfig(ModelSettings):
 class Config:
     server: ServerSettings
     models: tuple[ModelConfig, ...]
+    # For the models that are found in a repository.
+    shared: ModelSettings

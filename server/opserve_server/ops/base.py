@@ -7,7 +7,9 @@ from typing import Any, ClassVar, TypeAlias
 
 from opserve_protos.dtypes import Array
 from opserve_protos.metadata import TensorSpec
+from opserve_server.config.schema import ModelSettings
 from opserve_server.runtime.files import Files
+from opserve_server.runtime.session import StopSignal
 
 Tensors: TypeAlias = Mapping[str, Array]
 
@@ -24,6 +26,7 @@ class Setup:
     device: str
     _threads: int
     _files: Files
+    _settings: ModelSettings
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +39,7 @@ class Context:
     fetch: tuple[str, ...]
     # When the caller stops waiting, on the clock of `time.monotonic`.
     deadline: float | None
+    _stop: StopSignal
 
 
 @dataclass(frozen=True)

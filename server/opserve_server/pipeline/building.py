@@ -17,10 +17,9 @@ from opserve_server.runtime.devices import choose_device
 from opserve_server.runtime.files import Files
 
 
-def build_pipeline(model: ModelConfig, threads: int) -> Pipeline:
+def build_pipeline(model: ModelConfig, threads: int, files: Files) -> Pipeline:
     """Loads every op. Raises StartupError."""
     device = choose_device(model.device)
-    files = Files(model.base_dir)
     steps = complete_steps(model, files)
     if model.pipeline:
         sys.path.insert(0, str(model.base_dir))
@@ -30,8 +29,8 @@ def build_pipeline(model: ModelConfig, threads: int) -> Pipeline:
         with _blaming(step, model):
             kinds.append(find_op(step.op))
 
-    model_dir = files.model(model.source).folder if model.source else model.base_dir
-    setup = Setup({}, model_dir, device, threads, files)
+    model_dir = files.model(model.source).origin if model.source else model.base_dir
+    setup = Setup({}, model_dir, device, threads, files, model)
     stages: list[Stage] = []
     wiring = Wiring()
     for step, kind, earlier in zip(steps, kinds, ancestors(steps), strict=True):
@@ -49,5 +48,7 @@ def _blaming(step: StepConfig, model: ModelConfig) -> Iterator[None]:
         yield
     except StartupError as fault:
         raise StartupError(f"{prefix}{fault}") from None
+    except MemoryError:
+        raise
     except Exception as fault:
         raise StartupError(f"{prefix}{where_it_failed(fault)}") from None

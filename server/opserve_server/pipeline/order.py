@@ -61,6 +61,8 @@ def _names(steps: Sequence[StepConfig]) -> list[str]:
     given = [step.name for step in steps if step.name]
     if repeated := {name for name in given if given.count(name) > 1}:
         raise StartupError(f"two steps are named {listed(repeated)}")
+    if "queue" in given:
+        raise StartupError('a step cannot be named "queue", which timings use')
     names: list[str] = []
     for step in steps:
         base = step.op.rpartition(":")[2]

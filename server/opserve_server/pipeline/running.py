@@ -1,19 +1,21 @@
 """Passes a bundle of requests through a pipeline."""
 
 import logging
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from opserve_protos.dtypes import Array
-from opserve_protos.errors import Internal, ServingError, error_from_code
+from opserve_protos.errors import DeadlineExceeded, Internal, ServingError, error_from_code
 from opserve_protos.messages import Request
 from opserve_protos.wording import shown
 from opserve_server.faults import describe, without_folders
 from opserve_server.ops.base import Context, Tensors
 from opserve_server.pipeline.conforming import as_tensors, conform
 from opserve_server.pipeline.wiring import Stage, Wiring, rivalry
-from opserve_server.workers.protocol import Outcome
+from opserve_server.runtime.session import StopSignal
+from opserve_server.workers.protocol import Outcome, OutOfMemory
 
 _log = logging.getLogger(__name__)
 
@@ -36,12 +38,21 @@ class Pipeline:
         self.wiring = wiring
         self.device = device
 
-    def run(self, requests: Sequence[Request]) -> list[Outcome]:
-        """An outcome for each request, in order. One that fails drops out, and the others go on."""
-        passages = list(map(_begin, requests))
+    def run(self, requests: Sequence[Request], stop: StopSignal) -> tuple[list[Outcome], list[float]]:
+        """An outcome for each request, in order, and the seconds that each stage took.
+
+        A request that fails drops out, and the others go on.
+        """
+        passages = [_begin(request, stop) for request in requests]
+        seconds, now = [], time.monotonic()
         for stage in self.stages:
+            for passage in passages:
+                if stop.terminate or (passage.ctx.deadline or now) < now:
+                    passage.error = passage.error or DeadlineExceeded("the request's timeout passed while it ran")
             _run_stage(stage, [passage for passage in passages if passage.error is None])
-        return [passage.error or passage.results[self.stages[-1]] for passage in passages]
+            began, now = now, time.monotonic()
+            seconds.append(now - began)
+        return [passage.error or passage.results[self.stages[-1]] for passage in passages], seconds
 
     def close(self) -> None:
         for stage in reversed(self.stages):
@@ -51,10 +62,12 @@ class Pipeline:
                 _log.exception("step %s failed to close", shown(stage.name))
 
 
-def _begin(request: Request) -> _Passage:
+def _begin(request: Request, stop: StopSignal) -> _Passage:
     for array in request.inputs.values():
         array.flags.writeable = False
-    return _Passage(request.inputs, Context(request.request_id, request.parameters, request.fetch, request.deadline))
+    return _Passage(
+        request.inputs, Context(request.request_id, request.parameters, request.fetch, request.deadline, stop)
+    )
 
 
 def _run_stage(stage: Stage, passages: list[_Passage]) -> None:
@@ -63,7 +76,7 @@ def _run_stage(stage: Stage, passages: list[_Passage]) -> None:
         try:
             arguments.append((_view(stage, passage), passage.ctx))
             entering.append(passage)
-        except ServingError as error:
+        except (ServingError, MemoryError) as error:
             _fail(passage, stage, error)
     for passage, result in zip(entering, _call(stage, arguments), strict=True):
         if isinstance(result, BaseException):
@@ -106,7 +119,9 @@ def _call(stage: Stage, arguments: Sequence[tuple[Tensors, Context]]) -> Sequenc
 
 
 def _fail(passage: _Passage, stage: Stage, failure: BaseException) -> None:
-    if isinstance(failure, ServingError):
+    if isinstance(failure, MemoryError):
+        passage.error = OutOfMemory(f"in step {shown(stage.name)}")
+    elif isinstance(failure, ServingError):
         # A user's subclass must not travel: the server would have to import it.
         passage.error = error_from_code(failure.code, failure.message)
     else:

@@ -1,73 +1,162 @@
 """The models that a server has. Every dialect's requests come through here."""
 
 import asyncio
+import contextlib
 import logging
+import time
+from collections.abc import AsyncIterator
+from pathlib import Path
 
-from opserve_protos.errors import InvalidArgument, NotFound, Unavailable
+from opserve_protos.errors import KINDS, InvalidArgument, NotFound, ServingError, Unavailable
 from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import ServerStatus
 from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.config.schema import Config
 from opserve_server.faults import StartupError
 from opserve_server.machine import granted_cores
-from opserve_server.repository.version import Version
+from opserve_server.metrics import Metrics
+from opserve_server.repository.finding import find_models
+from opserve_server.repository.model import Model
+from opserve_server.repository.scratch import scratch_folder
+from opserve_server.repository.version import Host, Version
+from opserve_server.storage import off_loop
+from opserve_server.workers.cores import Cores
 
 _log = logging.getLogger(__name__)
+# How long optional models that are still loading can keep the server from being ready.
+_OPTIONAL_WAIT_S = 60.0
 
 
 class Catalog:
-    def __init__(self, config: Config) -> None:
-        threads = config.server.thread or granted_cores()
-        self._models = {
-            model.name: Version(model, "1", threads, config.server.max_body_size) for model in config.models
-        }
-        self._loading = asyncio.Semaphore(max(threads, 2))
+    def __init__(self, config: Config, scratch: Path) -> None:
+        self._config = config
+        self.metrics = Metrics()
+        self._host = Host(config.server, Cores(config.server.thread or granted_cores()), self.metrics, scratch)
+        self.models: dict[str, Model] = {}
+        self._turns = asyncio.Semaphore(max(granted_cores(), 2))
+        self._retiring: dict[Version, asyncio.Task[None]] = {}
+        self._started = False
+        # Why the repository cannot be used, or "".
+        self.outage = ""
+        # Once set, the server is not ready, though it still answers.
+        self.draining = False
+        self._closed = False
 
     async def load(self) -> None:
-        """Raises StartupError for the first model that fails and is not optional."""
-        try:
-            async with asyncio.TaskGroup() as loads:
-                for version in self._models.values():
-                    loads.create_task(self._load(version))
-        except* StartupError as faults:
-            raise faults.exceptions[0] from None
+        """Returns when the server is ready. Raises StartupError for a model that fails and is not optional."""
+        await self.look()
+        patience = time.monotonic() + _OPTIONAL_WAIT_S
+        while True:
+            required = [model for model in self.models.values() if not model.optional]
+            for model in required:
+                if not model.serving and not model.loading:
+                    raise StartupError(f"model {shown(model.name)}: {model.fault}")
+            awaited = self.models.values() if time.monotonic() < patience else required
+            if not any(model.loading for model in awaited):
+                break
+            await asyncio.sleep(0.02)
+        self._started = True
 
-    async def stop(self) -> None:
-        await asyncio.gather(*(version.stop() for version in self._models.values()))
+    async def watch(self) -> None:
+        """Follow changes in storage until cancelled."""
+        while interval_s := self._config.server.reload_interval:
+            await asyncio.sleep(interval_s)
+            try:
+                await self.look()
+            except Exception:
+                _log.exception("failed to look for changed models")
+
+    async def look(self) -> None:
+        """Start the loads and retirements that storage now calls for."""
+        listing = await off_loop(lambda: find_models(self._config))
+        if listing.outage and not self._started and not listing.empty:
+            raise StartupError(listing.outage)
+        if listing.outage != self.outage:
+            self.outage = listing.outage
+            _log.warning("%s", f"{self.outage}; what is loaded keeps serving" if self.outage else "storage is back")
+        self.metrics.storage_ok = not (self.outage or any(found.fault for found in listing.models.values()))
+        for name, found in listing.models.items():
+            if name not in self.models:
+                self.models[name] = Model(found, self._host, self._turns, self._retiring)
+            elif found.versions or not self.outage:
+                await self.models[name].update(found)
+        for name in () if self.outage else self.models.keys() - listing.models.keys():
+            self.models.pop(name).retire()
+        present = ((status.name, number) for status in self.status().models for number in (status.version, ""))
+        self.metrics.forget_all_but(present)
 
     def submit(self, request: Request) -> asyncio.Future[Response]:
         """Raises a ServingError, or gives a future that may hold one. Cancel it to drop the request."""
-        return self.find(request.model, request.version).submit(request)
+        try:
+            return self.find(request.model, request.version).submit(request)
+        except ServingError as error:
+            self.count_refusal(request.model, request.version, error.code)
+            raise
+
+    def count_refusal(self, name: str, number: str, code: str) -> None:
+        """Count a request that reached no queue. `submit` counts its own."""
+        metrics = self.metrics.unknown
+        if model := self._named(name):
+            meant = (version.metrics for version in model.serving if number in ("", str(version.number)))
+            metrics = next(meant, None) or self.metrics.of(model.name, "")
+        metrics.requests[code if code in KINDS else "INTERNAL"] += 1
 
     def find(self, name: str, number: str) -> Version:
         """A version that can answer. `name` may be empty if there is one model, and `number` for the newest."""
-        if not name and len(self._models) != 1:
-            raise InvalidArgument(f"name a model; this server has {listed(self._models)}")
-        version = self._models.get(name or next(iter(self._models)))
-        if version is None:
-            raise NotFound(
-                f"unknown model {shown(name)}{suggestion(name, self._models)}; this server has {listed(self._models)}"
-            )
-        if number not in ("", version.number):
-            raise NotFound(
-                f"model {shown(version.model.name)} has no version {shown(number)}; it has {listed([version.number])}"
-            )
-        if not version.ready:
-            status = version.status()
-            why = f"failed: {status.error}" if status.error else "is still loading"
-            raise Unavailable(f"model {shown(status.name)} {why}")
-        return version
+        if self._closed:
+            raise Unavailable("the server is stopping")
+        if model := self._named(name):
+            return model.find(number)
+        if not self.models and not self._started:
+            raise Unavailable("the server is starting")
+        if not name:
+            raise InvalidArgument(f"name a model; this server has {listed(self.models)}")
+        raise NotFound(
+            f"unknown model {shown(name)}{suggestion(name, self.models)}; this server has {listed(self.models)}"
+        )
 
     def status(self) -> ServerStatus:
-        versions = self._models.values()
-        ready = all(version.ready or version.model.optional for version in versions)
-        return ServerStatus(ready, tuple(version.status() for version in versions))
+        models = self.models.values()
+        ready = self._started and not self.draining and all(model.ready or model.optional for model in models)
+        return ServerStatus(ready, tuple(status for model in models for status in model.statuses()))
 
-    async def _load(self, version: Version) -> None:
+    def metrics_text(self) -> str:
+        serving = (version for model in self.models.values() for version in model.serving)
+        return self.metrics.text({(version.model.name, str(version.number)): version.levels() for version in serving})
+
+    async def finish_accepted(self) -> None:
+        """Wait for the answers to the requests that are here now."""
+        if answers := [job.answer for version in self._versions() for job in version.pool.unanswered]:
+            await asyncio.wait(answers)
+
+    def close(self) -> None:
+        """Refuse requests from now on."""
+        self._closed = True
+
+    def abandon(self) -> None:
+        """Refuse requests from now on, and fail those that are here."""
+        self.close()
+        for version in self._versions():
+            version.pool.fail_all(Unavailable("the server stopped before the request ended (drain_timeout_s)"))
+
+    async def stop(self) -> None:
+        self.abandon()
+        for model in self.models.values():
+            model.retire()
+        await asyncio.gather(*self._retiring.values())
+
+    def _named(self, name: str) -> Model | None:
+        return next(iter(self.models.values())) if not name and len(self.models) == 1 else self.models.get(name)
+
+    def _versions(self) -> list[Version]:
+        return [*(version for model in self.models.values() for version in model.serving), *self._retiring]
+
+
+@contextlib.asynccontextmanager
+async def open_catalog(config: Config) -> AsyncIterator[Catalog]:
+    with scratch_folder() as scratch:
+        catalog = Catalog(config, scratch)
         try:
-            async with self._loading:
-                await version.load()
-        except StartupError as fault:
-            if not version.model.optional:
-                raise StartupError(f"model {shown(version.model.name)}: {fault}") from None
-            _log.error("optional model %s did not load: %s", shown(version.model.name), fault)
+            yield catalog
+        finally:
+            await catalog.stop()

@@ -19,8 +19,9 @@ _WATCH_INTERVAL_S = 0.2
 class HealthServicer(health_pb2_grpc.HealthServicer):
     """The base class answers UNIMPLEMENTED for methods that newer releases of the service add."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: Catalog, stopping: asyncio.Event) -> None:
         self._catalog = catalog
+        self._stopping = stopping
 
     async def Check(self, request: HealthCheckRequest, context: Context) -> HealthCheckResponse:
         response = self._health(request.service)
@@ -33,6 +34,8 @@ class HealthServicer(health_pb2_grpc.HealthServicer):
         while True:
             if (response := self._health(request.service)) != last:
                 yield (last := response)
+            if self._stopping.is_set():
+                return
             await asyncio.sleep(_WATCH_INTERVAL_S)
 
     def _health(self, service: str) -> HealthCheckResponse:
@@ -40,5 +43,5 @@ class HealthServicer(health_pb2_grpc.HealthServicer):
         states = [model.state for model in status.models if model.name == service]
         if service not in _SERVER_NAMES and not states:
             return HealthCheckResponse(status=HealthCheckResponse.SERVICE_UNKNOWN)
-        serving = "ready" in states if states else status.ready
+        serving = "ready" in states and not self._catalog.draining if states else status.ready
         return HealthCheckResponse(status="SERVING" if serving else "NOT_SERVING")

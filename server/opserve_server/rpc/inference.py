@@ -4,7 +4,7 @@ import asyncio
 import functools
 from collections.abc import AsyncIterator, Callable
 
-from opserve_protos.errors import InvalidArgument
+from opserve_protos.errors import InvalidArgument, ServingError
 from opserve_protos.messages import Request, Response, request_id_from
 from opserve_protos.outbox import Outbox
 from opserve_protos.v1 import inference_pb2 as pb
@@ -22,7 +22,8 @@ _Submit = Callable[[pb.PredictRequest, str, float | None], asyncio.Future[Respon
 
 
 class InferenceServicer:
-    def __init__(self, catalog: Catalog, max_request_bytes: int) -> None:
+    def __init__(self, catalog: Catalog, max_request_bytes: int, stopping: asyncio.Event) -> None:
+        self._stopping = stopping
         self._catalog = catalog
         self._max_request_bytes = max_request_bytes
 
@@ -39,13 +40,15 @@ class InferenceServicer:
         self, messages: AsyncIterator[pb.StreamRequest], context: Context
     ) -> AsyncIterator[pb.StreamResponse]:
         await context.send_initial_metadata(())
-        stream = _Stream(self._submit)
+        stream = _Stream(self._submit, self._catalog.count_refusal)
         reader = asyncio.create_task(stream.read(messages))
+        closer = asyncio.create_task(self._stopping.wait())
+        closer.add_done_callback(lambda _: reader.cancel())
         try:
             async for message in stream.outbox:
                 yield message
         finally:
-            reader.cancel()
+            closer.cancel()
             stream.abandon()
 
     async def GetMetadata(self, message: pb.MetadataRequest, context: Context) -> pb.ModelMetadata:
@@ -57,17 +60,26 @@ class InferenceServicer:
     async def GetStatus(self, message: pb.StatusRequest, context: Context) -> pb.ServerStatus:
         return self._catalog.status()._to_proto()
 
+    async def GetMetrics(self, message: pb.MetricsRequest, context: Context) -> pb.Metrics:
+        return pb.Metrics(text=self._catalog.metrics_text())
+
     def _submit(self, message: pb.PredictRequest, request_id: str, timeout_s: float | None) -> asyncio.Future[Response]:
-        check_request_size(message, self._max_request_bytes)
-        return self._catalog.submit(Request.from_proto(message, request_id, deadline_after(timeout_s)))
+        try:
+            check_request_size(message, self._max_request_bytes)
+            request = Request.from_proto(message, request_id, deadline_after(timeout_s))
+        except ServingError as error:
+            self._catalog.count_refusal(message.model, message.version, error.code)
+            raise
+        return self._catalog.submit(request)
 
 
 class _Stream:
     """The calls of one PredictStream. A call costs a future and no task."""
 
-    def __init__(self, submit: _Submit) -> None:
+    def __init__(self, submit: _Submit, count_refusal: Callable[[str, str, str], None]) -> None:
         self.outbox = Outbox(pb.StreamResponse)
         self._submit = submit
+        self._count_refusal = count_refusal
         self._unanswered: dict[int, asyncio.Future[Response]] = {}
 
     async def read(self, messages: AsyncIterator[pb.StreamRequest]) -> None:
@@ -78,6 +90,9 @@ class _Stream:
                 for call_id in message.cancel:
                     if answer := self._unanswered.pop(call_id, None):
                         answer.cancel()
+                for refusal in message.refusals:
+                    self._count_refusal(refusal.model, "", refusal.code)
+                await self.outbox.until_short()
             if self._unanswered:
                 await asyncio.wait(self._unanswered.values())
         finally:

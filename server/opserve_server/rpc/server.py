@@ -1,5 +1,6 @@
 """Puts the servicers on a gRPC server."""
 
+import asyncio
 from typing import Any
 
 import grpc
@@ -15,7 +16,8 @@ from opserve_server.rpc.health import HealthServicer
 from opserve_server.rpc.inference import InferenceServicer
 
 
-def make_server(catalog: Catalog, settings: ServerSettings, address: str) -> grpc.aio.Server:
+def make_server(catalog: Catalog, settings: ServerSettings, address: str, stopping: asyncio.Event) -> grpc.aio.Server:
+    """Once `stopping` is set, open streams end, so that they do not hold up the server's stop."""
     options = {
         # Otherwise a second server binds a port in use, and silently shares its traffic.
         "grpc.so_reuseport": 0,
@@ -26,8 +28,8 @@ def make_server(catalog: Catalog, settings: ServerSettings, address: str) -> grp
     }
     server = grpc.aio.server(options=list(options.items()))
     # The generated base classes are typed for the synchronous server.
-    inference: Any = InferenceServicer(catalog, settings.max_body_size)
-    health: Any = HealthServicer(catalog)
+    inference: Any = InferenceServicer(catalog, settings.max_body_size, stopping)
+    health: Any = HealthServicer(catalog, stopping)
     inference_pb2_grpc.add_InferenceServicer_to_server(inference, server)
     health_pb2_grpc.add_HealthServicer_to_server(health, server)
     files: list[Any] = [inference_pb2.DESCRIPTOR, health_pb2.DESCRIPTOR]

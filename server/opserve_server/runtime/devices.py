@@ -27,7 +27,7 @@ def choose_device(wanted: str) -> str:
     return device
 
 
-def providers(device: str) -> list[Any]:
+def providers(device: str, memory_limit: int | None = None) -> list[Any]:
     if device == "cpu":
         return ["CPUExecutionProvider"]
     options = {
@@ -36,6 +36,7 @@ def providers(device: str) -> list[Any]:
         "arena_extend_strategy": "kSameAsRequested",
         "cudnn_conv_use_max_workspace": 0,
         "use_tf32": 0,
+        **({"gpu_mem_limit": memory_limit} if memory_limit else {}),
     }
     return [(CUDA, options), "CPUExecutionProvider"]
 

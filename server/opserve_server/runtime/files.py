@@ -1,13 +1,16 @@
-"""Finds the files that a location stands for, downloading them if need be."""
+"""Finds the files that a location stands for, and gives a copy of them that cannot change."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from opserve_protos.wording import listed
 from opserve_server.faults import StartupError
 from opserve_server.locations import HubLocation, anchored, hub_location
 from opserve_server.runtime import hub
+from opserve_server.runtime.graph import read_graph
+from opserve_server.runtime.private_copy import PrivateCopy
+from opserve_server.storage import graphs_among, graphs_in
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.txt")
 # What is read from a model's folder besides its graph and weights.
@@ -27,20 +30,23 @@ class LocalModel:
     onnx_file: Path
     # Where its tokenizer and settings lie.
     folder: Path
+    # The folder that it was copied from.
+    origin: Path
 
 
 class Files:
     """One model's view of storage. Each location is looked up once."""
 
-    def __init__(self, base_dir: Path) -> None:
+    def __init__(self, base_dir: Path, private: PrivateCopy) -> None:
         self._base_dir = base_dir
+        self._private = private
         self._models: dict[str, LocalModel] = {}
 
     def model(self, location: str) -> LocalModel:
         location = anchored(location, self._base_dir)
         if location not in self._models:
             remote = hub_location(location)
-            self._models[location] = _hub_model(remote) if remote else _disk_model(Path(location))
+            self._models[location] = _hub_model(remote) if remote else self._copied_model(Path(location))
         return self._models[location]
 
     def tokenizer(self, location: str) -> Path:
@@ -49,11 +55,32 @@ class Files:
             folder = hub.download(remote, lambda _: [*_COMPANIONS, remote.file or ""])
             path = folder / (remote.file or "")
         else:
-            path = Path(location)
+            given = Path(location)
+            if self._private.filling:
+                self._take_companions(given if given.is_dir() else given.parent)
+                self._private.take(given)
+            path = self._private.copy_of(given)
         found = tokenizer_in(path) if path.is_dir() else path
         if found is None or not found.is_file():
             raise StartupError(f"there is no tokenizer.json or vocab.txt at {location}")
         return found
+
+    def _copied_model(self, path: Path) -> LocalModel:
+        private = self._private
+        if private.filling:
+            private.take(path)
+            original = _disk_model(path)
+            private.take(original.onnx_file)
+            for name in read_graph(private.copy_of(original.onnx_file)).weight_files():
+                private.take(original.onnx_file.parent / name)
+            self._take_companions(original.folder)
+        copied = _disk_model(private.copy_of(path))
+        return replace(copied, origin=private.original_of(copied.folder))
+
+    def _take_companions(self, folder: Path) -> None:
+        for name in _COMPANIONS:
+            for file in folder.glob(name) if "*" in name else [folder / name]:
+                self._private.take(file)
 
 
 def tokenizer_in(folder: Path) -> Path | None:
@@ -62,8 +89,7 @@ def tokenizer_in(folder: Path) -> Path | None:
 
 def _disk_model(path: Path) -> LocalModel:
     if path.is_dir():
-        names = [str(file.relative_to(path)) for glob in ("*", "onnx/*") for file in path.glob(glob)]
-        path = path / _choose_graph(names, str(path))
+        path = path / _choose_graph(graphs_in(path), str(path))
     if not path.is_file():
         raise StartupError(f"there is no model at {path}")
     return _beside(path)
@@ -76,7 +102,7 @@ def _hub_model(remote: HubLocation) -> LocalModel:
         nonlocal graph
         graph = remote.file or _choose_graph(names, f"hf:{remote.repository}")
         if graph not in names:
-            raise StartupError(f"hf:{remote.repository} has no {graph}; it has {listed(_graphs(names))}")
+            raise StartupError(f"hf:{remote.repository} has no {graph}; it has {listed(graphs_among(names))}")
         # The star takes in external weights, such as model.onnx_data.
         folders = {PurePosixPath(graph).parent, PurePosixPath()}
         return [f"{graph}*", *(str(folder / name) for folder in folders for name in _COMPANIONS)]
@@ -89,16 +115,11 @@ def _beside(onnx_file: Path) -> LocalModel:
     # Hugging Face repositories keep graphs in onnx/, and everything else above it.
     if folder.name == "onnx" and (tokenizer_in(folder.parent) or not tokenizer_in(folder)):
         folder = folder.parent
-    return LocalModel(onnx_file, folder)
-
-
-def _graphs(names: Collection[str]) -> list[str]:
-    # macOS leaves a hidden "._model.onnx" beside each file that it copies or zips.
-    return sorted(name for name in names if name.lower().endswith(".onnx") and Path(name).name[0] != ".")
+    return LocalModel(onnx_file, folder, folder)
 
 
 def _choose_graph(names: Collection[str], place: str) -> str:
-    graphs = _graphs(names)
+    graphs = graphs_among(names)
     if usual := [name for name in _USUAL_GRAPHS if name in graphs]:
         return usual[0]
     if not graphs:

@@ -3,7 +3,7 @@
 import ctypes
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -11,7 +11,7 @@ import onnxruntime as ort
 
 from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
-from opserve_protos.errors import Internal, InvalidArgument, ServingError, Unimplemented
+from opserve_protos.errors import DeadlineExceeded, Internal, InvalidArgument, ServingError, Unimplemented
 from opserve_server.faults import StartupError, without_folders
 from opserve_server.runtime import devices
 from opserve_server.runtime.graph import Graph
@@ -21,46 +21,64 @@ from opserve_server.runtime.weights import check_weights
 # The runtime's Python binding converts these types neither from NumPy nor to it.
 _FOREIGN = {dtype for name, dtype in dtypes.TO_NUMPY.items() if name.startswith(("bfloat", "float8"))}
 _FATAL_ONLY = 4
-_MACHINE_FAULT = re.compile(r"allocate|bad_alloc|out of memory|CUDA|CUBLAS|CUDNN|EP_FAIL|NOT_IMPLEMENTED")
+_NO_MEMORY = re.compile(r"(?i)failed to allocate|bad_alloc|out of memory|alloc_failed|available memory of")
+_MACHINE_FAULT = re.compile(r"CUDA|CUBLAS|CUDNN|EP_FAIL|NOT_IMPLEMENTED")
 # The status prefix, and the C++ source line and function that the runtime puts in its messages.
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h|cu):\d+ (?:.*?\)(?: const)?(?: \[with .*?\])?|\w+) "
 )
+# On a GPU, a run this many times larger than is usual gives its memory back afterwards.
+_SPIKE = 4
+
+# Set its `terminate`, from any thread, to end the runs that were given it.
+StopSignal: TypeAlias = ort.RunOptions
 
 
 class Session:
     """`run` may be called from several threads at once."""
 
-    def __init__(self, graph: Graph, device: str, threads: int) -> None:
+    def __init__(self, graph: Graph, device: str, threads: int, memory_limit: int | None) -> None:
         check_weights(graph)
         self.inputs = input_ports(graph)
         self.outputs = output_ports(graph)
         self._output_names = [port.spec.name for port in self.outputs]
         self._foreign_outputs = any(dtypes.TO_NUMPY[port.spec.dtype] in _FOREIGN for port in self.outputs)
+        self._device, self._usual_elements = device, 0.0
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads
         # Spinning threads take the cores that other requests, and the proxy, are waiting for.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        # An arena never gives memory back, and grows in steps that no limit can foresee. malloc is as fast.
+        options.enable_cpu_mem_arena = False
+        # These keep a plan for every input shape that they have seen.
+        options.enable_mem_pattern = False
         # Failures are raised too, and logged once by us.
         options.log_severity_level = _FATAL_ONLY
+        ort.set_default_logger_severity(_FATAL_ONLY)
         try:
             self._session = ort.InferenceSession(
-                graph.path, options, providers=devices.providers(device), enable_fallback=0
+                graph.path, options, providers=devices.providers(device, memory_limit), enable_fallback=0
             )
         except Exception as fault:
+            _raise_if_out_of_memory(fault)
             raise StartupError(f"ONNX Runtime cannot load {graph.path}: {_reason(fault)}") from None
         if device != "cpu" and devices.CUDA not in self._session.get_providers():
             raise StartupError(f"ONNX Runtime would run {graph.path} on the CPU instead of on {device}")
 
-    def run(self, tensors: Mapping[str, Array]) -> dict[str, Array]:
-        """Tensors have the graph's names. Raises InvalidArgument if the model rejects them."""
+    def run(self, tensors: Mapping[str, Array], stop: StopSignal | None = None) -> dict[str, Array]:
+        """Tensors have the graph's names. Raises InvalidArgument if the model rejects them, or MemoryError."""
+        if stop and self._device != "cpu":
+            self._shrink_after_spike(sum(array.size for array in tensors.values()), stop)
         feed = {port.spec.name: port.to_runtime(tensors) for port in self.inputs if port.spec.name in tensors}
         try:
-            values = self._run_foreign(feed) if self._foreign_outputs else self._run_native(feed)
+            values = self._run_foreign(feed, stop) if self._foreign_outputs else self._run_native(feed, stop)
         except ServingError:
             raise
         except Exception as fault:
-            if isinstance(fault, MemoryError) or _MACHINE_FAULT.search(str(fault)):
+            if stop and stop.terminate:
+                raise DeadlineExceeded("the model was told to stop") from None
+            _raise_if_out_of_memory(fault)
+            if _MACHINE_FAULT.search(str(fault)):
                 raise Internal(f"the runtime failed: {without_folders(_reason(fault))}") from fault
             raise InvalidArgument(f"the model rejected its input: {without_folders(_reason(fault))}") from None
         outputs = {}
@@ -68,18 +86,23 @@ class Session:
             outputs.update(port.from_runtime(value))
         return outputs
 
-    def _run_native(self, feed: dict[str, Any]) -> Any:
+    def _shrink_after_spike(self, elements: int, options: ort.RunOptions) -> None:
+        if elements > _SPIKE * self._usual_elements:
+            options.add_run_config_entry("memory.enable_memory_arena_shrinkage", self._device)
+        self._usual_elements += (elements - self._usual_elements) / 16
+
+    def _run_native(self, feed: dict[str, Any], stop: StopSignal | None) -> Any:
         for name, value in feed.items():
             if isinstance(value, np.ndarray) and value.dtype in _FOREIGN:
                 feed[name] = _to_value(value)
-        return self._session.run(self._output_names, feed)
+        return self._session.run(self._output_names, feed, stop)
 
-    def _run_foreign(self, feed: dict[str, Any]) -> list[Array]:
+    def _run_foreign(self, feed: dict[str, Any], stop: StopSignal | None) -> list[Array]:
         ports = (*self.inputs, *self.outputs)
         if any(port.kind != "tensor" or port.spec.dtype == "string" for port in ports):
             raise Unimplemented("a model with bfloat16 or float8 outputs can only take and give numeric tensors")
         values = {name: _to_value(array) for name, array in feed.items()}
-        return [_from_value(value) for value in self._session.run_with_ort_values(self._output_names, values)]
+        return [_from_value(value) for value in self._session.run_with_ort_values(self._output_names, values, stop)]
 
 
 def _to_value(array: Array) -> Any:
@@ -91,6 +114,11 @@ def _from_value(value: Any) -> Array:
     size = value.tensor_size_in_bytes()
     data = ctypes.string_at(value.data_ptr(), size) if size else b""
     return np.frombuffer(data, onnx.helper.tensor_dtype_to_np_dtype(value.element_type())).reshape(value.shape())
+
+
+def _raise_if_out_of_memory(fault: Exception) -> None:
+    if isinstance(fault, MemoryError) or _NO_MEMORY.search(str(fault)):
+        raise MemoryError(_reason(fault)) from None
 
 
 def _reason(fault: Exception) -> str:

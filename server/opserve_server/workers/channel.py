@@ -1,63 +1,106 @@
-"""Messages over the socket between the server and a worker: a length, then a pickle.
+"""Pickled messages between the server and a worker: small ones on a socket, large ones in shared memory.
 
 Both ends are our own processes, so pickle is safe here. Nothing from a caller is ever unpickled.
+Each lane has a memory file, which holds its bundle and then the answer. The files have no name, so
+they cannot outlive the two processes.
 """
 
 import asyncio
+import os
 import pickle
 import socket
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 _LENGTH = struct.Struct("<Q")
+# Below this, the socket is quicker.
+_SHARED_FROM_BYTES = 32 * 1024
+# A lane's file keeps this much between messages, since fresh pages are slow to get.
+_KEPT_BYTES = 8 * 2**20
 
 
-def _frame(message: object) -> bytes:
-    payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return _LENGTH.pack(len(payload)) + payload
+class _Codec:
+    def __init__(self, lane_files: Sequence[int]) -> None:
+        self._lane_files = lane_files
+
+    def frame(self, message: Any, lane: int | None) -> bytes:
+        """With a `lane`, large arrays are left in its file."""
+        sizes: list[int] = []
+
+        def stays_inline(buffer: pickle.PickleBuffer) -> bool:
+            data = buffer.raw()
+            if lane is None or len(data) < _SHARED_FROM_BYTES:
+                return True
+            offset = sum(sizes)
+            sizes.append(len(data))
+            while data:
+                written = os.pwrite(self._lane_files[lane], data, offset)
+                data, offset = data[written:], offset + written
+            return False
+
+        body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL, buffer_callback=stays_inline)
+        payload = pickle.dumps((lane, sizes, body), pickle.HIGHEST_PROTOCOL)
+        return _LENGTH.pack(len(payload)) + payload
+
+    def message(self, payload: bytes | memoryview) -> Any:
+        lane, sizes, body = pickle.loads(payload)
+        buffers, offset = [], 0
+        for size in sizes:
+            # A copy, so that no array changes when the lane is used again.
+            buffers.append(os.pread(self._lane_files[lane], size, offset))
+            offset += size
+        if offset > _KEPT_BYTES:
+            os.ftruncate(self._lane_files[lane], _KEPT_BYTES)
+        return pickle.loads(body, buffers=buffers)
 
 
 class WorkerEnd:
-    """Blocking, and safe between threads."""
+    """Blocking. Any thread may send, but only one at a time may receive."""
 
-    def __init__(self, descriptor: int) -> None:
+    def __init__(self, descriptor: int, lane_files: Sequence[int]) -> None:
+        for inherited in (descriptor, *lane_files):
+            os.set_inheritable(inherited, False)
         self._socket = socket.socket(fileno=descriptor)
-        self._socket.set_inheritable(False)
         self._reader = self._socket.makefile("rb")
-        self._reading, self._writing = threading.Lock(), threading.Lock()
+        self._codec = _Codec(lane_files)
+        self._writing = threading.Lock()
 
     def receive(self) -> Any:
         """The next message, or None once the server has hung up."""
-        with self._reading:
-            header = self._reader.read(_LENGTH.size)
-            payload = self._reader.read(_LENGTH.unpack(header)[0]) if header else b""
-        return pickle.loads(payload) if payload else None
+        header = self._reader.read(_LENGTH.size)
+        return self._codec.message(self._reader.read(_LENGTH.unpack(header)[0])) if header else None
 
-    def send(self, message: object) -> None:
-        frame = _frame(message)
+    def send(self, message: object, lane: int | None = None) -> None:
+        frame = self._codec.frame(message, lane)
         with self._writing:
             self._socket.sendall(frame)
 
 
 class ServerEnd(asyncio.Protocol):
-    def __init__(self, on_message: Callable[[Any], None]) -> None:
+    """Closes `lane_files` when the connection ends."""
+
+    def __init__(self, lane_files: Sequence[int], on_message: Callable[[Any], None]) -> None:
+        self._lane_files = lane_files
+        self._codec = _Codec(lane_files)
         self._on_message = on_message
         self._buffer = bytearray()
         self.closed = asyncio.Event()
 
-    def send(self, message: object) -> None:
+    def send(self, message: object, lane: int | None = None) -> None:
         if not self._transport.is_closing():
-            self._transport.write(_frame(message))
+            self._transport.write(self._codec.frame(message, lane))
 
     def hang_up(self) -> None:
-        self._transport.close()
+        self._transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        for file in self._lane_files:
+            os.close(file)
         self.closed.set()
 
     def data_received(self, data: bytes) -> None:
@@ -65,6 +108,6 @@ class ServerEnd(asyncio.Protocol):
         buffer += data
         while len(buffer) >= _LENGTH.size and len(buffer) >= (end := _LENGTH.size + _LENGTH.unpack_from(buffer)[0]):
             with memoryview(buffer) as view:
-                message = pickle.loads(view[_LENGTH.size : end])
+                message = self._codec.message(view[_LENGTH.size : end])
             del buffer[:end]
             self._on_message(message)

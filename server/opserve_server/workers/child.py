@@ -1,65 +1,78 @@
-"""The worker process: loads one version of a model, and runs bundles on threads that share it."""
+"""The worker process: loads one version of a model, and serves it until the server hangs up."""
 
 import faulthandler
 import gc
-import logging
 import os
 import sys
-import threading
 
 from opserve_protos.logs import start_logging
 from opserve_protos.metadata import Step
+from opserve_protos.wording import sized
 from opserve_server.faults import StartupError, describe
 from opserve_server.pipeline.building import build_pipeline
 from opserve_server.pipeline.running import Pipeline
+from opserve_server.runtime.files import Files
+from opserve_server.runtime.private_copy import PrivateCopy
+from opserve_server.workers import memory
 from opserve_server.workers.channel import WorkerEnd
-from opserve_server.workers.protocol import Done, Load, Loaded, LoadFailed
+from opserve_server.workers.lanes import Lanes
+from opserve_server.workers.protocol import Load, Loaded, LoadFailed, Read
 
-_log = logging.getLogger(__spec__.name)
 
-
-def main(descriptor: int) -> None:
+def main(descriptor: int, *lane_files: int) -> None:
     faulthandler.enable()
-    channel = WorkerEnd(descriptor)
+    memory.volunteer_for_oom_killer()
+    channel = WorkerEnd(descriptor, lane_files)
     load: Load = channel.receive()
-    start_logging(f"worker {load.model.name}")
+    start_logging(f"worker {load.model.name}", load.log_format, load.log_level)
+    private = PrivateCopy(
+        load.private_dir, filling=not load.copied, on_read=lambda path, stamp: channel.send(Read(path, stamp))
+    )
+    # Started first, so that the threads' stacks do not count against the limit.
+    lanes = Lanes(channel, load.threads)
     try:
-        pipeline = build_pipeline(load.model, load.threads)
+        pipeline, memory_bytes = _load(load, private)
     except Exception as fault:
-        channel.send(LoadFailed(str(fault) if isinstance(fault, StartupError) else describe(fault)))
+        cause = str(fault) if isinstance(fault, StartupError) else describe(fault)
+        channel.send(LoadFailed(private.as_original(cause)))
         return
-    # Full collections would otherwise walk all that was loaded, in the middle of a request.
-    gc.collect()
-    gc.freeze()
-    channel.send(_describe(pipeline))
-    threads = [threading.Thread(target=_serve, args=(channel, pipeline)) for _ in range(load.threads)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
+    channel.send(_describe(pipeline, memory_bytes))
+    lanes.serve(pipeline)
     pipeline.close()
 
 
-def _describe(pipeline: Pipeline) -> Loaded:
+def _load(load: Load, private: PrivateCopy) -> tuple[Pipeline, int]:
+    before = memory.resident_bytes()
+    pipeline = build_pipeline(load.model, load.threads, Files(load.model.base_dir, private))
+    # Full collections would otherwise walk all that was loaded, in the middle of a request.
+    gc.collect()
+    gc.freeze()
+    memory.give_back()
+    taken, limit = max(memory.resident_bytes() - before, 0), load.model.memory_limit
+    # On a GPU, the limit is CUDA's to keep.
+    if limit and pipeline.device == "cpu":
+        if taken >= limit:
+            raise StartupError(
+                f"it takes {sized(taken)} before any request, and its memory_limit is {sized(limit)}; raise that"
+            )
+        memory.allow_only(limit - taken)
+    return pipeline, taken
+
+
+def _describe(pipeline: Pipeline, memory_bytes: int) -> Loaded:
     wiring, stages = pipeline.wiring, pipeline.stages
-    steps = tuple(Step(stage.name, stage.config.op, stage.config.after or ()) for stage in stages)
-    idempotent = all(stage.op.idempotent for stage in stages)
-    return Loaded(wiring.inputs, wiring.outputs, wiring.undeclared_outputs, steps, pipeline.device, idempotent)
-
-
-def _serve(channel: WorkerEnd, pipeline: Pipeline) -> None:
-    """Each idle thread waits on the channel itself, which saves a hand-over for every bundle."""
-    try:
-        while run := channel.receive():
-            channel.send(Done(run.bundle_id, pipeline.run(run.requests)))
-            del run
-    except ConnectionError:
-        pass
-    except BaseException:
-        # The server answers for a worker that dies, but would wait for one that lost a thread.
-        _log.exception("the worker cannot go on")
-        os._exit(1)
+    return Loaded(
+        inputs=wiring.inputs,
+        outputs=wiring.outputs,
+        undeclared_outputs=wiring.undeclared_outputs,
+        pipeline=tuple(Step(stage.name, stage.config.op, stage.config.after or ()) for stage in stages),
+        device=pipeline.device,
+        idempotent=all(stage.op.idempotent for stage in stages),
+        memory_bytes=memory_bytes,
+    )
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(*map(int, sys.argv[1:]))
+    # A thread that an op left running must not keep the process alive.
+    os._exit(0)

@@ -1,100 +1,261 @@
-"""Feeds one version's waiting requests to its worker."""
+"""Feeds one version's requests to its worker, and answers each of them whatever the worker does."""
 
 import asyncio
-import itertools
+import functools
 import logging
-from collections import deque
+import time
 from dataclasses import dataclass
+from typing import Any
 
-from opserve_protos.errors import Internal, ServingError, Unavailable
+from opserve_protos.errors import DeadlineExceeded, Internal, ServingError, TooLarge, Unavailable
 from opserve_protos.messages import Request, Response
-from opserve_protos.wording import shown
-from opserve_server.faults import StartupError
-from opserve_server.workers.protocol import Done, Load, Loaded, Outcome, Run
-from opserve_server.workers.worker import Worker
+from opserve_protos.tensors import byte_size
+from opserve_protos.wording import shown, sized
+from opserve_server.batching.policy import bundle_size
+from opserve_server.faults import without_folders
+from opserve_server.metrics import VersionMetrics
+from opserve_server.workers.cores import Cores
+from opserve_server.workers.protocol import Done, Load, OutOfMemory, Run, Stop
+from opserve_server.workers.queue import Company, Job, Queue
+from opserve_server.workers.supervisor import Supervisor
+from opserve_server.workers.worker import RAN_OUT_OF_MEMORY, Worker
 
 _log = logging.getLogger(__name__)
-_MAX_BUNDLE = 32
+# How long a bundle has to end once it is told to.
+_STOP_S = 1.0
 
 
-@dataclass(slots=True)
-class _Job:
-    request: Request
-    answer: asyncio.Future[Response]
+@dataclass(eq=False, slots=True)
+class _Bundle:
+    worker: Worker
+    lane: int
+    # Emptied once their fate is settled, which can be before the lane is free.
+    jobs: list[Job]
+    started_at: float
+    # Whether it is one request that has had the worker to itself.
+    solitary: bool
+    timer: asyncio.TimerHandle | None = None
+    overdue: bool = False
+    stuck: bool = False
 
 
 class Pool:
-    """Lives on the event loop. Every submitted request is answered, unless its future is cancelled."""
+    """Lives on the event loop. Cancel a request's future to drop the request."""
 
-    def __init__(self, load: Load) -> None:
-        self._load = load
-        self._waiting: deque[_Job] = deque()
-        self._running: dict[int, list[_Job]] = {}
-        self._bundle_ids = itertools.count()
-        self._worker: Worker | None = None
-        self._watcher: asyncio.Task[None] | None = None
+    def __init__(self, load: Load, version: str, cores: Cores, metrics: VersionMetrics) -> None:
+        self._model, self._version, self._cores, self._metrics = load.model, version, cores, metrics
+        self.label = f"model {shown(load.model.name)} version {version}"
+        self.queue = Queue(load.model)
+        self.supervisor = Supervisor(load, self.label, metrics, self)
+        # In order of arrival.
+        self.unanswered: dict[Job, None] = {}
+        self._bundles: dict[Worker, dict[int, _Bundle]] = {}
+        self._seconds_per_request: float | None = None
+        self._loop = asyncio.get_running_loop()
         self._dispatch_due = False
-        # Why the pool cannot answer, or "".
-        self.fault = ""
-
-    async def start(self) -> Loaded:
-        """Raises StartupError."""
-        worker = Worker(self._load, self._finish)
-        loaded = await worker.load()
-        self._worker, self._watcher = worker, asyncio.create_task(self._watch(worker))
-        self._dispatch()
-        return loaded
-
-    async def stop(self) -> None:
-        if self._watcher:
-            self._watcher.cancel()
-        if self._worker:
-            await self._worker.stop()
+        self._expiry_timer: asyncio.TimerHandle | None = None
 
     def submit(self, request: Request) -> asyncio.Future[Response]:
-        loop = asyncio.get_running_loop()
-        job = _Job(request, loop.create_future())
-        self._waiting.append(job)
-        # Not at once, so that requests which came in one message leave in one bundle.
+        """Raises a ServingError, or gives a future that may hold one."""
+        job = Job(request, self._loop.create_future(), sum(map(byte_size, request.inputs.values())), time.monotonic())
+        if job.size > (self._model.memory_limit or job.size):
+            raise self._too_large(f"for its {sized(job.size)} of tensors")
+        self.queue.admit(job)
+        self.unanswered[job] = None
+        timer = None
+        if request.deadline is not None:
+            timer = self._loop.call_later(request.deadline - job.arrived_at, self._miss_deadline, job)
+        job.answer.add_done_callback(functools.partial(self._close, job, timer))
+        # Not at once, so that requests which came in one message can leave in one bundle.
         if not self._dispatch_due:
             self._dispatch_due = True
-            loop.call_soon(self._dispatch)
+            self._loop.call_soon(self._dispatch)
         return job.answer
+
+    def fail_all(self, error: ServingError) -> None:
+        for job in self.unanswered:
+            self._fail(job, error)
+
+    def on_change(self) -> None:
+        if fault := self.supervisor.fault:
+            self.fail_all(Unavailable(f"model {shown(self._model.name)} failed: {without_folders(fault)}"))
+        self._dispatch()
+
+    def on_message(self, worker: Worker, message: Any) -> None:
+        bundle = self._bundles.get(worker, {}).get(message.lane)
+        if bundle is None:
+            return
+        if bundle.overdue:
+            self._settle_overdue(bundle)
+        if isinstance(message, Done):
+            self._finish(bundle, message)
+
+    def on_exit(self, worker: Worker, how: str) -> bool:
+        bundles = list(self._bundles.get(worker, {}).values())
+        for bundle in bundles:
+            self._free(bundle)
+            for job in bundle.jobs:
+                self._settle_death(job, bundle, how)
+        self._bundles.pop(worker, None)
+        self.queue.excuse_waits(time.monotonic())
+        self._dispatch()
+        return bool(bundles)
 
     def _dispatch(self) -> None:
         self._dispatch_due = False
-        while self._worker and self._waiting and (idle := self._load.threads - len(self._running)):
-            share = min(-(-len(self._waiting) // idle), _MAX_BUNDLE)
-            taken = (self._waiting.popleft() for _ in range(share))
-            if jobs := [job for job in taken if not job.answer.done()]:
-                bundle_id = next(self._bundle_ids)
-                self._running[bundle_id] = jobs
-                self._worker.send(Run(bundle_id, [job.request for job in jobs]))
+        while (worker := self.supervisor.worker) and self.queue:
+            running = self._bundles.setdefault(worker, {})
+            if running and (
+                self.queue.first().company is Company.NOTHING
+                or any(job.company is Company.NOTHING for job in next(iter(running.values())).jobs[:1])
+            ):
+                break
+            idle = self._cores.idle or int(not running)
+            if not idle:
+                self._cores.call_when_idle(self._dispatch)
+                break
+            # A request that cannot be run again must not share the fate of a bundle.
+            most = bundle_size(len(self.queue), idle, self._seconds_per_request) if worker.loaded.idempotent else 1
+            if jobs := [job for job in self.queue.take(most) if not job.answer.done()]:
+                self._start(worker, running, jobs)
+        if self._expiry_timer is None and (expiry := self.queue.next_expiry()) is not None:
+            self._expiry_timer = self._loop.call_later(expiry - time.monotonic(), self._expire)
 
-    def _finish(self, done: Done) -> None:
-        jobs = self._running.pop(done.bundle_id)
+    def _start(self, worker: Worker, running: dict[int, _Bundle], jobs: list[Job]) -> None:
+        for other in running.values():
+            other.solitary = False
+        lane = next(lane for lane in range(self._cores.count) if lane not in running)
+        bundle = running[lane] = _Bundle(worker, lane, jobs, time.monotonic(), len(jobs) == 1 and not running)
+        bundle.timer = self._loop.call_later(self._model.timeout_s, self._time_out, bundle)
+        self._cores.busy += 1
+        worker.send(Run(lane, [job.request for job in jobs]), lane)
+
+    def _free(self, bundle: _Bundle) -> None:
+        del self._bundles[bundle.worker][bundle.lane]
+        if bundle.timer:
+            bundle.timer.cancel()
+        self._cores.release()
+
+    def _finish(self, bundle: _Bundle, done: Done) -> None:
+        self._free(bundle)
+        steps = dict(zip((step.name for step in bundle.worker.loaded.pipeline), done.step_seconds, strict=True))
+        if bundle.jobs:
+            seconds = sum(done.step_seconds) / len(bundle.jobs)
+            self._seconds_per_request = (seconds + 3 * (self._seconds_per_request or seconds)) / 4
+            self._metrics.observe_bundle(steps, len(bundle.jobs))
+        for job, outcome in zip(bundle.jobs, done.outcomes, strict=False):
+            waited_s = bundle.started_at - job.arrived_at
+            self._metrics.queue_seconds.observe(waited_s)
+            if isinstance(outcome, OutOfMemory):
+                self._settle_shortage(job, bundle, outcome.message)
+            elif isinstance(outcome, ServingError):
+                self._fail(job, outcome)
+            elif not job.answer.done():
+                response = Response(self._model.name, self._version, outcome, job.request.request_id)
+                if job.request.timings:
+                    response.timings_ms = {name: 1000 * took for name, took in {"queue": waited_s, **steps}.items()}
+                job.answer.set_result(response)
+        self._kill_if_spent(bundle.worker)
         self._dispatch()
-        for job, outcome in zip(jobs, done.outcomes, strict=True):
-            self._answer(job, outcome)
 
-    def _answer(self, job: _Job, outcome: Outcome) -> None:
-        if job.answer.done():
-            return
-        if isinstance(outcome, ServingError):
-            job.answer.set_exception(outcome)
+    def _close(self, job: Job, timer: asyncio.TimerHandle | None, answer: asyncio.Future[Response]) -> None:
+        """Runs once for each job, however it ended."""
+        del self.unanswered[job]
+        if timer:
+            timer.cancel()
+        code = _code_of(job)
+        self._metrics.observe_request(code, time.monotonic() - job.arrived_at)
+        level = logging.WARNING if code == Internal.code else logging.DEBUG
+        _log.log(level, "%s answered %s", self.label, code, extra={"request_id": job.request.request_id})
+        if code in ("CANCELLED", DeadlineExceeded.code, Unavailable.code):
+            self.queue.discard(job)
+            for running in self._bundles.values():
+                for bundle in running.values():
+                    if job in bundle.jobs and all(other.answer.done() for other in bundle.jobs):
+                        bundle.worker.send(Stop(bundle.lane))
+            self._dispatch()
+
+    def _fail(self, job: Job, error: ServingError) -> None:
+        if not job.answer.done():
+            job.answer.set_exception(type(error)(error.message))
+
+    def _rerun(self, job: Job, company: Company) -> None:
+        if not job.answer.done():
+            self.queue.rerun(job, company)
+
+    def _miss_deadline(self, job: Job) -> None:
+        self._fail(job, DeadlineExceeded(f"the request's timeout passed before {self.label} answered"))
+
+    def _expire(self) -> None:
+        self._expiry_timer = None
+        for job, error in self.queue.expire(time.monotonic()):
+            self._fail(job, error)
+        self._dispatch()
+
+    def _time_out(self, bundle: _Bundle) -> None:
+        """Blame waits for the worker's reply: if it cannot reply, another request may be holding it up."""
+        bundle.overdue = True
+        bundle.timer = self._loop.call_later(_STOP_S, self._give_up_on, bundle)
+        bundle.worker.send(Stop(bundle.lane))
+        self.queue.excuse_waits(time.monotonic())
+
+    def _settle_overdue(self, bundle: _Bundle) -> None:
+        jobs, bundle.jobs = bundle.jobs, []
+        if len(jobs) == 1:
+            self._fail_as_overdue(jobs[0])
         else:
-            job.answer.set_result(Response(self._load.model.name, self._load.version, outcome, job.request.request_id))
+            for job in jobs:
+                self._rerun(job, Company.WORKER)
+        self._dispatch()
 
-    async def _watch(self, worker: Worker) -> None:
-        death = f"the worker of model {shown(self._load.model.name)} {await worker.ended()}"
-        _log.error("%s", death)
-        self._worker = None
-        while self._running:
-            for job in self._running.popitem()[1]:
-                self._answer(job, Internal(death))
-        try:
-            await self.start()
-        except StartupError as fault:
-            self.fault = str(fault)
-            while self._waiting:
-                self._answer(self._waiting.popleft(), Unavailable(death))
+    def _fail_as_overdue(self, job: Job) -> None:
+        message = f"the request ran for longer than the timeout_s of {self.label}, {self._model.timeout_s:g} s"
+        _log.warning("%s", message, extra={"request_id": job.request.request_id})
+        self._fail(job, DeadlineExceeded(message))
+
+    def _give_up_on(self, bundle: _Bundle) -> None:
+        bundle.stuck = True
+        self.supervisor.dismiss(bundle.worker)
+        if bundle.jobs:
+            # The whole process is frozen, so its other bundles will not end either.
+            bundle.worker.kill()
+        self._kill_if_spent(bundle.worker)
+
+    def _kill_if_spent(self, worker: Worker) -> None:
+        if worker is not self.supervisor.worker and all(bundle.stuck for bundle in self._bundles[worker].values()):
+            worker.kill()
+
+    def _settle_death(self, job: Job, bundle: _Bundle, how: str) -> None:
+        job.deaths += 1
+        # SIGKILL may have come from outside, so it takes one more to blame the request.
+        guilty = bundle.solitary and job.deaths >= (3 if "SIGKILL" in how else 2)
+        if bundle.overdue and (bundle.solitary or not bundle.worker.loaded.idempotent):
+            self._fail_as_overdue(job)
+        elif not bundle.worker.loaded.idempotent:
+            cause = f"the worker of {self.label} {how} while it ran the request, which may or may not have taken effect"
+            self._fail(job, Internal(f"{cause}; it was not run again, since one of its ops is not idempotent"))
+        elif guilty and how == RAN_OUT_OF_MEMORY:
+            self._fail(job, self._too_large("for its tensors"))
+        elif guilty:
+            self._fail(job, Internal(f"the request crashes {self.label}: running it alone, the worker {how}"))
+        else:
+            self._rerun(job, Company.NOTHING)
+
+    def _settle_shortage(self, job: Job, bundle: _Bundle, where: str) -> None:
+        if bundle.solitary or not bundle.worker.loaded.idempotent:
+            self._fail(job, self._too_large(where))
+        else:
+            self._rerun(job, Company.NOTHING)
+
+    def _too_large(self, where: str) -> TooLarge:
+        limit = self._model.memory_limit
+        allowed = f"the memory_limit of {self.label}, {sized(limit)}" if limit else f"{self.label} could get"
+        return TooLarge(f"the request needs more memory {where} than {allowed}; send fewer or smaller rows")
+
+
+def _code_of(job: Job) -> str:
+    if not job.answer.cancelled():
+        return getattr(job.answer.exception(), "code", "OK")
+    # A caller whose deadline passes hangs up at about the moment when we would have answered.
+    deadline = job.request.deadline
+    return DeadlineExceeded.code if deadline is not None and deadline < time.monotonic() + 0.05 else "CANCELLED"

@@ -1,15 +1,27 @@
-"""What the server and a worker say to each other."""
+"""What the server and a worker say to each other.
+
+A worker has one lane for each of its threads, and a lane holds one bundle of requests at a time.
+"""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeAlias
 
 from opserve_protos.dtypes import Array
-from opserve_protos.errors import ServingError
+from opserve_protos.errors import ServingError, TooLarge
 from opserve_protos.messages import Request
 from opserve_protos.metadata import Step, TensorSpec
 from opserve_server.config.schema import ModelConfig
+from opserve_server.storage import Stamp
 
 Outcome: TypeAlias = dict[str, Array] | ServingError
+
+# The exit status of a worker that had no memory left to read a bundle or to answer it.
+EXIT_OUT_OF_MEMORY = 12
+
+
+class OutOfMemory(TooLarge):
+    """The worker's memory ran out, perhaps through another request's doing. The message says where."""
 
 
 @dataclass(frozen=True)
@@ -17,8 +29,20 @@ class Load:
     """The server's first message. The worker answers Loaded or LoadFailed."""
 
     model: ModelConfig
-    version: str
     threads: int
+    log_format: str
+    log_level: str
+    private_dir: Path
+    # Whether an earlier worker has filled `private_dir`.
+    copied: bool = False
+
+
+@dataclass(frozen=True)
+class Read:
+    """While loading, the worker is about to read this path from storage."""
+
+    path: Path
+    stamp: Stamp
 
 
 @dataclass(frozen=True)
@@ -29,6 +53,7 @@ class Loaded:
     pipeline: tuple[Step, ...]
     device: str
     idempotent: bool
+    memory_bytes: int
 
 
 @dataclass(frozen=True)
@@ -38,13 +63,19 @@ class LoadFailed:
 
 @dataclass(slots=True)
 class Run:
-    """A bundle of requests. At most `Load.threads` bundles are unanswered at a time."""
-
-    bundle_id: int
+    lane: int
     requests: list[Request]
 
 
 @dataclass(slots=True)
 class Done:
-    bundle_id: int
+    lane: int
     outcomes: list[Outcome]
+    step_seconds: list[float]
+
+
+@dataclass(slots=True)
+class Stop:
+    """End the lane's bundle as soon as possible. The worker sends this back, to show that it can still hear."""
+
+    lane: int

@@ -1,65 +1,76 @@
 """The server's handle on one worker process."""
 
 import asyncio
+import os
 import socket
+import time
 from collections.abc import Callable
 from typing import Any
 
 from opserve_server.faults import StartupError
 from opserve_server.processes import Child
 from opserve_server.workers.channel import ServerEnd
-from opserve_server.workers.protocol import Done, Load, Loaded, LoadFailed
+from opserve_server.workers.memory import MALLOC_SETTINGS
+from opserve_server.workers.protocol import EXIT_OUT_OF_MEMORY, Load, Loaded, LoadFailed
 
 # How long ops have to close.
 _CLOSE_S = 5.0
+RAN_OUT_OF_MEMORY = "ran out of memory"
 
 
 class Worker:
-    """`on_done` is called on the event loop with each bundle's outcomes."""
+    """`on_message` gets, on the event loop, all that the worker says except how its load went."""
 
-    def __init__(self, load: Load, on_done: Callable[[Done], None]) -> None:
+    # Set once it has loaded.
+    loaded: Loaded
+    loaded_at: float
+
+    def __init__(self, load: Load, on_message: Callable[["Worker", Any], None]) -> None:
         self._load = load
-        self._on_done = on_done
+        self._on_message = on_message
         self._socket, theirs = socket.socketpair()
+        lane_files = [os.memfd_create("opserve-lane") for _ in range(load.threads)]
         with theirs:
-            self._child = Child("opserve_server.workers.child", str(theirs.fileno()), keep=[theirs.fileno()])
-        self._channel = ServerEnd(self._receive)
-        self._loading: asyncio.Future[Loaded | LoadFailed] = asyncio.get_running_loop().create_future()
-        self.pid = self._child.pid
-        self.send = self._channel.send
+            passed = [theirs.fileno(), *lane_files]
+            # A progress bar is not a line of JSON.
+            quiet = {"HF_HUB_DISABLE_PROGRESS_BARS": "1"} if load.log_format == "json" else {}
+            self._child = Child(
+                "opserve_server.workers.child", *map(str, passed), keep=passed, env=MALLOC_SETTINGS | quiet
+            )
+        self._channel = ServerEnd(lane_files, self._receive)
+        self._loading: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        self.pid, self.send, self.kill = self._child.pid, self._channel.send, self._child.kill
+        # Gives a phrase such as "was killed by SIGSEGV", once all that the worker sent has been read.
+        self.ended = asyncio.create_task(self._run())
 
-    async def load(self) -> Loaded:
+    async def load(self) -> None:
         """Raises StartupError. If it fails or is cancelled, the process is gone."""
         try:
-            await asyncio.get_running_loop().create_unix_connection(lambda: self._channel, sock=self._socket)
-            self.send(self._load)
-            ending: asyncio.Future[Any] = asyncio.ensure_future(self.ended())
-            await asyncio.wait([self._loading, ending], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([self._loading, self.ended], return_when=asyncio.FIRST_COMPLETED)
             if not self._loading.done():
-                raise StartupError(f"its worker {ending.result()} while loading")
-            ending.cancel()
-            answer = self._loading.result()
-            if isinstance(answer, LoadFailed):
+                raise StartupError(f"its worker {self.ended.result()} while loading")
+            if isinstance(answer := self._loading.result(), LoadFailed):
                 raise StartupError(answer.cause)
         except BaseException:
             await self._child.wait(0)
             raise
-        return answer
-
-    async def ended(self) -> str:
-        """Wait until the process has ended and all that it sent is read, and say how it ended."""
-        how = await self._child.wait()
-        # A process that the worker started, in a session of its own, could hold the socket open.
-        asyncio.get_running_loop().call_later(1, self._channel.hang_up)
-        await self._channel.closed.wait()
-        return how
+        self.loaded, self.loaded_at = answer, time.monotonic()
 
     async def stop(self) -> None:
         self._channel.hang_up()
         await self._child.wait(_CLOSE_S)
 
+    async def _run(self) -> str:
+        await asyncio.get_running_loop().create_unix_connection(lambda: self._channel, sock=self._socket)
+        self.send(self._load)
+        how = await self._child.wait()
+        # A process that the worker started, in a session of its own, could hold the socket open.
+        asyncio.get_running_loop().call_later(1, self._channel.hang_up)
+        await self._channel.closed.wait()
+        return RAN_OUT_OF_MEMORY if how == f"exited with status {EXIT_OUT_OF_MEMORY}" else how
+
     def _receive(self, message: Any) -> None:
-        if isinstance(message, Done):
-            self._on_done(message)
-        else:
+        if isinstance(message, Loaded | LoadFailed):
             self._loading.set_result(message)
+        else:
+            self._on_message(self, message)

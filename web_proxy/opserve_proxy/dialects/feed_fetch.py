@@ -6,7 +6,7 @@ from flask import Blueprint, Response, g, request
 from werkzeug.exceptions import MethodNotAllowed
 
 from opserve_client.feed import feed_to_tensors, fetch_to_names
-from opserve_protos.dtypes import Array
+from opserve_protos import messages
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.messages import Request
 from opserve_protos.metadata import ModelMetadata
@@ -15,7 +15,7 @@ from opserve_proxy.bodies import off_loop_if_large, parse_object
 from opserve_proxy.replies import json_reply, json_tensor
 from opserve_proxy.upstream import Upstream, quick_deadline
 
-_KEYS = ("feed", "fetch", "parameters", "version")
+_KEYS = ("feed", "fetch", "parameters", "version", "timings")
 _EXAMPLE = '{"feed": [{"x": [1, 2]}], "fetch": ["y"]}'
 # The views check the method themselves, so that an unknown model is a 404 and never a 405.
 _ANY_METHOD = ("GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
@@ -37,11 +37,12 @@ def blueprint(upstream: Upstream) -> Blueprint:
         async def translate(model: ModelMetadata) -> Request:
             inputs = await off_loop_if_large(len(body), feed_to_tensors, document["feed"], model)
             fetch = fetch_to_names(document.get("fetch"))
-            return Request(name, "", inputs, fetch, document.get("parameters") or {}, request_id)
+            parameters, timings = document.get("parameters") or {}, bool(document.get("timings"))
+            return Request(name, "", inputs, fetch, parameters, request_id, timings=timings)
 
-        response = await upstream.router.predict(name, _version(document.get("version")), translate, None)
+        response = await upstream.router.predict(name, _version(document.get("version")), translate, g.deadline)
         size = sum(array.nbytes for array in response.outputs.values())
-        reply = await off_loop_if_large(size, _result_reply, response.outputs)
+        reply = await off_loop_if_large(size, _result_reply, response)
         reply.headers["X-Model-Version"] = response.version
         return reply
 
@@ -73,6 +74,8 @@ def _read_document(body: bytes) -> dict[str, Any]:
         raise InvalidArgument(f'the body lacks "feed"; expected a body like {_EXAMPLE}')
     if not isinstance(document.get("parameters"), dict | None):
         raise InvalidArgument(f"parameters is {shown(document['parameters'])}; expected an object")
+    if not isinstance(document.get("timings"), bool | None):
+        raise InvalidArgument(f"timings is {shown(document['timings'])}; expected true or false")
     return document
 
 
@@ -82,5 +85,8 @@ def _version(version: Any) -> str:
     return "" if version is None else str(version)
 
 
-def _result_reply(outputs: dict[str, Array]) -> Response:
-    return json_reply({"result": {name: json_tensor(name, array) for name, array in outputs.items()}})
+def _result_reply(response: messages.Response) -> Response:
+    result = {name: json_tensor(name, array) for name, array in response.outputs.items()}
+    return json_reply(
+        {"result": result, "timings_ms": response.timings_ms} if response.timings_ms else {"result": result}
+    )

@@ -1,0 +1,177 @@
+"""One model's versions: loads them, swaps them and retires them, as its policy and its storage say."""
+
+import asyncio
+import contextlib
+import logging
+from dataclasses import dataclass
+
+from opserve_protos.errors import NotFound, Unavailable
+from opserve_protos.metadata import ModelStatus, State
+from opserve_protos.wording import listed, shown
+from opserve_server.faults import StartupError, describe, without_folders
+from opserve_server.repository.finding import Found
+from opserve_server.repository.policy import versions_to_keep
+from opserve_server.repository.version import Host, Version
+
+_log = logging.getLogger(__name__)
+# How long the files of a version that is to replace another must have been still.
+_SETTLE_S = 1.0
+# A load that takes longer than this lets the next one begin.
+_TURN_S = 20.0
+
+
+@dataclass
+class _Slot:
+    """One version number. Its `latest` load, once ready, takes the place of the one that is `serving`."""
+
+    latest: Version
+    loading: asyncio.Task[None] | None = None
+    # Why `latest` did not load.
+    fault: str = ""
+    serving: Version | None = None
+
+    @property
+    def state(self) -> State:
+        return "ready" if self.serving else "failed" if self.fault else "loading"
+
+
+class Model:
+    """`turns` bounds how many versions load at once. `retiring` holds the versions on their way out."""
+
+    def __init__(
+        self, found: Found, host: Host, turns: asyncio.Semaphore, retiring: dict[Version, asyncio.Task[None]]
+    ) -> None:
+        self.name = found.model.name
+        self._host, self._turns, self._retiring = host, turns, retiring
+        self._found = found
+        self._slots: dict[int, _Slot] = {}
+        # Those that have loaded and are not retired, newest first.
+        self.serving: list[Version] = []
+        self._reconcile()
+        if self.optional and not self._slots:
+            _log.error("model %s: %s", shown(self.name), self.fault)
+
+    @property
+    def optional(self) -> bool:
+        return self._found.model.optional
+
+    @property
+    def ready(self) -> bool:
+        return any(not version.fault for version in self.serving)
+
+    @property
+    def loading(self) -> bool:
+        return any(slot.loading for slot in self._slots.values())
+
+    @property
+    def fault(self) -> str:
+        """What is wrong with it or with any of its versions, in full, or ""."""
+        return next((status.error for status in reversed(self.statuses(in_full=True)) if status.error), "")
+
+    async def update(self, found: Found) -> None:
+        if found.fault and found.fault != self._found.fault:
+            _log.error("model %s: %s", shown(self.name), found.fault)
+        self._found = found
+        for number, slot in list(self._slots.items()):
+            if model := found.versions.get(number):
+                changed = model != slot.latest.model or await slot.latest.files_changed()
+                if changed and self._slots.get(number) is slot:
+                    self._abandon_load(slot)
+                    slot.latest = Version(model, number, self._host)
+                    slot.loading = asyncio.create_task(self._load(slot))
+        self._reconcile()
+
+    def retire(self) -> None:
+        self._found = Found(self._found.model)
+        self._reconcile()
+
+    def find(self, number: str) -> Version:
+        """A version that can answer. `number` is empty for the newest."""
+        for version in self.serving:
+            if number in ("", str(version.number)) and not version.fault:
+                return version
+        statuses = self.statuses()
+        status = next((status for status in reversed(statuses) if number in ("", status.version)), None)
+        if status is None:
+            numbers = listed([status.version for status in statuses if status.version])
+            raise NotFound(f"model {shown(self.name)} has no version {shown(number)}; it has {numbers}")
+        raise Unavailable(f"model {shown(self.name)} {f'failed: {status.error}' if status.error else 'is loading'}")
+
+    def statuses(self, *, in_full: bool = False) -> list[ModelStatus]:
+        """Oldest version first. Only `in_full` do the errors hold paths, which are not for callers."""
+
+        def status(number: str, state: State, fault: str) -> ModelStatus:
+            return ModelStatus(self.name, number, state, fault if in_full else without_folders(fault), self.optional)
+
+        statuses = []
+        for number, slot in sorted(self._slots.items()):
+            down = slot.serving.fault if slot.serving else ""
+            statuses.append(
+                status(str(number), "failed" if down else slot.state, down or slot.fault or self._found.fault)
+            )
+        stored = ", ".join(map(str, sorted(self._found.versions)))
+        why_none = (
+            f"its version_policy allows none of its versions ({stored})" if stored else "it has no version folder"
+        )
+        return statuses or [status("", "failed", self._found.fault or why_none)]
+
+    def _reconcile(self) -> None:
+        found = self._found
+        if not found.fault:
+            states = {number: slot.state for number, slot in self._slots.items()}
+            keep = versions_to_keep(found.model.version_policy, found.versions, states)
+            for number in states.keys() - keep:
+                slot = self._slots.pop(number)
+                self._abandon_load(slot)
+                if slot.serving:
+                    _log.info("%s is retiring", slot.serving.pool.label)
+                    self._retire(slot.serving)
+            for number in keep - states.keys():
+                slot = self._slots[number] = _Slot(Version(found.versions[number], number, self._host))
+                slot.loading = asyncio.create_task(self._load(slot))
+        self.serving = [slot.serving for _, slot in sorted(self._slots.items(), reverse=True) if slot.serving]
+
+    async def _load(self, slot: _Slot) -> None:
+        version = slot.latest
+        try:
+            await self._load_in_turn(version)
+        except Exception as fault:
+            slot.fault = str(fault) if isinstance(fault, StartupError) else describe(fault)
+            self._retire(version)
+            # Otherwise start-up ends with this as its one message.
+            if self.optional or self.serving:
+                _log.error("%s did not load: %s", version.pool.label, slot.fault)
+        else:
+            if slot.serving:
+                self._retire(slot.serving)
+            slot.serving, slot.fault = version, ""
+            _log.info("%s is ready", version.pool.label)
+        version.metrics.loads["failed" if slot.fault else "ok"] += 1
+        slot.loading = None
+        self._reconcile()
+
+    async def _load_in_turn(self, version: Version) -> None:
+        await self._turns.acquire()
+        turn = contextlib.ExitStack()
+        turn.callback(self._turns.release)
+        asyncio.get_running_loop().call_later(_TURN_S, turn.close)
+        with turn:
+            await version.load()
+        if self.serving:
+            await asyncio.sleep(_SETTLE_S)
+            if await version.files_changed():
+                raise StartupError("its files changed while it loaded")
+
+    def _abandon_load(self, slot: _Slot) -> None:
+        if slot.loading:
+            slot.loading.cancel()
+            self._retire(slot.latest, after=slot.loading)
+
+    def _retire(self, version: Version, after: asyncio.Task[None] | None = None) -> None:
+        async def retire() -> None:
+            if after:
+                await asyncio.wait([after])
+            await version.retire()
+
+        self._retiring[version] = task = asyncio.create_task(retire())
+        task.add_done_callback(lambda _: self._retiring.pop(version))

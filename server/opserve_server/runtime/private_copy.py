@@ -1,0 +1,50 @@
+"""A version's own copy of its files.
+
+The runtime maps external weights, so overwriting them would change a loaded model's answers, and
+truncating them would kill it. A worker that is restarted also loads this copy, whatever has become
+of the storage.
+"""
+
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from opserve_server.faults import StartupError
+from opserve_server.storage import Stamp, stamp_of
+
+# No file has this stamp, so a copy that failed is tried again at the next look.
+_UNREAD: Stamp = ("unread",)
+
+
+class PrivateCopy:
+    """Mirrors absolute paths under `root`. `on_read` hears how each path looked just before it was read."""
+
+    def __init__(self, root: Path, *, filling: bool, on_read: Callable[[Path, Stamp], None]) -> None:
+        self.filling = filling
+        self._root = root
+        self._on_read = on_read
+        self._taken: set[Path] = set()
+
+    def copy_of(self, path: Path) -> Path:
+        return self._root / os.path.normpath(path).lstrip("/")
+
+    def original_of(self, copy: Path) -> Path:
+        return "/" / copy.relative_to(self._root)
+
+    def as_original(self, message: str) -> str:
+        return message.replace(str(self._root), "")
+
+    def take(self, path: Path) -> None:
+        """Copy `path` if it is a file. Anything else is only watched."""
+        if path in self._taken:
+            return
+        self._taken.add(path)
+        try:
+            self._on_read(path, stamp_of(path))
+            if path.is_file():
+                self.copy_of(path).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(path, self.copy_of(path))
+        except OSError as fault:
+            self._on_read(path, _UNREAD)
+            raise StartupError(f"cannot copy {path} into {self._root.parent}: {fault.strerror}") from None

@@ -1,0 +1,50 @@
+"""Looks at model storage, which may change, vanish or hang at any time."""
+
+import asyncio
+import concurrent.futures
+import stat
+import threading
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TypeAlias, TypeVar
+
+_Result = TypeVar("_Result")
+
+# Differs whenever what a model would read at a path does. None if there is nothing there.
+Stamp: TypeAlias = tuple[int | str, ...] | None
+
+
+def stamp_of(path: Path) -> Stamp:
+    """Raises OSError if the storage cannot say."""
+    try:
+        found = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    if stat.S_ISDIR(found.st_mode):
+        return tuple(graphs_in(path))
+    # Copying tools can preserve the size and the time of modification, but not ctime.
+    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+
+
+def graphs_in(folder: Path) -> list[str]:
+    return graphs_among(str(file.relative_to(folder)) for glob in ("*", "onnx/*") for file in folder.glob(glob))
+
+
+def graphs_among(names: Iterable[str]) -> list[str]:
+    # macOS leaves a hidden "._model.onnx" beside each file that it copies or zips.
+    return sorted(name for name in names if name.lower().endswith(".onnx") and Path(name).name[0] != ".")
+
+
+async def off_loop(work: Callable[[], _Result]) -> _Result:
+    """Like `asyncio.to_thread`, but storage that hangs cannot keep the server from exiting."""
+    result: concurrent.futures.Future[_Result] = concurrent.futures.Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except Exception as failure:
+            result.set_exception(failure)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(result)

@@ -1,0 +1,77 @@
+"""A worker's threads, which share one loaded pipeline."""
+
+import logging
+import os
+import threading
+import time
+
+from opserve_server.pipeline.running import Pipeline
+from opserve_server.runtime.session import StopSignal
+from opserve_server.workers import memory
+from opserve_server.workers.channel import WorkerEnd
+from opserve_server.workers.protocol import EXIT_OUT_OF_MEMORY, Done, Run, Stop
+
+_log = logging.getLogger(__name__)
+_TIDY_AFTER_S = 1.0
+
+
+class Lanes:
+    """Idle threads take turns to wait on the channel, which saves a hand-over for every bundle.
+
+    There is one more thread than lanes, so that one is always free to hear a Stop.
+    """
+
+    _pipeline: Pipeline
+
+    def __init__(self, channel: WorkerEnd, count: int) -> None:
+        self._channel = channel
+        self._stops: dict[int, StopSignal] = {}
+        self._worked = threading.Event()
+        # Held until there is a pipeline.
+        self._listening = threading.Lock()
+        self._listening.acquire()
+        self._threads = [threading.Thread(target=self._work, daemon=True) for _ in range(count + 1)]
+        for thread in [*self._threads, threading.Thread(target=self._tidy, daemon=True)]:
+            thread.start()
+
+    def serve(self, pipeline: Pipeline) -> None:
+        """Returns when the server has hung up and every bundle has ended."""
+        self._pipeline = pipeline
+        self._listening.release()
+        for thread in self._threads:
+            thread.join()
+
+    def _work(self) -> None:
+        try:
+            while self._run_next():
+                pass
+        except ConnectionError:
+            pass
+        # The server answers for a worker that dies, but would wait for one that lost a thread.
+        except MemoryError:
+            os._exit(EXIT_OUT_OF_MEMORY)
+        except BaseException:
+            _log.exception("the worker cannot go on")
+            os._exit(1)
+
+    def _run_next(self) -> bool:
+        with self._listening:
+            while isinstance(message := self._channel.receive(), Stop):
+                self._stops[message.lane].terminate = True
+                self._channel.send(message)
+            if not isinstance(message, Run):
+                return False
+            stop = self._stops[message.lane] = StopSignal()
+        if _log.isEnabledFor(logging.DEBUG):
+            for request in message.requests:
+                _log.debug("running in a bundle of %d", len(message.requests), extra={"request_id": request.request_id})
+        self._channel.send(Done(message.lane, *self._pipeline.run(message.requests, stop)), message.lane)
+        if not self._worked.is_set():
+            self._worked.set()
+        return True
+
+    def _tidy(self) -> None:
+        while self._worked.wait():
+            time.sleep(_TIDY_AFTER_S)
+            self._worked.clear()
+            memory.give_back()

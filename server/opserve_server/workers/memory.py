@@ -1,0 +1,41 @@
+"""A worker's memory: measuring it, capping it and giving it back."""
+
+import contextlib
+import ctypes
+import resource
+from pathlib import Path
+
+# One heap, which any thread can reuse. It keeps what an ordinary run needs, and larger blocks go straight back.
+MALLOC_SETTINGS = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20),
+}
+_RESIDENT, _DATA = 1, 5
+
+
+def resident_bytes(pid: int | str = "self") -> int:
+    return _statm(pid, _RESIDENT)
+
+
+def allow_only(more_bytes: int) -> None:
+    """From now on, an allocation that would take this process more than `more_bytes` further fails."""
+    hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
+    soft = _statm("self", _DATA) + more_bytes
+    resource.setrlimit(resource.RLIMIT_DATA, (soft if hard == resource.RLIM_INFINITY else min(soft, hard), hard))
+
+
+def give_back() -> None:
+    """Return the heap's free pages to the system."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+def volunteer_for_oom_killer() -> None:
+    """If the machine runs out, the kernel should end a worker, which comes back, and not the server."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def _statm(pid: int | str, column: int) -> int:
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[column]) * resource.getpagesize()

@@ -1,0 +1,39 @@
+"""GET /metrics. The servers do the counting, so it does not matter which proxy process is asked."""
+
+from flask import Blueprint, Response
+from prometheus_client import generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
+
+from opserve_proxy.upstream import Upstream
+
+_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+def blueprint(upstream: Upstream) -> Blueprint:
+    routes = Blueprint("metrics", __name__)
+
+    @routes.get("/metrics", provide_automatic_options=False)
+    async def metrics() -> Response:
+        texts = await upstream.metrics()
+        body = generate_latest(_Merged(texts)) if len(upstream.endpoints) > 1 else next(iter(texts.values()))
+        return Response(body, content_type=_CONTENT_TYPE)
+
+    return routes
+
+
+class _Merged(Collector):
+    """Several servers' metrics, told apart by an `upstream` label."""
+
+    def __init__(self, texts: dict[str, str]) -> None:
+        self._texts = texts
+
+    def collect(self) -> list[Metric]:
+        merged: dict[str, Metric] = {}
+        for endpoint, text in self._texts.items():
+            for family in text_string_to_metric_families(text):
+                into = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
+                for sample in family.samples:
+                    into.add_sample(sample.name, sample.labels | {"upstream": endpoint}, sample.value)
+        return list(merged.values())
