@@ -12,16 +12,19 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -I protos \
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: serve test test-real lint format protos lock
+.PHONY: serve test test-real soak lint format protos lock
 
 serve: $(VENV)/.serve
 	@exec $(BIN)/opserve serve $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -m "not real" $(ARGS)
+	$(BIN)/pytest -m "not real" --numprocesses 3 --dist loadfile $(ARGS)
 
 test-real: $(VENV)/.dev $(REFERENCE)/.installed $(TOOLS)/.installed
 	$(BIN)/pytest -m real $(ARGS)
+
+soak: $(VENV)/.dev
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff format --check

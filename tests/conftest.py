@@ -1,5 +1,6 @@
 import contextlib
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -39,3 +40,11 @@ def zoo(tmp_path_factory):
         yield server.ready()
     finally:
         server.stop()
+
+
+@pytest.fixture
+def background():
+    """Runs `function(*arguments)` on a thread, and gives its future."""
+    threads = ThreadPoolExecutor(64)
+    yield threads.submit
+    threads.shutdown(wait=False)

@@ -133,7 +133,7 @@ def test_only_a_worker_loads_the_runtime_and_it_loads_no_cuda_or_telemetry(serve
     home.mkdir()
     server = serve("--model", save_encoder(tmp_path / "text"), env={"HOME": str(home), "ORT_DISABLE_TELEMETRY": "0"})
     assert server.predict("text", {"words": "hello"}).status == 200
-    [worker] = server.children("workers.child")
+    [worker] = server.workers()
     for pid in (server.process.pid, *(child.pid for child in server.children())):
         libraries = Path(f"/proc/{pid}/maps").read_text()
         assert ("onnxruntime" in libraries) == (pid == worker.pid)

@@ -1,6 +1,10 @@
 """Ops as users write them, sound and faulty. Servers under test import a copy of this file."""
 
+import ctypes
+import os
+import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -63,6 +67,22 @@ class Obey(Op):
     def exit(self, inputs, ctx):
         sys.exit(3)
 
+    def crash(self, inputs, ctx):
+        ctypes.string_at(0)
+
+    def hang(self, inputs, ctx):
+        time.sleep(3600)
+
+    def freeze(self, inputs, ctx):
+        """Hangs with the GIL held, so that no other thread runs either."""
+        ctypes.PyDLL(None).sleep(3600)
+
+    def nap(self, inputs, ctx):
+        time.sleep(ctx.parameters["seconds"])
+
+    def spawn(self, inputs, ctx):
+        subprocess.Popen(["sleep", "600"])
+
     def scribble(self, inputs, ctx):
         inputs["x"][0] = 0
 
@@ -87,6 +107,21 @@ class Closing(Op):
 class Broken(Op):
     def __init__(self, setup):
         raise RuntimeError("no licence")
+
+    def run(self, inputs, ctx):
+        return {}
+
+
+class ObeyOnce(Obey):
+    idempotent = False
+
+
+class Fragile(Op):
+    """Its worker dies soon after loading, for as long as the file `doom` exists."""
+
+    def __init__(self, setup):
+        if (setup.model_dir / "doom").exists():
+            threading.Timer(0.3, os._exit, [7]).start()
 
     def run(self, inputs, ctx):
         return {}

@@ -16,6 +16,7 @@ from urllib.parse import quote
 
 import psutil
 import yaml
+from prometheus_client.parser import text_string_to_metric_families
 
 from opserve_client import Client
 
@@ -147,6 +148,19 @@ class Server:
     def predict(self, model, feed, fetch=None, headers=None, **keys):
         document = {"feed": feed, **({} if fetch is None else {"fetch": fetch}), **keys}
         return self.post(model, json.dumps(document, default=lambda array: array.tolist()), headers)
+
+    def metric(self, name, **labels):
+        """The sum of the samples of opserve_NAME that have these labels."""
+        families = text_string_to_metric_families(self.get("/metrics").body.decode())
+        samples = (sample for family in families for sample in family.samples if sample.name == f"opserve_{name}")
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    def statuses(self):
+        with self.client() as client:
+            return {(status.name, status.version): status for status in client.status().models}
+
+    def workers(self):
+        return self.children("workers.child")
 
     def begin_upload(self, model, content_length, sent):
         """A raw connection on which `sent` is all of the body so far."""

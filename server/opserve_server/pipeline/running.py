@@ -128,3 +128,5 @@ def _fail(passage: _Passage, stage: Stage, failure: BaseException) -> None:
         passage.error = Internal(f"step {shown(stage.name)} failed: {without_folders(describe(failure))}")
     if isinstance(passage.error, Internal):
         _log.error("%s", passage.error, exc_info=failure, extra={"request_id": passage.ctx.request_id})
+    # These would keep the request's tensors alive until the next collection.
+    failure.__traceback__ = failure.__context__ = None

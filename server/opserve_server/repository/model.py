@@ -158,7 +158,7 @@ class Model:
         with turn:
             await version.load()
         if self.serving:
-            await asyncio.sleep(_SETTLE_S)
+            await asyncio.sleep(min(_SETTLE_S, self._host.settings.reload_interval))
             if await version.files_changed():
                 raise StartupError("its files changed while it loaded")
 

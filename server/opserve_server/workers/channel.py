@@ -65,6 +65,7 @@ class WorkerEnd:
         self._socket = socket.socket(fileno=descriptor)
         self._reader = self._socket.makefile("rb")
         self._codec = _Codec(lane_files)
+        self.frame = self._codec.frame
         self._writing = threading.Lock()
 
     def receive(self) -> Any:
@@ -72,8 +73,10 @@ class WorkerEnd:
         header = self._reader.read(_LENGTH.size)
         return self._codec.message(self._reader.read(_LENGTH.unpack(header)[0])) if header else None
 
-    def send(self, message: object, lane: int | None = None) -> None:
-        frame = self._codec.frame(message, lane)
+    def send(self, message: object) -> None:
+        self.send_frame(self.frame(message, None))
+
+    def send_frame(self, frame: bytes) -> None:
         with self._writing:
             self._socket.sendall(frame)
 

@@ -43,8 +43,9 @@ class Lanes:
 
     def _work(self) -> None:
         try:
-            while self._run_next():
-                pass
+            # The answer leaves only after the bundle's memory is free, since the next may need all of it.
+            while answer := self._run_next():
+                self._channel.send_frame(answer)
         except ConnectionError:
             pass
         # The server answers for a worker that dies, but would wait for one that lost a thread.
@@ -54,21 +55,21 @@ class Lanes:
             _log.exception("the worker cannot go on")
             os._exit(1)
 
-    def _run_next(self) -> bool:
+    def _run_next(self) -> bytes:
         with self._listening:
             while isinstance(message := self._channel.receive(), Stop):
                 self._stops[message.lane].terminate = True
                 self._channel.send(message)
             if not isinstance(message, Run):
-                return False
+                return b""
             stop = self._stops[message.lane] = StopSignal()
         if _log.isEnabledFor(logging.DEBUG):
             for request in message.requests:
                 _log.debug("running in a bundle of %d", len(message.requests), extra={"request_id": request.request_id})
-        self._channel.send(Done(message.lane, *self._pipeline.run(message.requests, stop)), message.lane)
+        done = Done(message.lane, *self._pipeline.run(message.requests, stop))
         if not self._worked.is_set():
             self._worked.set()
-        return True
+        return self._channel.frame(done, message.lane)
 
     def _tidy(self) -> None:
         while self._worked.wait():

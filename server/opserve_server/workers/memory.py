@@ -5,13 +5,21 @@ import ctypes
 import resource
 from pathlib import Path
 
-# One heap, which any thread can reuse. It keeps what an ordinary run needs, and larger blocks go straight back.
-MALLOC_SETTINGS = {
-    "MALLOC_ARENA_MAX": "1",
-    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
-    "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20),
-}
 _RESIDENT, _DATA = 1, 5
+_LARGEST_HEAP_BLOCK = 32 * 2**20
+
+
+def malloc_settings(memory_limit: int | None) -> dict[str, str]:
+    """One heap, which any thread can reuse. It keeps what an ordinary run needs; larger blocks go straight back.
+
+    Holes in the heap count against a limit, so under one it takes only blocks that are small beside it.
+    """
+    largest = min((memory_limit or 2**60) // 64, _LARGEST_HEAP_BLOCK)
+    return {
+        "MALLOC_ARENA_MAX": "1",
+        "MALLOC_MMAP_THRESHOLD_": str(largest),
+        "MALLOC_TRIM_THRESHOLD_": str(4 * largest),
+    }
 
 
 def resident_bytes(pid: int | str = "self") -> int:

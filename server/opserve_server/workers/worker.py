@@ -10,7 +10,7 @@ from typing import Any
 from opserve_server.faults import StartupError
 from opserve_server.processes import Child
 from opserve_server.workers.channel import ServerEnd
-from opserve_server.workers.memory import MALLOC_SETTINGS
+from opserve_server.workers.memory import malloc_settings
 from opserve_server.workers.protocol import EXIT_OUT_OF_MEMORY, Load, Loaded, LoadFailed
 
 # How long ops have to close.
@@ -34,9 +34,8 @@ class Worker:
             passed = [theirs.fileno(), *lane_files]
             # A progress bar is not a line of JSON.
             quiet = {"HF_HUB_DISABLE_PROGRESS_BARS": "1"} if load.log_format == "json" else {}
-            self._child = Child(
-                "opserve_server.workers.child", *map(str, passed), keep=passed, env=MALLOC_SETTINGS | quiet
-            )
+            env = malloc_settings(load.model.memory_limit) | quiet
+            self._child = Child("opserve_server.workers.child", *map(str, passed), keep=passed, env=env)
         self._channel = ServerEnd(lane_files, self._receive)
         self._loading: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self.pid, self.send, self.kill = self._child.pid, self._channel.send, self._child.kill

@@ -1,0 +1,87 @@
+"""Runs a server under test on loopback, and measures its memory."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import psutil
+
+_NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_START_S = 180
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def fetch(url: str, body: bytes | None = None, headers: Mapping[str, str] | None = None) -> bytes:
+    request = urllib.request.Request(url, body, {"Content-Type": "application/json", **(headers or {})})
+    with _NO_PROXY.open(request, timeout=120) as reply:
+        return bytes(reply.read())
+
+
+@dataclass(frozen=True)
+class Running:
+    process: psutil.Process
+    url: str
+    ready_s: float
+
+    def family(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children(recursive=True)]
+
+    def memory_mb(self) -> float:
+        """Proportional set size, summed over its processes."""
+        total = 0
+        for process in self.family():
+            with contextlib.suppress(psutil.Error):
+                total += process.memory_full_info().pss
+        return total / 1e6
+
+
+@contextlib.contextmanager
+def running(command: Sequence[object], port: int, ready_path: str, env: Mapping[str, str]) -> Iterator[Running]:
+    url, began = f"http://127.0.0.1:{port}", time.monotonic()
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(
+            [*map(str, command)], stdout=log, stderr=log, env={**os.environ, **env}, start_new_session=True
+        )
+        try:
+            while not _answers(url + ready_path):
+                if process.poll() is not None or time.monotonic() - began > _START_S:
+                    log.seek(0)
+                    raise RuntimeError(f"{command} did not start:\n{log.read().decode()[-3000:]}")
+                time.sleep(0.02)
+            yield Running(psutil.Process(process.pid), url, time.monotonic() - began)
+        finally:
+            process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+@contextlib.contextmanager
+def opserve(*arguments: object) -> Iterator[tuple[Running, str]]:
+    """The server, and its gRPC address."""
+    port, grpc_port = free_port(), free_port()
+    command = [sys.executable, "-m", "opserve_server", "serve", "--port", port, "--grpc-port", grpc_port, *arguments]
+    with running(command, port, "/health/ready", {}) as server:
+        yield server, f"127.0.0.1:{grpc_port}"
+
+
+def _answers(url: str) -> bool:
+    try:
+        fetch(url)
+    except OSError:
+        return False
+    return True

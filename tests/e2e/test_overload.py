@@ -1,0 +1,90 @@
+"""More requests than a model can run, and stopping under load."""
+
+import signal
+from concurrent.futures import as_completed
+
+import pytest
+
+from tests.support.servers import read_reply, wait_until
+from tests.support.traffic import ask, assert_right, obedient_config, runs
+
+
+def hold(server, background, folder):
+    """Occupies a thread of `house` until the file `gate` exists."""
+    held = background(ask, server, started=str(folder / "started"), wait_for=str(folder / "gate"))
+    wait_until(lambda: runs(folder / "started"))
+    return held
+
+
+@pytest.mark.parametrize("bound", [{"max_queue_size": 3}, {"max_queue_bytes": 3 * 13 * 4}])
+def test_a_full_queue_refuses_at_once_while_health_and_other_models_answer(serve, background, tmp_path, bound):
+    other = {"other": {"source": "house.onnx"}}
+    server = serve("--config", obedient_config(tmp_path, server={"thread": 1}, others=other, **bound))
+    held = hold(server, background, tmp_path)
+    calls = {background(ask, server, seed): seed for seed in range(40)}
+    finished = as_completed(calls)
+    for _ in range(37):
+        refusal = next(finished).result()
+        assert next(iter(bound)) in refusal.error(503, "OVERLOADED")
+        assert refusal.headers["Retry-After"] == "1"
+    assert server.metric("queue_depth", model="house") == 3
+    assert server.get("/health/ready").status == 200
+    assert server.predict("other", {"x": [0] * 13}).status == 200
+
+    (tmp_path / "gate").touch()
+    assert_right(held.result())
+    for call in finished:
+        assert_right(call.result(), calls[call])
+
+
+def test_a_request_waits_only_so_long(serve, background, tmp_path):
+    server = serve("--config", obedient_config(tmp_path, server={"thread": 1}, max_queue_wait_s=0.2))
+    held = hold(server, background, tmp_path)
+    assert "kept the request waiting" in ask(server).error(503, "OVERLOADED")
+    (tmp_path / "gate").touch()
+    assert_right(held.result())
+    assert_right(ask(server))
+
+
+def test_the_proxy_holds_only_so_many_bytes_of_uploads(serve, tmp_path):
+    server = serve("--config", obedient_config(tmp_path), "--upload-timeout-s", 100)
+    size = 60 * 2**20
+    stalled = [server.begin_upload("house", size + 1, b" " * size) for _ in range(4)]
+    assert "proxy is overloaded" in server.post("house", b" " * size).error(503, "OVERLOADED")
+    assert_right(ask(server))
+    for connection in stalled:
+        connection.sendall(b" ")
+        assert "empty" in read_reply(connection).error(400)
+    assert "empty" in server.post("house", b" " * size).error(400)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_makes_the_server_unready_then_drains_it(serve, background, tmp_path, number):
+    server = serve("--config", obedient_config(tmp_path, server={"thread": 1}))
+    held = hold(server, background, tmp_path)
+    waiting = [background(ask, server, seed) for seed in range(10)]
+    wait_until(lambda: server.metric("queue_depth") == 10)
+    body = b'{"feed": {"x": [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]}}'
+    uploading, children = server.begin_upload("house", len(body), body[:5]), server.children()
+
+    server.process.send_signal(number)
+    wait_until(lambda: server.get("/health/ready").status == 503)
+    assert server.get("/health/live").status == 200
+    (tmp_path / "gate").touch()
+    assert_right(held.result())
+    for seed, call in enumerate(waiting):
+        assert_right(call.result(), seed)
+    uploading.sendall(body[5:])
+    assert read_reply(uploading).status == 200
+    assert server.process.wait(60) == 0
+    wait_until(lambda: not any(child.is_running() for child in children))
+    assert "ERROR" not in server.log
+
+
+def test_a_request_that_outlasts_the_drain_gets_an_error(serve, background, tmp_path):
+    server = serve("--config", obedient_config(tmp_path), "--drain-timeout-s", 0.2)
+    held = hold(server, background, tmp_path)
+    server.process.terminate()
+    assert "drain_timeout_s" in held.result().error(503)
+    (tmp_path / "gate").touch()
+    assert server.process.wait(60) == 0
