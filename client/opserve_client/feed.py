@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from opserve_client.values import to_array
-from opserve_protos import limits
+from opserve_protos import limits, sequences
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import ModelMetadata, TensorSpec, shapes_agree
+from opserve_protos.sequences import joined_names
 from opserve_protos.validation import check_input_names, check_rows, text_hint, what_it_takes
 from opserve_protos.wording import counted, listed, shown
 
@@ -18,41 +19,54 @@ from opserve_protos.wording import counted, listed, shown
 def feed_to_tensors(feed: Any, model: ModelMetadata, *, full_rank: bool = False) -> dict[str, Array]:
     """`feed` is one sample or a list of them. With `full_rank`, each value must have its batch axis."""
     if isinstance(feed, Mapping):
-        return _read_sample(feed, model, "feed", full_rank)
+        return _read_sample(feed, model, "feed", full_rank, may_be_joined=False)
     if not isinstance(feed, list | tuple):
         raise InvalidArgument(f"feed is {shown(feed)}; expected an object of inputs, or a list of them")
     if not feed:
         raise InvalidArgument(f"feed is empty; {what_it_takes(model)}")
     if len(feed) > limits.MAX_ROWS:
         raise InvalidArgument(f"feed has {len(feed)} samples; the limit is {limits.MAX_ROWS} rows")
-    samples = [_read_sample(sample, model, f"feed[{index}]", full_rank) for index, sample in enumerate(feed)]
-    return samples[0] if len(samples) == 1 else _join(samples, model)
+    if len(feed) == 1:
+        return _read_sample(feed[0], model, "feed[0]", full_rank, may_be_joined=False)
+    samples = [
+        _read_sample(sample, model, f"feed[{index}]", full_rank, may_be_joined=True)
+        for index, sample in enumerate(feed)
+    ]
+    return _join(samples, model)
 
 
 def fetch_to_names(fetch: Any) -> tuple[str, ...]:
     """`fetch` is a list of names, one name, or None for all outputs."""
     names = [] if fetch is None else fetch if isinstance(fetch, list | tuple) else [fetch]
     for name in names:
-        if not isinstance(name, str):
+        if not isinstance(name, str) or not (name.isascii() or name.encode(errors="ignore").decode() == name):
             raise InvalidArgument(f"fetch holds {shown(name)}; expected the name of an output, as a string")
     return tuple(dict.fromkeys(names))
 
 
-def _read_sample(sample: Any, model: ModelMetadata, place: str, full_rank: bool) -> dict[str, Array]:
+def _read_sample(
+    sample: Any, model: ModelMetadata, place: str, full_rank: bool, *, may_be_joined: bool
+) -> dict[str, Array]:
     if not isinstance(sample, Mapping):
         raise InvalidArgument(f"{place} is {shown(sample)}, not an object of inputs; {what_it_takes(model)}")
-    check_input_names(sample, model, place)
-    tensors = {}
+    joined = joined_names(sample, model.inputs)
+    if joined and may_be_joined:
+        raise InvalidArgument(f"{place} has offsets, which describe all the rows; send it as the only sample")
+    check_input_names(sample, model, place, has_offsets=may_be_joined or bool(joined))
+    tensors, batched = {}, {}
     for name, value in sample.items():
-        spec, where = model.inputs[name], f"{place}.{name}"
+        spec, where = model.inputs.get(name) or TensorSpec(name, "int64", None), f"{place}.{name}"
         try:
             array = to_array(value, spec, where)
         except InvalidArgument as error:
             if isinstance(value, str):
                 raise InvalidArgument(f"{error}; {what_it_takes(model)}{text_hint(model)}") from None
             raise
-        tensors[name] = _shaped(array, spec, model.name, where, full_rank)
-    check_rows({name: tensors[name] for name in tensors if model.inputs[name].batch_axis}, f"in {place}, ")
+        # The server checks sequences against their offsets.
+        tensors[name] = array if name in joined else _shaped(array, spec, model.name, where, full_rank)
+        if spec.batch_axis and name not in joined:
+            batched[name] = tensors[name]
+    check_rows(batched, f"in {place}, ")
     return tensors
 
 
@@ -112,9 +126,15 @@ def _join(samples: list[dict[str, Array]], model: ModelMetadata) -> dict[str, Ar
                         f"feed[{index}].{name} differs from an earlier sample's; this input has no "
                         "batch axis, so a request has one value for it"
                     )
-            elif array.shape[1:] != first.shape[1:]:
+            elif array.shape[2:] != first.shape[2:]:
                 raise InvalidArgument(
                     f"feed[{index}].{name} has rows of shape {list(array.shape[1:])} but feed[0].{name} has "
-                    f"{list(first.shape[1:])}; pad them alike, or send them in separate requests"
+                    f"{list(first.shape[1:])}; rows can differ only in their first size"
                 )
-    return joined | {name: np.concatenate([sample[name] for sample in samples]) for name in batched[0]}
+    for name in batched[0]:
+        parts = [sample[name] for sample in samples]
+        if len({part.shape[1:] for part in parts}) == 1:
+            joined[name] = np.concatenate(parts)
+        else:
+            joined |= sequences.join(name, [row for part in parts for row in part])
+    return joined

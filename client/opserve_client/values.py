@@ -33,6 +33,8 @@ def to_array(value: Any, spec: TensorSpec, place: str) -> Array:
     """`value` is a scalar, nested lists or an array. Raises InvalidArgument naming the element at fault."""
     if not hasattr(value, "__array__"):
         return _from_nested(value, spec, place)
+    if getattr(value, "mask", None) is not None and np.ma.is_masked(value):
+        raise InvalidArgument(f"{place} has masked values; fill them in")
     array = np.asarray(value)
     converted = _convert_whole(array, spec)
     if converted is None:

@@ -1,5 +1,6 @@
 """The one request type and the one response type, which every dialect translates to and from."""
 
+import json
 import math
 import os
 import re
@@ -106,8 +107,9 @@ def _check_counts(message: pb.PredictRequest) -> None:
 
 def _encode_parameters(parameters: dict[str, Any]) -> str:
     try:
-        return msgspec.json.encode(parameters).decode() if parameters else ""
-    except (TypeError, ValueError, RecursionError) as fault:
+        # NumPy's scalars and arrays have `tolist`.
+        return json.dumps(parameters, allow_nan=False, default=lambda value: value.tolist()) if parameters else ""
+    except (AttributeError, TypeError, ValueError, RecursionError) as fault:
         raise InvalidArgument(f"parameters cannot be written as JSON: {fault}") from None
 
 

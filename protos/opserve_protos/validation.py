@@ -7,6 +7,7 @@ from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.messages import Request
 from opserve_protos.metadata import ModelMetadata, shapes_agree
+from opserve_protos.sequences import OFFSETS, check_offsets, joined_names
 from opserve_protos.wording import counted, listed, shown, suggestion
 
 TEXT_INPUTS = ("words", "text")
@@ -16,35 +17,44 @@ _MAX_DESCRIBED = 12
 def check_request(request: Request, model: ModelMetadata) -> None:
     if request.signature_id and request.signature_id != model.signature_id:
         raise InvalidArgument(f"the inputs of model {shown(model.name)} have changed; {what_it_takes(model)}")
-    check_input_names(request.inputs, model, "the request")
+    joined = joined_names(request.inputs, model.inputs)
+    check_input_names(request.inputs, model, "the request", has_offsets=bool(joined))
+    batched = {}
     for name, array in request.inputs.items():
-        spec = model.inputs[name]
+        if (spec := model.inputs.get(name)) is None:
+            continue
         if array.dtype != dtypes.TO_NUMPY[spec.dtype]:
             raise InvalidArgument(
                 f"input {shown(name)} is {dtypes.FROM_NUMPY[array.dtype]}; "
                 f"model {shown(model.name)} expects {spec.dtype}"
             )
+        if name in joined:
+            check_offsets(array, request.inputs[name + OFFSETS], spec)
+            batched[name] = request.inputs[name + OFFSETS][1:]
+            continue
+        if spec.batch_axis:
+            batched[name] = array
         if spec.shape is not None and not shapes_agree(array.shape, spec.shape):
             one_row = spec.batch_axis and shapes_agree(array.shape, spec.shape[1:])
             raise InvalidArgument(
                 f"input {shown(name)} has shape {list(array.shape)}; model {shown(model.name)} expects "
                 f"{list(spec.shape)}{'; add a batch axis' if one_row else ''}"
             )
-    check_rows({name: array for name, array in request.inputs.items() if model.inputs[name].batch_axis})
+    check_rows(batched)
     if not model.undeclared_outputs:
         check_fetch(request.fetch, model.outputs)
 
 
-def check_input_names(names: Collection[str], model: ModelMetadata, place: str) -> None:
+def check_input_names(names: Collection[str], model: ModelMetadata, place: str, *, has_offsets: bool = False) -> None:
     for name in names:
-        if name not in model.inputs:
+        if name not in model.inputs and str(name).removesuffix(OFFSETS) not in joined_names(names, model.inputs):
             hint = text_hint(model) if name in TEXT_INPUTS else ""
             raise InvalidArgument(
                 f"{place} has the unknown input {shown(name)}{suggestion(str(name), model.inputs)}; "
                 f"{what_it_takes(model)}{hint}"
             )
     for name, spec in model.inputs.items():
-        if not spec.optional and name not in names:
+        if name not in names and not spec.optional and not (has_offsets and spec.from_offsets):
             raise InvalidArgument(f"{place} lacks the input {shown(name)}; {what_it_takes(model)}")
 
 
@@ -58,16 +68,17 @@ def check_rows(batched: Mapping[str, Array], place: str = "input ") -> int | Non
         if len(array) != rows:
             raise InvalidArgument(
                 f"{place}{shown(name)} has {counted(len(array), 'row')} but {shown(first)} has {rows}; "
-                "inputs with a batch axis need equal row counts"
+                "inputs with a batch axis need equal row counts (batch_axis)"
             )
-    if rows > limits.MAX_ROWS:
+    # A tensor of rank 1 may well be one sound or series, and its elements are bounded anyway.
+    if rows > limits.MAX_ROWS and (batched[first].ndim > 1 or batched[first].dtype.hasobject):
         raise InvalidArgument(f"{place}{shown(first)} has {rows} rows; the limit is {limits.MAX_ROWS}")
     return rows
 
 
 def check_fetch(fetch: Collection[str], outputs: Collection[str]) -> None:
     for name in fetch:
-        if name not in outputs:
+        if name not in outputs and name.removesuffix(OFFSETS) not in outputs:
             raise InvalidArgument(
                 f"fetch has the unknown output {shown(name)}{suggestion(name, outputs)}; "
                 f"the outputs are {listed(outputs)}"

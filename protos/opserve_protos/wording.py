@@ -16,7 +16,11 @@ def shown(value: object) -> str:
         return "an object"
     if isinstance(value, str):
         ellipsis = "…" if len(value) > _MAX_SHOWN_CHARS else ""
-        return json.dumps(value[:_MAX_SHOWN_CHARS] + ellipsis, ensure_ascii=False)
+        return (
+            json.dumps(value[:_MAX_SHOWN_CHARS] + ellipsis, ensure_ascii=False)
+            .encode(errors="backslashreplace")
+            .decode()
+        )
     if isinstance(value, int) and value.bit_length() > 256:
         return f"a {value.bit_length()}-bit integer"
     if value is None or isinstance(value, int | float):

@@ -42,6 +42,20 @@ def test_an_array_is_never_cast_with_loss(zoo):
                 client.predict(feed)
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"feed": {"x": np.ma.masked_greater(X, 0)}},
+        {"feed": {"x": X}, "fetch": "\ud800"},
+        {"feed": {"x": X}, "parameters": {"p": float("inf")}},
+        {"feed": {"x": X}, "parameters": {"p": b"bytes"}},
+    ],
+)
+def test_what_cannot_travel_unchanged_is_refused(house, arguments):
+    with pytest.raises(opserve.InvalidArgument):
+        house.predict(**arguments)
+
+
 def test_failures_are_typed_and_carry_the_request_id(zoo):
     with zoo.client("nobody") as client, pytest.raises(opserve.NotFound, match="house"):
         client.predict({"x": X})

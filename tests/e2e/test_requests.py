@@ -339,8 +339,48 @@ def test_metadata_and_health(zoo):
         "batch_axis": True,
         "optional": False,
         "id_limit": len(VOCABULARY),
+        "from_offsets": False,
     }
     assert [output["name"] for output in metadata["outputs"]] == ["last_hidden_state", "pooled_output"]
     assert [step["op"] for step in metadata["pipeline"]] == ["reader", "infer", "pool", "response"]
     assert zoo.get("/health/live").json == {"live": True}
     assert zoo.get("/health/ready").json["ready"] is True
+
+
+@pytest.mark.parametrize(
+    "feed",
+    [
+        [{"input_ids": [2, 13, 3]}, {"input_ids": [2, 14, 15, 16, 3]}],
+        [token_feed("a"), token_feed("bcd")],
+        {"input_ids": [2, 13, 3, 2, 14, 15, 16, 3], "input_ids.lod": [0, 3, 8]},
+        {"input_ids": [[2], [13], [3], [2], [14], [15], [16], [3]], "input_ids.lod": [0, 3, 8]},
+    ],
+    ids=["samples", "samples with masks", "offsets", "a column"],
+)
+def test_rows_of_different_lengths_come_back_with_their_offsets(zoo, feed):
+    alone = [direct(MODELS["tokens"], token_feed(row))["last_hidden_state"][0] for row in ("a", "bcd")]
+    expected = {
+        "last_hidden_state": np.concatenate(alone),
+        "last_hidden_state.lod": [0, 3, 8],
+        "pooled_output": [embedding("a"), embedding("bcd")],
+    }
+    for model in ("tokens", "text"):
+        assert_same(zoo.predict(model, feed).result, expected)
+    with zoo.client("tokens") as client:
+        assert_same(client.predict(feed, list(expected)), expected)
+
+
+@pytest.mark.parametrize(
+    ("offsets", "cause"),
+    [
+        ([1, 3], "runs from 1 to 3; expected from 0 to 3"),
+        ([0, 4], "runs from 0 to 4; expected from 0 to 3"),
+        ([0, 2, 1, 3], "falls from 2 to 1 at [2]"),
+        ([0, -(2**63), 2**63 - 1, 3], "falls from 0"),
+        ([0], "expected int64 offsets"),
+        ([[0, 3]], "expected int64 offsets"),
+        ([0, 1.5, 3], "expected an integer"),
+    ],
+)
+def test_bad_offsets_are_a_400(zoo, offsets, cause):
+    assert cause in zoo.predict("tokens", {"input_ids": [2, 5, 3], "input_ids.lod": offsets}).error(400)

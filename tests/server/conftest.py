@@ -23,8 +23,13 @@ class LocalPipeline:
         self.pipeline = build_pipeline(config, 1, Files(folder, private))
         self.inputs, self.outputs = self.pipeline.wiring.inputs, self.pipeline.wiring.outputs
 
-    def run_bundle(self, feeds):
-        return self.pipeline.run([Request("model", inputs=feed) for feed in feeds], StopSignal())[0]
+    def run_bundle(self, feeds, fetches=None):
+        requests = [
+            Request("model", inputs=feed, fetch=fetch)
+            for feed, fetch in zip(feeds, fetches or [()] * len(feeds), strict=True)
+        ]
+        outcomes, _, self.batch_rows = self.pipeline.run(requests, StopSignal())
+        return outcomes
 
     def __call__(self, **feed):
         [outcome] = self.run_bundle([feed])

@@ -1,7 +1,7 @@
 import pytest
 import yaml
 
-from opserve_protos.errors import InvalidArgument
+from opserve_protos.errors import Internal, InvalidArgument
 from opserve_server.faults import StartupError
 from tests.support.models import assert_same, build, direct, house, random, save
 
@@ -25,6 +25,12 @@ def test_a_signature_adds_to_the_outputs_and_the_response_narrows_them(steps):
     model = steps("[{op: infer}, {op: 'sample_ops:Total'}, {op: response, outputs: [total]}]")
     assert list(model.outputs) == ["total"]
     assert_same(model(x=X), {"total": direct(house(), {"x": X})["y"][:, 0]})
+
+
+@pytest.mark.parametrize(("rows", "returned"), [(1, "only none"), (2, r"float32 \[2, 1\]")])
+def test_an_op_is_held_to_its_signature(steps, rows, returned):
+    with pytest.raises(Internal, match=f'step "Liar" declares "total" .* but returned {returned}'):
+        steps("[{op: infer}, {op: 'sample_ops:Liar'}]")(x=X[:rows])
 
 
 def test_models_chain_by_name(steps):

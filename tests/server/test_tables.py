@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from opserve_protos.errors import InvalidArgument
+from opserve_server.runtime.graph import read_graph
+from opserve_server.runtime.tables import position_limit
 from tests.support.models import build, random, save
 
 WEIGHTS = {
@@ -53,3 +55,18 @@ def test_each_column_is_checked_against_its_own_table(load):
     np.testing.assert_allclose(model(ids=np.array([[6, 2]]))["y"], [WEIGHTS["table"][6] + WEIGHTS["small"][2]])
     with pytest.raises(InvalidArgument, match=r"the id -1 at \[0\]\[1\].* from 0 to 2"):
         model(ids=np.array([[6, -1]]))
+
+
+@pytest.mark.parametrize(
+    ("places", "limit"),
+    [
+        ("places = Slice(counting, zero, length, one)", 7),
+        ("end = Squeeze(length)  places = Range(first, end, second)", 7),
+        ("places = Slice(zeros, zero, length, one)", None),
+        ("places = Range(first, second, second)", None),
+    ],
+)
+def test_only_a_table_of_positions_limits_the_length(tmp_path, places, limit):
+    text = f"(int64[N, L] ids) => (float[] y) {{ length = Shape<start = 1>(ids)  {places}  y = Gather(table, places) }}"
+    stored = {"counting": np.arange(1000)[np.newaxis], "zeros": np.zeros((1, 1000), np.int64), "zero": [0]}
+    assert position_limit(read_graph(save(build(text, **WEIGHTS, **stored), tmp_path / "model.onnx"))) == limit

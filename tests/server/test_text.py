@@ -14,6 +14,7 @@ from tests.support.models import (
     direct,
     embedding,
     encoder,
+    random,
     save,
     save_encoder,
     token_feed,
@@ -55,7 +56,7 @@ def test_a_vocabulary_as_people_save_it_gives_the_same_ids(pipeline, tmp_path, s
 def test_a_vocabulary_that_would_mislead_is_refused(pipeline, tmp_path, saved, cause):
     (tmp_path / "vocab.txt").write_bytes(saved)
     with pytest.raises(StartupError, match=cause):
-        pipeline(source=".")
+        pipeline(source=".", tokenizer="vocab.txt")
 
 
 def test_a_pair_is_cut_from_its_longer_text(pipeline):
@@ -107,3 +108,40 @@ def test_pooling_follows_the_sentence_transformers_files_and_ignores_padding(pip
 def test_no_embedding_is_offered_when_its_weights_are_missing(pipeline, tmp_path):
     (tmp_path / "modules.json").write_text(json.dumps([{"type": "sentence_transformers.models.Dense"}]))
     assert list(pipeline(source=".").outputs) == ["last_hidden_state"]
+
+
+def test_pooling_finds_a_mask_that_has_an_alias(pipeline):
+    result = pipeline(source=".", inputs={"attention_mask": {"alias": "seen"}})(words=texts("a", "a b c d"))
+    np.testing.assert_allclose(result["pooled_output"], [embedding("a"), embedding("abcd")], atol=1e-6)
+
+
+def test_no_embedding_is_offered_if_an_unknown_input_could_be_a_mask(pipeline, tmp_path):
+    text = """(int64[N, L] input_ids, int64[N, L] keep) => (float[N, L, 8] last_hidden_state)
+        { ids = Mul(input_ids, keep)  last_hidden_state = Gather(table, ids) }"""
+    save(build(text, table=random(39, 8)), tmp_path / "model.onnx")
+    assert list(pipeline(source=".").outputs) == ["last_hidden_state"]
+
+
+def test_a_foreign_tokenizer_beside_a_model_is_passed_over_but_a_broken_one_is_not(pipeline, tmp_path):
+    (tmp_path / "tokenizer.json").write_text('{"model": {"type": "Phonemes"}}')
+    assert "words" not in pipeline(source=".").inputs
+    (tmp_path / "tokenizer.json").write_text('{"model": {"ty')
+    with pytest.raises(StartupError, match="cannot load the tokenizer"):
+        pipeline(source=".")
+
+
+def test_a_model_with_no_mask_runs_texts_of_different_lengths_apart(pipeline, tmp_path):
+    model = build(
+        "(int64[N, L] text) => (float[N, 8] y) { a = Gather(table, text)  y = ReduceMean<keepdims = 0>(a, one) }",
+        table=random(39, 8),
+        one=[1],
+    )
+    save(model, tmp_path / "model.onnx")
+    expected = [direct(model, {"text": token_feed(row)["input_ids"]})["y"][0] for row in ("a", "abc")]
+    assert_same(pipeline(source=".")(words=texts("a", "a b c")), {"y": expected})
+
+
+def test_two_text_models_can_follow_each_other(pipeline):
+    reading = [{"op": "text_reader"}, {"op": "infer"}]
+    model = pipeline(source=".", pipeline=[*reading, *reading, {"op": "pool"}])
+    np.testing.assert_allclose(model(words=texts("a"))["pooled_output"], [embedding("a")], atol=1e-6)

@@ -29,6 +29,11 @@ class Total(Op):
         return {"total": inputs["y"].sum(1)}
 
 
+class Liar(Total):
+    def run(self, inputs, ctx):
+        return {"total": inputs["y"]} if len(inputs["y"]) > 1 else {}
+
+
 class Echo(Op):
     """Gives back its inputs, each as out_NAME."""
 

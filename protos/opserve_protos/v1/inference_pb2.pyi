@@ -131,7 +131,11 @@ class PredictRequest(_message.Message):
     timings: _builtins.bool
     """Whether to fill PredictResponse.timings."""
     @_builtins.property
-    def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensor]: ...
+    def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensor]:
+        """Rows that differ in length are joined along that axis, and come with an INT64 tensor "NAME.lod"
+        of their offsets: 0, the end of the first row, and so on. Such outputs come back the same way.
+        """
+
     @_builtins.property
     def fetch(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The outputs to send back. Empty for all."""
@@ -396,6 +400,7 @@ class TensorSpec(_message.Message):
     BATCH_AXIS_FIELD_NUMBER: _builtins.int
     OPTIONAL_FIELD_NUMBER: _builtins.int
     ID_LIMIT_FIELD_NUMBER: _builtins.int
+    FROM_OFFSETS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     dtype: Global___DataType.ValueType
     unknown_rank: _builtins.bool
@@ -404,6 +409,8 @@ class TensorSpec(_message.Message):
     optional: _builtins.bool
     id_limit: _builtins.int
     """If not zero, the values are ids into a table with this many rows."""
+    from_offsets: _builtins.bool
+    """Whether it may be left out of a request whose sequences come with their offsets."""
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """-1 stands for any size."""
@@ -418,10 +425,11 @@ class TensorSpec(_message.Message):
         batch_axis: _builtins.bool = ...,
         optional: _builtins.bool = ...,
         id_limit: _builtins.int = ...,
+        from_offsets: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_axis", b"batch_axis", "dtype", b"dtype", "id_limit", b"id_limit", "name", b"name", "optional", b"optional", "shape", b"shape", "unknown_rank", b"unknown_rank"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_axis", b"batch_axis", "dtype", b"dtype", "from_offsets", b"from_offsets", "id_limit", b"id_limit", "name", b"name", "optional", b"optional", "shape", b"shape", "unknown_rank", b"unknown_rank"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -468,6 +476,9 @@ class ModelMetadata(_message.Message):
     SIGNATURE_ID_FIELD_NUMBER: _builtins.int
     MAX_REQUEST_BYTES_FIELD_NUMBER: _builtins.int
     MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    PRECISION_FIELD_NUMBER: _builtins.int
+    MERGES_CALLERS_FIELD_NUMBER: _builtins.int
+    BATCHING_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     version: _builtins.str
     undeclared_outputs: _builtins.bool
@@ -481,6 +492,10 @@ class ModelMetadata(_message.Message):
     """The largest PredictRequest that the server takes."""
     memory_bytes: _builtins.int
     """What the loaded and warm model takes of its worker's memory."""
+    precision: _builtins.str
+    merges_callers: _builtins.bool
+    """Whether several callers' rows can share one run of the model, and a sentence on why."""
+    batching: _builtins.str
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorSpec]: ...
     @_builtins.property
@@ -501,10 +516,13 @@ class ModelMetadata(_message.Message):
         signature_id: _builtins.str = ...,
         max_request_bytes: _builtins.int = ...,
         memory_bytes: _builtins.int = ...,
+        precision: _builtins.str = ...,
+        merges_callers: _builtins.bool = ...,
+        batching: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "idempotent", b"idempotent", "inputs", b"inputs", "max_request_bytes", b"max_request_bytes", "memory_bytes", b"memory_bytes", "name", b"name", "outputs", b"outputs", "pipeline", b"pipeline", "signature_id", b"signature_id", "undeclared_outputs", b"undeclared_outputs", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batching", b"batching", "device", b"device", "idempotent", b"idempotent", "inputs", b"inputs", "max_request_bytes", b"max_request_bytes", "memory_bytes", b"memory_bytes", "merges_callers", b"merges_callers", "name", b"name", "outputs", b"outputs", "pipeline", b"pipeline", "precision", b"precision", "signature_id", b"signature_id", "undeclared_outputs", b"undeclared_outputs", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -8,6 +8,7 @@ as mixing.
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import onnx
 
 from opserve_server.runtime.graph import Graph, attribute, node_label, subgraphs
@@ -134,7 +135,16 @@ class _Step:
         places = {
             axis + (rank - own if rank and (own := self._rank(place)) else 0) for place, axis in self._axes.items()
         }
-        return places.pop() if len(places) == 1 else None
+        if len(places) != 1:
+            return None
+        axis = places.pop()
+        # With a fixed batch size, a constant can hold something else for each place in the batch.
+        for constant in map(self._graph.value, self._node.input):
+            if constant is not None and rank and constant.ndim >= rank - axis:
+                rows = np.moveaxis(constant, axis - rank, 0)
+                if self._node.op_type != "Expand" and (rows != rows[:1]).any():
+                    return None
+        return axis
 
     def _product(self) -> int | None:
         if set(self._axes) == {0}:

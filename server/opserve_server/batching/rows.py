@@ -1,6 +1,6 @@
 """Finds out whether a model treats each row by itself, from its graph and from a probe."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +12,7 @@ from opserve_protos.wording import shown
 from opserve_server.batching.flow import RowsMayMix, batch_axes
 from opserve_server.batching.samples import made_up_inputs
 from opserve_server.runtime.graph import Graph
+from opserve_server.runtime.ports import Port
 
 Run = Callable[[Mapping[str, Array]], dict[str, Array]]
 
@@ -38,12 +39,26 @@ def study_rows(graph: Graph, specs: Mapping[str, TensorSpec], run: Run) -> RowBe
     if not batched:
         return RowBehaviour(False, "no input has a batch axis")
     try:
-        per_row = _probe(specs, run, batch_axes(graph, batched))
+        per_row = _probe(specs, run, graph, batch_axes(graph, batched))
     except RowsMayMix as mixing:
         return RowBehaviour(False, str(mixing))
     except ServingError as error:
         return RowBehaviour(False, f"a probe with made-up input failed: {error}")
     return RowBehaviour(True, "the graph and a probe show that rows are independent", per_row)
+
+
+def unrelated_first_axes(ports: Sequence[Port], specs: Mapping[str, TensorSpec], run: Run) -> list[str]:
+    """The inputs whose first axis has its own name and can have its own size, as with queries and documents."""
+    names = {
+        port.spec.name: port.axis_names[0] for port in ports if port.axis_names and specs[port.spec.name].batch_axis
+    }
+    others = [name for name, axis in names.items() if axis != next(iter(names.values()))]
+    try:
+        if others:
+            run(made_up_inputs(specs, 2) | made_up_inputs({name: specs[name] for name in others}, 3))
+    except ServingError:
+        return []
+    return others
 
 
 def same_answer(first: Array, second: Array) -> bool:
@@ -56,7 +71,7 @@ def same_answer(first: Array, second: Array) -> bool:
     return bool(np.allclose(first, second, rtol=0, atol=_TOLERANCE * scale, equal_nan=True))
 
 
-def _probe(specs: Mapping[str, TensorSpec], run: Run, from_rows: Collection[str]) -> frozenset[str]:
+def _probe(specs: Mapping[str, TensorSpec], run: Run, graph: Graph, from_rows: Collection[str]) -> frozenset[str]:
     """Run rows together and then apart. A model with a fixed batch size gets copies of the one row."""
     fixed = max(batch_size(specs) or 0, 0)
     rows, copies = fixed or _PROBED_ROWS, fixed or 1
@@ -67,7 +82,9 @@ def _probe(specs: Mapping[str, TensorSpec], run: Run, from_rows: Collection[str]
         picked = [row] * copies
         alone = run({name: array[picked] if specs[name].batch_axis else array for name, array in inputs.items()})
         for name, array in together.items():
-            if name not in from_rows and same_answer(array, alone[name]):
+            # With a fixed batch size, only the graph shows that an output takes its length from the batch.
+            sized_by_batch = fixed and graph.follows_inputs(name) and array.shape[:1] == (rows,)
+            if name not in from_rows and not sized_by_batch and same_answer(array, alone[name]):
                 continue
             if array.shape[:1] != (rows,):
                 raise RowsMayMix(f"output {shown(name)} has no batch axis, yet depends on the rows")

@@ -17,15 +17,19 @@ _IMAGE_SIZE = 64
 _MAX_ELEMENTS = 2**24
 
 
-def made_up_inputs(specs: Mapping[str, TensorSpec], rows: int) -> dict[str, Array]:
+def made_up_inputs(specs: Mapping[str, TensorSpec], rows: int, length: int = _SEQUENCE_SIZE) -> dict[str, Array]:
     """The same on every call. Rows differ in their values and, for floats, in their scale."""
     random = np.random.default_rng(0)
-    return {name: _made_up(spec, rows, random) for name, spec in specs.items() if spec.batch_axis or not spec.optional}
+    return {
+        name: _made_up(spec, rows, length, random)
+        for name, spec in specs.items()
+        if spec.batch_axis or not spec.optional
+    }
 
 
-def _made_up(spec: TensorSpec, rows: int, random: np.random.Generator) -> Array:
+def _made_up(spec: TensorSpec, rows: int, length: int, random: np.random.Generator) -> Array:
     declared = (1,) if spec.shape is None else spec.shape
-    free = _IMAGE_SIZE if len(declared) == 4 else _SEQUENCE_SIZE
+    free = _IMAGE_SIZE if len(declared) == 4 else length
     shape = [free if size == -1 else size for size in declared]
     if spec.batch_axis:
         shape[0] = rows

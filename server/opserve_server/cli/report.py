@@ -32,7 +32,8 @@ def _describe(version: Version) -> list[tuple[str, str]]:
         *(("input", _tensor(spec)) for spec in model.inputs.values()),
         *(("output", _tensor(spec)) for spec in model.outputs.values()),
         ("pipeline", _pipeline(model.pipeline)),
-        ("device", model.device),
+        ("device", f"{model.device}, at {model.precision}"),
+        ("batching", f"callers are {'merged' if model.merges_callers else 'not merged'}: {model.batching}"),
         ("memory", f"{memory}; memory_limit is {sized(limit) if limit else 'not set'}"),
     ]
 

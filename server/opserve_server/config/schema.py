@@ -28,6 +28,10 @@ def _byte_size(value: object) -> int:
     return int(float(match[1]) * _UNITS[match[2] or ""])
 
 
+def _switch(value: object) -> object:
+    return {"on": True, "yes": True, "off": False, "no": False}.get(str(value).strip().lower(), value)
+
+
 def _device(value: object) -> str:
     device = str(value).strip().lower()
     if not re.fullmatch(r"cpu|auto|gpu(:\d+)?", device):
@@ -109,6 +113,16 @@ class ModelSettings:
         "latest[:N]|all|1,3",
         "Which versions to serve.  [default: latest]",
         read=_version_policy,
+    )
+    precision: Literal["fp32", "int8", "fp16"] = _flag("fp32", "fp32|int8|fp16", "int8 is for CPU, and fp16 for GPU.")
+    batching: bool = _flag(
+        True, "on|off", "Whether callers share a run, if that cannot change answers.  [default: on]", read=_switch
+    )
+    max_batch_size: Count | None = _flag(
+        None, "ROWS", "Most rows in one run; a larger request is split.  [default: by the rows' size]"
+    )
+    max_wait_ms: Annotated[float, Meta(ge=0, le=60_000)] = _flag(
+        0.0, "MS", "How long a request may be held back for others to join it.  [default: 0]"
     )
     timeout_s: Seconds = _flag(30.0, "SECONDS", "How long one request may run.")
     max_queue_size: Count = _flag(4096, "REQUESTS", "How many requests may wait for a model.")

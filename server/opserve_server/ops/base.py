@@ -1,11 +1,12 @@
 """The interface between a pipeline and its ops, built-in and users' alike."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, TypeAlias
 
 from opserve_protos.dtypes import Array
+from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import TensorSpec
 from opserve_server.config.schema import ModelSettings
 from opserve_server.runtime.files import Files
@@ -40,6 +41,8 @@ class Context:
     # When the caller stops waiting, on the clock of `time.monotonic`.
     deadline: float | None
     _stop: StopSignal
+    # How many rows went into each run of a model, over the request's whole bundle.
+    _batch_rows: list[int]
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,19 @@ class Signature:
 
     takes: Sequence[TensorSpec] = ()
     gives: Sequence[TensorSpec] = ()
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What becomes of an op's outputs, by its own names for them, when a request fetches certain names."""
+
+    unwanted: frozenset[str] = frozenset()
+    # Those that nothing reads where the attention mask is 0.
+    read_under_mask: frozenset[str] = frozenset()
+
+
+class RunRowsApart(InvalidArgument):
+    """A request's rows cannot share one tensor. If its ops are idempotent, each row runs by itself instead."""
 
 
 class Op:
@@ -61,6 +77,14 @@ class Op:
     idempotent: ClassVar[bool] = True
     # Callers can fetch what this op and those after it give, and feed what it and those before it take.
     _runs_model: ClassVar[bool] = False
+    # Its results are known to be sound tensors that match its signature.
+    _built_in: ClassVar[bool] = False
+    # It has no effect besides its outputs, so it need not run when nothing wants them.
+    _skippable: ClassVar[bool] = False
+    # It reads none of what it takes where the attention mask is 0.
+    _ignores_padding: ClassVar[bool] = False
+    # Set once the pipeline is wired.
+    _demand: Callable[[tuple[str, ...]], Demand]
 
     def __init__(self, setup: Setup) -> None:
         pass

@@ -1,8 +1,7 @@
-"""The `infer` op: runs an ONNX model."""
+"""The `infer` op: runs an ONNX model, for several requests at once where that cannot change an answer."""
 
 import contextlib
-import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from opserve_protos.dtypes import Array
@@ -10,11 +9,13 @@ from opserve_protos.errors import InvalidArgument, ServingError
 from opserve_protos.metadata import TensorSpec
 from opserve_protos.validation import check_rows
 from opserve_protos.wording import counted
-from opserve_server.batching.chunks import run_in_chunks
-from opserve_server.batching.rows import batch_size, study_rows
+from opserve_server.batching import policy
+from opserve_server.batching.merging import Merger, Rows, Unsplittable
+from opserve_server.batching.padding import study_padding
+from opserve_server.batching.rows import Run, batch_size, study_rows, unrelated_first_axes
 from opserve_server.batching.samples import made_up_inputs
 from opserve_server.config.parsing import parse
-from opserve_server.config.schema import TensorConfig
+from opserve_server.config.schema import ModelSettings, TensorConfig
 from opserve_server.ops.base import Context, Op, Setup, Signature, Tensors
 from opserve_server.runtime.graph import read_graph
 from opserve_server.runtime.input_checks import InputChecks
@@ -31,56 +32,134 @@ class _Options:
 
 
 class Infer(Op):
-    _runs_model = True
+    """`merges` says whether callers share runs, and `batching` why."""
+
+    _runs_model = _built_in = True
 
     def __init__(self, setup: Setup) -> None:
-        options = parse(_Options, setup.options, "")
+        options, settings = parse(_Options, setup.options, ""), setup._settings
         graph = read_graph(setup._files.model(options.source).onnx_file)
-        self._session = Session(graph, setup.device, setup._threads, setup._settings.memory_limit)
-        # These two are keyed by the graph's names. Their specs have the names that the pipeline uses.
+        # Inputs and outputs are keyed by the graph's names. Their specs have the names that the pipeline uses.
         self._inputs = input_specs(graph, options.inputs)
+        self._session = Session(graph, setup.device, setup._threads, settings.memory_limit)
         self._checks = InputChecks(graph, self._inputs, options.inputs)
-        self._batched = {name for name, spec in self._inputs.items() if spec.batch_axis}
         self._batch_size = batch_size(self._inputs) or -1
-        self._rows = study_rows(graph, self._inputs, self._session.run)
         # The first run is the slow one. A sound model may well reject made-up input.
         with contextlib.suppress(ServingError):
             self._session.run(made_up_inputs(self._inputs, max(self._batch_size, 1)))
 
+        self._rows = study_rows(graph, self._inputs, self._session.run)
+        if not self._rows.independent and self._batch_size < 0:
+            for name in unrelated_first_axes(self._session.inputs, self._inputs, self._session.run):
+                if options.inputs.get(name, TensorConfig()).batch_axis is None:
+                    self._inputs[name] = replace(self._inputs[name], batch_axis=False)
+        self._batched = [name for name, spec in self._inputs.items() if spec.batch_axis]
         declared = [
             replace(spec, batch_axis=self._has_batch_axis(spec, port))
             for port in self._session.outputs
             for spec in port.specs
         ]
         self._outputs = configured(declared, options.outputs, "output", graph)
-        self._per_row = {name for name, spec in self._outputs.items() if spec.batch_axis}
-        # A model that takes one row at a time cannot mix rows, whatever it does inside.
-        one_by_one = self._batch_size == 1 and len(self._per_row) == len(self._outputs)
-        self._chunked = self._batch_size > 0 and (self._rows.independent or one_by_one)
+        self._graph_names = {spec.name: name for name, spec in self._outputs.items()}
+        self._merger = self._make_merger(declared, settings, setup.device)
+        self.merges = settings.batching and self._rows.independent and self._batch_size != 1
+        self.batching = self._why(settings)
 
     def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
         def offered(spec: TensorSpec) -> TensorSpec:
-            any_rows = self._chunked and spec.batch_axis and spec.shape
+            any_rows = self._merger and spec.batch_axis
             return replace(spec, shape=(-1, *spec.shape[1:])) if any_rows and spec.shape else spec
 
         return Signature([*map(offered, self._inputs.values())], [*map(offered, self._outputs.values())])
 
-    def run(self, inputs: Tensors, ctx: Context) -> Tensors:
+    def run_many(self, requests: Sequence[tuple[Tensors, Context]]) -> Sequence[Tensors | Exception]:
+        results: dict[int, Tensors | Exception] = {}
+        checked: dict[int, Rows] = {}
+        for place, (inputs, ctx) in enumerate(requests):
+            try:
+                checked[place] = self._checked(inputs, ctx)
+            except ServingError as error:
+                results[place] = error
+        shared = {place: rows for place, rows in checked.items() if rows.count} if self.merges else {}
+        if self._merger and len(shared) > 1:
+            # If they fail together, each runs alone below, so that only the one at fault fails.
+            with contextlib.suppress(ServingError, MemoryError):
+                self._merger.run(list(shared.values()), self._runner([requests[place][1] for place in shared]))
+                results |= {place: self._named(rows.outputs) for place, rows in shared.items()}
+        for place in checked.keys() - results.keys():
+            try:
+                results[place] = self._named(self._run_alone(checked[place], requests[place][1]))
+            except (ServingError, MemoryError) as error:
+                results[place] = error
+        return [results[place] for place in range(len(requests))]
+
+    def _checked(self, inputs: Tensors, ctx: Context) -> Rows:
         tensors = {name: inputs[spec.name] for name, spec in self._inputs.items() if spec.name in inputs}
-        rows = check_rows({self._inputs[name].name: tensors[name] for name in tensors if name in self._batched})
+        count = check_rows({self._inputs[name].name: tensors[name] for name in self._batched if name in tensors})
         self._checks.check(tensors)
-        outputs = self._run_rows(tensors, rows, ctx)
+        if self._batch_size > 0 and count is not None and (not count if self._merger else count != self._batch_size):
+            exactly = f"exactly {counted(self._batch_size, 'row')}, not {count}, because {self._rows.why}"
+            raise InvalidArgument(
+                f"the model takes {exactly}" if count else "the request has no rows; send one or more"
+            )
+        if not self._merger or not self._merger.padding:
+            return Rows(tensors, count or 0)
+        unseen = self._demand(ctx.fetch).read_under_mask
+        return Rows(
+            tensors, count or 0, all(self._outputs[name].name in unseen for name in self._merger.padding.token_axes)
+        )
+
+    def _run_alone(self, rows: Rows, ctx: Context) -> Mapping[str, Array]:
+        run = self._runner([ctx])
+        if self._merger and rows.count and (rows.count > 1 or self._batch_size > 1 or rows.may_trim):
+            try:
+                rows.outputs = {}
+                self._merger.run([rows], run)
+                return rows.outputs
+            except Unsplittable:
+                if self._batch_size > 0:
+                    raise
+        return run(rows.tensors)
+
+    def _runner(self, contexts: Sequence[Context]) -> Run:
+        """The requests of a bundle share one stop signal and one record of runs."""
+        demands = (self._demand(fetch).unwanted for fetch in {ctx.fetch for ctx in contexts})
+        unwanted, first = [self._graph_names[name] for name in frozenset.intersection(*demands)], contexts[0]
+
+        def run(tensors: Mapping[str, Array]) -> dict[str, Array]:
+            first._batch_rows.append(next((len(tensors[name]) for name in self._batched if name in tensors), 1))
+            return self._session.run(tensors, first._stop, unwanted)
+
+        return run
+
+    def _named(self, outputs: Mapping[str, Array]) -> Tensors:
         return {self._outputs[name].name: array for name, array in outputs.items()}
 
-    def _run_rows(self, tensors: Tensors, rows: int | None, ctx: Context) -> dict[str, Array]:
-        run = functools.partial(self._session.run, stop=ctx._stop)
-        if self._chunked and rows is not None:
-            return run_in_chunks(run, tensors, self._batched, self._per_row, self._batch_size)
-        if self._batch_size > 0 and rows not in (None, self._batch_size):
-            raise InvalidArgument(
-                f"the model takes exactly {counted(self._batch_size, 'row')}, not {rows}, because {self._rows.why}"
-            )
-        return run(tensors)
+    def _make_merger(self, outputs: Sequence[TensorSpec], settings: ModelSettings, device: str) -> Merger | None:
+        if self._rows.independent:
+            per_row = self._rows.per_row
+        elif self._batch_size == 1 and all(spec.batch_axis for spec in outputs):
+            # A model that takes one row at a time cannot mix rows, whatever it does inside.
+            per_row = frozenset(spec.name for spec in outputs)
+        else:
+            return None
+        pads = settings.batching and self._batch_size < 0
+        return Merger(
+            batched=self._batched,
+            per_row=per_row,
+            padding=study_padding(self._inputs, self._session.run) if pads else None,
+            costs=policy.CPU if device == "cpu" else policy.GPU,
+            max_batch_size=settings.max_batch_size,
+            fixed_rows=max(self._batch_size, 0),
+        )
+
+    def _why(self, settings: ModelSettings) -> str:
+        if not settings.batching:
+            return "batching is off"
+        if not self.merges:
+            return "the model takes one row at a time" if self._batch_size == 1 else self._rows.why
+        padded = self._merger and self._merger.padding
+        return f"{self._rows.why}; rows are {'padded under the mask' if padded else 'grouped by shape, never padded'}"
 
     def _has_batch_axis(self, spec: TensorSpec, port: Port) -> bool:
         if not spec.shape or not self._batched or spec is port.keys or port.kind == "sequence":

@@ -7,6 +7,7 @@ import numpy as np
 
 from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
+from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import TensorSpec
 from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.config.parsing import parse
@@ -55,11 +56,17 @@ def token_vectors(specs: Mapping[str, TensorSpec]) -> str | None:
     fitting = [name for name, spec in specs.items() if dtypes.is_float(spec.dtype) and len(spec.shape or ()) == 3]
     if known := [name for name in _TOKEN_VECTORS if name in fitting]:
         return known[0]
-    others = [name for name in fitting if "logits" not in name and role_of(name) is None]
+    others = [
+        name
+        for name in fitting
+        if "logits" not in name and role_of(name) is None and -1 not in (specs[name].shape or ())[2:]
+    ]
     return others[0] if len(others) == 1 else None
 
 
 class Pool(Op):
+    _built_in = _skippable = _ignores_padding = True
+
     def __init__(self, setup: Setup) -> None:
         options = parse(_Options, setup.options, "")
         recipe = read_recipe(setup._files.model(options.source).folder if options.source else setup.model_dir)
@@ -89,6 +96,11 @@ class Pool(Op):
         vectors = inputs[self._input].astype(np.float32, copy=False)
         mask = np.ones(vectors.shape[:2], np.float32)
         if self._mask in inputs:
+            if inputs[self._mask].size != mask.size:
+                raise InvalidArgument(
+                    f"cannot pool {shown(self._input)} of shape {list(vectors.shape)} with {shown(self._mask)} of "
+                    f"shape {list(inputs[self._mask].shape)}"
+                )
             mask[:] = inputs[self._mask].reshape(mask.shape)
         if mask.size:
             pooled = np.concatenate([_MODES[mode](vectors, mask) for mode in self._modes], axis=1)

@@ -27,6 +27,8 @@ class _Options:
 class Reader(Op):
     """Says what callers send. Requests are checked against that before they are queued."""
 
+    _built_in = True
+
     def __init__(self, setup: Setup) -> None:
         options = dict(setup.options)
         if isinstance(options.get("inputs"), list):

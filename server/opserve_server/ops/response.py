@@ -15,6 +15,8 @@ class _Options:
 
 
 class Response(Op):
+    _built_in = True
+
     def __init__(self, setup: Setup) -> None:
         # None offers all that reaches this step.
         self.names = parse(_Options, setup.options, "").outputs

@@ -16,7 +16,7 @@ from opserve_protos.wording import listed, shown
 from opserve_server.config.parsing import parse
 from opserve_server.config.schema import Count, TensorConfig
 from opserve_server.faults import StartupError
-from opserve_server.ops.base import Context, Op, Setup, Signature, Tensors
+from opserve_server.ops.base import Context, Op, RunRowsApart, Setup, Signature, Tensors
 from opserve_server.runtime.files import tokenizer_in
 from opserve_server.runtime.graph import read_graph
 from opserve_server.runtime.signature import input_specs
@@ -47,6 +47,8 @@ class _Options:
 class TextReader(Op):
     """Fills the model's inputs by their names, in its own types and shapes. Tokens pass through."""
 
+    _built_in = True
+
     def __init__(self, setup: Setup) -> None:
         options = parse(_Options, setup.options, "")
         model = setup._files.model(options.source) if options.source else None
@@ -71,7 +73,9 @@ class TextReader(Op):
         self._truncate = options.truncate
 
         positions = self._targets["positions"].id_limit if "positions" in self._targets else None
-        limits = (self._fixed_length, positions, position_limit(graph) if graph else None)
+        ids = next(key for key, role in roles.items() if role == "ids")
+        checked = graph if options.inputs.get(ids, TensorConfig()).check_ids else None
+        limits = (self._fixed_length, positions, position_limit(checked) if checked else None)
         limit = min(filter(None, limits), default=None)
         if limit and (options.max_length or 0) > limit:
             raise StartupError(f"max_length is {options.max_length}, but the model takes at most {limit} tokens")
@@ -81,16 +85,19 @@ class TextReader(Op):
             raise StartupError(f"max_length is {self._max_length}, but the tokenizer adds {special} tokens itself")
 
     def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
-        texts = [TensorSpec(name, "string", (-1,), optional=True) for name in (*TEXT_INPUTS, _PAIR)]
         tokens = list(self._targets.values())
+        self._text_names = [name for name in TEXT_INPUTS if all(name != spec.name for spec in tokens)]
+        # Tokens that an earlier text_reader made for another model are not the caller's.
+        self._follows_tokens = any(spec.name in incoming for spec in tokens)
+        texts = [TensorSpec(name, "string", (-1,), optional=True) for name in (*self._text_names, _PAIR)]
         return Signature([*texts, *(replace(spec, optional=True) for spec in tokens)], tokens)
 
     def run(self, inputs: Tensors, ctx: Context) -> Tensors:
-        texts = [name for name in TEXT_INPUTS if name in inputs]
+        texts = [name for name in self._text_names if name in inputs]
         tokens = [spec.name for spec in self._targets.values() if spec.name in inputs]
         if not texts:
             return self._pass_through(inputs, tokens)
-        if len(texts) + len(tokens) > 1:
+        if len(texts) > 1 or (tokens and not self._follows_tokens):
             raise InvalidArgument(f"the request has {listed(texts + tokens)}; send text under one name, or tokens")
         truncate = ctx.parameters.get("truncate", self._truncate)
         if not isinstance(truncate, bool):
@@ -126,7 +133,7 @@ class TextReader(Op):
     def _to_tensors(self, encodings: list[tokenizers.Encoding]) -> dict[str, Array]:
         lengths = np.array([len(encoding) for encoding in encodings])
         if "mask" not in self._targets and not self._fixed_length and lengths.min() != lengths.max():
-            raise InvalidArgument(
+            raise RunRowsApart(
                 f"the texts have from {lengths.min()} to {lengths.max()} tokens, and padding would change "
                 "the answers of a model with no attention mask; send one text per request"
             )

@@ -37,6 +37,21 @@ def conform(tensors: dict[str, Array], specs: Iterable[TensorSpec], step: str) -
             raise fault(f"step {shown(step)} takes {spec}, but got shape {list(array.shape)}")
 
 
+def check_declared(tensors: dict[str, Array], specs: Iterable[TensorSpec], step: str) -> None:
+    """Hold a step to what its signature says that it gives."""
+    for spec in specs:
+        array = tensors.get(spec.name)
+        if array is None:
+            if not spec.optional:
+                raise Internal(f"step {shown(step)} declares {spec}, but returned only {listed(tensors)}")
+            continue
+        given = dtypes.FROM_NUMPY[array.dtype]
+        if not can_cast(given, spec.dtype) or not shapes_agree(array.shape, spec.shape):
+            raise Internal(f"step {shown(step)} declares {spec}, but returned {given} {list(array.shape)}")
+        if given != spec.dtype:
+            tensors[spec.name] = _cast(array, spec, step)
+
+
 def as_tensors(result: Any, step: str) -> dict[str, Array]:
     """What an op returned, as read-only arrays of types that can travel."""
     if not isinstance(result, Mapping):

@@ -1,5 +1,6 @@
 """Passes a bundle of requests through a pipeline."""
 
+import functools
 import logging
 import time
 from collections.abc import Sequence
@@ -9,11 +10,13 @@ from typing import Any
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import DeadlineExceeded, Internal, ServingError, error_from_code
 from opserve_protos.messages import Request
+from opserve_protos.sequences import OFFSETS, joined_names
 from opserve_protos.wording import shown
 from opserve_server.faults import describe, without_folders
-from opserve_server.ops.base import Context, Tensors
-from opserve_server.pipeline.conforming import as_tensors, conform
-from opserve_server.pipeline.wiring import Stage, Wiring, rivalry
+from opserve_server.ops.base import Context, RunRowsApart, Tensors
+from opserve_server.pipeline.apart import join_rows, split_rows
+from opserve_server.pipeline.conforming import as_tensors, check_declared, conform
+from opserve_server.pipeline.wiring import Stage, Wiring, demand_on, rivalry
 from opserve_server.runtime.session import StopSignal
 from opserve_server.workers.protocol import Outcome, OutOfMemory
 
@@ -26,7 +29,7 @@ class _Passage:
 
     inputs: Tensors
     ctx: Context
-    results: dict[Stage, dict[str, Array]] = field(default_factory=dict)
+    results: dict[Stage, Tensors] = field(default_factory=dict)
     error: ServingError | None = None
 
 
@@ -37,22 +40,26 @@ class Pipeline:
         self.stages = stages
         self.wiring = wiring
         self.device = device
+        self.idempotent = all(stage.op.idempotent for stage in stages)
+        for stage in stages:
+            stage.op._demand = functools.lru_cache(64)(functools.partial(demand_on, stage, stages))
 
-    def run(self, requests: Sequence[Request], stop: StopSignal) -> tuple[list[Outcome], list[float]]:
-        """An outcome for each request, in order, and the seconds that each stage took.
+    def run(self, requests: Sequence[Request], stop: StopSignal) -> tuple[list[Outcome], list[float], list[int]]:
+        """An outcome for each request, the seconds that each stage took, and the rows in each run of a model.
 
         A request that fails drops out, and the others go on.
         """
-        passages = [_begin(request, stop) for request in requests]
-        seconds, now = [], time.monotonic()
-        for stage in self.stages:
-            for passage in passages:
-                if stop.terminate or (passage.ctx.deadline or now) < now:
-                    passage.error = passage.error or DeadlineExceeded("the request's timeout passed while it ran")
-            _run_stage(stage, [passage for passage in passages if passage.error is None])
-            began, now = now, time.monotonic()
-            seconds.append(now - began)
-        return [passage.error or passage.results[self.stages[-1]] for passage in passages], seconds
+        seconds, batch_rows = [0.0] * len(self.stages), list[int]()
+        passages = []
+        for request in requests:
+            ctx = Context(
+                request.request_id, request.parameters, self._fetched(request), request.deadline, stop, batch_rows
+            )
+            passages.append(_begin(request.inputs, ctx))
+            if joined_names(request.inputs, self.wiring.inputs):
+                passages[-1].error = RunRowsApart("")
+        self._pass(passages, seconds)
+        return [self._outcome(passage, seconds) for passage in passages], seconds, batch_rows
 
     def close(self) -> None:
         for stage in reversed(self.stages):
@@ -61,18 +68,53 @@ class Pipeline:
             except Exception:
                 _log.exception("step %s failed to close", shown(stage.name))
 
+    def _fetched(self, request: Request) -> tuple[str, ...]:
+        """An output's offsets come with it, whether or not they are named."""
+        outputs = self.wiring.outputs
+        if all(name in outputs for name in request.fetch):
+            return request.fetch
+        return tuple(dict.fromkeys(name if name in outputs else name.removesuffix(OFFSETS) for name in request.fetch))
 
-def _begin(request: Request, stop: StopSignal) -> _Passage:
-    for array in request.inputs.values():
+    def _pass(self, passages: list[_Passage], seconds: list[float]) -> None:
+        now = time.monotonic()
+        for place, stage in enumerate(self.stages):
+            for passage in passages:
+                if passage.ctx._stop.terminate or (passage.ctx.deadline or now) < now:
+                    passage.error = passage.error or DeadlineExceeded("the request's timeout passed while it ran")
+            _run_stage(stage, [passage for passage in passages if passage.error is None])
+            began, now = now, time.monotonic()
+            seconds[place] += now - began
+
+    def _outcome(self, passage: _Passage, seconds: list[float]) -> Outcome:
+        if not isinstance(passage.error, RunRowsApart):
+            return passage.error or dict(passage.results[self.stages[-1]])
+        with_offsets = not passage.results
+        try:
+            if not with_offsets and not self.idempotent:
+                raise passage.error
+            rows = [_begin(row, passage.ctx) for row in split_rows(passage.inputs, self.wiring.inputs)]
+            self._pass(rows, seconds)
+            for number, row in enumerate(rows):
+                if row.error:
+                    raise type(row.error)(f"in row {number}: {row.error.message}")
+            results = [row.results[self.stages[-1]] for row in rows]
+            return join_rows(results, self.wiring.outputs, with_offsets=with_offsets)
+        except Exception as failure:
+            return _as_error(failure, "the joining of its rows", passage.ctx)
+
+
+def _begin(inputs: Tensors, ctx: Context) -> _Passage:
+    for array in inputs.values():
         array.flags.writeable = False
-    return _Passage(
-        request.inputs, Context(request.request_id, request.parameters, request.fetch, request.deadline, stop)
-    )
+    return _Passage(inputs, ctx)
 
 
 def _run_stage(stage: Stage, passages: list[_Passage]) -> None:
     entering, arguments = [], []
     for passage in passages:
+        if stage.op._skippable and len(stage.op._demand(passage.ctx.fetch).unwanted) == len(stage.gives):
+            passage.results[stage] = {}
+            continue
         try:
             arguments.append((_view(stage, passage), passage.ctx))
             entering.append(passage)
@@ -83,12 +125,9 @@ def _run_stage(stage: Stage, passages: list[_Passage]) -> None:
             _fail(passage, stage, result)
             continue
         try:
-            tensors = as_tensors(result, stage.name)
+            passage.results[stage] = _accepted(stage, result)
         except Exception as failure:
             _fail(passage, stage, failure)
-            continue
-        rename = stage.config.rename
-        passage.results[stage] = {rename.get(name, name): tensors[name] for name in tensors} if rename else tensors
 
 
 def _view(stage: Stage, passage: _Passage) -> dict[str, Array]:
@@ -100,6 +139,9 @@ def _view(stage: Stage, passage: _Passage) -> dict[str, Array]:
     for other in stage.sees:
         view.update(results[other])
     conform(view, stage.unchecked, stage.name)
+    if not stage.op._built_in:
+        for array in view.values():
+            array.flags.writeable = False
     return view
 
 
@@ -118,15 +160,31 @@ def _call(stage: Stage, arguments: Sequence[tuple[Tensors, Context]]) -> Sequenc
     return results
 
 
+def _accepted(stage: Stage, result: Any) -> Tensors:
+    tensors: dict[str, Array] = result if stage.op._built_in else as_tensors(result, stage.name)
+    if rename := stage.config.rename:
+        tensors = {rename.get(name, name): tensors[name] for name in tensors}
+    if stage.declared and not stage.op._built_in:
+        check_declared(tensors, stage.gives.values(), stage.name)
+    return tensors
+
+
 def _fail(passage: _Passage, stage: Stage, failure: BaseException) -> None:
-    if isinstance(failure, MemoryError):
-        passage.error = OutOfMemory(f"in step {shown(stage.name)}")
+    apart = isinstance(failure, RunRowsApart) and failure
+    passage.error = apart or _as_error(failure, f"step {shown(stage.name)}", passage.ctx)
+
+
+def _as_error(failure: BaseException, place: str, ctx: Context) -> ServingError:
+    error: ServingError
+    if isinstance(failure, MemoryError | OutOfMemory):
+        error = OutOfMemory(f"in {place}")
     elif isinstance(failure, ServingError):
         # A user's subclass must not travel: the server would have to import it.
-        passage.error = error_from_code(failure.code, failure.message)
+        error = error_from_code(failure.code, failure.message)
     else:
-        passage.error = Internal(f"step {shown(stage.name)} failed: {without_folders(describe(failure))}")
-    if isinstance(passage.error, Internal):
-        _log.error("%s", passage.error, exc_info=failure, extra={"request_id": passage.ctx.request_id})
+        error = Internal(f"{place} failed: {without_folders(describe(failure))}")
+    if isinstance(error, Internal):
+        _log.error("%s", error, exc_info=failure, extra={"request_id": ctx.request_id})
     # These would keep the request's tensors alive until the next collection.
     failure.__traceback__ = failure.__context__ = None
+    return error

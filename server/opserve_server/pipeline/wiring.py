@@ -8,10 +8,11 @@ from opserve_protos.metadata import TensorSpec, shapes_agree
 from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.config.schema import StepConfig
 from opserve_server.faults import StartupError
-from opserve_server.ops.base import Op, Signature
+from opserve_server.ops.base import Demand, Op, Signature
 from opserve_server.ops.reader import Reader
 from opserve_server.ops.response import Response
 from opserve_server.pipeline.conforming import can_cast
+from opserve_server.text.roles import with_fillable_marked
 
 
 @dataclass(eq=False)
@@ -27,6 +28,7 @@ class Stage:
     sees: list["Stage"] = field(default_factory=list)
     sees_request: bool = True
     declared: bool = True
+    takes: Sequence[TensorSpec] = ()
     # What it takes that has not been checked on the way in.
     unchecked: list[TensorSpec] = field(default_factory=list)
     # After `rename`.
@@ -62,7 +64,8 @@ class Wiring:
         if not isinstance(signature, Signature | None):
             raise StartupError(f"its signature method returned {shown(signature)}, not a Signature")
         self._find_rivals(stage)
-        for spec in signature.takes if signature else ():
+        stage.takes = signature.takes if signature else ()
+        for spec in stage.takes:
             self._connect(stage, spec, produced)
         stage.gives = self._renamed(stage, signature.gives if signature else (), incoming)
         if isinstance(stage.op, Response):
@@ -87,7 +90,7 @@ class Wiring:
                 raise StartupError(f"it takes {wanted}, but gets {given}")
             if name not in produced and not uncertain:
                 self.inputs[name] = _stricter(given, wanted)
-        elif name in self._listed if self._listed is not None else not stage.follows_model:
+        elif name in self._listed if self._listed is not None else wanted.optional or not stage.follows_model:
             self.inputs[name] = replace(wanted, id_limit=None) if uncertain else wanted
         elif not uncertain and not wanted.optional:
             known = [*self.inputs, *produced]
@@ -123,7 +126,7 @@ class Wiring:
     def _finish(self, stage: Stage, names: Sequence[str] | None, incoming: dict[str, TensorSpec]) -> None:
         if stage.config.rename:
             raise StartupError('a response cannot "rename"; do it on the step that gives the tensor')
-        self.outputs = stage.gives
+        self.inputs, self.outputs = with_fillable_marked(self.inputs), stage.gives
         unknown = [name for name in names or () if name not in incoming]
         uncertain = any(not other.declared for other in stage.sees)
         self.undeclared_outputs = uncertain and (names is None or bool(unknown))
@@ -139,6 +142,22 @@ class Wiring:
                 f'no step declares the reader\'s input {shown(untyped[0])}; check its name, or give it a "dtype" '
                 'and a "shape"'
             )
+
+
+def demand_on(stage: Stage, stages: Sequence[Stage], fetch: tuple[str, ...]) -> Demand:
+    """`stages` is the whole pipeline, which ends with its response."""
+    *readers, response = [other for other in stages if stage in other.earlier]
+    # A user's op may read what it does not declare.
+    if not all(other.op._built_in for other in readers):
+        return Demand()
+    own_names = {new: old for old, new in stage.config.rename.items()}
+    unfetched = stage.gives.keys() - set(fetch or response.gives)
+
+    def unread(by: list[Stage]) -> frozenset[str]:
+        taken = {spec.name for other in by for spec in other.takes}
+        return frozenset(own_names.get(name, name) for name in unfetched - taken)
+
+    return Demand(unread(readers), unread([other for other in readers if not other.op._ignores_padding]))
 
 
 def rivalry(first: Stage, second: Stage, shared: set[str]) -> str:

@@ -19,6 +19,8 @@ Shape = tuple[int, ...]
 
 # Larger constants are weights, whose values say nothing about the structure.
 _SMALL_CONSTANT_BYTES = 4096
+# Integers are positions or shapes.
+_SMALL_INT64_BYTES = 2**20
 
 
 class Graph:
@@ -48,6 +50,18 @@ class Graph:
         if tensor is None or tensor.data_location == onnx.TensorProto.EXTERNAL:
             return None
         return numpy_helper.to_array(tensor)
+
+    def follows_inputs(self, name: str) -> bool:
+        """Whether the tensor depends on a request at all, if only on a shape."""
+        return name in self._from_inputs
+
+    @functools.cached_property
+    def _from_inputs(self) -> set[str]:
+        reached = {value.name for value in self.model.graph.input} - self.constants.keys()
+        for node in self.nodes:
+            if subgraphs(node) or not reached.isdisjoint(node.input):
+                reached.update(node.output)
+        return reached
 
     def weight_files(self) -> dict[str, int]:
         """Each file of external weights, relative to the graph's folder, with the size that it needs."""
@@ -94,7 +108,7 @@ def _read_structure(path: Path) -> onnx.ModelProto:
             "in another format, or a Git LFS pointer"
         )
     for _, tensor in _constants(model.graph):
-        if tensor.ByteSize() > _SMALL_CONSTANT_BYTES:
+        if tensor.ByteSize() > (_SMALL_INT64_BYTES if tensor.data_type == tensor.INT64 else _SMALL_CONSTANT_BYTES):
             bare = onnx.TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
             bare.data_location = onnx.TensorProto.EXTERNAL
             tensor.CopyFrom(bare)

@@ -22,12 +22,13 @@ class InputChecks:
             if configs.get(name, TensorConfig()).check_ids and spec.dtype not in ("string", "bool")
             for found in id_ranges(graph, name)
         ]
-        self._tokens = next((name for name, role in input_roles(specs).items() if role == "ids"), None)
-        self._longest = position_limit(graph)
-        # Inputs whose axes share a name must agree on them, or the runtime would broadcast one.
+        roles = input_roles(specs)
+        self._tokens = next((name for name, role in roles.items() if role == "ids"), None)
+        self._longest = position_limit(graph) if configs.get(self._tokens or "", TensorConfig()).check_ids else None
+        # Token inputs whose axes share a name must agree on them, or the runtime would broadcast one.
         groups: dict[tuple[int, str], list[str]] = {}
         for port in input_ports(graph):
-            if configs.get(port.spec.name, TensorConfig()).shape is None:
+            if port.spec.name in roles:
                 for axis, label in enumerate(port.axis_names):
                     if axis and label.isidentifier() and label != "None":
                         groups.setdefault((axis, label), []).append(port.spec.name)

@@ -2,7 +2,7 @@
 
 import ctypes
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -65,7 +65,9 @@ class Session:
         if device != "cpu" and devices.CUDA not in self._session.get_providers():
             raise StartupError(f"ONNX Runtime would run {graph.path} on the CPU instead of on {device}")
 
-    def run(self, tensors: Mapping[str, Array], stop: StopSignal | None = None) -> dict[str, Array]:
+    def run(
+        self, tensors: Mapping[str, Array], stop: StopSignal | None = None, unwanted: Collection[str] = ()
+    ) -> dict[str, Array]:
         """Tensors have the graph's names. Raises InvalidArgument if the model rejects them, or MemoryError."""
         if stop and self._device != "cpu":
             self._shrink_after_spike(sum(array.size for array in tensors.values()), stop)
@@ -83,7 +85,8 @@ class Session:
             raise InvalidArgument(f"the model rejected its input: {without_folders(_reason(fault))}") from None
         outputs = {}
         for port, value in zip(self.outputs, values, strict=True):
-            outputs.update(port.from_runtime(value))
+            if port.keys or port.spec.name not in unwanted:
+                outputs.update(port.from_runtime(value))
         return outputs
 
     def _shrink_after_spike(self, elements: int, options: ort.RunOptions) -> None:

@@ -30,7 +30,10 @@ class IdRange:
     stretch: tuple[int, int] = (0, 0)
 
     def first_outside(self, ids: Array) -> tuple[int, ...] | None:
-        outside = ~((ids >= 0) & (ids < self.rows))
+        if not ids.size or (self.axis is None and ids.min() >= 0 and ids.max() < self.rows):
+            return None
+        # The graph casts a float towards zero.
+        outside = ~((ids > -1) & (ids < self.rows))
         if self.axis is not None:
             covered = np.zeros(ids.shape, bool)
             np.moveaxis(covered, self.axis, 0)[slice(*self.stretch)] = True
@@ -121,15 +124,20 @@ def _table_shape(graph: Graph, name: str) -> tuple[int, ...] | None:
 def _first_position(graph: Graph, name: str) -> int | None:
     """If the tensor `name` counts positions along a sequence, the number that it starts from."""
     node = graph.producers.get(name)
-    if node is None:
+    if node is None or not graph.follows_inputs(name):
         return None
     if node.op_type in _MOVERS:
         return _first_position(graph, node.input[0])
     if node.op_type == "Slice":
         # BERT cuts a stored 0, 1, 2, ... to the length of the sequence.
-        return 0 if node.input[0] in graph.constants else _first_position(graph, node.input[0])
+        if node.input[0] not in graph.constants:
+            return _first_position(graph, node.input[0])
+        stored = graph.value(node.input[0])
+        counts = stored is not None and stored.size > 1 and bool((np.diff(stored.ravel()) == 1).all())
+        return int(stored.flat[0]) if stored is not None and counts else None
     if node.op_type == "Range":
         start = graph.value(node.input[0])
+        # One that starts further on, as after a cache, may still start at 0.
         return 0 if start is None else int(start.item())
     if node.op_type == "CumSum":
         return 1

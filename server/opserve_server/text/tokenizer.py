@@ -1,5 +1,7 @@
 """Loads a tokenizer.json, or makes BERT's tokenizer from a WordPiece vocab.txt."""
 
+import functools
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +19,10 @@ _BERT_SPECIAL = (*_BERT_REQUIRED, "[PAD]", "[MASK]")
 _UNLIMITED = 10**9
 
 
+class ForeignTokenizer(StartupError):
+    """The file is whole, but is not a tokenizer of a kind that we can run."""
+
+
 @dataclass(frozen=True)
 class Tokenizer:
     # Neither pads nor truncates unless a call asks it to.
@@ -25,6 +31,7 @@ class Tokenizer:
     max_length: int | None
 
 
+@functools.cache
 def load_tokenizer(file: Path, lowercase: bool | None) -> Tokenizer:
     """`lowercase` is for a vocab.txt, which does not record it."""
     settings = read_settings(file.parent / "tokenizer_config.json", {})
@@ -39,8 +46,11 @@ def load_tokenizer(file: Path, lowercase: bool | None) -> Tokenizer:
         compiled = editable.compile()
     except UnicodeDecodeError as fault:
         raise StartupError(f"the tokenizer {file} is not UTF-8 text (at byte {fault.start})") from None
-    except (OSError, ValueError) as fault:
-        raise StartupError(f"cannot load the tokenizer {file}: {fault}") from None
+    except OSError as fault:
+        raise StartupError(f"cannot read the tokenizer {file}: {fault.strerror}") from None
+    except ValueError as fault:
+        kind = ForeignTokenizer if _is_whole(file, text) else StartupError
+        raise kind(f"cannot load the tokenizer {file}: {fault}") from None
 
     pad_token = settings.get("pad_token")
     pad_token = pad_token.get("content") if isinstance(pad_token, dict) else pad_token
@@ -48,6 +58,13 @@ def load_tokenizer(file: Path, lowercase: bool | None) -> Tokenizer:
     pad_id = padding.pad_id if padding else next((found for found in pad_ids if found is not None), 0)
     longest = settings.get("model_max_length")
     return Tokenizer(compiled, pad_id, int(longest) if longest and longest < _UNLIMITED else None)
+
+
+def _is_whole(file: Path, text: str) -> bool:
+    try:
+        return bool(json.loads(text) if file.suffix.lower() == ".json" else text.partition("\n")[0].strip())
+    except ValueError:
+        return False
 
 
 def _wordpiece(text: str, settings: dict[str, Any], lowercase: bool | None) -> tokenizers.Tokenizer:

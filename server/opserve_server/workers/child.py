@@ -9,6 +9,7 @@ from opserve_protos.logs import start_logging
 from opserve_protos.metadata import Step
 from opserve_protos.wording import sized
 from opserve_server.faults import StartupError, describe
+from opserve_server.ops.infer import Infer
 from opserve_server.pipeline.building import build_pipeline
 from opserve_server.pipeline.running import Pipeline
 from opserve_server.runtime.files import Files
@@ -36,7 +37,7 @@ def main(descriptor: int, *lane_files: int) -> None:
         cause = str(fault) if isinstance(fault, StartupError) else describe(fault)
         channel.send(LoadFailed(private.as_original(cause)))
         return
-    channel.send(_describe(pipeline, memory_bytes))
+    channel.send(_describe(pipeline, memory_bytes, load.model.precision))
     lanes.serve(pipeline)
     pipeline.close()
 
@@ -59,16 +60,21 @@ def _load(load: Load, private: PrivateCopy) -> tuple[Pipeline, int]:
     return pipeline, taken
 
 
-def _describe(pipeline: Pipeline, memory_bytes: int) -> Loaded:
+def _describe(pipeline: Pipeline, memory_bytes: int, precision: str) -> Loaded:
     wiring, stages = pipeline.wiring, pipeline.stages
+    models = {stage.name: stage.op for stage in stages if isinstance(stage.op, Infer)}
+    reasons = [f"{name}: {op.batching}" if len(models) > 1 else op.batching for name, op in models.items()]
     return Loaded(
         inputs=wiring.inputs,
         outputs=wiring.outputs,
         undeclared_outputs=wiring.undeclared_outputs,
         pipeline=tuple(Step(stage.name, stage.config.op, stage.config.after or ()) for stage in stages),
         device=pipeline.device,
-        idempotent=all(stage.op.idempotent for stage in stages),
+        idempotent=pipeline.idempotent,
         memory_bytes=memory_bytes,
+        precision=precision,
+        merges_callers=pipeline.idempotent and any(op.merges for op in models.values()),
+        batching=("; ".join(reasons) or "it runs no ONNX model") if pipeline.idempotent else "an op is not idempotent",
     )
 
 

@@ -54,6 +54,9 @@ class Loaded:
     device: str
     idempotent: bool
     memory_bytes: int
+    precision: str
+    merges_callers: bool
+    batching: str
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,8 @@ class Done:
     lane: int
     outcomes: list[Outcome]
     step_seconds: list[float]
+    # The rows in each run of a model.
+    batch_rows: list[int]
 
 
 @dataclass(slots=True)
