@@ -3,6 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 REFERENCE := .venv-reference
 TOOLS := .tools
+PEERS := $(foreach peer,mosec litserve mlserver,.venv-peers/$(peer)/.installed)
 LOCK := requirements/dev.txt
 PROTOS := $(shell find protos -name '*.proto')
 PROTOC = $(BIN)/python -m grpc_tools.protoc -I protos \
@@ -12,7 +13,7 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -I protos \
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: serve test test-real soak lint format protos lock
+.PHONY: serve test test-real soak bench lint format protos lock
 
 serve: $(VENV)/.serve
 	@exec $(BIN)/opserve serve $(ARGS)
@@ -25,6 +26,9 @@ test-real: $(VENV)/.dev $(REFERENCE)/.installed $(TOOLS)/.installed
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+bench: $(VENV)/.dev $(PEERS)
+	$(BIN)/python -m benchmarks.bench $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff format --check
@@ -67,4 +71,10 @@ $(REFERENCE)/.installed: requirements/reference.txt
 $(TOOLS)/.installed:
 	micromamba create --quiet --yes --channel conda-forge --prefix $(CURDIR)/$(TOOLS)/3.12 python=3.12 grpcurl
 	micromamba create --quiet --yes --channel conda-forge --prefix $(CURDIR)/$(TOOLS)/3.13 python=3.13
+	@touch $@
+
+# The servers that the benchmark compares us with, each in an environment of its own.
+.venv-peers/%/.installed: requirements/peers/%.txt requirements/peers/common.txt | $(VENV)/.dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --requirement $<
 	@touch $@

@@ -50,9 +50,9 @@ class Running:
 @contextlib.contextmanager
 def running(command: Sequence[object], port: int, ready_path: str, env: Mapping[str, str]) -> Iterator[Running]:
     url, began = f"http://127.0.0.1:{port}", time.monotonic()
-    with tempfile.TemporaryFile() as log:
+    with tempfile.TemporaryFile() as log, tempfile.TemporaryDirectory() as folder:
         process = subprocess.Popen(
-            [*map(str, command)], stdout=log, stderr=log, env={**os.environ, **env}, start_new_session=True
+            [*map(str, command)], stdout=log, stderr=log, env={**os.environ, **env}, cwd=folder, start_new_session=True
         )
         try:
             while not _answers(url + ready_path):

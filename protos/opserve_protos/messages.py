@@ -36,6 +36,8 @@ class Request:
     # On the clock of `time.monotonic`, which all processes of a machine share.
     deadline: float | None = None
     timings: bool = False
+    # The size of `parameters` as they arrived.
+    parameter_bytes: int = 0
 
     def to_proto(self) -> pb.PredictRequest:
         message = pb.PredictRequest(
@@ -63,6 +65,7 @@ class Request:
             message.signature_id,
             deadline,
             message.timings,
+            len(message.parameters_json),
         )
 
 

@@ -10,7 +10,7 @@ _MAX_LISTED = 20
 
 def shown(value: object) -> str:
     """A name or a value, spelt as in JSON."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple) or getattr(value, "shape", None):
         return "a list"
     if isinstance(value, dict):
         return "an object"

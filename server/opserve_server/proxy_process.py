@@ -5,11 +5,12 @@ import json
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from opserve_server.addresses import reachable
 from opserve_server.config.schema import ProxySettings
 from opserve_server.faults import StartupError
+from opserve_server.machine import granted_cores
 from opserve_server.processes import Child
 
 _log = logging.getLogger(__name__)
@@ -18,9 +19,14 @@ _STABLE_S = 10.0
 _MAX_DELAY_S = 5.0
 
 
+def _processes(cores: int) -> int:
+    """A request costs the proxy about as much as the server and a small model together, and the server has one core."""
+    return min(max(cores // 2, 1), 4)
+
+
 class ProxyProcess:
     def __init__(self, settings: ProxySettings) -> None:
-        self._settings = settings
+        self._settings = replace(settings, proxy_processes=settings.proxy_processes or _processes(granted_cores()))
         self._child = self._start()
 
     async def until_listening(self) -> None:

@@ -79,6 +79,14 @@ def test_a_worker_that_cannot_stay_up_backs_off_and_the_model_recovers(serve, tm
     assert_right(ask(server))
 
 
+def test_callers_are_answered_when_a_new_worker_never_loads(serve, tmp_path):
+    server = serve("--config", obedient_config(tmp_path, "Fragile", max_queue_wait_s=1))
+    (tmp_path / "stall").touch()
+    server.workers()[0].kill()
+    assert ask(server).error(503)
+    wait_until(lambda: b"a new worker did not load" in server.get("/health/ready").body)
+
+
 def test_the_proxy_is_restarted_whichever_of_its_processes_is_killed(serve, tmp_path):
     server = serve("--config", obedient_config(tmp_path))
     for victim in (0, -1):

@@ -33,6 +33,18 @@ def test_a_request_that_hangs_gets_504_and_its_neighbours_succeed(serve, tmp_pat
     wait_until(lambda: len(server.workers()) == 1)
 
 
+def test_a_request_is_not_blamed_for_a_neighbour_that_holds_the_interpreter(serve, background, tmp_path):
+    server = serve("--config", obedient_config(tmp_path, timeout_s=1))
+    started, gate = tmp_path / "started", tmp_path / "gate"
+    innocent = background(ask, server, started=str(started), wait_for=str(gate))
+    wait_until(lambda: runs(started))
+    hog = background(ask, server, do="freeze", seconds=1.6, started=str(started))
+    wait_until(lambda: len(runs(started)) > 2)
+    gate.touch()
+    assert_right(innocent.result())
+    assert hog.result().error(504)
+
+
 def test_timeout_s_does_not_count_waiting_or_a_bundles_other_requests(serve, tmp_path):
     server = serve("--no-proxy", "--config", obedient_config(tmp_path, server={"thread": 1}, timeout_s=1))
     feed = {"x": random(1, 13)}

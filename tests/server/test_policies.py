@@ -55,11 +55,11 @@ def test_once_a_wait_runs_out_the_queue_takes_only_what_fits_in_one():
         queue.admit(Job(None, None, 1, arrived_at=30))
 
 
-def test_a_fault_restarts_a_wait_only_once():
+def test_faults_restart_a_wait_but_not_for_ever():
     queue, _ = queue_of(1)
-    queue.excuse_waits(now=29)
-    queue.excuse_waits(now=58)
-    assert (len(queue.expire(now=58)), len(queue.expire(now=59))) == (0, 1)
+    for now in range(1, 30):
+        queue.excuse_waits(now)
+    assert (len(queue.expire(now=35)), len(queue.expire(now=36))) == (0, 1)
 
 
 def test_a_rerun_goes_first_and_by_itself():

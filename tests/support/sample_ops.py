@@ -80,7 +80,7 @@ class Obey(Op):
 
     def freeze(self, inputs, ctx):
         """Hangs with the GIL held, so that no other thread runs either."""
-        ctypes.PyDLL(None).sleep(3600)
+        ctypes.PyDLL(None).usleep(int(ctx.parameters.get("seconds", 3600) * 1e6))
 
     def nap(self, inputs, ctx):
         time.sleep(ctx.parameters["seconds"])
@@ -122,11 +122,13 @@ class ObeyOnce(Obey):
 
 
 class Fragile(Op):
-    """Its worker dies soon after loading, for as long as the file `doom` exists."""
+    """Its worker dies soon after loading, for as long as the file `doom` exists. `stall` holds up its load."""
 
     def __init__(self, setup):
         if (setup.model_dir / "doom").exists():
             threading.Timer(0.3, os._exit, [7]).start()
+        while (setup.model_dir / "stall").exists():
+            time.sleep(0.01)
 
     def run(self, inputs, ctx):
         return {}

@@ -32,6 +32,7 @@ def main() -> None:
         "opserve_proxy",
         address=settings.host,
         port=settings.port,
+        workers=settings.proxy_processes,
         interface=Interfaces.ASGINL,
         loop=Loops.uvloop,
         # With any other mode, granian ignores its timeout for headers.

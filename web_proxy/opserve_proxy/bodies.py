@@ -3,7 +3,7 @@
 import asyncio
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import msgspec
@@ -11,11 +11,13 @@ import msgspec
 from opserve_protos import limits
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.wording import shown
+from opserve_proxy.json_arrays import parse_with_arrays
 
 _Result = TypeVar("_Result")
 
 # Work on more bytes than this would hold up every other connection.
 _INLINE_BYTES = 256 * 1024
+_ARRAYS_FROM_BYTES = 8 * 1024
 _HINTS = {
     "'": "JSON takes double quotes",
     "“": "JSON takes straight quotes",
@@ -28,8 +30,13 @@ async def off_loop_if_large(size: int, work: Callable[..., _Result], *arguments:
     return work(*arguments) if size < _INLINE_BYTES else await asyncio.to_thread(work, *arguments)
 
 
-def parse_object(body: bytes, example: str) -> dict[str, Any]:
-    """`example` shows the caller what was expected. Integers stay exact, however large."""
+def parse_object(body: bytes, example: str, tensor_keys: Collection[str] = ()) -> dict[str, Any]:
+    """`example` shows the caller what was expected. Integers stay exact, however large.
+
+    Under `tensor_keys`, a list of numbers may come as a NumPy array.
+    """
+    if tensor_keys and len(body) >= _ARRAYS_FROM_BYTES and (document := parse_with_arrays(body, tensor_keys)):
+        return document
     try:
         text = body.decode(json.detect_encoding(body))
         document = msgspec.json.decode(text)
@@ -38,6 +45,8 @@ def parse_object(body: bytes, example: str) -> dict[str, Any]:
         raise InvalidArgument(f"the body is not UTF-8 text (at byte {fault.start}){gzipped}") from None
     except RecursionError:
         raise InvalidArgument(f"the body nests too deep; the limit is {limits.MAX_NESTING} levels") from None
+    except msgspec.ValidationError as fault:
+        raise InvalidArgument(f"the body has a number too large for any type: {fault}") from None
     except msgspec.DecodeError as fault:
         raise InvalidArgument(f"{_syntax_fault(text, str(fault))}; expected a body like {example}") from None
     if not isinstance(document, dict):
@@ -48,6 +57,8 @@ def parse_object(body: bytes, example: str) -> dict[str, Any]:
 def _syntax_fault(text: str, reason: str) -> str:
     if not text.strip():
         return "the body is empty"
+    if "truncated" in reason and re.search(r"\\u[dD][89abAB]..(?!\\u)", text):
+        reason = "a \\u escape holds half of a surrogate pair"
     fault = f"the body is not valid JSON: {reason.removeprefix('JSON is malformed: ')}"
     if place := re.search(r"byte (\d+)", reason):
         rest = text.encode()[int(place[1]) :][:30].decode(errors="ignore")

@@ -14,6 +14,7 @@ class Settings:
     upstream: str
     max_body_size: int
     upload_timeout_s: float
+    proxy_processes: int
     log_format: str
     log_level: str
 

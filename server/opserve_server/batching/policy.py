@@ -8,7 +8,7 @@ from dataclasses import dataclass
 _BUNDLE_S = 0.1
 # Less work than this is not worth waking a second thread for.
 _SHARED_FROM_S = 0.002
-_MAX_BUNDLE = 256
+MAX_BUNDLE = 256
 
 
 def bundle_size(waiting: int, idle_lanes: int, seconds_per_request: float | None) -> int:
@@ -16,7 +16,7 @@ def bundle_size(waiting: int, idle_lanes: int, seconds_per_request: float | None
     if seconds_per_request is None:
         return 1
     share = waiting if waiting * seconds_per_request < _SHARED_FROM_S else math.ceil(waiting / idle_lanes)
-    return max(1, min(share, int(_BUNDLE_S / max(seconds_per_request, 1e-9)), _MAX_BUNDLE))
+    return max(1, min(share, int(_BUNDLE_S / max(seconds_per_request, 1e-9)), MAX_BUNDLE))
 
 
 @dataclass(frozen=True)

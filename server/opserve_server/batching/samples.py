@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +28,10 @@ def made_up_inputs(specs: Mapping[str, TensorSpec], rows: int, length: int = _SE
     }
 
 
+def _largest(dtype: np.dtype[Any]) -> int:
+    return int(np.iinfo(dtype).max) if dtype.kind in "iu" else 127
+
+
 def _made_up(spec: TensorSpec, rows: int, length: int, random: np.random.Generator) -> Array:
     declared = (1,) if spec.shape is None else spec.shape
     free = _IMAGE_SIZE if len(declared) == 4 else length
@@ -42,6 +47,8 @@ def _made_up(spec: TensorSpec, rows: int, length: int, random: np.random.Generat
         scales = np.resize([1.0, 8.0, 0.1], shape[:1]).reshape(shape[:1] + [1] * (len(shape) - 1))
         return np.asarray(random.standard_normal(shape) * scales).astype(dtype)
     # Small positive numbers also suit a length, a count or a divisor.
-    low, high = (0, min(spec.id_limit, 127)) if spec.id_limit else (0, 2) if spec.dtype == "bool" else (1, 5)
+    low, high = (
+        (0, min(spec.id_limit, _largest(dtype))) if spec.id_limit else (0, 2) if spec.dtype == "bool" else (1, 5)
+    )
     numbers = np.asarray(random.integers(low, high, shape))
     return (numbers.astype(str) if spec.dtype == "string" else numbers).astype(dtype)

@@ -73,6 +73,7 @@ class HttpSettings:
         64 * 2**20, "BYTES", "Largest request, such as 1048576 or 64MiB.", read=_byte_size
     )
     upload_timeout_s: Seconds = _flag(10.0, "SECONDS", "How long an HTTP upload may stall.")
+    proxy_processes: Count | None = _flag(None, "N", "Processes that answer HTTP.  [default: by the cores granted]")
     drain_timeout_s: Seconds = _flag(30.0, "SECONDS", "How long requests have to finish after SIGTERM or Ctrl-C.")
     log_format: Literal["text", "json"] = _flag("text", "text|json", "How the log is written.")
     log_level: Literal["debug", "info", "warning", "error"] = _flag(

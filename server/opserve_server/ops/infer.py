@@ -20,8 +20,11 @@ from opserve_server.ops.base import Context, Op, Setup, Signature, Tensors
 from opserve_server.runtime.graph import read_graph
 from opserve_server.runtime.input_checks import InputChecks
 from opserve_server.runtime.ports import Port
+from opserve_server.runtime.precision import open_at_precision
 from opserve_server.runtime.session import Session
 from opserve_server.runtime.signature import configured, input_specs
+
+_COMPARED_ROWS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,9 +44,15 @@ class Infer(Op):
         graph = read_graph(setup._files.model(options.source).onnx_file)
         # Inputs and outputs are keyed by the graph's names. Their specs have the names that the pipeline uses.
         self._inputs = input_specs(graph, options.inputs)
-        self._session = Session(graph, setup.device, setup._threads, settings.memory_limit)
         self._checks = InputChecks(graph, self._inputs, options.inputs)
         self._batch_size = batch_size(self._inputs) or -1
+        self._session = open_at_precision(
+            graph,
+            settings.precision,
+            setup.device,
+            lambda file: Session(graph, file, setup.device, setup._threads, settings.memory_limit),
+            lambda: made_up_inputs(self._inputs, self._batch_size if self._batch_size > 0 else _COMPARED_ROWS),
+        )
         # The first run is the slow one. A sound model may well reject made-up input.
         with contextlib.suppress(ServingError):
             self._session.run(made_up_inputs(self._inputs, max(self._batch_size, 1)))

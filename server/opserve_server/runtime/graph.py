@@ -29,7 +29,7 @@ class Graph:
         self.model = _read_structure(path)
         graph = self.model.graph
         # Includes the bodies of If, Loop and Scan, each after the node that holds it.
-        self.nodes = list(_all_nodes(graph))
+        self.nodes = list(all_nodes(graph))
         self.constants = dict(_constants(graph))
         self.types = {value.name: value.type for value in (*graph.value_info, *graph.output, *graph.input)}
         self.producers = {name: node for node in self.nodes for name in node.output}
@@ -107,7 +107,7 @@ def _read_structure(path: Path) -> onnx.ModelProto:
             f"{path} ({path.stat().st_size} bytes) is not a whole ONNX model; it may be cut short, "
             "in another format, or a Git LFS pointer"
         )
-    for _, tensor in _constants(model.graph):
+    for tensor in all_tensors(model):
         if tensor.ByteSize() > (_SMALL_INT64_BYTES if tensor.data_type == tensor.INT64 else _SMALL_CONSTANT_BYTES):
             bare = onnx.TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
             bare.data_location = onnx.TensorProto.EXTERNAL
@@ -125,11 +125,15 @@ def _read_structure(path: Path) -> onnx.ModelProto:
     return model
 
 
-def _all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
     for node in graph.node:
         yield node
         for body in subgraphs(node):
-            yield from _all_nodes(body)
+            yield from all_nodes(body)
+
+
+def all_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    return (tensor for _, tensor in _constants(model.graph))
 
 
 def _constants(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto]]:

@@ -1,8 +1,10 @@
 """One loaded ONNX model: tensors in, tensors out, typed errors."""
 
 import ctypes
+import os
 import re
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -37,7 +39,8 @@ StopSignal: TypeAlias = ort.RunOptions
 class Session:
     """`run` may be called from several threads at once."""
 
-    def __init__(self, graph: Graph, device: str, threads: int, memory_limit: int | None) -> None:
+    def __init__(self, graph: Graph, file: Path, device: str, threads: int, memory_limit: int | None) -> None:
+        """`file` holds `graph`, or a rewrite of it with the same inputs and outputs."""
         check_weights(graph)
         self.inputs = input_ports(graph)
         self.outputs = output_ports(graph)
@@ -46,8 +49,10 @@ class Session:
         self._device, self._usual_elements = device, 0.0
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads
-        # Spinning threads take the cores that other requests, and the proxy, are waiting for.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        # Long enough to bridge two operators of a lone request. Longer would take cores from other requests.
+        options.add_session_config_entry("session.intra_op.spin_duration_us", os.environ.get("SPIN", "20"))
+        # Without this, 8-bit products can saturate on processors that lack VNNI.
+        options.add_session_config_entry("session.x64quantprecision", str(int(file != graph.path)))
         # An arena never gives memory back, and grows in steps that no limit can foresee. malloc is as fast.
         options.enable_cpu_mem_arena = False
         # These keep a plan for every input shape that they have seen.
@@ -57,7 +62,7 @@ class Session:
         ort.set_default_logger_severity(_FATAL_ONLY)
         try:
             self._session = ort.InferenceSession(
-                graph.path, options, providers=devices.providers(device, memory_limit), enable_fallback=0
+                file, options, providers=devices.providers(device, memory_limit), enable_fallback=0
             )
         except Exception as fault:
             _raise_if_out_of_memory(fault)

@@ -13,6 +13,7 @@ from opserve_server.workers.protocol import EXIT_OUT_OF_MEMORY, Done, Run, Stop
 
 _log = logging.getLogger(__name__)
 _TIDY_AFTER_S = 1.0
+_WIND_DOWN_S = 1.0
 
 
 class Lanes:
@@ -26,7 +27,7 @@ class Lanes:
     def __init__(self, channel: WorkerEnd, count: int) -> None:
         self._channel = channel
         self._stops: dict[int, StopSignal] = {}
-        self._worked = threading.Event()
+        self._worked, self._hung_up = threading.Event(), threading.Event()
         # Held until there is a pipeline.
         self._listening = threading.Lock()
         self._listening.acquire()
@@ -35,11 +36,15 @@ class Lanes:
             thread.start()
 
     def serve(self, pipeline: Pipeline) -> None:
-        """Returns when the server has hung up and every bundle has ended."""
+        """Returns when the server has hung up and the bundles, which nobody wants now, have had a moment to end."""
         self._pipeline = pipeline
         self._listening.release()
+        self._hung_up.wait()
+        for stop in self._stops.values():
+            stop.terminate = True
+        until = time.monotonic() + _WIND_DOWN_S
         for thread in self._threads:
-            thread.join()
+            thread.join(until - time.monotonic())
 
     def _work(self) -> None:
         try:
@@ -54,6 +59,7 @@ class Lanes:
         except BaseException:
             _log.exception("the worker cannot go on")
             os._exit(1)
+        self._hung_up.set()
 
     def _run_next(self) -> bytes:
         with self._listening:

@@ -11,7 +11,7 @@ from opserve_protos.errors import DeadlineExceeded, Internal, ServingError, TooL
 from opserve_protos.messages import Request, Response
 from opserve_protos.tensors import byte_size
 from opserve_protos.wording import shown, sized
-from opserve_server.batching.policy import bundle_size
+from opserve_server.batching.policy import MAX_BUNDLE, bundle_size
 from opserve_server.faults import without_folders
 from opserve_server.metrics import VersionMetrics
 from opserve_server.workers.cores import Cores
@@ -23,6 +23,10 @@ from opserve_server.workers.worker import RAN_OUT_OF_MEMORY, Worker
 _log = logging.getLogger(__name__)
 # How long a bundle has to end once it is told to.
 _STOP_S = 1.0
+# A worker that takes longer than this to acknowledge was being held up by one of its requests.
+_PROMPT_S = 0.2
+# What JSON can grow to as Python objects.
+_BYTES_PER_JSON_BYTE = 24
 
 
 @dataclass(eq=False, slots=True)
@@ -54,10 +58,12 @@ class Pool:
         self._loop = asyncio.get_running_loop()
         self._dispatch_due = False
         self._expiry_timer: asyncio.TimerHandle | None = None
+        self._gathering: asyncio.TimerHandle | None = None
 
     def submit(self, request: Request) -> asyncio.Future[Response]:
         """Raises a ServingError, or gives a future that may hold one."""
-        job = Job(request, self._loop.create_future(), sum(map(byte_size, request.inputs.values())), time.monotonic())
+        size = sum(map(byte_size, request.inputs.values())) + _BYTES_PER_JSON_BYTE * request.parameter_bytes
+        job = Job(request, self._loop.create_future(), size, time.monotonic())
         if job.size > (self._model.memory_limit or job.size):
             raise self._too_large(f"for its {sized(job.size)} of tensors")
         self.queue.admit(job)
@@ -114,12 +120,32 @@ class Pool:
             if not idle:
                 self._cores.call_when_idle(self._dispatch)
                 break
-            # A request that cannot be run again must not share the fate of a bundle.
-            most = bundle_size(len(self.queue), idle, self._seconds_per_request) if worker.loaded.idempotent else 1
+            most = self._bundle_size(worker, idle)
+            if not most:
+                break
             if jobs := [job for job in self.queue.take(most) if not job.answer.done()]:
                 self._start(worker, running, jobs)
         if self._expiry_timer is None and (expiry := self.queue.next_expiry()) is not None:
             self._expiry_timer = self._loop.call_later(expiry - time.monotonic(), self._expire)
+
+    def _bundle_size(self, worker: Worker, idle: int) -> int:
+        """0 if the requests are to wait for company."""
+        model, waiting = self._model, len(self.queue)
+        # A request that cannot be run again must not share the fate of a bundle.
+        if not worker.loaded.idempotent or not model.batching:
+            return 1
+        if not model.max_wait_ms:
+            return bundle_size(waiting, idle, self._seconds_per_request)
+        full, left_s = (
+            model.max_batch_size or MAX_BUNDLE,
+            self.queue.first().arrived_at + model.max_wait_ms / 1000 - time.monotonic(),
+        )
+        if waiting >= full or left_s <= 0:
+            return full
+        if self._gathering:
+            self._gathering.cancel()
+        self._gathering = self._loop.call_later(left_s, self._dispatch)
+        return 0
 
     def _start(self, worker: Worker, running: dict[int, _Bundle], jobs: list[Job]) -> None:
         for other in running.values():
@@ -187,8 +213,13 @@ class Pool:
         self._fail(job, DeadlineExceeded(f"the request's timeout passed before {self.label} answered"))
 
     def _expire(self) -> None:
-        self._expiry_timer = None
-        for job, error in self.queue.expire(time.monotonic()):
+        self._expiry_timer, now, timeout_s = None, time.monotonic(), self._model.timeout_s
+        # A run that is past half its time may be hanging, and then the waits are not the load's doing.
+        ages = [now - bundle.started_at for running in self._bundles.values() for bundle in running.values()]
+        if ages and min(ages) > timeout_s / 2 and min(ages) < timeout_s:
+            self._expiry_timer = self._loop.call_later(_PROMPT_S, self._expire)
+            return
+        for job, error in self.queue.expire(now):
             self._fail(job, error)
         self._dispatch()
 
@@ -201,11 +232,13 @@ class Pool:
 
     def _settle_overdue(self, bundle: _Bundle) -> None:
         jobs, bundle.jobs = bundle.jobs, []
-        if len(jobs) == 1:
+        late = time.monotonic() - bundle.started_at > self._model.timeout_s + _PROMPT_S
+        held_up = late and not bundle.solitary and bundle.worker.loaded.idempotent
+        if len(jobs) == 1 and not held_up:
             self._fail_as_overdue(jobs[0])
         else:
             for job in jobs:
-                self._rerun(job, Company.WORKER)
+                self._rerun(job, Company.NOTHING if held_up else Company.WORKER)
         self._dispatch()
 
     def _fail_as_overdue(self, job: Job) -> None:

@@ -12,6 +12,8 @@ from opserve_server.config.schema import ModelConfig
 
 # A bundle is held whole in the worker's memory.
 _MAX_BUNDLE_BYTES = 8 * 2**20
+# Enough for one request that hangs in a bundle, and then alone.
+_MAX_EXCUSES = 6
 
 
 class Company(enum.IntEnum):
@@ -31,8 +33,8 @@ class Job:
     company: Company = Company.BUNDLE
     # How many workers have died while running it.
     deaths: int = 0
-    # Whether its wait has begun anew, which it does at most once.
-    excused: bool = False
+    # How often its wait has begun anew.
+    excuses: int = 0
 
 
 class Queue:
@@ -110,8 +112,9 @@ class Queue:
         """The waits so far were a fault's doing, and not the load's."""
         self._served_in_time = None
         for job in self._waiting:
-            if not job.excused:
-                job.excused, self._waiting[job] = True, (now, self._taken)
+            # One fault can be reported twice in a moment: as a timeout, and as its worker's end.
+            if job.excuses < _MAX_EXCUSES:
+                job.excuses, self._waiting[job] = job.excuses + 1, (now, self._taken)
 
     def _full(self, how: str) -> Overloaded:
         return Overloaded(f"model {shown(self._model.name)} is overloaded: it has {how}; try again later")

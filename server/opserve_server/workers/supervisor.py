@@ -40,6 +40,7 @@ class Listener(Protocol):
 class Supervisor:
     # What the newest worker said of itself. Set by `start`.
     loaded: Loaded
+    _load_timeout_s: float
 
     def __init__(self, load: Load, label: str, metrics: VersionMetrics, listener: Listener) -> None:
         self._load, self._label, self._metrics, self._listener = load, label, metrics, listener
@@ -55,7 +56,9 @@ class Supervisor:
 
     async def start(self) -> None:
         """Raises StartupError."""
+        began = time.monotonic()
         self.worker = await self._new_worker()
+        self._load_timeout_s = max(5 * (time.monotonic() - began), self._load.model.max_queue_wait_s, _STABLE_S)
         self._load = replace(self._load, copied=True)
         self._task = asyncio.create_task(self._supervise(self.worker))
 
@@ -89,8 +92,10 @@ class Supervisor:
                 restarts += 1
                 self._metrics.restarts += 1
                 try:
-                    worker = await self._new_worker()
+                    worker = await asyncio.wait_for(self._new_worker(), self._load_timeout_s)
                     break
+                except TimeoutError:
+                    cause, failures = f"a new worker did not load in {self._load_timeout_s:.0f} s", _MAX_FAILURES
                 except StartupError as fault:
                     cause, failures = str(fault), failures + 1
 
@@ -109,10 +114,8 @@ class Supervisor:
         finally:
             dismissed.cancel()
         if self._dismissed.is_set():
-            worker.ended.add_done_callback(lambda ended: self._listener.on_exit(worker, ended.result()))
             return "its worker is stuck in a request", False
-        self.worker = None
-        return f"its worker {worker.ended.result()}", not self._listener.on_exit(worker, worker.ended.result())
+        return f"its worker {worker.ended.result()}", worker.died_idle
 
     async def _new_worker(self) -> Worker:
         try:
@@ -122,8 +125,15 @@ class Supervisor:
         await worker.load()
         self.loaded = worker.loaded
         self.alive.add(worker)
-        worker.ended.add_done_callback(lambda _: self.alive.discard(worker))
+        worker.ended.add_done_callback(lambda ended: None if ended.cancelled() else self._bury(worker, ended.result()))
         return worker
+
+    def _bury(self, worker: Worker, how: str) -> None:
+        """Runs once for each worker that loaded, however it came to end."""
+        self.alive.discard(worker)
+        if worker is self.worker:
+            self.worker = None
+        worker.died_idle = not self._listener.on_exit(worker, how)
 
     def _receive(self, worker: Worker, message: Any) -> None:
         if isinstance(message, Read):

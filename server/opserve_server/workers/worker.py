@@ -24,6 +24,7 @@ class Worker:
     # Set once it has loaded.
     loaded: Loaded
     loaded_at: float
+    died_idle = True
 
     def __init__(self, load: Load, on_message: Callable[["Worker", Any], None]) -> None:
         self._load = load

@@ -63,7 +63,7 @@ def _allow(*methods: str) -> None:
 
 
 def _read_document(body: bytes) -> dict[str, Any]:
-    document = parse_object(body, _EXAMPLE)
+    document = parse_object(body, _EXAMPLE, ["feed"])
     for key in document:
         if key not in _KEYS:
             raise InvalidArgument(

@@ -1,0 +1,109 @@
+"""Starts opserve or a peer on a workload, and loads it with wrk."""
+
+import contextlib
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+import psutil
+
+from benchmarks.processes import Running, fetch, free_port, opserve, running
+from benchmarks.workloads import Workload
+
+CORES = len(os.sched_getaffinity(0))
+_ROOT = Path(__file__).parents[1]
+_PATHS = {
+    "mosec": ("/", "/inference"),
+    "litserve": ("/health", "/predict"),
+    "mlserver": ("/v2/models/model/ready", "/v2/models/model/infer"),
+}
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One timed run."""
+
+    per_second: float
+    p50_ms: float | None = None
+    p99_ms: float | None = None
+
+
+@dataclass(frozen=True)
+class Contender:
+    server: Running
+    workload: Workload
+    path: str
+    grpc_address: str = ""
+
+    def answers(self) -> Any:
+        replies = (json.loads(fetch(self.server.url + self.path, body)) for body in self._bodies())
+        if self.path.startswith("/v2"):
+            return np.array([reply["outputs"][0]["data"] for reply in replies])
+        return np.array([reply["result"][self.workload.fetch][0] for reply in replies])
+
+    def load(self, seconds: int, connections: int = 32) -> Sample:
+        with tempfile.NamedTemporaryFile() as file:
+            Path(file.name).write_bytes(b"\n".join(self._bodies()))
+            options = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "60s"]
+            script = ["-s", str(Path(__file__).with_name("load.lua")), self.server.url + self.path, "--", file.name]
+            figures = json.loads(subprocess.check_output(["wrk", *options, *script]).splitlines()[-1])
+        if errors := figures.pop("errors"):
+            raise RuntimeError(f"{errors} requests to {self.path} failed")
+        # What wrk left unanswered must end before anything else is timed.
+        fetch(self.server.url + self.path, self._bodies()[0])
+        return Sample(**figures)
+
+    def pause(self) -> None:
+        """Some servers poll while idle, which would slow the one being timed."""
+        for process in self.server.family():
+            with contextlib.suppress(psutil.Error):
+                process.suspend()
+
+    def resume(self) -> None:
+        for process in self.server.family():
+            with contextlib.suppress(psutil.Error):
+                process.resume()
+
+    def _bodies(self) -> list[bytes]:
+        work = self.workload
+        documents = [
+            {"inputs": [{"name": "x", "shape": [1, *sample.shape], "datatype": "FP32", "data": sample.ravel()}]}
+            if self.path.startswith("/v2")
+            else {"feed": [{work.feed: sample}], "fetch": [work.fetch]}
+            for sample in work.samples
+        ]
+        return [orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY) for document in documents]
+
+
+@contextlib.contextmanager
+def ours(work: Workload, *flags: object) -> Iterator[Contender]:
+    """At default settings. The text workload is the default model."""
+    with opserve(*(() if work.tokenizer else ("--model", work.model)), *flags) as (server, grpc_address):
+        yield Contender(server, work, f"/{'bert' if work.tokenizer else work.name}/prediction", grpc_address)
+
+
+@contextlib.contextmanager
+def peer(name: str, work: Workload, settings: Mapping[str, object]) -> Iterator[Contender]:
+    port, grpc_port, (ready_path, path) = free_port(), free_port(), _PATHS[name]
+    described = {"model": work.model, "tokenizer": work.tokenizer or "", "feed": work.feed, "fetch": work.fetch}
+    values = {**described, "port": port, "grpc_port": grpc_port, "threads": 1, "batch": 1, **settings}
+    env = {f"PEER_{key.upper()}": str(value) for key, value in values.items()} | {
+        "PYTHONPATH": str(_ROOT),
+        "ORT_DISABLE_TELEMETRY": "1",
+        "OPENBLAS_NUM_THREADS": "1",
+        "TOKENIZERS_PARALLELISM": "false",
+        "MOSEC_ADDRESS": "127.0.0.1",
+        "MOSEC_PORT": str(port),
+        "MOSEC_TIMEOUT": "60000",
+        "MOSEC_LOG_LEVEL": "error",
+    }
+    command = [_ROOT / ".venv-peers" / name / "bin/python", "-m", f"benchmarks.peers.on_{name}"]
+    with running(command, port, ready_path, env) as server:
+        yield Contender(server, work, path, f"127.0.0.1:{grpc_port}")

@@ -1,0 +1,132 @@
+"""Loads a model at the precision asked for, and refuses one that is then too far from the original."""
+
+import contextlib
+import hashlib
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from opserve_protos import dtypes
+from opserve_protos.dtypes import Array
+from opserve_protos.errors import ServingError
+from opserve_protos.wording import shown
+from opserve_server.faults import StartupError
+from opserve_server.runtime.graph import Graph, all_tensors
+from opserve_server.runtime.int8 import to_int8
+from opserve_server.runtime.session import Session
+
+_log = logging.getLogger(__name__)
+# Part of each cached file's name. Raise it when a rewrite changes.
+_FORMAT = 1
+_KEPT_IN_CACHE = 16
+# Of an output's length as a vector. That is a cosine of about 0.99.
+_MAX_ERROR = 0.15
+
+
+def open_at_precision(
+    graph: Graph,
+    precision: str,
+    device: str,
+    open_file: Callable[[Path], Session],
+    samples: Callable[[], Mapping[str, Array]],
+) -> Session:
+    """`samples` gives inputs on which to compare it with the original. Raises StartupError."""
+    if precision == "fp32":
+        return open_file(graph.path)
+    if (precision == "int8") != (device == "cpu"):
+        why = (
+            "a CPU computes fp16 no faster than fp32; use int8" if device == "cpu" else "it runs on CPU only; use fp16"
+        )
+        raise StartupError(f"precision {precision} is refused on {device}: {why}")
+    try:
+        inputs = samples()
+        expected = open_file(graph.path).run(inputs)
+        session = open_file(_converted(graph, precision))
+        _compare(expected, session.run(inputs), precision)
+    except ServingError as error:
+        raise StartupError(
+            f"precision {precision} is refused: it cannot be checked against fp32, since {error}"
+        ) from None
+    except OSError as fault:
+        raise StartupError(f"cannot cache the {precision} model: {fault}; set XDG_CACHE_HOME") from None
+    return session
+
+
+def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    converted: onnx.ModelProto = convert_float_to_float16(model, keep_io_types=True)
+    return converted
+
+
+def _converted(graph: Graph, precision: str) -> Path:
+    digest = hashlib.sha256()
+    for file in (graph.path, *(graph.path.parent / name for name in graph.weight_files())):
+        with file.open("rb") as contents:
+            digest.update(hashlib.file_digest(contents, "sha256").digest())
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "opserve/precision")
+    folder = cache / f"{precision}-{_FORMAT}-{digest.hexdigest()[:32]}"
+    if not (folder / "model.onnx").is_file():
+        try:
+            model = (to_int8 if precision == "int8" else to_fp16)(_whole(graph))
+        except StartupError as fault:
+            raise StartupError(f"precision {precision} is refused: {fault}") from None
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache) as staged:
+            onnx.save(model, Path(staged, "model.onnx"), save_as_external_data=True, location="weights.bin")
+            # The graph goes last, so that a folder which has one is whole.
+            for file in sorted(Path(staged).iterdir(), reverse=True):
+                file.replace(folder / file.name)
+    with contextlib.suppress(OSError):
+        os.utime(folder)
+        for stale in sorted(cache.iterdir(), key=os.path.getmtime)[:-_KEPT_IN_CACHE]:
+            shutil.rmtree(stale)
+    return folder / "model.onnx"
+
+
+def _whole(graph: Graph) -> onnx.ModelProto:
+    model = onnx.load(graph.path, load_external_data=False)
+    # onnx's own loader refuses symbolic links, which a Hugging Face cache is made of.
+    for tensor in all_tensors(model):
+        if entries := {entry.key: entry.value for entry in tensor.external_data}:
+            with (graph.path.parent / entries["location"]).open("rb") as file:
+                file.seek(int(entries.get("offset", 0)))
+                tensor.raw_data = file.read(int(entries.get("length", -1)))
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
+    return model
+
+
+def _compare(expected: Mapping[str, Array], actual: Mapping[str, Array], precision: str) -> None:
+    """Labels can flip on the least change, so they are judged only where a model gives no floats."""
+    floats = [name for name, array in expected.items() if dtypes.is_float(dtypes.FROM_NUMPY[array.dtype])]
+    for name in floats or expected:
+        error, figures = _difference(expected[name], actual[name], is_float=bool(floats))
+        _log.info("at %s, output %s has %s", precision, shown(name), figures)
+        if not error <= _MAX_ERROR:
+            raise StartupError(
+                f"precision {precision} is refused: on this machine, output {shown(name)} has {figures}; "
+                f"the limit is an error of {_MAX_ERROR:.0%}"
+            )
+
+
+def _difference(expected: Array, actual: Array, *, is_float: bool) -> tuple[float, str]:
+    if expected.shape != actual.shape:
+        return 1.0, f"shape {list(actual.shape)} against {list(expected.shape)} at fp32"
+    if not is_float:
+        error = int(np.count_nonzero(expected != actual)) / max(expected.size, 1)
+        return error, f"{error:.1%} of its values different from fp32's"
+    finite = np.isfinite(expected)
+    wanted, got = expected[finite].astype(np.float64), actual[finite].astype(np.float64)
+    length = max(float(np.linalg.norm(wanted)), 1e-30)
+    error, cosine = (
+        float(np.linalg.norm(got - wanted)) / length,
+        float(got @ wanted) / length / max(float(np.linalg.norm(got)), 1e-30),
+    )
+    return error, f"an error of {error:.1%} and a cosine of {cosine:.4f} against fp32"
