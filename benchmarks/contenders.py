@@ -74,12 +74,16 @@ class Contender:
     def _bodies(self) -> list[bytes]:
         work = self.workload
         documents = [
-            {"inputs": [{"name": "x", "shape": [1, *sample.shape], "datatype": "FP32", "data": sample.ravel()}]}
+            {
+                "inputs": [
+                    {"name": "x", "shape": [1, *sample.shape], "datatype": "FP32", "data": sample.ravel().tolist()}
+                ]
+            }
             if self.path.startswith("/v2")
-            else {"feed": [{work.feed: sample}], "fetch": [work.fetch]}
+            else {"feed": [{work.feed: np.asarray(sample).tolist()}], "fetch": [work.fetch]}
             for sample in work.samples
         ]
-        return [orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY) for document in documents]
+        return [orjson.dumps(document) for document in documents]
 
 
 @contextlib.contextmanager

@@ -15,8 +15,11 @@ OFFSETS = ".lod"
 
 def joined_names(names: Collection[str], inputs: Mapping[str, TensorSpec]) -> list[str]:
     """The inputs whose offsets are among `names`."""
-    offered = (name.removesuffix(OFFSETS) for name in names if name not in inputs and isinstance(name, str))
-    return [name for name in offered if name in inputs and name in names]
+    joined = []
+    for name in names:
+        if name not in inputs and (values := str(name).removesuffix(OFFSETS)) in inputs and values in names:
+            joined.append(values)
+    return joined
 
 
 def has_length_axis(spec: TensorSpec) -> bool:

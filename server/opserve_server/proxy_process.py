@@ -12,6 +12,7 @@ from opserve_server.config.schema import ProxySettings
 from opserve_server.faults import StartupError
 from opserve_server.machine import granted_cores
 from opserve_server.processes import Child
+from opserve_server.workers.memory import malloc_settings
 
 _log = logging.getLogger(__name__)
 # A proxy that lasts this long is restarted at once.
@@ -66,4 +67,6 @@ class ProxyProcess:
         await self._child.wait(patience_s)
 
     def _start(self) -> Child:
-        return Child("opserve_proxy", env={"_OPSERVE_PROXY_SETTINGS": json.dumps(asdict(self._settings))})
+        return Child(
+            "opserve_proxy", env=malloc_settings(None) | {"_OPSERVE_PROXY_SETTINGS": json.dumps(asdict(self._settings))}
+        )

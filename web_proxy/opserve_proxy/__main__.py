@@ -1,12 +1,12 @@
 """Runs the proxy on granian."""
 
-import gc
 from typing import Any
 
 from granian import Granian
 from granian.constants import HTTPModes, Interfaces, Loops
 from granian.log import LogLevels
 
+from opserve_protos.collector import settle_collector
 from opserve_protos.logs import start_logging
 from opserve_proxy.app import create_app
 from opserve_proxy.gate import Gate
@@ -21,7 +21,7 @@ def load_gate(*_: Any) -> Gate:
     settings = Settings.from_environment()
     start_logging("proxy", settings.log_format, settings.log_level)
     gate = Gate(create_app(settings), settings)
-    gc.freeze()
+    settle_collector()
     return gate
 
 

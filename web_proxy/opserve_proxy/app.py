@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from flask import Flask, Response, g, request
+from flask import Flask, Request, Response, g, request
 from werkzeug import exceptions
 
 from opserve_protos import errors
@@ -15,6 +15,7 @@ from opserve_protos.wording import shown
 from opserve_proxy import health, metrics
 from opserve_proxy.dialects import feed_fetch
 from opserve_proxy.replies import json_reply
+from opserve_proxy.routes import RememberedRoutes
 from opserve_proxy.settings import Settings
 from opserve_proxy.upstream import Upstream
 
@@ -28,6 +29,13 @@ class App(Flask):
 
     def ensure_sync(self, func: Callable[..., Any]) -> Callable[..., Any]:
         return func
+
+    def create_url_adapter(self, request: Request | None) -> Any:
+        return request and self._routes.adapter(request.path, request.method)
+
+    @functools.cached_property
+    def _routes(self) -> RememberedRoutes:
+        return RememberedRoutes(self.url_map)
 
     async def respond(self, environ: dict[str, Any], body: bytes | errors.ServingError, arrived_at: float) -> Response:
         """What `wsgi_app` does, for views that are coroutines. `body` may be why there is none."""

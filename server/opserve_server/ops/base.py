@@ -28,6 +28,7 @@ class Setup:
     _threads: int
     _files: Files
     _settings: ModelSettings
+    _scratch: Path | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +44,8 @@ class Context:
     _stop: StopSignal
     # How many rows went into each run of a model, over the request's whole bundle.
     _batch_rows: list[int]
+    # Whether cores are to spare, so that a run may use them all.
+    _wide: bool
 
 
 @dataclass(frozen=True)

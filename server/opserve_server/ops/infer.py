@@ -21,7 +21,7 @@ from opserve_server.runtime.graph import read_graph
 from opserve_server.runtime.input_checks import InputChecks
 from opserve_server.runtime.ports import Port
 from opserve_server.runtime.precision import open_at_precision
-from opserve_server.runtime.session import Session
+from opserve_server.runtime.session import Placement
 from opserve_server.runtime.signature import configured, input_specs
 
 _COMPARED_ROWS = 16
@@ -49,13 +49,12 @@ class Infer(Op):
         self._session = open_at_precision(
             graph,
             settings.precision,
-            setup.device,
-            lambda file: Session(graph, file, setup.device, setup._threads, settings.memory_limit),
+            Placement(setup.device, setup._threads, settings.memory_limit, setup._scratch),
             lambda: made_up_inputs(self._inputs, self._batch_size if self._batch_size > 0 else _COMPARED_ROWS),
         )
         # The first run is the slow one. A sound model may well reject made-up input.
         with contextlib.suppress(ServingError):
-            self._session.run(made_up_inputs(self._inputs, max(self._batch_size, 1)))
+            self._session.run(made_up_inputs(self._inputs, max(self._batch_size, 1)), wide=False)
 
         self._rows = study_rows(graph, self._inputs, self._session.run)
         if not self._rows.independent and self._batch_size < 0:
@@ -137,7 +136,7 @@ class Infer(Op):
 
         def run(tensors: Mapping[str, Array]) -> dict[str, Array]:
             first._batch_rows.append(next((len(tensors[name]) for name in self._batched if name in tensors), 1))
-            return self._session.run(tensors, first._stop, unwanted)
+            return self._session.run(tensors, first._stop, unwanted, wide=first._wide)
 
         return run
 

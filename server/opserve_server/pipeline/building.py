@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 from opserve_protos.wording import shown
 from opserve_server.config.schema import ModelConfig, StepConfig
@@ -17,7 +18,7 @@ from opserve_server.runtime.devices import choose_device
 from opserve_server.runtime.files import Files
 
 
-def build_pipeline(model: ModelConfig, threads: int, files: Files) -> Pipeline:
+def build_pipeline(model: ModelConfig, threads: int, files: Files, scratch: Path | None = None) -> Pipeline:
     """Loads every op. Raises StartupError."""
     device = choose_device(model.device)
     steps = complete_steps(model, files)
@@ -30,7 +31,7 @@ def build_pipeline(model: ModelConfig, threads: int, files: Files) -> Pipeline:
             kinds.append(find_op(step.op))
 
     model_dir = files.model(model.source).origin if model.source else model.base_dir
-    setup = Setup({}, model_dir, device, threads, files, model)
+    setup = Setup({}, model_dir, device, threads, files, model, scratch)
     stages: list[Stage] = []
     wiring = Wiring()
     for step, kind, earlier in zip(steps, kinds, ancestors(steps), strict=True):

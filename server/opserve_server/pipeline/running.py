@@ -44,7 +44,9 @@ class Pipeline:
         for stage in stages:
             stage.op._demand = functools.lru_cache(64)(functools.partial(demand_on, stage, stages))
 
-    def run(self, requests: Sequence[Request], stop: StopSignal) -> tuple[list[Outcome], list[float], list[int]]:
+    def run(
+        self, requests: Sequence[Request], stop: StopSignal, wide: bool = True
+    ) -> tuple[list[Outcome], list[float], list[int]]:
         """An outcome for each request, the seconds that each stage took, and the rows in each run of a model.
 
         A request that fails drops out, and the others go on.
@@ -53,7 +55,7 @@ class Pipeline:
         passages = []
         for request in requests:
             ctx = Context(
-                request.request_id, request.parameters, self._fetched(request), request.deadline, stop, batch_rows
+                request.request_id, request.parameters, self._fetched(request), request.deadline, stop, batch_rows, wide
             )
             passages.append(_begin(request.inputs, ctx))
             if joined_names(request.inputs, self.wiring.inputs):

@@ -7,6 +7,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ from opserve_protos.wording import shown
 from opserve_server.faults import StartupError
 from opserve_server.runtime.graph import Graph, all_tensors
 from opserve_server.runtime.int8 import to_int8
-from opserve_server.runtime.session import Session
+from opserve_server.runtime.session import Placement, Session
 
 _log = logging.getLogger(__name__)
 # Part of each cached file's name. Raise it when a rewrite changes.
@@ -32,13 +33,13 @@ _MAX_ERROR = 0.15
 def open_at_precision(
     graph: Graph,
     precision: str,
-    device: str,
-    open_file: Callable[[Path], Session],
+    placement: Placement,
     samples: Callable[[], Mapping[str, Array]],
 ) -> Session:
     """`samples` gives inputs on which to compare it with the original. Raises StartupError."""
     if precision == "fp32":
-        return open_file(graph.path)
+        return Session(graph, graph.path, placement)
+    device = placement.device
     if (precision == "int8") != (device == "cpu"):
         why = (
             "a CPU computes fp16 no faster than fp32; use int8" if device == "cpu" else "it runs on CPU only; use fp16"
@@ -46,8 +47,8 @@ def open_at_precision(
         raise StartupError(f"precision {precision} is refused on {device}: {why}")
     try:
         inputs = samples()
-        expected = open_file(graph.path).run(inputs)
-        session = open_file(_converted(graph, precision))
+        expected = Session(graph, graph.path, replace(placement, threads=1)).run(inputs)
+        session = Session(graph, _converted(graph, precision), placement)
         _compare(expected, session.run(inputs), precision)
     except ServingError as error:
         raise StartupError(

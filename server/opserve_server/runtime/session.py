@@ -1,9 +1,10 @@
 """One loaded ONNX model: tensors in, tensors out, typed errors."""
 
 import ctypes
-import os
+import functools
 import re
 from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -18,6 +19,7 @@ from opserve_server.faults import StartupError, without_folders
 from opserve_server.runtime import devices
 from opserve_server.runtime.graph import Graph
 from opserve_server.runtime.ports import input_ports, output_ports
+from opserve_server.runtime.sharing import open_wide_and_narrow
 from opserve_server.runtime.weights import check_weights
 
 # The runtime's Python binding converts these types neither from NumPy nor to it.
@@ -36,49 +38,64 @@ _SPIKE = 4
 StopSignal: TypeAlias = ort.RunOptions
 
 
+@dataclass(frozen=True)
+class Placement:
+    device: str
+    threads: int
+    memory_limit: int | None = None
+    # Where loading may write files for a moment.
+    scratch: Path | None = None
+
+
 class Session:
     """`run` may be called from several threads at once."""
 
-    def __init__(self, graph: Graph, file: Path, device: str, threads: int, memory_limit: int | None) -> None:
+    def __init__(self, graph: Graph, file: Path, placement: Placement) -> None:
         """`file` holds `graph`, or a rewrite of it with the same inputs and outputs."""
         check_weights(graph)
         self.inputs = input_ports(graph)
         self.outputs = output_ports(graph)
         self._output_names = [port.spec.name for port in self.outputs]
         self._foreign_outputs = any(dtypes.TO_NUMPY[port.spec.dtype] in _FOREIGN for port in self.outputs)
-        self._device, self._usual_elements = device, 0.0
-        options = ort.SessionOptions()
-        options.intra_op_num_threads = threads
-        # Long enough to bridge two operators of a lone request. Longer would take cores from other requests.
-        options.add_session_config_entry("session.intra_op.spin_duration_us", os.environ.get("SPIN", "20"))
-        # Without this, 8-bit products can saturate on processors that lack VNNI.
-        options.add_session_config_entry("session.x64quantprecision", str(int(file != graph.path)))
-        # An arena never gives memory back, and grows in steps that no limit can foresee. malloc is as fast.
-        options.enable_cpu_mem_arena = False
-        # These keep a plan for every input shape that they have seen.
-        options.enable_mem_pattern = False
-        # Failures are raised too, and logged once by us.
-        options.log_severity_level = _FATAL_ONLY
-        ort.set_default_logger_severity(_FATAL_ONLY)
+        self._device, self._usual_elements = placement.device, 0.0
+        providers = devices.providers(placement.device, placement.memory_limit)
+        options = functools.partial(_options, rewritten=file != graph.path)
+
+        def open_session(path: Path, options: Any) -> Any:
+            return ort.InferenceSession(path, options, providers=providers, enable_fallback=0)
+
         try:
-            self._session = ort.InferenceSession(
-                file, options, providers=devices.providers(device, memory_limit), enable_fallback=0
-            )
+            if placement.device == "cpu" and placement.threads > 1:
+                size_bytes = graph.path.stat().st_size + sum(graph.weight_files().values())
+                self._wide, self._narrow = open_wide_and_narrow(
+                    file, size_bytes, placement.threads, placement.scratch, options, open_session
+                )
+            else:
+                self._wide = self._narrow = open_session(file, options(placement.threads))
         except Exception as fault:
             _raise_if_out_of_memory(fault)
             raise StartupError(f"ONNX Runtime cannot load {graph.path}: {_reason(fault)}") from None
-        if device != "cpu" and devices.CUDA not in self._session.get_providers():
-            raise StartupError(f"ONNX Runtime would run {graph.path} on the CPU instead of on {device}")
+        if placement.device != "cpu" and devices.CUDA not in self._wide.get_providers():
+            raise StartupError(f"ONNX Runtime would run {graph.path} on the CPU instead of on {placement.device}")
 
     def run(
-        self, tensors: Mapping[str, Array], stop: StopSignal | None = None, unwanted: Collection[str] = ()
+        self,
+        tensors: Mapping[str, Array],
+        stop: StopSignal | None = None,
+        unwanted: Collection[str] = (),
+        *,
+        wide: bool = True,
     ) -> dict[str, Array]:
-        """Tensors have the graph's names. Raises InvalidArgument if the model rejects them, or MemoryError."""
+        """Tensors have the graph's names. Raises InvalidArgument if the model rejects them, or MemoryError.
+
+        A `wide` run uses all the threads; any other uses only its caller's.
+        """
         if stop and self._device != "cpu":
             self._shrink_after_spike(sum(array.size for array in tensors.values()), stop)
         feed = {port.spec.name: port.to_runtime(tensors) for port in self.inputs if port.spec.name in tensors}
         try:
-            values = self._run_foreign(feed, stop) if self._foreign_outputs else self._run_native(feed, stop)
+            run = self._run_foreign if self._foreign_outputs else self._run_native
+            values = run(self._wide if wide else self._narrow, feed, stop)
         except ServingError:
             raise
         except Exception as fault:
@@ -99,18 +116,37 @@ class Session:
             options.add_run_config_entry("memory.enable_memory_arena_shrinkage", self._device)
         self._usual_elements += (elements - self._usual_elements) / 16
 
-    def _run_native(self, feed: dict[str, Any], stop: StopSignal | None) -> Any:
+    def _run_native(self, session: Any, feed: dict[str, Any], stop: StopSignal | None) -> Any:
         for name, value in feed.items():
             if isinstance(value, np.ndarray) and value.dtype in _FOREIGN:
                 feed[name] = _to_value(value)
-        return self._session.run(self._output_names, feed, stop)
+        return session.run(self._output_names, feed, stop)
 
-    def _run_foreign(self, feed: dict[str, Any], stop: StopSignal | None) -> list[Array]:
+    def _run_foreign(self, session: Any, feed: dict[str, Any], stop: StopSignal | None) -> list[Array]:
         ports = (*self.inputs, *self.outputs)
         if any(port.kind != "tensor" or port.spec.dtype == "string" for port in ports):
             raise Unimplemented("a model with bfloat16 or float8 outputs can only take and give numeric tensors")
         values = {name: _to_value(array) for name, array in feed.items()}
-        return [_from_value(value) for value in self._session.run_with_ort_values(self._output_names, values, stop)]
+        return [_from_value(value) for value in session.run_with_ort_values(self._output_names, values, stop)]
+
+
+def _options(threads: int, *, rewritten: bool) -> Any:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    # Threads spin from one operator of a run to the next, and sleep as soon as it ends.
+    options.add_session_config_entry("session.intra_op.spin_duration_us", "2000")
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if rewritten and "vnni" not in Path("/proc/cpuinfo").read_text():
+        # Slower, but our 8-bit products could otherwise saturate.
+        options.add_session_config_entry("session.x64quantprecision", "1")
+    # An arena never gives memory back, and grows in steps that no limit can foresee. malloc is as fast.
+    options.enable_cpu_mem_arena = False
+    # These keep a plan for every input shape that they have seen.
+    options.enable_mem_pattern = False
+    # Failures are raised too, and logged once by us.
+    options.log_severity_level = _FATAL_ONLY
+    ort.set_default_logger_severity(_FATAL_ONLY)
+    return options
 
 
 def _to_value(array: Array) -> Any:

@@ -1,10 +1,10 @@
 """The worker process: loads one version of a model, and serves it until the server hangs up."""
 
 import faulthandler
-import gc
 import os
 import sys
 
+from opserve_protos.collector import settle_collector
 from opserve_protos.logs import start_logging
 from opserve_protos.metadata import Step
 from opserve_protos.wording import sized
@@ -44,10 +44,8 @@ def main(descriptor: int, *lane_files: int) -> None:
 
 def _load(load: Load, private: PrivateCopy) -> tuple[Pipeline, int]:
     before = memory.resident_bytes()
-    pipeline = build_pipeline(load.model, load.threads, Files(load.model.base_dir, private))
-    # Full collections would otherwise walk all that was loaded, in the middle of a request.
-    gc.collect()
-    gc.freeze()
+    pipeline = build_pipeline(load.model, load.threads, Files(load.model.base_dir, private), load.private_dir)
+    settle_collector()
     memory.give_back()
     taken, limit = max(memory.resident_bytes() - before, 0), load.model.memory_limit
     # On a GPU, the limit is CUDA's to keep.

@@ -72,7 +72,7 @@ class Lanes:
         if _log.isEnabledFor(logging.DEBUG):
             for request in message.requests:
                 _log.debug("running in a bundle of %d", len(message.requests), extra={"request_id": request.request_id})
-        done = Done(message.lane, *self._pipeline.run(message.requests, stop))
+        done = Done(message.lane, *self._pipeline.run(message.requests, stop, message.wide))
         if not self._worked.is_set():
             self._worked.set()
         return self._channel.frame(done, message.lane)

@@ -2,10 +2,10 @@
 
 import contextlib
 import ctypes
+import re
 import resource
 from pathlib import Path
 
-_RESIDENT, _DATA = 1, 5
 _LARGEST_HEAP_BLOCK = 32 * 2**20
 
 
@@ -23,13 +23,14 @@ def malloc_settings(memory_limit: int | None) -> dict[str, str]:
 
 
 def resident_bytes(pid: int | str = "self") -> int:
-    return _statm(pid, _RESIDENT)
+    """A page that is mapped twice, or by other processes too, counts only for its share."""
+    return _field(f"/proc/{pid}/smaps_rollup", "Pss")
 
 
 def allow_only(more_bytes: int) -> None:
     """From now on, an allocation that would take this process more than `more_bytes` further fails."""
     hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
-    soft = _statm("self", _DATA) + more_bytes
+    soft = _field("/proc/self/status", "VmData") + more_bytes
     resource.setrlimit(resource.RLIMIT_DATA, (soft if hard == resource.RLIM_INFINITY else min(soft, hard), hard))
 
 
@@ -45,5 +46,6 @@ def volunteer_for_oom_killer() -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
 
 
-def _statm(pid: int | str, column: int) -> int:
-    return int(Path(f"/proc/{pid}/statm").read_text().split()[column]) * resource.getpagesize()
+def _field(file: str, name: str) -> int:
+    found = re.search(rf"^{name}:\s*(\d+) kB", Path(file).read_text(), re.MULTILINE)
+    return int(found[1]) * 1024 if found else 0

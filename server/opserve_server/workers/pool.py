@@ -154,7 +154,8 @@ class Pool:
         bundle = running[lane] = _Bundle(worker, lane, jobs, time.monotonic(), len(jobs) == 1 and not running)
         bundle.timer = self._loop.call_later(self._model.timeout_s, self._time_out, bundle)
         self._cores.busy += 1
-        worker.send(Run(lane, [job.request for job in jobs]), lane)
+        wide = 2 * (self._cores.busy + len(self.queue) + len(jobs) - 1) <= self._cores.count
+        worker.send(Run(lane, [job.request for job in jobs], wide), lane)
 
     def _free(self, bundle: _Bundle) -> None:
         del self._bundles[bundle.worker][bundle.lane]

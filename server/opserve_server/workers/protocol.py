@@ -68,6 +68,8 @@ class LoadFailed:
 class Run:
     lane: int
     requests: list[Request]
+    # Whether cores are to spare, so that each run may use them all.
+    wide: bool
 
 
 @dataclass(slots=True)
