@@ -7,14 +7,17 @@ import logging
 import signal
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from typing import Any
 
 from opserve_protos.logs import start_logging
 from opserve_server.addresses import address, numeric_host, reachable, reserve
+from opserve_server.config.loading import flag_name
 from opserve_server.config.parsing import fields_of
 from opserve_server.config.schema import Config, HttpSettings, ProxySettings, ServerSettings
 from opserve_server.faults import StartupError
 from opserve_server.proxy_process import ProxyProcess
 from opserve_server.repository.catalog import Catalog, open_catalog
+from opserve_server.rpc.baidu_std import BaiduStdServer
 from opserve_server.rpc.server import make_server
 
 _log = logging.getLogger(__name__)
@@ -32,6 +35,10 @@ async def serve(config: Config, on_ready: Callable[[ServerSettings, Catalog], No
         await server.start()
         running.push_async_callback(server.stop, _FLUSH_S)
         running.callback(stopping.set)
+        if settings.brpc_port is not None:
+            baidu_std = BaiduStdServer(catalog, settings)
+            await baidu_std.start(settings.brpc_port)
+            running.push_async_callback(baidu_std.stop, _FLUSH_S)
         proxy = None if settings.no_proxy else ProxyProcess(_proxy_settings(settings))
         if proxy:
             running.push_async_callback(proxy.stop, _FLUSH_S)
@@ -94,14 +101,17 @@ async def check(config: Config, report: Callable[[Catalog], None]) -> None:
 
 def _with_ports(settings: ServerSettings) -> ServerSettings:
     host = numeric_host(settings.host)
-    with reserve(host, settings.grpc_port, "--grpc-port") as rpc:
-        settings = replace(settings, host=host, grpc_port=rpc.getsockname()[1])
-        if settings.no_proxy:
-            return settings
-        if settings.port == settings.grpc_port:
-            raise StartupError(f"HTTP and gRPC cannot share port {settings.port}; change --port or --grpc-port")
-        with reserve(host, settings.port, "--port") as http:
-            return replace(settings, port=http.getsockname()[1])
+    wanted = {"grpc_port": settings.grpc_port, "port": None if settings.no_proxy else settings.port}
+    chosen: dict[str, Any] = {}
+    with contextlib.ExitStack() as reserved:
+        for key, port in (wanted | {"brpc_port": settings.brpc_port}).items():
+            if other := next((other for other in chosen if chosen[other] == port), None):
+                raise StartupError(
+                    f"two protocols cannot share port {port}; change {flag_name(key)} or {flag_name(other)}"
+                )
+            if port is not None:
+                chosen[key] = reserved.enter_context(reserve(host, port, flag_name(key))).getsockname()[1]
+    return replace(settings, host=host, **chosen)
 
 
 def _proxy_settings(settings: ServerSettings) -> ProxySettings:

@@ -1,0 +1,116 @@
+"""Paddle Serving over HTTP: GeneralModelService, and the two older bodies of POST /<name>/prediction."""
+
+import base64
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from flask import Blueprint, Response, g, request
+
+from opserve_client.feed import fetch_to_names
+from opserve_protos import messages
+from opserve_protos.errors import ServingError
+from opserve_protos.messages import Request
+from opserve_protos.metadata import ModelMetadata
+from opserve_protos.paddle import general_model, general_model_pb2, pipeline, pipeline_pb2
+from opserve_protos.paddle.messages import from_bytes, from_json
+from opserve_protos.paddle.tensors import LOD, check_count, to_inputs
+from opserve_proxy.bodies import off_loop_if_large, parse_object
+from opserve_proxy.replies import json_reply, json_tensor
+from opserve_proxy.upstream import Upstream
+
+_Refuse = Callable[[dict[str, Any]], None]
+
+# HttpClient compares the reply's Content-Type with exactly this.
+_PROTO = "application/proto"
+_EXAMPLE = '{"tensor": [{"float_data": [1, 2], "elem_type": 1, "shape": [1, 2], "alias_name": "x"}]}'
+
+
+def blueprint(upstream: Upstream) -> Blueprint:
+    routes = Blueprint("paddle", __name__)
+
+    @routes.post("/GeneralModelService/inference", provide_automatic_options=False)
+    @routes.post("/GeneralModelService/debug", provide_automatic_options=False)
+    async def inference() -> Response:
+        name, as_proto = request.headers.get(general_model.MODEL_HEADER, ""), request.mimetype == _PROTO
+        try:
+            message = await off_loop_if_large(len(g.body), _read_general, g.body, as_proto)
+            read = functools.partial(general_model.read_request, message, request_id=g.request_id)
+            return await _predict(upstream, name, read, _proto_reply if as_proto else _json_reply)
+        except ServingError as error:
+            # The application counts refusals only on routes that name a model.
+            if not error.request_id:
+                upstream.report_refusal(name, error.code)
+            raise
+
+    return routes
+
+
+async def answer_without_feed(upstream: Upstream, name: str, document: dict[str, Any], refuse: _Refuse) -> Response:
+    """Answer the pipeline's body or the flat one. `refuse` raises the error for any other."""
+    if "key" in document or "tensors" in document:
+        g.error_body = pipeline.reply_fields
+        message = await off_loop_if_large(len(g.body), from_json, pipeline_pb2.Request, document)
+        read = functools.partial(pipeline.read_request, message, request_id=g.request_id)
+        return await _predict(upstream, name, read, lambda response: json_reply(pipeline.reply_fields(response)))
+
+    return await _answer_flat(upstream, name, document, refuse)
+
+
+async def _answer_flat(upstream: Upstream, name: str, document: dict[str, Any], refuse: _Refuse) -> Response:
+    """The body of release 0.2 is one sample, and its reply has no batch axis."""
+    request_id, unbatched = g.request_id, set[str]()
+
+    def read(model: ModelMetadata) -> Request:
+        if document.keys().isdisjoint(model.inputs):
+            refuse(document)
+        unbatched.update(spec.name for spec in model.outputs.values() if not spec.batch_axis)
+        check_count(document)
+        inputs = to_inputs((item for item in document.items() if item[0] != "fetch"), model)
+        return Request(name, "", inputs, fetch_to_names(document.get("fetch")), request_id=request_id)
+
+    def write(response: messages.Response) -> Response:
+        outputs = response.outputs
+        whole = unbatched | {key.removesuffix(LOD) for key in outputs if key.endswith(LOD)}
+        rows = {key: array[0, ...] for key, array in outputs.items() if key not in whole and array.shape[:1] == (1,)}
+        return json_reply({key: json_tensor(key, array) for key, array in (outputs | rows).items()})
+
+    return await _predict(upstream, name, read, write)
+
+
+async def _predict(
+    upstream: Upstream,
+    name: str,
+    read: Callable[[ModelMetadata], Request],
+    write: Callable[[messages.Response], Response],
+) -> Response:
+    translate = functools.partial(off_loop_if_large, len(g.body), read)
+    response = await upstream.router.predict(name, "", translate, g.deadline)
+    reply = await off_loop_if_large(sum(array.nbytes for array in response.outputs.values()), write, response)
+    reply.headers["X-Model-Version"] = response.version
+    return reply
+
+
+def _read_general(body: bytes, as_proto: bool) -> general_model_pb2.Request:
+    if as_proto:
+        return from_bytes(general_model_pb2.Request, body)
+    return from_json(general_model_pb2.Request, parse_object(body, _EXAMPLE))
+
+
+def _proto_reply(response: messages.Response) -> Response:
+    return Response(general_model.write_response(response), content_type=_PROTO)
+
+
+def _json_reply(response: messages.Response) -> Response:
+    tensors = [
+        {key: _json_field(fields["name"], value) for key, value in fields.items()}
+        for fields in general_model.output_tensors(response)
+    ]
+    return json_reply({"outputs": [{"tensor": tensors, "engine_name": general_model.ENGINE_NAME}]})
+
+
+def _json_field(name: str, value: Any) -> Any:
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return json_tensor(name, value) if isinstance(value, np.ndarray) else value
