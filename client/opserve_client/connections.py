@@ -1,7 +1,9 @@
 """A connection to one server: blocking for `Client`, or on the event loop for `AsyncClient` and the proxy."""
 
 import time
+import types
 from abc import ABC, abstractmethod
+from collections.abc import Generator
 from typing import Any
 
 import grpc
@@ -40,13 +42,13 @@ class Connection(ABC):
         if timeout_s is not None and timeout_s <= 0:
             raise deadline_passed(self.endpoint)
         try:
-            return await self._finish(method(request, timeout=timeout_s))
+            return await self._invoke(method, request, timeout_s)
         except grpc.RpcError as failure:
             raise error_from_rpc(failure, self.endpoint) from None
 
     @abstractmethod
-    async def _finish(self, call: Any) -> Any:
-        """The reply, from what a stub's method returned."""
+    async def _invoke(self, method: Any, request: Any, timeout_s: float | None) -> Any:
+        """Call a stub's method, and give its reply."""
 
     @abstractmethod
     async def close(self) -> None: ...
@@ -58,11 +60,27 @@ class BlockingConnection(Connection):
     def __init__(self, endpoint: str, options: dict[str, Any]) -> None:
         super().__init__(endpoint, grpc.insecure_channel(endpoint, list((CHANNEL_OPTIONS | options).items())))
 
-    async def _finish(self, call: Any) -> Any:
-        return call
+    async def _invoke(self, method: Any, request: Any, timeout_s: float | None) -> Any:
+        return method(request, timeout=timeout_s)
 
     async def close(self) -> None:
         self._channel.close()
+
+
+class YieldingConnection(BlockingConnection):
+    """Its coroutines yield each gRPC future before they block on it, so that one thread can race two."""
+
+    async def _invoke(self, method: Any, request: Any, timeout_s: float | None) -> Any:
+        return await _result_of(method.future(request, timeout=timeout_s))
+
+
+@types.coroutine
+def _result_of(call: Any) -> Generator[Any, None, Any]:
+    try:
+        yield call
+        return call.result()
+    finally:
+        call.cancel()
 
 
 class StreamingConnection(Connection):
@@ -81,8 +99,8 @@ class StreamingConnection(Connection):
             self._stream = SharedStream(self._stub.PredictStream(), self.endpoint)
         return self._stream
 
-    async def _finish(self, call: Any) -> Any:
-        return await call
+    async def _invoke(self, method: Any, request: Any, timeout_s: float | None) -> Any:
+        return await method(request, timeout=timeout_s)
 
     async def close(self) -> None:
         if self._stream is not None:

@@ -1,12 +1,14 @@
 """Chooses a server for each call, and keeps what each server said about its models."""
 
-import itertools
+import functools
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from opserve_client.balancing import Pace, draw_order
 from opserve_client.connections import Connection
+from opserve_client.hedging import Race
 from opserve_protos.errors import InvalidArgument, Overloaded, TooLarge, Unavailable
 from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import ModelMetadata, ServerStatus
@@ -24,6 +26,15 @@ class _Server:
     connection: Connection
     models: dict[tuple[str, str], ModelMetadata] = field(default_factory=dict)
     avoid_until: float = 0.0
+    pace: Pace = field(default_factory=Pace)
+
+
+@dataclass(frozen=True)
+class Hedging:
+    """A call that has waited `delay_s` also goes to the next server. `race` must suit the connections."""
+
+    delay_s: float
+    race: Race
 
 
 class _MayHaveRun(Exception):
@@ -31,11 +42,17 @@ class _MayHaveRun(Exception):
 
 
 class Router:
-    """Takes servers in turn, and tries the next when one is unavailable or overloaded."""
+    """Favours the servers that answer soonest, and tries another when one is unavailable or overloaded.
 
-    def __init__(self, connections: Sequence[Connection]) -> None:
+    A call goes to each server at most once, and to at most `retries` after its first.
+    """
+
+    def __init__(
+        self, connections: Sequence[Connection], retries: int | None = None, hedging: Hedging | None = None
+    ) -> None:
         self._servers = [_Server(connection) for connection in connections]
-        self._turns = itertools.count()
+        self._most_tries = None if retries is None else retries + 1
+        self._hedging = hedging
 
     async def predict(self, model: str, version: str, translate: Translate, deadline: float | None) -> Response:
         """Send the request that `translate` builds from the model's metadata.
@@ -57,10 +74,15 @@ class Router:
                 current = await _describe(server, model, version, deadline)
             return await _predict(server, current, version, translate, deadline)
 
-        return await self._first_answer(on)
+        if len(self._servers) == 1:
+            return await _first_answer(on, self._servers.copy())
+        timed = functools.partial(_timed, on)
+        if self._hedging and (await self._any_metadata(model, version, deadline)).idempotent:
+            return await self._hedged(timed)
+        return await _first_answer(timed, self._line_up())
 
     async def metadata(self, model: str, version: str, deadline: float | None) -> ModelMetadata:
-        return await self._first_answer(lambda server: _describe(server, model, version, deadline))
+        return await self._hedged(lambda server: _describe(server, model, version, deadline))
 
     async def status(self, deadline: float | None) -> ServerStatus:
         """The status of a server that is ready or, if none is, of one that answers."""
@@ -74,7 +96,7 @@ class Router:
             return status
 
         try:
-            return await self._first_answer(on)
+            return await self._hedged(on)
         except Unavailable:
             if not unready:
                 raise
@@ -84,27 +106,48 @@ class Router:
         for server in self._servers:
             await server.connection.close()
 
-    async def _first_answer(self, call: Callable[[_Server], Awaitable[_Result]]) -> _Result:
-        servers = self._in_order()
-        for server in servers:
-            try:
-                return await call(server)
-            except (Unavailable, Overloaded, _MayHaveRun) as failure:
-                if not isinstance(failure, Overloaded):
-                    server.avoid_until = time.monotonic() + _AVOID_S
-                    server.models.clear()
-                if isinstance(failure, _MayHaveRun):
-                    raise failure.args[0] from None
-                if server is servers[-1]:
-                    raise
-        raise Unavailable("there is no server to call")
+    async def _any_metadata(self, model: str, version: str, deadline: float | None) -> ModelMetadata:
+        """Where the servers differ, that of one whose model is not idempotent."""
+        known = [metadata for server in self._servers if (metadata := server.models.get((model, version)))]
+        return min(known, key=lambda each: each.idempotent) if known else await self.metadata(model, version, deadline)
 
-    def _in_order(self) -> list[_Server]:
-        if len(self._servers) < 2:
-            return self._servers
-        first, now = next(self._turns) % len(self._servers), time.monotonic()
-        in_turn = self._servers[first:] + self._servers[:first]
-        return sorted(in_turn, key=lambda server: server.avoid_until > now)
+    async def _hedged(self, call: Callable[[_Server], Awaitable[_Result]]) -> _Result:
+        """For a call that may safely run twice. Both attempts draw on one line of servers."""
+        attempt = functools.partial(_first_answer, call, self._line_up())
+        return await (self._hedging.race(attempt, self._hedging.delay_s) if self._hedging else attempt())
+
+    def _line_up(self) -> list[_Server]:
+        now = time.monotonic()
+        drawn = [self._servers[index] for index in draw_order([server.pace for server in self._servers], now)]
+        return sorted(drawn, key=lambda server: server.avoid_until > now)[: self._most_tries]
+
+
+async def _first_answer(call: Callable[[_Server], Awaitable[_Result]], untried: list[_Server]) -> _Result:
+    while untried:
+        server = untried.pop(0)
+        try:
+            return await call(server)
+        except (Unavailable, Overloaded, _MayHaveRun) as failure:
+            if not isinstance(failure, Overloaded):
+                server.avoid_until = time.monotonic() + _AVOID_S
+                server.models.clear()
+            if isinstance(failure, _MayHaveRun):
+                raise failure.args[0] from None
+            if not untried:
+                raise
+    raise Unavailable("there is no server to call")
+
+
+async def _timed(call: Callable[[_Server], Awaitable[_Result]], server: _Server) -> _Result:
+    # A first call also pays for connecting, and so is no measure.
+    connected, answered, began_at = bool(server.models), False, time.monotonic()
+    server.pace.begin(began_at)
+    try:
+        result = await call(server)
+        answered = connected
+        return result
+    finally:
+        server.pace.end(began_at, time.monotonic(), answered=answered)
 
 
 async def _describe(server: _Server, model: str, version: str, deadline: float | None) -> ModelMetadata:
