@@ -18,7 +18,7 @@ from tests.e2e.test_properties import with_a_value_changed
 from tests.support import baidu_std
 from tests.support.baidu_std import frame, mutated
 from tests.support.docs import code_blocks, run_block
-from tests.support.models import assert_same, direct, embedding, house, random, save
+from tests.support.models import assert_same, direct, embedding, house, random, save, token_feed
 from tests.support.servers import FREE_PORTS, Server, read_reply, wait_until, write_config
 from tests.support.zoo import MODELS
 
@@ -27,6 +27,7 @@ EXPECTED = direct(house(), {"x": X})
 FIRST_ROW = {name: array[:1] for name, array in EXPECTED.items()}
 TENSOR = {"alias_name": "x", "elem_type": 1, "shape": [2, 13], "float_data": X.ravel().tolist()}
 CALL = general.Request(tensor=[TENSOR]).SerializeToString()
+SWELLING = general.Request(tensor=[{"name": "x", "shape": [100, 13], "int64_data": [1] * 1300}]).SerializeToString()
 
 
 @pytest.fixture
@@ -109,7 +110,8 @@ def test_each_type_comes_back_as_it_went(zoo, dtype, fields):
         ({"float_data": [10**400]}, "too large"),
         ({"shape": [None]}, "shape"),
         ({"float_data": [], "tensor_content": "AA=="}, "has 1 byte, but each float32 takes 4"),
-        ({"lod": [0, 2, 0, 1, 2]}, "second level"),
+        ({"lod": [0, 3]}, "runs from 0 to 3; expected from 0 to 2"),
+        ({"lod": [0, 2, 0, 1, 2]}, "only one level"),
     ],
 )
 def test_a_bad_tensor_is_a_400_that_names_the_fault(zoo, change, cause):
@@ -148,6 +150,24 @@ def test_values_are_never_cast_with_loss(zoo):
 )
 def test_the_pipeline_body(zoo, body):
     assert_same(values(zoo.post("house", json.dumps(body)).json), FIRST_ROW)
+
+
+@pytest.mark.parametrize("shape", [[8], [8, 1], [1, -1], [1, 8, 1]])
+def test_sequences_go_and_come_back_with_their_lod_in_every_body(zoo, shape):
+    ids, lod = [2, 13, 3, 2, 14, 15, 16, 3], [0, 3, 8]
+    alone = [direct(MODELS["tokens"], token_feed(row))["last_hidden_state"][0] for row in ("a", "bcd")]
+    expected = {"last_hidden_state": np.concatenate(alone), "last_hidden_state.lod": lod}
+    expected["pooled_output"] = [embedding("a"), embedding("bcd")]
+    tensor = {"name": "input_ids", "int64_data": ids, "shape": shape, "lod": lod}
+
+    hidden, pooled = post_general(zoo, "tokens", tensor).json["outputs"][0]["tensor"]
+    found = [np.reshape(hidden["float_data"], hidden["shape"]), hidden["lod"], np.reshape(pooled["float_data"], (2, 8))]
+    assert_same(dict(zip(expected, found, strict=True)), expected)
+    assert "lod" not in pooled
+    flat = {"input_ids": np.reshape(ids, shape).tolist(), "input_ids.lod": lod}
+    assert_same(zoo.post("tokens", json.dumps(flat)).json, expected)
+    for body in ({"tensors": [tensor]}, {"key": list(flat), "value": list(map(str, flat.values()))}):
+        assert_same(values(zoo.post("tokens", json.dumps(body)).json), expected)
 
 
 def test_the_pipeline_takes_raw_text(zoo):
@@ -193,7 +213,7 @@ def alone(tmp_path_factory):
     """A server with one model, as Paddle's clients expect."""
     folder = tmp_path_factory.mktemp("alone")
     models = {"uci": {"source": str(save(house(), folder / "house.onnx"))}}
-    config = write_config(folder, models, max_body_size=4096, upload_timeout_s=0.5)
+    config = write_config(folder, models, max_body_size=4096, upload_timeout_s=1)
     server = Server("serve", *FREE_PORTS, "--brpc-port", 0, "--config", config)
     try:
         yield server.ready()
@@ -232,10 +252,11 @@ def test_baidu_std_calls_share_a_connection_however_they_are_cut(alone):
         (frame(b"\xff"), 1003, "0.7 to 0.9"),
         (frame(b""), 1003, 'lacks the input "x"'),
         (frame(bytes(100_000)), 1003, "max_body_size"),
+        (frame(SWELLING), 1003, "5200 bytes as tensors"),
         (frame(CALL, compression=1), 1003, "send it uncompressed"),
         (frame(CALL, method="train"), 1002, 'unknown method "train"'),
     ],
-    ids=["garbage", "empty", "large", "compressed", "method"],
+    ids=["garbage", "empty", "large", "swelling", "compressed", "method"],
 )
 def test_a_bad_baidu_std_call_fails_alone(alone, bad, code, cause):
     with connected(alone) as (connection, replies):
@@ -276,6 +297,12 @@ def test_any_mutation_of_a_frame_gets_an_answer_an_error_or_a_closed_connection(
             assert arrays(general.Response.FromString(reply[3]))["y"].shape == (2, 1)
     assert set(outcomes) == {None, 0, 1002, 1003}
     assert "Traceback" not in alone.log
+
+
+def test_the_brpc_port_must_be_its_own(launch, alone):
+    taken = baidu_std.brpc_address(alone).rpartition(":")[2]
+    server = launch("serve", *FREE_PORTS, "--brpc-port", taken, "--model", "builtin:example")
+    assert "is already in use; choose another with --brpc-port" in server.failure()
 
 
 def test_the_curl_lines_in_the_docs_run(alone):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tests.support.baidu_std import brpc_address
-from tests.support.models import build, direct, random, save
+from tests.support.models import assert_same, build, direct, embedding, encoder, random, save, token_feed
 from tests.support.servers import FREE_PORTS, ROOT, Server
 
 pytestmark = pytest.mark.real
@@ -147,3 +147,26 @@ def test_text_and_small_types_reach_a_model_from_the_default_client(serve, tmp_p
     feed = {"words": "2.5", "pixels": [1, 0, 127], "count": [-7]}
     call = served.call("baidu_std", feed, {"pixels": "uint8", "count": "int32"})
     assert run(tmp_path, call) == [{"number": [2.5], "same": [[1, 0, 127]], "wide": [[-7]]}]
+
+
+def test_sequences_go_and_come_back_with_their_lod(serve, tmp_path):
+    (tmp_path / "serving_client_conf.prototxt").write_text(
+        'feed_var { name: "a" alias_name: "input_ids" is_lod_tensor: true feed_type: 0 shape: -1 }\n'
+        'fetch_var { name: "b" alias_name: "last_hidden_state" is_lod_tensor: true fetch_type: 1 shape: -1 }\n'
+        'fetch_var { name: "c" alias_name: "pooled_output" fetch_type: 1 shape: 8 }\n'
+    )
+    served = Served(serve("--brpc-port", 0, "--model", save(encoder(), tmp_path / "model.onnx")), tmp_path)
+    ids, lod = [2, 13, 3, 2, 14, 15, 16, 3], [0, 3, 8]
+    alone = [direct(encoder(), token_feed(row))["last_hidden_state"][0] for row in ("a", "bcd")]
+    expected = {"last_hidden_state": np.concatenate(alone), "last_hidden_state.lod": lod}
+    expected["pooled_output"] = [embedding("a"), embedding("bcd")]
+
+    flat, column = ({"input_ids": each, "input_ids.lod": lod} for each in (ids, [[each] for each in ids]))
+    integers = {"input_ids": "int64"}
+    calls = [served.call(client, flat, {}) for client in GENERAL_CLIENTS]
+    calls += [served.call(client, column, integers, batch=True) for client in GENERAL_CLIENTS]
+    for result in run(tmp_path, *calls):
+        assert_same(as_arrays(result), expected)
+    calls = [served.call("pipeline", column, integers, pack_tensor_format=packed) for packed in (False, True)]
+    for result in run(tmp_path, *calls):
+        assert_same(dict(zip(result["key"], map(json.loads, result["value"]), strict=True)), expected)

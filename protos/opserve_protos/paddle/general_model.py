@@ -11,7 +11,8 @@ from opserve_protos.errors import Unimplemented
 from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import ModelMetadata
 from opserve_protos.paddle import general_model_pb2 as pb
-from opserve_protos.paddle.tensors import LOD, NUMERIC_TYPES, check_count, read_tensor, to_inputs
+from opserve_protos.paddle.tensors import NUMERIC_TYPES, check_count, read_tensor, to_inputs
+from opserve_protos.sequences import OFFSETS
 from opserve_protos.wording import shown
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GeneralModelService"]
@@ -57,10 +58,10 @@ def output_tensors(response: Response) -> Iterator[dict[str, Any]]:
     """The fields of each output's Tensor message. Its values are a flat array, or bytes."""
     outputs = response.outputs
     for name, array in outputs.items():
-        if name.endswith(LOD) and name.removesuffix(LOD) in outputs:
+        if name.endswith(OFFSETS) and name.removesuffix(OFFSETS) in outputs:
             continue
         fields = {"name": name, "alias_name": name, "shape": array.shape} | _typed_values(name, array)
-        yield fields | ({"lod": outputs[name + LOD]} if name + LOD in outputs else {})
+        yield fields | ({"lod": outputs[name + OFFSETS]} if name + OFFSETS in outputs else {})
 
 
 def _input_name(tensor: pb.Tensor, model: ModelMetadata) -> str:

@@ -7,7 +7,8 @@ from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import ModelMetadata
 from opserve_protos.paddle import array_text
 from opserve_protos.paddle import pipeline_pb2 as pb
-from opserve_protos.paddle.tensors import LOD, check_count, read_tensor, to_inputs
+from opserve_protos.paddle.tensors import check_count, read_tensor, to_inputs
+from opserve_protos.sequences import OFFSETS
 from opserve_protos.wording import counted, shown
 
 SERVICE = pb.DESCRIPTOR.services_by_name["PipelineService"]
@@ -46,5 +47,5 @@ def reply_fields(outcome: Response | errors.ServingError) -> dict[str, Any]:
 def _read_value(key: str, text: str, model: ModelMetadata) -> Any:
     spec = model.inputs.get(key)
     # An unknown key is left for the check of names, which says more.
-    is_array = (spec.dtype != "string" or array_text.is_numpy_repr(text)) if spec else key.endswith(LOD)
+    is_array = (spec.dtype != "string" or array_text.is_numpy_repr(text)) if spec else key.endswith(OFFSETS)
     return array_text.parse(text, f"the value of {shown(key)}") if is_array else text

@@ -12,13 +12,13 @@ from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import ModelMetadata, TensorSpec, shapes_agree
 from opserve_protos.paddle import general_model_pb2, pipeline_pb2
 from opserve_protos.paddle.npy import read_npy
+from opserve_protos.sequences import OFFSETS, joined_names, step_shape
 from opserve_protos.validation import check_input_names
 from opserve_protos.values import to_array
 from opserve_protos.wording import counted, listed, shown
 
 Tensor: TypeAlias = general_model_pb2.Tensor | pipeline_pb2.Tensor
 
-LOD = ".lod"
 # By elem_type.
 NUMERIC_TYPES = (
     *("int64", "float32", "int32", "float64", "int16", "float16"),
@@ -50,7 +50,7 @@ def read_tensor(name: str, tensor: Tensor) -> list[tuple[str, Any]]:
         array = _shaped(_values(tensor), tensor.shape[:])
     except ValueError as fault:
         raise InvalidArgument(f"tensor {shown(name)} {fault}") from None
-    return [(name, array), *([(name + LOD, tensor.lod[:])] if tensor.lod else [])]
+    return [(name, array), *([(name + OFFSETS, tensor.lod[:])] if tensor.lod else [])]
 
 
 def to_inputs(named: Iterable[tuple[str, Any]], model: ModelMetadata) -> dict[str, Array]:
@@ -60,13 +60,14 @@ def to_inputs(named: Iterable[tuple[str, Any]], model: ModelMetadata) -> dict[st
         if name in given:
             raise InvalidArgument(f"input {shown(name)} is given twice")
         given[name] = value
-    offsets = {name: given.pop(name) for name in list(given) if name.endswith(LOD) and name.removesuffix(LOD) in given}
-    check_input_names(given, model, "the request")
-    inputs = {name: _offsets(name, value) for name, value in offsets.items()}
+    joined = joined_names(given, model.inputs)
+    check_input_names(given, model, "the request", has_offsets=bool(joined))
+    inputs = {}
     for name, value in given.items():
-        spec = model.inputs[name]
-        array = _typed(value, spec)
-        inputs[name] = _as_joined(array, spec) if name + LOD in offsets else _as_rows(array, spec)
+        if spec := model.inputs.get(name):
+            inputs[name] = (_as_joined if name in joined else _as_rows)(_typed(value, spec), spec)
+        else:
+            inputs[name] = _typed(value, TensorSpec(name, "int64", None))
     if (strings := sum(array.size for array in inputs.values() if array.dtype.hasobject)) > limits.MAX_STRINGS:
         raise InvalidArgument(f"the request holds {strings} strings; the limit is {limits.MAX_STRINGS}")
     return inputs
@@ -131,17 +132,12 @@ def _typed(value: Any, spec: TensorSpec) -> Array:
     return to_array(value, spec, spec.name)
 
 
-def _offsets(name: str, value: Any) -> Array:
-    offsets = _typed(value, TensorSpec(name, "int64", None)).ravel()
-    if ((offsets[1:] == 0) & (offsets[:-1] > 0)).any():
-        raise InvalidArgument(f"{name} returns to 0, which starts a second level; only one level is supported")
-    return offsets
-
-
 def _as_joined(array: Array, spec: TensorSpec) -> Array:
-    """Sequences end to end. Clients often put an axis of 1 before or after the length."""
-    fitted = _fit(array, (-1, *spec.shape[2:])) if spec.shape else None
-    return array if fitted is None else fitted
+    """Sequences end to end. Without batch=True, clients put an axis of 1 before them."""
+    shape = (-1, *step_shape(spec))
+    if array.shape[:1] == (1,) and shapes_agree(array.shape[1:], shape):
+        return array.reshape(array.shape[1:])
+    return array if (fitted := _fit(array, shape)) is None else fitted
 
 
 def _as_rows(array: Array, spec: TensorSpec) -> Array:

@@ -12,6 +12,7 @@ from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import ModelMetadata
 from opserve_protos.paddle import general_model, general_model_pb2, pipeline, pipeline_pb2
 from opserve_protos.paddle.messages import from_bytes, request_id_for
+from opserve_protos.tensors import byte_size
 from opserve_server.repository.catalog import Catalog
 from opserve_server.rpc.common import Context, abort, as_serving_error, deadline_after, response_size
 
@@ -46,10 +47,10 @@ class PaddleServicer:
             error = as_serving_error(failure, request_id)
             raise type(error)(error.message, request_id) from None
 
-    def check_size(self, size: int, model: str = "") -> None:
+    def check_size(self, size: int, model: str = "", unit: str = "bytes") -> None:
         if size > self._max_request_bytes:
             self._catalog.count_refusal(model, "", TooLarge.code)
-            raise TooLarge(f"the request has {size} bytes; the limit is {self._max_request_bytes} (max_body_size)")
+            raise TooLarge(f"the request has {size} {unit}; the limit is {self._max_request_bytes} (max_body_size)")
 
     async def _general_call(self, data: bytes, context: Context) -> bytes:
         model = dict(tuple(context.invocation_metadata() or ())).get(general_model.MODEL_HEADER, "")
@@ -87,6 +88,8 @@ class PaddleServicer:
         except ServingError as error:
             self._catalog.count_refusal(model, "", error.code)
             raise
+        # A small integer takes a byte on the wire, and eight here.
+        self.check_size(sum(map(byte_size, request.inputs.values())), model, "bytes as tensors")
         request.deadline = deadline
         return await self._catalog.submit(request)
 
