@@ -150,9 +150,11 @@ class _BaseClient:
             raise Unavailable("the client was closed")
         if not (variants := self._variants):
             raise Unavailable("the client has no endpoint; give it one, or call connect")
+        if len(variants) == 1 and variants[0].weight:
+            return variants[0]
         if not any(weights := [variant.weight for variant in variants]):
             raise Unavailable("every variant of the client has weight 0")
-        return variants[0] if len(variants) == 1 else random.choices(variants, weights)[0]
+        return random.choices(variants, weights)[0]
 
     def _deadline(self, timeout_s: float | None) -> float | None:
         timeout_s = self._timeout_s if timeout_s is None else timeout_s

@@ -6,16 +6,20 @@ import contextlib
 import random as stdlib_random
 import signal
 
+import grpc
 import numpy as np
 import pytest
 
 import opserve_client as opserve
 from opserve_client.balancing import Pace, shares
+from opserve_protos.v1.inference_pb2 import MetricsRequest
+from opserve_protos.v1.inference_pb2_grpc import InferenceStub
 from tests.support.models import assert_same, direct, house, random, save
 from tests.support.servers import Server, free_port, wait_until, write_config
 from tests.support.traffic import Traffic, runs
 
 X = random(1, 13)
+HOUSES = [house(seed) for seed in range(3)]
 OPS = """
 import pathlib, time
 from sample_ops import Obey
@@ -40,7 +44,7 @@ def servers(tmp_path_factory):
         for seed in range(3):
             folder = tmp_path_factory.mktemp("server")
             (folder / "lag.py").write_text(OPS)
-            source = str(save(house(seed), folder / "house.onnx"))
+            source = str(save(HOUSES[seed], folder / "house.onnx"))
             ops = {"house": "lag:Lag"} | ({"once": "sample_ops:ObeyOnce"} if seed < 2 else {})
             models = {name: {"source": source, "pipeline": [{"op": "infer"}, {"op": op}]} for name, op in ops.items()}
             config = write_config(folder, models, no_proxy=True, grpc_port=0, thread=2)
@@ -57,7 +61,7 @@ def pair(servers):
 
 def who(result, x=X):
     """The number of the server whose right answer this is."""
-    (seed,) = (seed for seed in range(3) if np.allclose(result["y"], direct(house(seed), {"x": x})["y"], atol=1e-5))
+    (seed,) = (seed for seed in range(3) if np.allclose(result["y"], direct(HOUSES[seed], {"x": x})["y"], atol=1e-5))
     return seed
 
 
@@ -187,12 +191,37 @@ def test_hedging_hides_a_frozen_server_from_both_clients(servers, pair):
 
 
 @pytest.mark.parametrize(("model", "copies"), [("house", 2), ("once", 1)])
-def test_only_an_idempotent_model_is_hedged(pair, tmp_path, model, copies):
-    parameters = {"started": str(tmp_path / "started"), "do": "nap", "seconds": 0.5}
+def test_only_an_idempotent_model_is_hedged(pair, tmp_path, background, model, copies):
+    started, gate = tmp_path / "started", tmp_path / "gate"
+    parameters = {"started": str(started), "wait_for": str(gate), "do": "nap", "seconds": 0.2}
     with opserve.Client(pair, model, hedge_after_ms=0) as client:
-        assert who(client.predict({"x": X}, parameters=parameters)) in (0, 1)
-    wait_until(lambda: len(runs(tmp_path / "started")) >= copies)
-    assert len(runs(tmp_path / "started")) == copies
+        answer = background(lambda: client.predict({"x": X}, parameters=parameters))
+        wait_until(lambda: len(runs(started)) >= copies)
+        gate.touch()
+        assert who(answer.result()) in (0, 1)
+    assert len(runs(started)) == copies
+
+
+def cancelled_calls(server):
+    with grpc.insecure_channel(server.grpc, [("grpc.enable_http_proxy", 0)]) as channel:
+        text = InferenceStub(channel).GetMetrics(MetricsRequest()).text
+    return sum(float(line.split()[-1]) for line in text.splitlines() if 'code="CANCELLED"' in line)
+
+
+def test_the_slower_of_two_hedged_calls_is_cancelled(servers, pair, background):
+    """Each server looks for the files in its own folder."""
+    parameters = {"started": "started", "wait_for": "gate"}
+    started, gates = ([server.folder / name for server in servers[:2]] for name in ("started", "gate"))
+    before = cancelled_calls(servers[1])
+    with opserve.Client(pair, "house", hedge_after_ms=0) as client:
+        answer = background(lambda: client.predict({"x": X}, parameters=parameters))
+        wait_until(lambda: all(map(runs, started)))
+        try:
+            gates[0].touch()
+            assert who(answer.result()) == 0
+            wait_until(lambda: cancelled_calls(servers[1]) > before, 20)
+        finally:
+            gates[1].touch()
 
 
 def test_killing_one_of_three_servers_under_load_fails_no_call(servers, launch):
