@@ -4,6 +4,7 @@ BIN := $(VENV)/bin
 REFERENCE := .venv-reference
 TOOLS := .tools
 PEERS := $(foreach peer,mosec litserve mlserver,.venv-peers/$(peer)/.installed)
+PADDLE_CLIENT := $(TOOLS)/paddle-client
 LOCK := requirements/dev.txt
 PROTOS := $(shell find protos -name '*.proto')
 PROTOC = $(BIN)/python -m grpc_tools.protoc -I protos \
@@ -21,7 +22,7 @@ serve: $(VENV)/.serve
 test: $(VENV)/.dev
 	$(BIN)/pytest -m "not real" --numprocesses 3 --dist loadfile $(ARGS)
 
-test-real: $(VENV)/.dev $(REFERENCE)/.installed $(TOOLS)/.installed
+test-real: $(VENV)/.dev $(REFERENCE)/.installed $(TOOLS)/.installed $(PADDLE_CLIENT)/.installed $(TOOLS)/.grpc-cpp
 	$(BIN)/pytest -m real $(ARGS)
 
 soak: $(VENV)/.dev
@@ -78,3 +79,19 @@ $(TOOLS)/.installed:
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --requirement $<
 	@touch $@
+
+# Paddle Serving's own clients. They need Python 3.9, OpenSSL 1.0 under CentOS's names, and a function that glibc dropped.
+$(PADDLE_CLIENT)/.installed: requirements/paddle-client.txt tests/real/paddle_client/dl_sym.c
+	micromamba create --quiet --yes --channel conda-forge --prefix $(CURDIR)/$(PADDLE_CLIENT) python=3.9 pip 'setuptools<81'
+	micromamba create --quiet --yes --channel conda-forge --prefix $(CURDIR)/$(TOOLS)/openssl-1.0 openssl=1.0.2u
+	$(PADDLE_CLIENT)/bin/pip install --quiet --no-deps --requirement $<
+	for name in ssl crypto; do ln -sf ../../openssl-1.0/lib/lib$$name.so.1.0.0 $(PADDLE_CLIENT)/lib/lib$$name.so.10; done
+	$(CC) -shared -fPIC -Wl,--version-script=tests/real/paddle_client/dl_sym.map \
+		-o $(PADDLE_CLIENT)/lib/dl_sym.so tests/real/paddle_client/dl_sym.c
+	@touch $@
+
+# Debian's gRPC, for the C++ example.
+$(TOOLS)/.grpc-cpp:
+	command -v grpc_cpp_plugin && pkg-config --exists grpc++ || $(if $(filter 0,$(shell id -u)),,sudo) sh -c \
+		'apt-get update -qq && apt-get install -qq --no-install-recommends g++ pkg-config libgrpc++-dev libprotobuf-dev protobuf-compiler-grpc'
+	@mkdir -p $(TOOLS) && touch $@

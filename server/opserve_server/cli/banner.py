@@ -22,6 +22,7 @@ def announce_server(settings: ServerSettings, catalog: Catalog) -> None:
     lines = ["opserve is ready"]
     lines += [] if settings.no_proxy else [f"  HTTP   http://{address(settings.host, settings.port)}"]
     lines += [f"  gRPC   {address(settings.host, settings.grpc_port)}"]
+    lines += [f"  brpc   {address(settings.host, settings.brpc_port)}"] if settings.brpc_port else []
     lines += [f"  model  {model.name} (version {model.version}, on {model.device})" for model in ready]
     if ready and not settings.no_proxy:
         lines += ["Try it:", "  " + _curl_line(address(reachable(settings.host), settings.port), ready[0])]

@@ -89,6 +89,7 @@ class ProxySettings(HttpSettings):
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings(HttpSettings):
     grpc_port: Port = _flag(9293, "PORT", "gRPC port; 0 picks a free one.")
+    brpc_port: Port | None = _flag(None, "PORT", "Port for Paddle Serving's default client.  [default: off]")
     no_proxy: bool = _flag(False, "", "Run the gRPC half alone.")
     thread: Count | None = _flag(None, "N", "CPU threads for inference, over all models.  [default: the cores granted]")
     model_repository: str | None = _flag(None, "DIR", "Serve every DIR/NAME/VERSION/model.onnx.", path=True)

@@ -12,6 +12,7 @@ from opserve_protos.v1 import inference_pb2, inference_pb2_grpc
 from opserve_server.config.schema import ServerSettings
 from opserve_server.faults import StartupError
 from opserve_server.repository.catalog import Catalog
+from opserve_server.rpc import paddle
 from opserve_server.rpc.health import HealthServicer
 from opserve_server.rpc.inference import InferenceServicer
 
@@ -32,7 +33,8 @@ def make_server(catalog: Catalog, settings: ServerSettings, address: str, stoppi
     health: Any = HealthServicer(catalog, stopping)
     inference_pb2_grpc.add_InferenceServicer_to_server(inference, server)
     health_pb2_grpc.add_HealthServicer_to_server(health, server)
-    files: list[Any] = [inference_pb2.DESCRIPTOR, health_pb2.DESCRIPTOR]
+    paddle.PaddleServicer(catalog, settings.max_body_size).add_to(server)
+    files: list[Any] = [inference_pb2.DESCRIPTOR, health_pb2.DESCRIPTOR, *paddle.FILES]
     services = [service.full_name for file in files for service in file.services_by_name.values()]
     reflection.enable_server_reflection([*services, reflection.SERVICE_NAME], server)
     try:

@@ -12,6 +12,7 @@ from opserve_protos.messages import Request
 from opserve_protos.metadata import ModelMetadata
 from opserve_protos.wording import listed, shown, suggestion
 from opserve_proxy.bodies import off_loop_if_large, parse_object
+from opserve_proxy.dialects import paddle
 from opserve_proxy.replies import json_reply, json_tensor
 from opserve_proxy.upstream import Upstream, quick_deadline
 
@@ -33,6 +34,8 @@ def blueprint(upstream: Upstream) -> Blueprint:
         except (MethodNotAllowed, InvalidArgument):
             await upstream.router.metadata(name, "", quick_deadline())
             raise
+        if "feed" not in document:
+            return await paddle.answer_without_feed(upstream, name, document, _check_keys)
 
         async def translate(model: ModelMetadata) -> Request:
             inputs = await off_loop_if_large(len(body), feed_to_tensors, document["feed"], model)
@@ -64,6 +67,12 @@ def _allow(*methods: str) -> None:
 
 def _read_document(body: bytes) -> dict[str, Any]:
     document = parse_object(body, _EXAMPLE, ["feed"])
+    if "feed" in document:
+        _check_keys(document)
+    return document
+
+
+def _check_keys(document: dict[str, Any]) -> None:
     for key in document:
         if key not in _KEYS:
             raise InvalidArgument(
@@ -76,7 +85,6 @@ def _read_document(body: bytes) -> dict[str, Any]:
         raise InvalidArgument(f"parameters is {shown(document['parameters'])}; expected an object")
     if not isinstance(document.get("timings"), bool | None):
         raise InvalidArgument(f"timings is {shown(document['timings'])}; expected true or false")
-    return document
 
 
 def _version(version: Any) -> str:
