@@ -5,8 +5,10 @@ from typing import Any
 import grpc
 
 from opserve_protos import errors
+from opserve_protos.limits import FLOW_CONTROL
 
 CHANNEL_OPTIONS: dict[str, Any] = {
+    **FLOW_CONTROL,
     # Otherwise an http_proxy variable captures even 127.0.0.1.
     "grpc.enable_http_proxy": 0,
     # The server bounds messages in both directions.

@@ -21,6 +21,7 @@ from opserve_protos.wording import counted, shown, subscript
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 # From here on, one float stands for several integers.
 _EXACT_FLOATS = 2**53
+_FEW = 128
 _SEQUENCES = {list, tuple}
 _PLAIN = _SEQUENCES | {int, float, str, bool}
 
@@ -98,6 +99,9 @@ def _convert_uniform(elements: list[Any], kinds: set[type], spec: TensorSpec) ->
     """The usual case, with no Python code run per element. None leaves it to the careful path."""
     try:
         if dtypes.is_float(spec.dtype) and kinds <= {int, float}:
+            # For a few values this is quicker than NumPy's reductions. NaN and infinity fail it.
+            if len(elements) < _FEW and math.hypot(*elements) <= _range(spec.dtype, None)[1]:
+                return np.array(elements, np.float64).astype(dtypes.TO_NUMPY[spec.dtype])
             return _convert_whole(np.array(elements, np.float64), spec)
         if dtypes.is_integer(spec.dtype) and kinds == {int}:
             return _convert_whole(np.array(elements, spec.dtype), spec)

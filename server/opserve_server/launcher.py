@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import signal
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
+from opserve_protos.collector import settle_collector
 from opserve_protos.logs import start_logging
 from opserve_server.addresses import address, numeric_host, reachable, reserve
 from opserve_server.config.loading import flag_name
@@ -19,6 +19,7 @@ from opserve_server.proxy_process import ProxyProcess
 from opserve_server.repository.catalog import Catalog, open_catalog
 from opserve_server.rpc.baidu_std import BaiduStdServer
 from opserve_server.rpc.server import make_server
+from opserve_server.workers.memory import keep_heap
 
 _log = logging.getLogger(__name__)
 # How long replies that are already made have to leave.
@@ -51,7 +52,8 @@ async def serve(config: Config, on_ready: Callable[[ServerSettings, Catalog], No
             await catalog.load()
             if proxy:
                 await proxy.until_listening()
-            gc.freeze()
+            settle_collector()
+            keep_heap()
             on_ready(settings, catalog)
             await asyncio.gather(catalog.watch(), proxy.keep_up(count_restart) if proxy else asyncio.Future[None]())
 

@@ -21,8 +21,8 @@ _MAX_DELAY_S = 5.0
 
 
 def _processes(cores: int) -> int:
-    """A request costs the proxy about as much as the server and a small model together, and the server has one core."""
-    return min(max(cores // 2, 1), 4)
+    """A request costs the proxy several times what it costs the server, which has one core."""
+    return min(max(cores // 2, 2), cores, 4)
 
 
 class ProxyProcess:

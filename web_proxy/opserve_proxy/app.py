@@ -52,7 +52,7 @@ class App(Flask):
             except Exception as failure:
                 result = self.handle_user_exception(failure)
             response = self.make_response(result)
-        response.headers["X-Request-Id"] = request_id
+        response.headers.add("X-Request-Id", request_id)
         status = response.status_code
         level = logging.WARNING if status == 500 else logging.DEBUG
         _log.log(

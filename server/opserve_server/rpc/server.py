@@ -7,7 +7,7 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from opserve_protos.limits import STREAM_PACK_BYTES
+from opserve_protos.limits import FLOW_CONTROL, STREAM_PACK_BYTES
 from opserve_protos.v1 import inference_pb2, inference_pb2_grpc
 from opserve_server.config.schema import ServerSettings
 from opserve_server.faults import StartupError
@@ -20,6 +20,7 @@ from opserve_server.rpc.inference import InferenceServicer
 def make_server(catalog: Catalog, settings: ServerSettings, address: str, stopping: asyncio.Event) -> grpc.aio.Server:
     """Once `stopping` is set, open streams end, so that they do not hold up the server's stop."""
     options = {
+        **FLOW_CONTROL,
         # Otherwise a second server binds a port in use, and silently shares its traffic.
         "grpc.so_reuseport": 0,
         # A stream's message is a little larger than the calls in it.

@@ -7,6 +7,7 @@ import resource
 from pathlib import Path
 
 _LARGEST_HEAP_BLOCK = 32 * 2**20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def malloc_settings(memory_limit: int | None) -> dict[str, str]:
@@ -20,6 +21,13 @@ def malloc_settings(memory_limit: int | None) -> dict[str, str]:
         "MALLOC_MMAP_THRESHOLD_": str(largest),
         "MALLOC_TRIM_THRESHOLD_": str(4 * largest),
     }
+
+
+def keep_heap() -> None:
+    """For a process that was started without `malloc_settings`. Fresh pages cost more than copying a tensor."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK)
+        mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_HEAP_BLOCK)
 
 
 def resident_bytes(pid: int | str = "self") -> int:

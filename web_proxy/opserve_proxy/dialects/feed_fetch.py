@@ -46,7 +46,7 @@ def blueprint(upstream: Upstream) -> Blueprint:
         response = await upstream.router.predict(name, _version(document.get("version")), translate, g.deadline)
         size = sum(array.nbytes for array in response.outputs.values())
         reply = await off_loop_if_large(size, _result_reply, response)
-        reply.headers["X-Model-Version"] = response.version
+        reply.headers.add("X-Model-Version", response.version)
         return reply
 
     @routes.route("/<path:name>/metadata", methods=_ANY_METHOD)

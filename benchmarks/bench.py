@@ -1,0 +1,186 @@
+"""Compares opserve with its peers in interleaved rounds, and writes the figures into docs/performance.md."""
+
+import argparse
+import contextlib
+import functools
+import statistics
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import measures, workloads
+from benchmarks.contenders import CORES, Contender, Sample, ours, peer
+from benchmarks.growth import measure_growth
+from benchmarks.report import Comparison, Results, publish
+from benchmarks.workloads import Workload
+
+# Each peer gets a short trial of these settings, and runs with its best.
+_ONE_PER_CORE, _BATCHED = {"workers": CORES}, {"workers": 1, "batch": 32}
+_TRIALS: dict[tuple[str, str], list[Mapping[str, object]]] = {
+    ("mosec", "text"): [_ONE_PER_CORE, {"workers": 1, "threads": CORES}, _ONE_PER_CORE | {"batch": 2}],
+    ("mosec", "tiny"): [_BATCHED, _ONE_PER_CORE],
+    ("mosec", "image"): [_ONE_PER_CORE],
+    ("litserve", "text"): [_ONE_PER_CORE | {"fast_queue": fast} for fast in (False, True)],
+    ("litserve", "tiny"): [
+        *(_BATCHED | {"fast_queue": fast} for fast in (False, True)),
+        {"workers": 1, "fast_queue": True},
+    ],
+    ("mlserver", "tiny"): [{"workers": 0}, {"workers": 0, "batch": 32}],
+    ("mlserver", "image"): [{"workers": 0}],
+}
+
+
+@dataclass
+class Bench:
+    """Holds one workload's servers. All are paused except the one being timed."""
+
+    rounds: int
+    seconds: int
+    results: Results
+    _stack: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    _runs: dict[str, Callable[[], Sample]] = field(default_factory=dict)
+    _memory_mb: dict[str, float] = field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def workload(self) -> Iterator[None]:
+        self._runs, self._memory_mb = {}, {}
+        with self._stack:
+            yield
+
+    def enter(self, name: str, start: Any, expected: Any, *, exact: bool = True) -> Contender:
+        """Start a server, check its answers, and time it under wrk as `name`."""
+        server: Contender = self._stack.enter_context(start)
+        self._stack.callback(server.resume)
+        answers = server.answers()
+        if exact:
+            np.testing.assert_allclose(answers, expected, atol=1e-4, err_msg=f"{name} gives other answers")
+        else:
+            cosines = (answers * expected).sum(1)
+            self.results.facts[f"{name}, cosine to fp32"] = f"mean {cosines.mean():.4f}, least {cosines.min():.4f}"
+        server.load(1)
+        server.pause()
+        self.add(name, lambda: server.load(self.seconds), server)
+        return server
+
+    def enter_peer(self, name: str, work: Workload, expected: Any) -> Contender:
+        def trial(settings: Mapping[str, object]) -> float:
+            with peer(name, work, settings) as server:
+                server.load(1)
+                return server.load(2).per_second
+
+        trials = _TRIALS[name, work.name]
+        best = max(trials, key=trial) if len(trials) > 1 else trials[0]
+        self.results.facts[f"{name}'s best settings, {work.name}"] = ", ".join(f"{k} {v}" for k, v in best.items())
+        return self.enter(name, peer(name, work, best), expected)
+
+    def add(self, name: str, run: Callable[[], Sample], server: Contender | None = None) -> None:
+        def timed() -> Sample:
+            if server is None:
+                return run()
+            server.resume()
+            sample = run()
+            self._memory_mb[name] = server.server.memory_mb()
+            server.pause()
+            return sample
+
+        self._runs[name] = timed
+
+    def compare(self, *rows: tuple[str, str, str, float | None]) -> dict[str, list[Sample]]:
+        """Each row is a title, our contender, the other, and the ratio that we aim for."""
+        samples: dict[str, list[Sample]] = {name: [] for name in self._runs}
+        for number in range(self.rounds):
+            # Every other round runs backwards, so that a drift in the machine favours nobody.
+            for name in list(self._runs)[:: -1 if number % 2 else 1]:
+                samples[name].append(self._runs[name]())
+        for title, own, other, target in rows:
+            memory = self._memory_mb.get(own), self._memory_mb.get(other)
+            self.results.add(Comparison(title, other, samples[own], samples[other], memory, target))
+        return samples
+
+
+def bench_text(bench: Bench, folder: Path) -> None:
+    work = workloads.text()
+    narrow, wide = measures.direct_model(work, 1), measures.direct_model(work, CORES)
+    expected = np.concatenate([narrow([text]) for text in work.samples])
+    server = bench.enter("opserve", ours(work), expected)
+    bench.enter_peer("mosec", work, expected)
+    bench.enter("opserve int8", ours(work, "--precision", "int8"), expected, exact=False)
+    bench.enter_peer("litserve", work, expected)
+    per_tensor = peer("mosec", workloads.text("onnx/model_quantized.onnx"), _ONE_PER_CORE)
+    bench.enter("mosec, per-tensor int8", per_tensor, expected, exact=False)
+    bench.add("in-process limit", functools.partial(measures.in_process_limit, narrow, work))
+    bench.add("one connection", lambda: server.load(bench.seconds, 1), server)
+    bench.add("a direct call", functools.partial(measures.direct_latency, wide, work))
+    samples = bench.compare(
+        ("Text, fp32", "opserve", "mosec", 1.1),
+        ("Text, fp32", "opserve", "litserve", 1.4),
+        ("Text, fp32", "opserve", "in-process limit", 0.85),
+        ("Text, int8", "opserve int8", "mosec", 2),
+        ("Text, int8", "opserve int8", "mosec, per-tensor int8", None),
+        ("Text, one connection", "one connection", "a direct call", None),
+    )
+    pairs = zip(samples["one connection"], samples["a direct call"], strict=True)
+    gaps = [(own.p50_ms or 0) - (direct.p50_ms or 0) for own, direct in pairs]
+    facts = bench.results.facts
+    facts["One connection, median over a direct call (aim 2.5 ms)"] = (
+        f"{statistics.median(gaps):.1f} ms ({min(gaps):.1f} to {max(gaps):.1f})"
+    )
+    starts = []
+    for _ in range(3):
+        with ours(work) as fresh:
+            starts.append((fresh.server.ready_s, fresh.server.memory_mb()))
+    ready_s, memory_mb = np.median(starts, axis=0)
+    facts["Default model, from the cache (aim 3 s, 400 MB)"] = f"ready in {ready_s:.1f} s, {memory_mb:.0f} MB when idle"
+
+
+def bench_tiny(bench: Bench, folder: Path) -> None:
+    work = workloads.tiny(folder)
+    expected = measures.direct_model(work, 1)(work.samples)
+    server = bench.enter("opserve", ours(work), expected)
+    for name in ("litserve", "mlserver", "mosec"):
+        bench.enter_peer(name, work, expected)
+    bench.add("AsyncClient", lambda: measures.by_async_client(server, work.samples[0], bench.seconds), server)
+    bench.add("our unary calls", lambda: measures.by_unary_calls(server, work.samples[0], bench.seconds), server)
+    bench.compare(
+        ("Tiny, JSON", "opserve", "litserve", 2.2),
+        ("Tiny, JSON", "opserve", "mlserver", 1.3),
+        ("Tiny, JSON", "opserve", "mosec", None),
+        ("Tiny, AsyncClient", "AsyncClient", "our unary calls", 3),
+    )
+
+
+def bench_image(bench: Bench, folder: Path) -> None:
+    work = workloads.image(folder)
+    expected = measures.direct_model(work, 1)(work.samples)
+    bench.enter("opserve", ours(work), expected)
+    bench.enter_peer("mosec", work, expected)
+    bench.compare(("Image, JSON", "opserve", "mosec", 1.8))
+
+
+def bench_growth(bench: Bench, folder: Path) -> None:
+    bench.results.facts |= measure_growth(folder, bench.rounds)
+
+
+def main() -> None:
+    parts = {"text": bench_text, "tiny": bench_tiny, "image": bench_image, "growth": bench_growth}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts, action="append", help="run some parts, and leave the docs alone")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=int, default=3, help="how long each run under wrk lasts")
+    arguments = parser.parse_args()
+    bench = Bench(arguments.rounds, arguments.seconds, Results())
+    with tempfile.TemporaryDirectory() as folder:
+        for name in arguments.only or parts:
+            with bench.workload():
+                parts[name](bench, Path(folder))
+    print(bench.results.markdown())
+    if not arguments.only:
+        publish(bench.results)
+
+
+if __name__ == "__main__":
+    main()
