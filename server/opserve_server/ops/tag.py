@@ -1,0 +1,97 @@
+"""The `tag` op: labelled spans of a text, from a score for each token and class."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from opserve_protos import dtypes
+from opserve_protos.errors import InvalidArgument
+from opserve_protos.metadata import TensorSpec
+from opserve_protos.validation import TEXT_INPUTS
+from opserve_protos.wording import listed
+from opserve_server.config.parsing import parse
+from opserve_server.faults import StartupError
+from opserve_server.labels.scores import Probability, ScoreOptions, Scores, parameter
+from opserve_server.labels.spans import Aggregation, Span, find_spans
+from opserve_server.ops.base import Context, Op, Setup, Signature, Tensors
+from opserve_server.runtime.files import tokenizer_in
+from opserve_server.text.offsets import Aligner
+from opserve_server.text.roles import input_roles, role_of
+
+# Each output's type and padding.
+_OUTPUTS = {
+    "spans": ("string", ""),
+    "labels": ("string", ""),
+    "scores": ("float32", 0),
+    "starts": ("int64", -1),
+    "ends": ("int64", -1),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Options(ScoreOptions):
+    aggregation: Aggregation = "simple"
+    threshold: Probability | None = None
+    ignore: tuple[str, ...] = ("O",)
+    # As the text_reader step has them.
+    tokenizer: str | None = None
+    lowercase: bool | None = None
+
+
+class Tag(Op):
+    """Rows with fewer spans than others are padded at the end, with the start -1."""
+
+    _built_in = _skippable = _ignores_padding = True
+
+    def __init__(self, setup: Setup) -> None:
+        self._options = options = parse(_Options, setup.options, "")
+        self._scores = Scores(options, setup)
+        file = setup._files.tokenizer(options.tokenizer) if options.tokenizer else tokenizer_in(self._scores.folder)
+        if file is None:
+            raise StartupError("it needs the tokenizer of a text_reader step before it")
+        self._aligner = Aligner(file, options.lowercase)
+
+    def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
+        tokens = {name: spec for name, spec in incoming.items() if role_of(name) or spec.id_limit}
+        self._names = {role: name for name, role in input_roles(tokens).items()}
+        if "ids" not in self._names or not incoming.keys() & set(TEXT_INPUTS):
+            raise StartupError(f"it needs the text and token ids of a text_reader step, but gets {listed(incoming)}")
+        gives = [TensorSpec(name, dtype, (-1, -1), optional=True) for name, (dtype, _) in _OUTPUTS.items()]
+        return Signature([self._scores.find(incoming, rank=3)], gives)
+
+    def run(self, inputs: Tensors, ctx: Context) -> Tensors:
+        texts = next((inputs[name] for name in TEXT_INPUTS if name in inputs), None)
+        if texts is None or "text_pair" in inputs:
+            if wanted := [name for name in ctx.fetch if name in _OUTPUTS]:
+                raise InvalidArgument(
+                    f'fetch has {listed(wanted)}, which needs one text in each row; send "words", not tokens or pairs'
+                )
+            return {}
+        rows = self._spans(texts.tolist(), inputs, ctx)
+        shape = len(rows), max(map(len, rows), default=0)
+        result = {name: np.full(shape, blank, dtypes.TO_NUMPY[dtype]) for name, (dtype, blank) in _OUTPUTS.items()}
+        for row, spans in enumerate(rows):
+            for place, span in enumerate(spans):
+                values = texts[row][span.start : span.end], span.label, span.score, span.start, span.end
+                for array, value in zip(result.values(), values, strict=True):
+                    array[row, place] = value
+        return result
+
+    def _spans(self, texts: list[str], inputs: Tensors, ctx: Context) -> list[list[Span]]:
+        aggregation, threshold, ignore = (
+            parameter(self._options, key, ctx) for key in ("aggregation", "threshold", "ignore")
+        )
+        probabilities, _ = self._scores.probabilities(inputs[self._scores.name])
+        names = self._scores.labels.of(np.arange(probabilities.shape[2]))
+        ids = inputs[self._names["ids"]].reshape(len(texts), -1)
+        mask = inputs[self._names["mask"]].reshape(ids.shape) if "mask" in self._names else ids != self._aligner.pad_id
+        rows = []
+        for row, text in enumerate(texts):
+            own = slice(self._aligner.before, np.flatnonzero(mask[row]).max(initial=-1) + 1 - self._aligner.after)
+            tokens = self._aligner.align(text, ids[row, own].tolist())
+            spans = find_spans(tokens, probabilities[row, own], names, aggregation)
+            rows.append(
+                [span for span in spans if span.label not in ignore and (threshold is None or span.score > threshold)]
+            )
+        return rows
