@@ -5,26 +5,42 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from opserve_protos import dtypes
+from opserve_protos.metadata import TensorSpec
 from opserve_protos.wording import listed
 from opserve_server.config.parsing import as_mapping, parse
 from opserve_server.config.schema import ModelConfig, StepConfig, TensorConfig
 from opserve_server.faults import StartupError
+from opserve_server.images.fitting import image_input, settled
+from opserve_server.images.recipe import Recipe, read_image_recipe
+from opserve_server.labels.names import find_labels
+from opserve_server.labels.scores import LOGITS
 from opserve_server.ops.pool import POOLED_OUTPUT, token_vectors
 from opserve_server.pipeline.order import ancestors, order_steps
+from opserve_server.pipeline.paddle_names import in_our_names
 from opserve_server.runtime.files import Files, tokenizer_in
 from opserve_server.runtime.graph import read_graph
 from opserve_server.runtime.ports import output_ports
 from opserve_server.runtime.signature import configured, input_specs
 from opserve_server.text.roles import input_roles, role_of
 from opserve_server.text.sentence_transformers import read_recipe
+from opserve_server.text.settings_files import read_settings
 from opserve_server.text.tokenizer import ForeignTokenizer, load_tokenizer
 
 _log = logging.getLogger(__name__)
+_FEED_A_MODEL = ("text_reader", "id_reader", "image_reader", "kv_lookup")
+_LABEL_A_MODEL = ("classify", "tag")
+# What a config.json's architecture is for, with the op that reads such a model's logits, and their rank.
+_TASKS = {
+    "ForSequenceClassification": ("classify", 2),
+    "ForImageClassification": ("classify", 2),
+    "ForTokenClassification": ("tag", 3),
+}
 
 
 def complete_steps(model: ModelConfig, files: Files) -> list[StepConfig]:
     """The model's steps, in order. A built-in op gets the model's settings unless it has its own."""
-    steps = order_steps(model.pipeline or _default_steps(model, files))
+    steps = order_steps([*in_our_names(model.pipeline or _default_steps(model, files))])
     own = {
         "source": model.source,
         "inputs": {name: asdict(config) for name, config in model.inputs.items()},
@@ -38,16 +54,39 @@ def complete_steps(model: ModelConfig, files: Files) -> list[StepConfig]:
     steps = [_with(step, own) if uses else step for step, uses in zip(steps, uses_own, strict=True)]
 
     earlier = ancestors(steps)
-    infers = {place: step.options for place, step in enumerate(steps) if step.op == "infer"}
     for place, step in enumerate(steps):
-        if step.op == "text_reader":
-            fed = next((options for later, options in infers.items() if place in earlier[later]), {})
-            target = {} if "source" in step.options else {key: fed.get(key) for key in ("source", "inputs")}
-            steps[place] = _with(step, {"tokenizer": model.tokenizer, "max_length": model.max_length, **target})
-        elif step.op == "pool":
-            last = next((infers[other] for other in reversed(earlier[place]) if other in infers), {})
-            steps[place] = _with(step, {"source": last.get("source"), "mask": _alias_of_mask(last.get("inputs"))})
+        before = [steps[other] for other in reversed(earlier[place])]
+        after = [other for other, its in zip(steps, earlier, strict=True) if place in its]
+        steps[place] = _with(step, _from_neighbours(step, before, after, model))
     return steps
+
+
+def _from_neighbours(
+    step: StepConfig, before: list[StepConfig], after: list[StepConfig], model: ModelConfig
+) -> dict[str, Any]:
+    """The defaults of a step's options. `before` and `after` begin with the nearest step."""
+    defaults: dict[str, Any] = {}
+    if "source" not in step.options:
+        if step.op in _FEED_A_MODEL:
+            defaults = _options(after, "infer", "source", "inputs")
+        elif step.op in _LABEL_A_MODEL:
+            defaults = _options(before, "infer", "source", "outputs")
+    if step.op == "text_reader":
+        # Spans past a cut would be lost without a word.
+        truncate = all(other.op != "tag" for other in after)
+        defaults |= {"tokenizer": model.tokenizer, "max_length": model.max_length, "truncate": truncate}
+    elif step.op == "tag":
+        defaults |= _options(before, "text_reader", "tokenizer", "lowercase")
+    elif step.op == "pool":
+        last = _options(before, "infer", "source", "inputs")
+        defaults = {"source": last["source"], "mask": _alias_of_mask(last["inputs"])}
+    return defaults
+
+
+def _options(steps: list[StepConfig], op: str, *keys: str) -> dict[str, Any]:
+    """Some options of the first step with this op."""
+    options = next((step.options for step in steps if step.op == op), {})
+    return {key: options.get(key) for key in keys}
 
 
 def _with(step: StepConfig, defaults: dict[str, Any]) -> StepConfig:
@@ -68,6 +107,31 @@ def _has_tokenizer(folder: Path) -> bool:
         return False
 
 
+def _has_image_recipe(folder: Path, inputs: dict[str, TensorSpec]) -> bool:
+    target = image_input(inputs.values())
+    try:
+        return bool(target and (recipe := read_image_recipe(folder)) != Recipe() and settled(recipe, Recipe(), target))
+    except StartupError as fault:
+        _log.warning("the model takes tensors only: %s", fault)
+        return False
+
+
+def _labelling_op(folder: Path, outputs: dict[str, TensorSpec]) -> str | None:
+    logits = outputs.get(LOGITS) or (next(iter(outputs.values())) if len(outputs) == 1 else None)
+    if not (logits and logits.shape and logits.batch_axis and dtypes.is_float(logits.dtype)):
+        return None
+    try:
+        architectures = str(read_settings(folder / "config.json", {}).get("architectures"))
+        for task, (op, rank) in _TASKS.items():
+            if task in architectures and rank == len(logits.shape):
+                # An export can leave the architecture's head out.
+                has_head = logits.name == LOGITS or logits.shape[-1] == len(find_labels(None, None, folder).names)
+                return op if has_head else None
+    except StartupError as fault:
+        _log.warning("the model gives no labels: %s", fault)
+    return None
+
+
 def _default_steps(model: ModelConfig, files: Files) -> list[StepConfig]:
     local = files.model(model.source or "")
     graph = read_graph(local.onnx_file)
@@ -79,6 +143,11 @@ def _default_steps(model: ModelConfig, files: Files) -> list[StepConfig]:
     ops = ["infer"]
     if model.tokenizer or (roles and _has_tokenizer(local.folder)):
         ops.insert(0, "text_reader")
+    if _has_image_recipe(local.folder, inputs):
+        ops.insert(0, "image_reader")
+    labelling = _labelling_op(local.folder, outputs)
+    if labelling and (labelling != "tag" or "text_reader" in ops):
+        ops.append(labelling)
     # Any other input could be a mask that pooling would miss.
     encoder = roles and all(name in roles or spec.optional for name, spec in inputs.items())
     if encoder and token_vectors(outputs) and POOLED_OUTPUT not in outputs:

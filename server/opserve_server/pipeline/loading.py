@@ -11,13 +11,21 @@ from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.config.schema import StepConfig
 from opserve_server.faults import StartupError, describe
 from opserve_server.ops.base import Op, Setup
+from opserve_server.pipeline.paddle_names import PADDLE_NAMES
 
 BUILT_IN = {
     "reader": "opserve_server.ops.reader:Reader",
     "text_reader": "opserve_server.ops.text_reader:TextReader",
+    "id_reader": "opserve_server.ops.id_reader:IdReader",
+    "image_reader": "opserve_server.ops.image_reader:ImageReader",
+    "kv_lookup": "opserve_server.ops.kv_lookup:KvLookup",
+    "copy": "opserve_server.ops.copy:Copy",
     "infer": "opserve_server.ops.infer:Infer",
     "pool": "opserve_server.ops.pool:Pool",
+    "classify": "opserve_server.ops.classify:Classify",
+    "tag": "opserve_server.ops.tag:Tag",
     "response": "opserve_server.ops.response:Response",
+    "text_response": "opserve_server.ops.text_response:TextResponse",
 }
 _STEP_KEYS = ("op", "name", "after", "rename")
 
@@ -26,8 +34,8 @@ def find_op(name: str) -> type[Op]:
     module_name, _, class_name = BUILT_IN.get(name, name).partition(":")
     if not class_name:
         raise StartupError(
-            f"unknown op {shown(name)}{suggestion(name, BUILT_IN)}; the built-in ops are {listed(BUILT_IN)}, "
-            "and your own is written module:Class"
+            f"unknown op {shown(name)}{suggestion(name, [*BUILT_IN, *PADDLE_NAMES])}; "
+            f"the built-in ops are {listed(BUILT_IN)}, and your own is written module:Class"
         )
     module_name = module_name.removesuffix(".py")
     try:
