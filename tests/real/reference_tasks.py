@@ -1,0 +1,31 @@
+"""Runs in the reference environment: reads a job as JSON, and writes what transformers makes of it."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import transformers
+from export_tasks import MODELS
+from transformers.image_utils import load_image
+
+job = json.load(sys.stdin)
+sst2, ner, resnet = (
+    transformers.pipeline(task, MODELS[name][0], device="cpu")
+    for name, task in (("sst2", "text-classification"), ("ner", "ner"), ("resnet", "image-classification"))
+)
+answers = {
+    "sst2": sst2(job["texts"], top_k=None, truncation=True),
+    "ner": {name: ner(job["entities"], aggregation_strategy=name) for name in job["aggregations"]},
+    "resnet": resnet(job["images"], top_k=5),
+    "offsets": {},
+}
+for repository in job["tokenizers"]:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(repository)
+    answers["offsets"][repository] = dict(
+        tokenizer(job["awkward"], add_special_tokens=False, return_offsets_mapping=True)
+    )
+for folder in map(Path, job["processors"]):
+    processor = transformers.AutoImageProcessor.from_pretrained(folder)
+    np.save(folder / "expected.npy", processor([*map(load_image, job["images"])], return_tensors="np").pixel_values)
+json.dump(answers, sys.stdout, default=lambda number: number.item())
