@@ -5,6 +5,7 @@ REFERENCE := .venv-reference
 TOOLS := .tools
 PEERS := $(foreach peer,mosec litserve mlserver,.venv-peers/$(peer)/.installed)
 PADDLE_CLIENT := $(TOOLS)/paddle-client
+EXPORTS := .exports
 LOCK := requirements/dev.txt
 PROTOS := $(shell find protos -name '*.proto')
 PROTOC = $(BIN)/python -m grpc_tools.protoc -I protos \
@@ -22,6 +23,7 @@ serve: $(VENV)/.serve
 test: $(VENV)/.dev
 	$(BIN)/pytest -m "not real" --numprocesses 3 --dist loadfile $(ARGS)
 
+test-real: $(EXPORTS)/.done $(TOOLS)/.redis
 test-real: $(VENV)/.dev $(REFERENCE)/.installed $(TOOLS)/.installed $(PADDLE_CLIENT)/.installed $(TOOLS)/.grpc-cpp
 	$(BIN)/pytest -m real $(ARGS)
 
@@ -94,4 +96,14 @@ $(PADDLE_CLIENT)/.installed: requirements/paddle-client.txt tests/real/paddle_cl
 $(TOOLS)/.grpc-cpp:
 	command -v grpc_cpp_plugin && pkg-config --exists grpc++ || $(if $(filter 0,$(shell id -u)),,sudo) sh -c \
 		'apt-get update -qq && apt-get install -qq --no-install-recommends g++ pkg-config libgrpc++-dev libprotobuf-dev protobuf-compiler-grpc'
+	@mkdir -p $(TOOLS) && touch $@
+
+# sst-2, bert-base-NER and resnet-50, in ONNX.
+$(EXPORTS)/.done: tests/real/export_tasks.py $(REFERENCE)/.installed
+	$(REFERENCE)/bin/python -W ignore $< $(EXPORTS)
+	@touch $@
+
+$(TOOLS)/.redis:
+	command -v redis-server || $(if $(filter 0,$(shell id -u)),,sudo) sh -c \
+		'apt-get update -qq && apt-get install -qq --no-install-recommends redis-server'
 	@mkdir -p $(TOOLS) && touch $@

@@ -3,6 +3,7 @@
 NumPy alone would turn 1.9 into 1, "false" into True and 1e6 into a float16 infinity.
 """
 
+import base64
 import functools
 import math
 from collections.abc import Callable
@@ -141,7 +142,7 @@ def _element_converter(spec: TensorSpec) -> Callable[[Any], Any]:
         return functools.partial(_to_float, dtype=spec.dtype)
     if dtypes.is_integer(spec.dtype):
         return functools.partial(_to_integer, spec=spec)
-    return {"string": _to_string, "bool": _to_bool}.get(spec.dtype, _to_complex)
+    return {"string": _to_base64 if spec.base64 else _to_string, "bool": _to_bool}.get(spec.dtype, _to_complex)
 
 
 def _to_float(element: Any, dtype: str) -> float:
@@ -180,6 +181,10 @@ def _to_string(element: Any) -> str:
         return (element.encode() if isinstance(element, str) else element).decode()
     except UnicodeError:
         raise _Misfit("valid UTF-8") from None
+
+
+def _to_base64(element: Any) -> str:
+    return base64.b64encode(element).decode() if isinstance(element, bytes | bytearray) else _to_string(element)
 
 
 def _to_bool(element: Any) -> bool:

@@ -340,6 +340,7 @@ def test_metadata_and_health(zoo):
         "optional": False,
         "id_limit": len(VOCABULARY),
         "from_offsets": False,
+        "base64": False,
     }
     assert [output["name"] for output in metadata["outputs"]] == ["last_hidden_state", "pooled_output"]
     assert [step["op"] for step in metadata["pipeline"]] == ["reader", "infer", "pool", "response"]

@@ -401,6 +401,7 @@ class TensorSpec(_message.Message):
     OPTIONAL_FIELD_NUMBER: _builtins.int
     ID_LIMIT_FIELD_NUMBER: _builtins.int
     FROM_OFFSETS_FIELD_NUMBER: _builtins.int
+    BASE64_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     dtype: Global___DataType.ValueType
     unknown_rank: _builtins.bool
@@ -411,6 +412,8 @@ class TensorSpec(_message.Message):
     """If not zero, the values are ids into a table with this many rows."""
     from_offsets: _builtins.bool
     """Whether it may be left out of a request whose sequences come with their offsets."""
+    base64: _builtins.bool
+    """Whether each string is the contents of a file, in base64."""
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """-1 stands for any size."""
@@ -426,10 +429,11 @@ class TensorSpec(_message.Message):
         optional: _builtins.bool = ...,
         id_limit: _builtins.int = ...,
         from_offsets: _builtins.bool = ...,
+        base64: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_axis", b"batch_axis", "dtype", b"dtype", "from_offsets", b"from_offsets", "id_limit", b"id_limit", "name", b"name", "optional", b"optional", "shape", b"shape", "unknown_rank", b"unknown_rank"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base64", b"base64", "batch_axis", b"batch_axis", "dtype", b"dtype", "from_offsets", b"from_offsets", "id_limit", b"id_limit", "name", b"name", "optional", b"optional", "shape", b"shape", "unknown_rank", b"unknown_rank"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -8,6 +8,7 @@ import uvloop
 
 from opserve_server import launcher
 from opserve_server.cli import banner, report
+from opserve_server.cli.load_table import load_table
 from opserve_server.cli.options import config_option, model_options, settings_options
 from opserve_server.config.loading import load_config, load_proxy_settings
 from opserve_server.config.schema import ModelSettings, ProxySettings, ServerSettings
@@ -29,6 +30,9 @@ def main() -> None:
 
     Each flag is also a variable, such as OPSERVE_GRPC_PORT, and a key in the configuration file.
     """
+
+
+main.add_command(load_table)
 
 
 @main.command()

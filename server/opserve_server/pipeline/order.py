@@ -8,17 +8,19 @@ from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.config.schema import StepConfig
 from opserve_server.faults import StartupError
 
+_RESPONSES = ("response", "text_response")
+
 
 def order_steps(configs: Sequence[StepConfig]) -> list[StepConfig]:
     """Steps with `name` and `after` filled in, from one reader to one response that follows them all."""
     steps = list(configs)
     if all(step.op != "reader" for step in steps):
         steps.insert(0, StepConfig(op="reader"))
-    if all(step.op != "response" for step in steps):
+    if all(step.op not in _RESPONSES for step in steps):
         steps.append(StepConfig(op="response"))
     if [step.op for step in steps].count("reader") > 1 or steps[0].op != "reader" or steps[0].after:
         raise StartupError("a pipeline has one reader, as its first step")
-    if [step.op for step in steps].count("response") > 1:
+    if sum(step.op in _RESPONSES for step in steps) > 1:
         raise StartupError("a pipeline has one response")
 
     names = _names(steps)
@@ -34,7 +36,7 @@ def order_steps(configs: Sequence[StepConfig]) -> list[StepConfig]:
                     f"but the steps are {listed(names)}"
                 )
     by_name = dict(zip(names, steps, strict=True))
-    response = next(name for name in names if by_name[name].op == "response")
+    response = next(name for name in names if by_name[name].op in _RESPONSES)
     ends = [name for name in names if name != response and all(name not in other for other in after.values())]
     if by_name[response].after is None and names[-1] == response:
         after[response] = tuple(name for name in names if name in ends or name in after[response])

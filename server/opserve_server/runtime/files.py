@@ -21,6 +21,9 @@ _COMPANIONS = (
     "modules.json",
     "sentence_bert_config.json",
     "*_Pooling/config.json",
+    "preprocessor_config.json",
+    "label.txt",
+    "labels.txt",
 )
 _USUAL_GRAPHS = ("model.onnx", "onnx/model.onnx")
 
@@ -64,6 +67,15 @@ class Files:
         if found is None or not found.is_file():
             raise StartupError(f"there is no tokenizer.json or vocab.txt at {location}")
         return found
+
+    def file(self, location: str) -> Path:
+        """Any other file on disk that an op reads."""
+        path = Path(anchored(location, self._base_dir))
+        if self._private.filling:
+            self._private.take(path)
+        if not (copy := self._private.copy_of(path)).is_file():
+            raise StartupError(f"there is no file at {path}")
+        return copy
 
     def _copied_model(self, path: Path) -> LocalModel:
         private = self._private
