@@ -1,0 +1,33 @@
+"""The Open Inference Protocol's gRPC service, and its wording of errors."""
+
+from google.protobuf.message import Message
+
+from opserve_protos.errors import NotFound, ServingError
+from opserve_protos.v1 import open_inference_pb2 as pb
+
+SERVICE = "inference.GRPCInferenceService"
+# Each unary method, with its request and its response.
+METHODS: dict[str, tuple[type[Message], type[Message]]] = {
+    "ServerLive": (pb.Nothing, pb.Liveness),
+    "ServerReady": (pb.Nothing, pb.Readiness),
+    "ServerMetadata": (pb.Nothing, pb.ServerMetadata),
+    "ModelReady": (pb.ModelName, pb.Readiness),
+    "ModelMetadata": (pb.ModelName, pb.ModelMetadata),
+    "ModelInfer": (pb.InferRequest, pb.InferResponse),
+    "ModelConfig": (pb.ModelName, pb.ConfigResponse),
+    "ModelStatistics": (pb.ModelName, pb.Statistics),
+    "RepositoryIndex": (pb.IndexRequest, pb.Index),
+    "RepositoryModelLoad": (pb.ControlRequest, pb.Nothing),
+    "RepositoryModelUnload": (pb.ControlRequest, pb.Nothing),
+}
+
+NO_SHARED_MEMORY = "opserve has no shared memory for callers; send tensors in the request, as binary data"
+NO_TRACING = "opserve has no trace settings; see /metrics"
+NO_LOG_SETTINGS = "opserve's log settings are fixed at start-up; use --log-level"
+
+
+def reworded(error: ServingError) -> ServingError:
+    """Programs match on how Triton's message for a missing model or version starts."""
+    if isinstance(error, NotFound) and error.message.startswith(("unknown model ", "model ")):
+        return NotFound(f"Request for unknown model: {error.message.removeprefix('unknown model ')}", error.request_id)
+    return error
