@@ -15,7 +15,7 @@ from opserve_server.config.schema import Config
 from opserve_server.faults import StartupError
 from opserve_server.machine import granted_cores
 from opserve_server.metrics import Metrics
-from opserve_server.repository.finding import find_models
+from opserve_server.repository.finding import Found, Listing, find_models
 from opserve_server.repository.model import Model
 from opserve_server.repository.scratch import scratch_folder
 from opserve_server.repository.version import Host, Version
@@ -29,7 +29,7 @@ _OPTIONAL_WAIT_S = 60.0
 
 class Catalog:
     def __init__(self, config: Config, scratch: Path) -> None:
-        self._config = config
+        self.config = config
         self.metrics = Metrics()
         self._host = Host(config.server, Cores(config.server.thread or granted_cores()), self.metrics, scratch)
         self.models: dict[str, Model] = {}
@@ -59,8 +59,9 @@ class Catalog:
 
     async def watch(self) -> None:
         """Follow changes in storage until cancelled."""
-        while interval_s := self._config.server.reload_interval:
-            await asyncio.sleep(interval_s)
+        settings = self.config.server
+        while settings.reload_interval and settings.model_control_mode == "poll":
+            await asyncio.sleep(settings.reload_interval)
             try:
                 await self.look()
             except Exception:
@@ -68,22 +69,34 @@ class Catalog:
 
     async def look(self) -> None:
         """Start the loads and retirements that storage now calls for."""
-        listing = await off_loop(lambda: find_models(self._config))
+        listing = await off_loop(lambda: find_models(self.config))
         if listing.outage and not self._started and not listing.empty:
             raise StartupError(listing.outage)
         if listing.outage != self.outage:
             self.outage = listing.outage
             _log.warning("%s", f"{self.outage}; what is loaded keeps serving" if self.outage else "storage is back")
-        self.metrics.storage_ok = not (self.outage or any(found.fault for found in listing.models.values()))
-        for name, found in listing.models.items():
-            if name not in self.models:
-                self.models[name] = Model(found, self._host, self._turns, self._retiring)
-            elif found.versions or not self.outage:
-                await self.models[name].update(found)
+        faults = (found.fault and not found.refused for found in listing.models.values())
+        self.metrics.storage_ok = not (self.outage or any(faults))
+        for name, found in self._wanted(listing).items():
+            if name not in self.models or found.versions or not self.outage:
+                await self.take(found)
         for name in () if self.outage else self.models.keys() - listing.models.keys():
-            self.models.pop(name).retire()
-        present = ((status.name, number) for status in self.status().models for number in (status.version, ""))
-        self.metrics.forget_all_but(present)
+            self.drop(name)
+        self._forget_retired()
+
+    async def take(self, found: Found, *, retry: bool = False) -> Model:
+        """Start to serve a model as `found` has it. With `retry`, its failed versions are tried again."""
+        if self._closed:
+            raise Unavailable("the server is stopping")
+        if model := self.models.get(found.model.name):
+            await model.update(found, retry=retry)
+        else:
+            model = self.models[found.model.name] = Model(found, self._host, self._turns, self._retiring)
+        return model
+
+    def drop(self, name: str) -> None:
+        self.models.pop(name).retire()
+        self._forget_retired()
 
     def submit(self, request: Request) -> asyncio.Future[Response]:
         """Raises a ServingError, or gives a future that may hold one. Cancel it to drop the request."""
@@ -144,6 +157,24 @@ class Catalog:
         for model in self.models.values():
             model.retire()
         await asyncio.gather(*self._retiring.values())
+
+    def _wanted(self, listing: Listing) -> dict[str, Found]:
+        """In explicit mode, only the models that were named at start-up."""
+        settings = self.config.server
+        if settings.model_control_mode != "explicit" or "*" in settings.load_model:
+            return listing.models
+        for name in settings.load_model:
+            if name not in listing.models:
+                raise StartupError(
+                    f"--load-model is {shown(name)}{suggestion(name, listing.models)}, "
+                    f"but the models are {listed(listing.models)}"
+                )
+        names = (*(model.name for model in self.config.models), *settings.load_model)
+        return {name: listing.models[name] for name in names}
+
+    def _forget_retired(self) -> None:
+        present = ((status.name, number) for status in self.status().models for number in (status.version, ""))
+        self.metrics.forget_all_but(present)
 
     def _named(self, name: str) -> Model | None:
         return next(iter(self.models.values())) if not name and len(self.models) == 1 else self.models.get(name)

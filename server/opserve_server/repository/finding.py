@@ -1,16 +1,17 @@
 """Finds the models and versions that storage holds. It blocks, so it runs off the event loop."""
 
-import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from opserve_protos.v1 import model_config_pb2
 from opserve_server.config.loading import check_name
 from opserve_server.config.schema import Config, ModelConfig
+from opserve_server.config.triton.files import CONFIG_FILE
+from opserve_server.config.triton.models import read_model
 from opserve_server.faults import StartupError
 from opserve_server.locations import anchored, hub_location
-from opserve_server.storage import graphs_in
-
-_VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
+from opserve_server.repository.layout import version_folders
+from opserve_server.storage import Stamp, graphs_in, stamp_of
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,12 @@ class Found:
     model: ModelConfig
     versions: dict[int, ModelConfig] = field(default_factory=dict)
     fault: str = ""
+    # Whether the fault is in its config.pbtxt, and not in storage.
+    refused: bool = False
+    warning: str = ""
+    # What its config.pbtxt says, and how that file looked just before it was read.
+    stated: model_config_pb2.ModelConfig = field(default_factory=model_config_pb2.ModelConfig)
+    stamps: dict[Path, Stamp] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -32,7 +39,7 @@ class Listing:
 
 
 def find_models(config: Config) -> Listing:
-    configured = {model.name: _find_configured(model) for model in config.models}
+    configured = {model.name: _find_configured(model, config) for model in config.models}
     if not (repository := config.server.model_repository):
         return Listing(configured)
     try:
@@ -40,7 +47,7 @@ def find_models(config: Config) -> Listing:
     except OSError as fault:
         return Listing(configured, f"cannot read the model repository {repository}: {fault.strerror}")
     stored = {folder.name: _find_stored(folder, config) for folder in folders}
-    empty = not any(found.versions for found in stored.values())
+    empty = not any(found.versions or found.refused for found in stored.values())
     outage = f"the model repository {repository} has no NAME/VERSION folder" if empty else ""
     return Listing(
         configured | {name: found for name, found in stored.items() if name not in configured}, outage, empty
@@ -51,7 +58,7 @@ def _may_be_model(path: Path) -> bool:
     return not path.name.startswith((".", "__")) and path.name != "lost+found" and not path.is_file()
 
 
-def _find_configured(model: ModelConfig) -> Found:
+def _find_configured(model: ModelConfig, config: Config) -> Found:
     """A source that is a folder of numbered folders has versions. Any other is version 1."""
     try:
         if model.source and not hub_location(model.source):
@@ -59,7 +66,12 @@ def _find_configured(model: ModelConfig) -> Found:
             if not folder.exists():
                 return Found(model, fault=f"there is no model at {folder}")
             if folder.is_dir() and not graphs_in(folder):
-                versions = _versions_in(folder, model)
+                # What our own file says of the tensors or the pipeline takes the place of a config.pbtxt.
+                if (folder / CONFIG_FILE).exists() and not (model.pipeline or model.inputs or model.outputs):
+                    return _read_folder(folder, model, config)
+                versions = {
+                    number: replace(model, source=str(path)) for number, path in version_folders(folder).items()
+                }
                 fault = f"{folder} has no .onnx file and no numbered versions; export the model to ONNX first"
                 return Found(model, versions, "" if versions else fault)
     except (OSError, StartupError) as fault:
@@ -71,11 +83,17 @@ def _find_stored(folder: Path, config: Config) -> Found:
     model = ModelConfig(name=folder.name, base_dir=folder, optional=True, **vars(config.shared))
     try:
         check_name(model.name)
-        return Found(model, _versions_in(folder, model))
+        return _read_folder(folder, model, config)
     except (OSError, StartupError) as fault:
         return Found(model, fault=str(fault))
 
 
-def _versions_in(folder: Path, model: ModelConfig) -> dict[int, ModelConfig]:
-    numbered = (path for path in folder.iterdir() if _VERSION.fullmatch(path.name) and not path.is_file())
-    return {int(path.name): replace(model, source=str(path)) for path in numbered}
+def _read_folder(folder: Path, model: ModelConfig, config: Config) -> Found:
+    """A folder of versions, which may have a config.pbtxt. Raises OSError."""
+    stamps = {folder / CONFIG_FILE: stamp_of(folder / CONFIG_FILE)}
+    try:
+        read = read_model(folder, model, config.overrides)
+    except StartupError as fault:
+        return Found(model, fault=str(fault), refused=True)
+    warning = f"these settings of its {CONFIG_FILE} have no effect: {', '.join(read.ignored)}" if read.ignored else ""
+    return Found(read.model, read.versions, warning=warning, stated=read.stated, stamps=stamps)

@@ -48,12 +48,18 @@ class Model:
         # Those that have loaded and are not retired, newest first.
         self.serving: list[Version] = []
         self._reconcile()
+        if found.warning:
+            _log.warning("model %s: %s", shown(self.name), found.warning)
         if self.optional and not self._slots:
             _log.error("model %s: %s", shown(self.name), self.fault)
 
     @property
     def optional(self) -> bool:
         return self._found.model.optional
+
+    @property
+    def warning(self) -> str:
+        return self._found.warning
 
     @property
     def ready(self) -> bool:
@@ -68,16 +74,20 @@ class Model:
         """What is wrong with it or with any of its versions, in full, or ""."""
         return next((status.error for status in reversed(self.statuses(in_full=True)) if status.error), "")
 
-    async def update(self, found: Found) -> None:
+    async def update(self, found: Found, *, retry: bool = False) -> None:
+        """With `retry`, a version that failed is loaded again even if nothing has changed."""
+        if found.warning and found.warning != self.warning:
+            _log.warning("model %s: %s", shown(self.name), found.warning)
         if found.fault and found.fault != self._found.fault:
             _log.error("model %s: %s", shown(self.name), found.fault)
         self._found = found
         for number, slot in list(self._slots.items()):
             if model := found.versions.get(number):
-                changed = model != slot.latest.model or await slot.latest.files_changed()
+                again = retry and bool(slot.fault) and not slot.loading
+                changed = again or model != slot.latest.model or await slot.latest.files_changed()
                 if changed and self._slots.get(number) is slot:
                     self._abandon_load(slot)
-                    slot.latest = Version(model, number, self._host)
+                    slot.latest = Version(found, number, self._host)
                     slot.loading = asyncio.create_task(self._load(slot))
         self._reconcile()
 
@@ -127,7 +137,7 @@ class Model:
                     _log.info("%s is retiring", slot.serving.pool.label)
                     self._retire(slot.serving)
             for number in keep - states.keys():
-                slot = self._slots[number] = _Slot(Version(found.versions[number], number, self._host))
+                slot = self._slots[number] = _Slot(Version(found, number, self._host))
                 slot.loading = asyncio.create_task(self._load(slot))
         self.serving = [slot.serving for _, slot in sorted(self._slots.items(), reverse=True) if slot.serving]
 

@@ -8,11 +8,15 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from opserve_protos.errors import InvalidArgument
 from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import ModelMetadata
+from opserve_protos.sequences import OFFSETS
 from opserve_protos.validation import check_request
-from opserve_server.config.schema import ModelConfig, ServerSettings
+from opserve_protos.wording import shown
+from opserve_server.config.schema import ServerSettings
 from opserve_server.metrics import Levels, Metrics
+from opserve_server.repository.finding import Found
 from opserve_server.storage import off_loop, stamp_of
 from opserve_server.workers.cores import Cores
 from opserve_server.workers.memory import resident_bytes
@@ -31,8 +35,9 @@ class Host:
 
 
 class Version:
-    def __init__(self, model: ModelConfig, number: int, host: Host) -> None:
-        self.model = model
+    def __init__(self, found: Found, number: int, host: Host) -> None:
+        self.model = model = found.versions[number]
+        self.stated, self._stamps = found.stated, found.stamps
         self.number = number
         self.metrics = host.metrics.of(model.name, str(number))
         self._settings = settings = host.settings
@@ -54,7 +59,7 @@ class Version:
             metadata = ModelMetadata(
                 name=self.model.name,
                 version=str(self.number),
-                signature_id=hashlib.sha256(repr(loaded.inputs).encode()).hexdigest()[:16],
+                signature_id=hashlib.sha256(repr((loaded.inputs, loaded.outputs)).encode()).hexdigest()[:16],
                 max_request_bytes=self._settings.max_body_size,
                 **vars(loaded),
             )
@@ -66,7 +71,7 @@ class Version:
         await self.pool.supervisor.start()
 
     async def files_changed(self) -> bool:
-        stamps = dict(self.pool.supervisor.stamps)
+        stamps = self._stamps | self.pool.supervisor.stamps
         try:
             return await off_loop(lambda: any(stamp_of(path) != stamp for path, stamp in stamps.items()))
         except OSError:
@@ -74,7 +79,20 @@ class Version:
 
     def submit(self, request: Request) -> asyncio.Future[Response]:
         check_request(request, self.metadata)
+        if self.model.max_request_rows:
+            self._check_rows(request, self.model.max_request_rows)
         return self.pool.submit(request)
+
+    def _check_rows(self, request: Request, limit: int) -> None:
+        for name, spec in self.metadata.inputs.items():
+            if spec.batch_axis and name in request.inputs:
+                offsets = request.inputs.get(name + OFFSETS)
+                if (rows := len(request.inputs[name]) if offsets is None else len(offsets) - 1) > limit:
+                    setting = "max_batch_size" if self.stated.max_batch_size == limit else "max_request_rows"
+                    raise InvalidArgument(
+                        f"input {shown(name)} has {rows} rows; model {shown(self.model.name)} takes at most {limit} "
+                        f"in a request ({setting})"
+                    )
 
     def levels(self) -> Levels:
         memory_bytes = 0
