@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.
 _REQUESTS = (1, 2, 4, 8, 16, 32, 64)
 # Counts for this many versions that are gone stay, so that a scrape can still read them.
 _KEPT_RETIRED = 32
+_MAX_TALLIED_ROWS = 1024
 _LABELS = ["model", "version"]
 
 Key = tuple[str, str]
@@ -29,6 +31,10 @@ class Histogram:
         self._counts[bisect.bisect_left(self._bounds, value)] += times
         self.total += value * times
 
+    @property
+    def count(self) -> int:
+        return sum(self._counts)
+
     def buckets(self) -> list[tuple[str, float]]:
         bounds = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
         return list(zip(bounds, itertools.accumulate(self._counts), strict=True))
@@ -43,12 +49,28 @@ class VersionMetrics:
     bundle_requests: Histogram = field(default_factory=lambda: Histogram(_REQUESTS))
     restarts: int = 0
     loads: Counter[str] = field(default_factory=Counter)
+    # The part of `request_seconds` that ended in an error.
+    failed_seconds: float = 0.0
+    # When the last bundle ended, in seconds since 1970.
+    last_run_at: float = 0.0
+    # The runs of ONNX models: how many, their rows in all, and how many there were of each small size.
+    runs: int = 0
+    rows: int = 0
+    runs_by_rows: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))
 
     def observe_request(self, code: str, seconds: float) -> None:
         self.requests[code] += 1
         self.request_seconds.observe(seconds)
+        if code != "OK":
+            self.failed_seconds += seconds
 
-    def observe_bundle(self, step_seconds: Mapping[str, float], requests: int) -> None:
+    def observe_bundle(self, step_seconds: Mapping[str, float], requests: int, batch_rows: Sequence[int]) -> None:
+        self.last_run_at = time.time()
+        for rows in batch_rows:
+            self.runs += 1
+            self.rows += rows
+            if rows <= _MAX_TALLIED_ROWS:
+                self.runs_by_rows[rows] += 1
         self.bundle_requests.observe(requests)
         for step, seconds in step_seconds.items():
             self.step_seconds[step].observe(seconds, requests)

@@ -66,10 +66,10 @@ async def read_body(
     encoding = environ.get("HTTP_CONTENT_ENCODING", "").strip().lower()
     if encoding in ("", "identity"):
         return body
-    if encoding not in ("gzip", "x-gzip"):
-        raise UnsupportedEncoding(f"Content-Encoding is {shown(encoding)}; send the body plain, or as gzip")
-    hold(await asyncio.to_thread(_inflated_size, body, limit))
-    return await asyncio.to_thread(gzip.decompress, body)
+    if encoding not in _INFLATERS:
+        raise UnsupportedEncoding(f"Content-Encoding is {shown(encoding)}; send the body plain, or as gzip or deflate")
+    hold(await asyncio.to_thread(_inflated_size, body, encoding, limit))
+    return await asyncio.to_thread(b"".join, _INFLATERS[encoding](body))
 
 
 async def _receive_all(
@@ -113,16 +113,36 @@ async def _discard(receive: Receive) -> None:
                 pass
 
 
-def _inflated_size(body: bytes, limit: int) -> int:
+def _gzip_pieces(body: bytes) -> Iterator[bytes]:
+    with gzip.open(io.BytesIO(body)) as stream:
+        while piece := stream.read(_INFLATE_STEP_BYTES):
+            yield piece
+
+
+def _deflate_pieces(body: bytes) -> Iterator[bytes]:
+    stream, source = zlib.decompressobj(), io.BytesIO(body)
+    while not stream.eof:
+        data = stream.unconsumed_tail or source.read(_INFLATE_STEP_BYTES)
+        if not (piece := stream.decompress(data, _INFLATE_STEP_BYTES)) and not data and not stream.eof:
+            raise EOFError("it ends early")
+        yield piece
+    if stream.unused_data or source.read(1):
+        raise EOFError("there are bytes after its end")
+
+
+_INFLATERS = {"gzip": _gzip_pieces, "x-gzip": _gzip_pieces, "deflate": _deflate_pieces}
+
+
+def _inflated_size(body: bytes, encoding: str, limit: int) -> int:
     """Keeps nothing, so that a small body which inflates hugely costs no memory."""
+    size = 0
     try:
-        with gzip.open(io.BytesIO(body)) as stream:
-            while stream.read(_INFLATE_STEP_BYTES):
-                if stream.tell() > limit:
-                    raise _too_large("the body is too large once decompressed", limit)
-            return stream.tell()
+        for piece in _INFLATERS[encoding](body):
+            if (size := size + len(piece)) > limit:
+                raise _too_large("the body is too large once decompressed", limit)
     except (OSError, EOFError, zlib.error) as fault:
-        raise InvalidArgument(f"Content-Encoding is gzip, but the body is not: {fault}") from None
+        raise InvalidArgument(f"Content-Encoding is {encoding}, but the body is not: {fault}") from None
+    return size
 
 
 def _too_large(what: str, limit: int) -> TooLarge:

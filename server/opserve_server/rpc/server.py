@@ -15,6 +15,7 @@ from opserve_server.repository.catalog import Catalog
 from opserve_server.rpc import paddle
 from opserve_server.rpc.health import HealthServicer
 from opserve_server.rpc.inference import InferenceServicer
+from opserve_server.rpc.open_inference.servicer import OpenInferenceServicer
 
 
 def make_server(catalog: Catalog, settings: ServerSettings, address: str, stopping: asyncio.Event) -> grpc.aio.Server:
@@ -34,6 +35,7 @@ def make_server(catalog: Catalog, settings: ServerSettings, address: str, stoppi
     inference_pb2_grpc.add_InferenceServicer_to_server(inference, server)
     health_pb2_grpc.add_HealthServicer_to_server(health, server)
     paddle.PaddleServicer(catalog, settings.max_body_size).add_to(server)
+    server.add_generic_rpc_handlers([OpenInferenceServicer(catalog, settings.max_body_size, stopping).handler()])
     files: list[Any] = [inference_pb2.DESCRIPTOR, health_pb2.DESCRIPTOR, *paddle.FILES]
     services = [service.full_name for file in files for service in file.services_by_name.values()]
     reflection.enable_server_reflection([*services, reflection.SERVICE_NAME], server)

@@ -1,0 +1,153 @@
+"""The routes under /v2. Inference goes through the router; the rest are the server's gRPC methods, as JSON."""
+
+import re
+from typing import Any
+
+from flask import Blueprint, Response, g, request
+from werkzeug.exceptions import MethodNotAllowed
+
+from opserve_protos.errors import InvalidArgument, NotFound, ServingError, Unavailable, Unimplemented
+from opserve_protos.messages import Request
+from opserve_protos.metadata import ModelMetadata
+from opserve_protos.open_inference import service
+from opserve_protos.open_inference.calls import Call
+from opserve_protos.v1 import open_inference_pb2 as pb
+from opserve_protos.wording import shown
+from opserve_proxy.bodies import off_loop_if_large, parse_object
+from opserve_proxy.dialects.open_inference import framing
+from opserve_proxy.dialects.open_inference.documents import as_document
+from opserve_proxy.replies import json_reply
+from opserve_proxy.upstream import Upstream, quick_deadline
+
+NAME = "open_inference"
+# The views check the method themselves, so that each error has this dialect's body.
+_ANY_METHOD = ("GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
+_MODEL_PATH = re.compile(
+    r"(.+?)(?:/versions/([^/]+))?(?:/(infer|ready|config|stats|generate|generate_stream|trace/setting))?", re.DOTALL
+)
+_LACKING = {
+    "systemsharedmemory": service.NO_SHARED_MEMORY,
+    "cudasharedmemory": service.NO_SHARED_MEMORY,
+    "trace": service.NO_TRACING,
+    "logging": service.NO_LOG_SETTINGS,
+}
+
+
+def error_body(error: ServingError) -> dict[str, str]:
+    return {"error": service.reworded(error).message}
+
+
+def blueprint(upstream: Upstream) -> Blueprint:
+    routes = Blueprint(NAME, __name__, url_prefix="/v2")
+
+    @routes.route("", methods=_ANY_METHOD)
+    async def server() -> Response:
+        _allow("GET")
+        return json_reply(as_document(await upstream.ask_any("ServerMetadata", pb.Nothing())))
+
+    @routes.route("/health/live", methods=_ANY_METHOD)
+    def live() -> Response:
+        _allow("GET")
+        return json_reply({"live": True})
+
+    @routes.route("/health/ready", methods=_ANY_METHOD)
+    async def ready() -> Response:
+        _allow("GET")
+        if not (await upstream.router.status(quick_deadline())).ready:
+            raise Unavailable("not ready; GET /health/ready gives the cause")
+        return json_reply({"ready": True})
+
+    @routes.route("/models/<path:path>", methods=_ANY_METHOD)
+    async def model(path: str) -> Response:
+        parts = _MODEL_PATH.fullmatch(path)
+        assert parts
+        name, version, action = ("", "", "stats") if path == "stats" else parts.groups("")
+        if action == "infer":
+            # The error handler counts a refusal under this name.
+            request.view_args = {"name": name}
+            return await _infer(upstream, name, version)
+        if action.startswith("generate"):
+            raise Unimplemented("opserve lacks Triton's generate extension; use /infer")
+        if action.startswith("trace"):
+            raise Unimplemented(service.NO_TRACING)
+        _allow("GET")
+        if action == "ready":
+            await upstream.router.metadata(name, version, quick_deadline())
+            return json_reply({"name": name, "ready": True})
+        method = {"": "ModelMetadata", "config": "ModelConfig", "stats": "ModelStatistics"}[action]
+        answer = await upstream.ask_any(method, pb.ModelName(name=name, version=version))
+        return json_reply(as_document(answer.config if action == "config" else answer))
+
+    @routes.route("/repository/index", methods=_ANY_METHOD)
+    async def index() -> Response:
+        _allow("POST")
+        only_ready = _option("ready", bool, '{"ready": true}')
+        entries = (await upstream.ask_any("RepositoryIndex", pb.IndexRequest(ready=only_ready))).models
+        return json_reply([{key: value for key, value in as_document(entry).items() if value} for entry in entries])
+
+    @routes.route("/repository/models/<path:target>/<any(load, unload):verb>", methods=_ANY_METHOD)
+    async def control(target: str, verb: str) -> Response:
+        _allow("POST")
+        keys = _option("parameters", dict, '{"parameters": {}}')
+        message = pb.ControlRequest(model_name=target, parameters=dict.fromkeys(keys, pb.ControlRequest.Value()))
+        await upstream.tell_all(f"RepositoryModel{verb.title()}", message, g.deadline)
+        return json_reply({})
+
+    @routes.route("/<path:path>", methods=_ANY_METHOD)
+    def anything_else(path: str) -> Response:
+        if why := _LACKING.get(path.partition("/")[0]):
+            raise Unimplemented(why)
+        raise NotFound(
+            f"there is nothing at {shown(request.path)}; try POST /v2/models/<model>/infer, GET /v2/models/<model> "
+            "or POST /v2/repository/index"
+        )
+
+    return routes
+
+
+async def _infer(upstream: Upstream, name: str, version: str) -> Response:
+    body, request_id = g.body, g.request_id
+    call: Call
+    wanted: framing.Framing
+    try:
+        _allow("POST")
+        length = framing.json_length(request.environ.get("HTTP_INFERENCE_HEADER_CONTENT_LENGTH"), body)
+        if length != 0:
+            # Binary numbers are not copied, so only JSON and strings take time.
+            work = length if length and b'"BYTES"' not in body[:length] else len(body)
+            call, wanted = await off_loop_if_large(work, framing.read_call, body, length)
+            g.deadline = call.deadline(g.deadline)
+    except (MethodNotAllowed, InvalidArgument):
+        await upstream.router.metadata(name, version, quick_deadline())
+        raise
+    answering: ModelMetadata
+
+    async def translate(model: ModelMetadata) -> Request:
+        nonlocal answering, call, wanted
+        answering = model
+        if length == 0:
+            call, wanted = framing.read_bare_call(body, model)
+        return call.request(name, version, request_id)
+
+    response = await upstream.router.predict(name, version, translate, g.deadline)
+    encoding = (
+        request.accept_encodings.best_match(framing.ENCODINGS) if "HTTP_ACCEPT_ENCODING" in request.environ else None
+    )
+
+    def reply() -> Response:
+        return framing.write_reply(response, call.outputs(response, answering), wanted, encoding)
+
+    return await off_loop_if_large(sum(array.nbytes for array in response.outputs.values()), reply)
+
+
+def _allow(method: str) -> None:
+    if request.method != method and (request.method, method) != ("HEAD", "GET"):
+        raise MethodNotAllowed([method])
+
+
+def _option(key: str, kind: type, example: str) -> Any:
+    """The one key of a body that may be empty."""
+    value = parse_object(g.body, example).get(key) if g.body.strip() else None
+    if not isinstance(value, kind | None):
+        raise InvalidArgument(f"{key} is {shown(value)}; expected a body like {example}")
+    return kind() if value is None else value
