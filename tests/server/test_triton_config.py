@@ -162,6 +162,12 @@ def test_refusals_name_the_cause(repository, config, cause):
     assert cause in fault_of(repository, "house")
 
 
+@pytest.mark.parametrize(("data", "cause"), [(b"\n", "which is empty"), (LABELS.encode("utf-16"), "save it as UTF-8")])
+def test_a_label_file_that_cannot_be_read(repository, data, cause):
+    (add_simple(repository) / "labels.txt").write_bytes(data)
+    assert cause in fault_of(repository, "simple")
+
+
 def test_an_input_that_the_file_leaves_out_is_a_disagreement(repository):
     folder = add_simple(repository)
     (folder / "config.pbtxt").write_text("max_batch_size: 8\n" + tensors("input", "INT32", "[4]", "INPUT0"))

@@ -59,7 +59,8 @@ class Call:
                 raise Unimplemented(NO_SHARED_MEMORY)
         self._timeout_us = _whole_number(parameters, "timeout", "the request")
         self._parameters = {key: value for key, value in parameters.items() if key not in _OWN_PARAMETERS}
-        if self._parameters and (size := len(msgspec.json.encode(self._parameters))) > limits.MAX_PARAMETERS_BYTES:
+        self._parameter_bytes = size = len(msgspec.json.encode(self._parameters)) if self._parameters else 0
+        if size > limits.MAX_PARAMETERS_BYTES:
             raise TooLarge(f"parameters take {size} bytes; the limit is {limits.MAX_PARAMETERS_BYTES}")
         # For each output that is asked for, how many classes to give in its place, or 0.
         self._classes: dict[str, int] = {}
@@ -80,9 +81,9 @@ class Call:
         return min(time.monotonic() + self._timeout_us / 1e6, transports or math.inf)
 
     def request(self, model: str, version: str, request_id: str, deadline: float | None = None) -> Request:
-        return Request(
-            model, version, self._inputs, tuple(self._classes), self._parameters, request_id, deadline=deadline
-        )
+        request = Request(model, version, self._inputs, tuple(self._classes), self._parameters, request_id)
+        request.deadline, request.parameter_bytes = deadline, self._parameter_bytes
+        return request
 
     def outputs(self, response: Response, model: ModelMetadata) -> list[Output]:
         outputs = []

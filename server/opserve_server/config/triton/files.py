@@ -30,6 +30,8 @@ def read_config(folder: Path) -> pb.ModelConfig:
 def read_labels(folder: Path, name: str) -> tuple[str, ...]:
     """A blank line is a class with no label."""
     text = _text(_existing(folder, name, "label_filename"), _MAX_LABELS_BYTES)
+    if not text.strip():
+        raise StartupError(f"label_filename is {shown(name)}, which is empty")
     return tuple(line.strip() for line in text.rstrip().split("\n"))
 
 

@@ -43,12 +43,12 @@ def read_model(folder: Path, defaults: ModelConfig, overrides: Mapping[str, Any]
 
 
 def _model(folder: Path, config: pb.ModelConfig, model: ModelConfig) -> dict[int, ModelConfig]:
-    versions = {}
+    step, versions = steps.model_step(folder, config), {}
     for number, version in version_folders(folder).items():
-        source = steps.model_source(config, version)
-        pipeline = steps.model_pipeline(steps.Member(folder, config, source))
-        versions[number] = replace(model, source=str(source))
-        if pipeline:
+        source = str(steps.model_source(config, version))
+        versions[number] = replace(model, source=source)
+        if step:
+            pipeline = (replace(step, options=step.options | {"source": source}),)
             versions[number] = _with_pipeline(versions[number], pipeline)
     return versions
 

@@ -39,12 +39,11 @@ def model_source(config: pb.ModelConfig, version: Path) -> Path:
     return version / "model.onnx" if (version / "model.onnx").is_dir() else version
 
 
-def model_pipeline(model: Member) -> tuple[StepConfig, ...] | None:
-    """None if the file says nothing that the default pipeline lacks."""
-    config = model.config
+def model_step(folder: Path, config: pb.ModelConfig) -> StepConfig | None:
+    """Each version puts in its own source. None if the file says nothing that the default pipeline lacks."""
     if not (config.input or config.output or config.model_warmup):
         return None
-    return (StepConfig(op=_OP, name="infer", options=_options(model, {}, {})),)
+    return StepConfig(op=_OP, name="infer", options=_options(Member(folder, config, folder), {}, {}))
 
 
 def ensemble_members(folder: Path, config: pb.ModelConfig, outer: tuple[str, ...] = ()) -> Iterator[Member]:

@@ -71,6 +71,8 @@ def ignored_settings(config: pb.ModelConfig) -> list[str]:
         ignored.append("instance_group after its first device")
     if config.dynamic_batching.default_queue_policy.timeout_action:
         ignored.append("dynamic_batching.default_queue_policy.timeout_action")
+    if config.ensemble_scheduling.step and config.model_warmup:
+        ignored.append("model_warmup of an ensemble")
     return ignored
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 import orjson
 from flask import Response
 
@@ -137,7 +138,11 @@ def write_reply(response: messages.Response, outputs: list[Output], framing: Fra
 
 
 def _read_json(text: bytes) -> _Body:
-    document = parse_object(text, _EXAMPLE)
+    document = parse_object(text, _EXAMPLE, ["inputs"])
+    for tensor in document["inputs"] if isinstance(document.get("inputs"), list) else ():
+        # In a large body, every list of numbers comes as an array.
+        if isinstance(tensor, dict) and isinstance(tensor.get("shape"), np.ndarray):
+            tensor["shape"] = tensor["shape"].tolist()
     for key in document.keys() - set(_Body.__struct_fields__):
         if hint := suggestion(key, set(_Body.__struct_fields__) - document.keys()):
             raise InvalidArgument(f"the body has the unknown key {shown(key)}{hint}")
