@@ -132,7 +132,7 @@ class MappedInfer(Infer):
                 if link and link.reshape and shapes_agree(array.shape, link.reshape[1]):
                     inputs[name] = link.inwards(array)
             for _ in range(warmup.count):
-                ctx = Context("warmup", {}, (), None, StopSignal(), [])
+                ctx = Context("warmup", {}, (), None, StopSignal(), [], True)
                 if isinstance(result := super().run_many([(inputs, ctx)])[0], Exception):
                     raise result
         except (StartupError, ServingError, ValueError) as fault:

@@ -11,7 +11,6 @@ import numpy as np
 import orjson
 from flask import Response
 
-from opserve_client.values import to_array
 from opserve_protos import dtypes, messages
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
@@ -20,6 +19,7 @@ from opserve_protos.open_inference.calls import Call, Input, Output, check_tenso
 from opserve_protos.open_inference.datatypes import TO_DATATYPE
 from opserve_protos.tensors import array_to_bytes
 from opserve_protos.validation import what_it_takes
+from opserve_protos.values import to_array
 from opserve_protos.wording import counted, shown, suggestion
 from opserve_proxy.bodies import parse_object
 from opserve_proxy.replies import json_tensor
