@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 REFERENCE := .venv-reference
+KSERVE := .venv-kserve
 TOOLS := .tools
 PEERS := $(foreach peer,mosec litserve mlserver,.venv-peers/$(peer)/.installed)
 PADDLE_CLIENT := $(TOOLS)/paddle-client
@@ -25,6 +26,7 @@ test: $(VENV)/.dev
 
 test-real: $(EXPORTS)/.done $(TOOLS)/.redis
 test-real: $(VENV)/.dev $(REFERENCE)/.installed $(TOOLS)/.installed $(PADDLE_CLIENT)/.installed $(TOOLS)/.grpc-cpp
+test-real: $(KSERVE)/.installed
 	$(BIN)/pytest -m real $(ARGS)
 
 soak: $(VENV)/.dev
@@ -68,6 +70,12 @@ $(VENV)/.dev: $(VENV)/.serve
 $(REFERENCE)/.installed: requirements/reference.txt
 	$(PYTHON) -m venv $(REFERENCE)
 	$(REFERENCE)/bin/pip install --quiet --requirement $<
+	@touch $@
+
+# KServe's client, which cannot share a process with Triton's and needs older libraries.
+$(KSERVE)/.installed: requirements/kserve.txt
+	$(PYTHON) -m venv $(KSERVE)
+	$(KSERVE)/bin/pip install --quiet --no-compile --requirement $<
 	@touch $@
 
 # Programs that the real tests run, from conda-forge.

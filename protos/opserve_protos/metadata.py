@@ -18,7 +18,7 @@ class TensorSpec:
     rows: by default it does when it is dynamic, or when the rank is 2 or more. With `id_limit`, the
     values are ids from 0 to `id_limit` - 1. An input that is `from_offsets`, such as a mask, may be left
     out of a request whose sequences come with their offsets. With `base64`, each string is a file's
-    contents in base64, and the clients encode `bytes` for it.
+    contents in base64, and the clients encode `bytes` for it. `labels` name the classes that an output scores.
     """
 
     name: str
@@ -29,6 +29,7 @@ class TensorSpec:
     id_limit: int | None = None
     from_offsets: bool = False
     base64: bool = False
+    labels: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.dtype not in dtypes.TO_WIRE:
@@ -142,6 +143,7 @@ def _spec_to_proto(spec: TensorSpec) -> pb.TensorSpec:
 def _spec_from_proto(spec: pb.TensorSpec) -> TensorSpec:
     shape = None if spec.unknown_rank else tuple(spec.shape)
     dtype = dtypes.FROM_WIRE[spec.dtype]
+    id_limit, labels = spec.id_limit or None, tuple(spec.labels)
     return TensorSpec(
-        spec.name, dtype, shape, spec.batch_axis, spec.optional, spec.id_limit or None, spec.from_offsets, spec.base64
+        spec.name, dtype, shape, spec.batch_axis, spec.optional, id_limit, spec.from_offsets, spec.base64, labels
     )

@@ -19,8 +19,11 @@ _LENGTH = struct.Struct("<I")
 def encode_tensors(arrays: Mapping[str, Array], into: "RepeatedCompositeFieldContainer[pb.Tensor]") -> None:
     for name, array in arrays.items():
         dtype = dtypes.FROM_NUMPY[array.dtype]
-        data = _encode_strings(array) if dtype == "string" else array.tobytes()
-        into.add(name=name, dtype=dtypes.TO_WIRE[dtype], shape=array.shape, data=data)
+        into.add(name=name, dtype=dtypes.TO_WIRE[dtype], shape=array.shape, data=array_to_bytes(array))
+
+
+def array_to_bytes(array: Array) -> bytes:
+    return _encode_strings(array) if array.dtype.hasobject else array.tobytes()
 
 
 def decode_tensors(tensors: Iterable[pb.Tensor]) -> dict[str, Array]:
@@ -47,7 +50,11 @@ def _decode(tensor: pb.Tensor) -> Array:
         raise ValueError("has no known dtype")
     if len(tensor.shape) > limits.MAX_NESTING:
         raise ValueError(f"has {len(tensor.shape)} axes; the limit is {limits.MAX_NESTING}")
-    shape, data = tensor.shape[:], tensor.data
+    return array_from_bytes(dtype, tensor.shape[:], tensor.data)
+
+
+def array_from_bytes(dtype: str, shape: list[int], data: bytes | memoryview) -> Array:
+    """Raises ValueError, whose text follows the tensor's name."""
     if min(shape, default=0) < 0:
         raise ValueError(f"has shape {shape}; a size cannot be negative")
     # An empty tensor can still have axes whose product overflows.
@@ -55,7 +62,7 @@ def _decode(tensor: pb.Tensor) -> Array:
         raise ValueError(f"has shape {shape}; the limit is {limits.MAX_ELEMENTS} elements")
     count = math.prod(shape)
     if dtype == "string":
-        return np.array(_decode_strings(data, count), object).reshape(shape)
+        return np.array(_decode_strings(bytes(data), count), object).reshape(shape)
     size = count * dtypes.TO_NUMPY[dtype].itemsize
     if len(data) != size:
         raise ValueError(f"has {len(data)} bytes; {dtype} of shape {shape} takes {size}")

@@ -341,6 +341,7 @@ def test_metadata_and_health(zoo):
         "id_limit": len(VOCABULARY),
         "from_offsets": False,
         "base64": False,
+        "labels": [],
     }
     assert [output["name"] for output in metadata["outputs"]] == ["last_hidden_state", "pooled_output"]
     assert [step["op"] for step in metadata["pipeline"]] == ["reader", "infer", "pool", "response"]

@@ -13,7 +13,7 @@ from opserve_protos import errors
 from opserve_protos.messages import request_id_from
 from opserve_protos.wording import shown
 from opserve_proxy import health, metrics
-from opserve_proxy.dialects import feed_fetch, paddle
+from opserve_proxy.dialects import feed_fetch, open_inference, paddle
 from opserve_proxy.replies import json_reply
 from opserve_proxy.routes import RememberedRoutes
 from opserve_proxy.settings import Settings
@@ -70,6 +70,7 @@ def create_app(settings: Settings) -> App:
     app.register_blueprint(metrics.blueprint(upstream))
     app.register_blueprint(feed_fetch.blueprint(upstream))
     app.register_blueprint(paddle.blueprint(upstream))
+    app.register_blueprint(open_inference.blueprint(upstream))
     app.register_error_handler(Exception, functools.partial(_error_reply, upstream))
     return app
 
@@ -91,6 +92,8 @@ def _error_reply(upstream: Upstream, failure: Exception) -> Response:
     if request.method == "POST" and not error.request_id and (name := (request.view_args or {}).get("name")):
         upstream.report_refusal(name, error.code)
     body = {"code": error.code, "message": error.message, "request_id": g.request_id}
+    if request.blueprint == open_inference.NAME:
+        g.error_body = open_inference.error_body
     reply = json_reply(g.error_body(error) if "error_body" in g else {"error": body}, error.http_status)
     if error.http_status == 503:
         reply.headers["Retry-After"] = _RETRY_AFTER_S

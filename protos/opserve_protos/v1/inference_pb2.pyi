@@ -402,6 +402,7 @@ class TensorSpec(_message.Message):
     ID_LIMIT_FIELD_NUMBER: _builtins.int
     FROM_OFFSETS_FIELD_NUMBER: _builtins.int
     BASE64_FIELD_NUMBER: _builtins.int
+    LABELS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     dtype: Global___DataType.ValueType
     unknown_rank: _builtins.bool
@@ -418,6 +419,10 @@ class TensorSpec(_message.Message):
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """-1 stands for any size."""
 
+    @_builtins.property
+    def labels(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the classes that an output scores, if it has them."""
+
     def __init__(
         self,
         *,
@@ -430,10 +435,11 @@ class TensorSpec(_message.Message):
         id_limit: _builtins.int = ...,
         from_offsets: _builtins.bool = ...,
         base64: _builtins.bool = ...,
+        labels: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base64", b"base64", "batch_axis", b"batch_axis", "dtype", b"dtype", "from_offsets", b"from_offsets", "id_limit", b"id_limit", "name", b"name", "optional", b"optional", "shape", b"shape", "unknown_rank", b"unknown_rank"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base64", b"base64", "batch_axis", b"batch_axis", "dtype", b"dtype", "from_offsets", b"from_offsets", "id_limit", b"id_limit", "labels", b"labels", "name", b"name", "optional", b"optional", "shape", b"shape", "unknown_rank", b"unknown_rank"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -491,7 +497,7 @@ class ModelMetadata(_message.Message):
     idempotent: _builtins.bool
     """Whether a request may safely run twice."""
     signature_id: _builtins.str
-    """Changes when the inputs do."""
+    """Changes when the inputs or the outputs do."""
     max_request_bytes: _builtins.int
     """The largest PredictRequest that the server takes."""
     memory_bytes: _builtins.int

@@ -54,6 +54,8 @@ def settings_options(*schemas: type) -> Callable[[_Command], _Command]:
             )
             command = click.option(
                 flag_name(key),
+                *([field.metadata["also"], key] if "also" in field.metadata else []),
+                multiple=field.default == (),
                 is_flag=is_switch,
                 default=None,
                 metavar=field.metadata["metavar"],

@@ -20,6 +20,7 @@ def report_models(catalog: Catalog) -> None:
             title = f"model {shown(model.name)}" + (f" version {status.version}" if status.version else "")
             faults += bool(status.error)
             rows = [("fault", status.error)] if status.error else _describe(serving[status.version])
+            rows += [("warning", model.warning)] if model.warning else []
             click.echo("\n".join([title, *(f"  {key:<9} {text}" for key, text in rows)]))
     if catalog.outage or faults:
         raise StartupError(catalog.outage or f"found {counted(faults, 'fault')}")

@@ -37,10 +37,12 @@ def load_config(file: Path | None, sources: Sequence[str], names: Sequence[str],
     settings = ServerSettings(**_only(ServerSettings, server) | own)
     if not models and not settings.model_repository:
         raise StartupError(f'{file}: there is nothing under "models"')
+    if settings.load_model and settings.model_control_mode != "explicit":
+        raise StartupError("--load-model needs --model-control-mode explicit; in the other modes every model loads")
     _check_names([model.name for model in models])
     overrides = _overrides(ModelSettings, flags)
     models = [dataclasses.replace(model, **overrides) for model in models]
-    return Config(settings, tuple(models), ModelSettings(**shared | overrides))
+    return Config(settings, tuple(models), ModelSettings(**shared | overrides), overrides)
 
 
 def load_proxy_settings(file: Path | None, flags: Mapping[str, Any]) -> ProxySettings:
@@ -100,7 +102,7 @@ def _overrides(schema: type, flags: Mapping[str, Any]) -> dict[str, Any]:
     settings = {}
     for key, field in fields_of(schema).items():
         variable = f"OPSERVE_{key.upper()}"
-        if flags.get(key) is not None:
+        if flags.get(key) not in (None, ()):
             settings[key] = _setting(field, flags[key], flag_name(key), Path.cwd())
         elif os.environ.get(variable):
             settings[key] = _setting(field, os.environ[variable], variable, Path.cwd())

@@ -61,14 +61,17 @@ def _version_policy(value: object) -> object:
 
 
 def _flag(default: Any, metavar: str, help: str, **metadata: Any) -> Any:
-    """A setting that is also a flag and a variable. `read` reads a value; `path` makes it a location."""
+    """A setting that is also a flag and a variable. `read` reads a value; `path` makes it a location.
+
+    `also` is another name for the flag. The flag of a tuple may be repeated.
+    """
     return field(default=default, metadata={"metavar": metavar, "help": help, **metadata})
 
 
 @dataclass(frozen=True, kw_only=True)
 class HttpSettings:
     host: str = _flag("127.0.0.1", "ADDRESS", "Address to listen on.")
-    port: Port = _flag(9292, "PORT", "HTTP port; 0 picks a free one.")
+    port: Port = _flag(9292, "PORT", "HTTP port; 0 picks a free one.", also="--http-port")
     max_body_size: Annotated[int, Meta(ge=1, le=MAX_MESSAGE_BYTES)] = _flag(
         64 * 2**20, "BYTES", "Largest request, such as 1048576 or 64MiB.", read=_byte_size
     )
@@ -96,6 +99,10 @@ class ServerSettings(HttpSettings):
     reload_interval: Annotated[float, Meta(ge=0, le=1e6)] = _flag(
         10.0, "SECONDS", "How often to look for new and changed models; 0 is never."
     )
+    model_control_mode: Literal["poll", "explicit", "none"] = _flag(
+        "poll", "poll|explicit|none", "After start-up, follow storage, load and unload on a call, or change nothing."
+    )
+    load_model: tuple[str, ...] = _flag((), "NAME", "In explicit mode, a model to load at start-up, or *. Repeat it.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,6 +130,7 @@ class ModelSettings:
     max_batch_size: Count | None = _flag(
         None, "ROWS", "Most rows in one run; a larger request is split.  [default: by the rows' size]"
     )
+    max_request_rows: Count | None = _flag(None, "ROWS", "Refuse a request with more rows.  [default: no limit]")
     max_wait_ms: Annotated[float, Meta(ge=0, le=60_000)] = _flag(
         0.0, "MS", "How long a request may be held back for others to join it.  [default: 0]"
     )
@@ -174,3 +182,5 @@ class Config:
     models: tuple[ModelConfig, ...]
     # For the models that are found in a repository.
     shared: ModelSettings
+    # Those of them that come from flags and variables, and so override a model's own file.
+    overrides: dict[str, Any] = field(default_factory=dict)

@@ -169,7 +169,7 @@ class Pool:
         if bundle.jobs:
             seconds = sum(done.step_seconds) / len(bundle.jobs)
             self._seconds_per_request = (seconds + 3 * (self._seconds_per_request or seconds)) / 4
-            self._metrics.observe_bundle(steps, len(bundle.jobs))
+            self._metrics.observe_bundle(steps, len(bundle.jobs), done.batch_rows)
         for job, outcome in zip(bundle.jobs, done.outcomes, strict=False):
             waited_s = bundle.started_at - job.arrived_at
             self._metrics.queue_seconds.observe(waited_s)
