@@ -65,8 +65,8 @@ class Results:
     def markdown(self) -> str:
         processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
         machine = (
-            f"{CORES} cores of {processor[1] if processor else platform.machine()}, Python {platform.python_version()}, "
-            f"ONNX Runtime {version('onnxruntime-gpu')}"
+            f"{CORES} cores of {processor[1] if processor else platform.machine()}, "
+            f"Python {platform.python_version()}, ONNX Runtime {version('onnxruntime-gpu')}"
         )
         lines = [
             "| Workload | Against | Ratio (range) | Aim | Requests/s | p50, ms | p99, ms | Memory, MB |",

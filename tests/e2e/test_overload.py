@@ -47,11 +47,12 @@ def test_a_request_waits_only_so_long(serve, background, tmp_path):
 
 
 def test_the_proxy_holds_only_so_many_bytes_of_uploads(serve, tmp_path):
-    server = serve("--config", obedient_config(tmp_path), "--upload-timeout-s", 100)
+    server = serve("--config", obedient_config(tmp_path), "--upload-timeout-s", 100, "--proxy-processes", 1)
     size = 60 * 2**20
     stalled = [server.begin_upload("house", size + 1, b" " * size) for _ in range(4)]
     assert "proxy is overloaded" in server.post("house", b" " * size).error(503, "OVERLOADED")
     assert_right(ask(server))
+    assert server.post("other", b" " * size).error(404)
     for connection in stalled:
         connection.sendall(b" ")
         assert "empty" in read_reply(connection).error(400)

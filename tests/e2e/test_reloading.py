@@ -1,6 +1,7 @@
 """Repositories, versions, and storage that changes or fails."""
 
 import shutil
+import time
 
 import numpy as np
 import pytest
@@ -117,6 +118,45 @@ def test_an_old_version_retires_only_after_its_last_request(serve, background, t
     (tmp_path / "gate").touch()
     assert_right(held.result(), model_seed=1)
     wait_until(lambda: len(server.workers()) == 1)
+
+
+def test_a_first_version_is_not_served_while_its_weights_are_being_filled_in(serve, tmp_path):
+    publish(tmp_path, 1, name="other")
+    server = serve("--model-repository", tmp_path, "--reload-interval", 0.5)
+    weights = publish(tmp_path / ".staged", 1, **EXTERNAL).with_name("weights.bin")
+    whole = weights.read_bytes()
+    weights.write_bytes(bytes(len(whole)))
+    with weights.open("r+b", buffering=0) as file:
+        (tmp_path / ".staged/house").rename(tmp_path / "house")
+        for byte in whole:
+            assert ask(server).status != 200
+            time.sleep(0.05)
+            file.write(bytes([byte]))
+    assert_right(wait_until(lambda: (reply := ask(server)).status == 200 and reply), model_seed=1)
+
+
+def test_a_version_whose_worker_dies_leaves_the_old_one_serving_and_is_tried_again(serve, tmp_path):
+    publish(tmp_path, 1)
+    model = {"source": "house", "pipeline": [{"op": "infer"}, {"op": "sample_ops:Fragile"}]}
+    server = serve("--config", write_config(tmp_path, {"house": model}), "--reload-interval", 1)
+    doom = publish(tmp_path / "staged", 2).with_name("doom")
+    doom.touch()
+    doom.parent.rename(tmp_path / "house/2")
+    wait_until(lambda: "exited with status 7" in error_of(server, 2))
+    assert version_of(server) == "1"
+    (tmp_path / "house/2/doom").unlink()
+    wait_until(lambda: version_of(server) == "2")
+
+
+def test_a_file_that_an_op_asks_for_is_watched(serve, tmp_path):
+    publish(tmp_path, 0)
+    (factor := tmp_path / "house/0/factor.txt").write_text("1")
+    model = {"source": "house", "pipeline": [{"op": "sample_ops:ScaleByFile"}, {"op": "infer"}]}
+    server = serve("--config", write_config(tmp_path, {"house": model}), *WATCHING)
+    assert_right(ask(server))
+    factor.write_text("2")
+    wait_until(lambda: server.metric("loads_total", result="ok") == 2)
+    assert_same(ask(server).result, direct(house(), {"x": 2 * random(1, 13)}))
 
 
 def test_a_client_follows_a_model_whose_inputs_change(serve, tmp_path):

@@ -21,6 +21,11 @@ class Scale(Op):
         return {"x": inputs["x"] * self.factor}
 
 
+class ScaleByFile(Scale):
+    def __init__(self, setup):
+        self.factor = float(setup.file("factor.txt").read_text())
+
+
 class Total(Op):
     def signature(self, incoming):
         return Signature([TensorSpec("y", "float32", (-1, -1))], [TensorSpec("total", "float32", (-1,))])

@@ -21,7 +21,7 @@ class Gate:
         self._budget = BodyBudget(settings.max_body_size)
 
     async def __call__(self, scope: dict[str, Any], receive: Receive, send: Any) -> None:
-        with self._budget.share() as hold:
+        with self._budget.share(scope["path"]) as hold:
             await self._handle(scope, receive, send, hold)
 
     async def _handle(self, scope: dict[str, Any], receive: Receive, send: Any, hold: Callable[[int], None]) -> None:

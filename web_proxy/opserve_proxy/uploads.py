@@ -5,6 +5,7 @@ import contextlib
 import gzip
 import io
 import zlib
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -24,30 +25,40 @@ _SMALL_BODY_BYTES = 16 * 1024
 
 
 class BodyBudget:
-    """Bounds the bytes of all the bodies that one process holds. Small ones are never refused."""
+    """Bounds the bytes of all the bodies that one process holds. Small ones are never refused.
+
+    One path gets half, so that a model which is backed up leaves room for the others.
+    """
 
     def __init__(self, max_body_size: int) -> None:
         self._limit = max(4 * max_body_size, _MIN_BUDGET_BYTES)
         self._held = 0
+        self._held_for: Counter[str] = Counter()
 
     @contextlib.contextmanager
-    def share(self) -> Iterator[Callable[[int], None]]:
+    def share(self, path: str) -> Iterator[Callable[[int], None]]:
         """Gives a function to call with each growth of one request's body. It raises Overloaded."""
         own = 0
 
         def hold(size: int) -> None:
             nonlocal own
             own += size
-            self._held += size
-            if self._held > self._limit and own > _SMALL_BODY_BYTES:
-                self._held -= own
+            self._add(path, size)
+            if own > _SMALL_BODY_BYTES and (self._held_for[path] > self._limit or self._held > 2 * self._limit):
+                self._add(path, -own)
                 own = 0
                 raise Overloaded(f"the proxy is overloaded: it holds {sized(self._limit)} of bodies; try again later")
 
         try:
             yield hold
         finally:
-            self._held -= own
+            self._add(path, -own)
+
+    def _add(self, path: str, size: int) -> None:
+        self._held += size
+        self._held_for[path] += size
+        if not self._held_for[path]:
+            del self._held_for[path]
 
 
 async def read_body(

@@ -30,6 +30,10 @@ class Setup:
     _settings: ModelSettings
     _scratch: Path | None
 
+    def file(self, name: str) -> Path:
+        """A copy of a file in `model_dir` that cannot change. When the original does, the model is reloaded."""
+        return self._files.file(str(self.model_dir / name))
+
 
 @dataclass(frozen=True, slots=True)
 class Context:

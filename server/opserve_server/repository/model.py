@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import logging
+import math
+import time
 from dataclasses import dataclass
 
 from opserve_protos.errors import NotFound, Unavailable
@@ -12,12 +14,18 @@ from opserve_server.faults import StartupError, describe, without_folders
 from opserve_server.repository.finding import Found
 from opserve_server.repository.policy import versions_to_keep
 from opserve_server.repository.version import Host, Version
+from opserve_server.workers.worker import DiedLoading
 
 _log = logging.getLogger(__name__)
-# How long the files of a version that is to replace another must have been still.
+# How long a version's files must have been still, or a copy to them may be under way.
 _SETTLE_S = 1.0
 # A load that takes longer than this lets the next one begin.
 _TURN_S = 20.0
+_MAX_RETRY_S = 600.0
+
+
+class _StillChanging(StartupError):
+    pass
 
 
 @dataclass
@@ -29,10 +37,15 @@ class _Slot:
     # Why `latest` did not load.
     fault: str = ""
     serving: Version | None = None
+    # When to try again after a worker died loading, and how many have in a row.
+    retry_at: float = math.inf
+    deaths: int = 0
 
     @property
     def state(self) -> State:
-        return "ready" if self.serving else "failed" if self.fault else "loading"
+        if self.serving:
+            return "failed" if self.serving.fault else "ready"
+        return "failed" if self.fault else "loading"
 
 
 class Model:
@@ -83,12 +96,13 @@ class Model:
         self._found = found
         for number, slot in list(self._slots.items()):
             if model := found.versions.get(number):
-                again = retry and bool(slot.fault) and not slot.loading
-                changed = again or model != slot.latest.model or await slot.latest.files_changed()
+                failed = bool(slot.fault) and not slot.loading
+                again = failed and (retry or slot.retry_at < time.monotonic())
+                stranded = slot.serving is slot.latest and slot.latest.lost_its_copy()
+                changed = again or stranded or model != slot.latest.model or await slot.latest.files_changed()
                 if changed and self._slots.get(number) is slot:
                     self._abandon_load(slot)
-                    slot.latest = Version(found, number, self._host)
-                    slot.loading = asyncio.create_task(self._load(slot))
+                    self._load_anew(slot)
         self._reconcile()
 
     def retire(self) -> None:
@@ -116,9 +130,7 @@ class Model:
         statuses = []
         for number, slot in sorted(self._slots.items()):
             down = slot.serving.fault if slot.serving else ""
-            statuses.append(
-                status(str(number), "failed" if down else slot.state, down or slot.fault or self._found.fault)
-            )
+            statuses.append(status(str(number), slot.state, down or slot.fault or self._found.fault))
         stored = ", ".join(map(str, sorted(self._found.versions)))
         why_none = (
             f"its version_policy allows none of its versions ({stored})" if stored else "it has no version folder"
@@ -141,20 +153,29 @@ class Model:
                 slot.loading = asyncio.create_task(self._load(slot))
         self.serving = [slot.serving for _, slot in sorted(self._slots.items(), reverse=True) if slot.serving]
 
+    def _load_anew(self, slot: _Slot) -> None:
+        slot.latest = Version(self._found, slot.latest.number, self._host)
+        slot.loading = asyncio.create_task(self._load(slot))
+
     async def _load(self, slot: _Slot) -> None:
         version = slot.latest
         try:
             await self._load_in_turn(version)
         except Exception as fault:
-            slot.fault = str(fault) if isinstance(fault, StartupError) else describe(fault)
             self._retire(version)
+            if isinstance(fault, _StillChanging) and version.number in self._found.versions:
+                self._load_anew(slot)
+                return
+            slot.fault = str(fault) if isinstance(fault, StartupError) else describe(fault)
+            slot.deaths = slot.deaths + 1 if isinstance(fault, DiedLoading) else 0
+            slot.retry_at = time.monotonic() + (min(4.0 ** min(slot.deaths - 1, 9), _MAX_RETRY_S) if slot.deaths else math.inf)
             # Otherwise start-up ends with this as its one message.
             if self.optional or self.serving:
                 _log.error("%s did not load: %s", version.pool.label, slot.fault)
         else:
             if slot.serving:
                 self._retire(slot.serving)
-            slot.serving, slot.fault = version, ""
+            slot.serving, slot.fault, slot.deaths = version, "", 0
             _log.info("%s is ready", version.pool.label)
         version.metrics.loads["failed" if slot.fault else "ok"] += 1
         slot.loading = None
@@ -167,10 +188,13 @@ class Model:
         asyncio.get_running_loop().call_later(_TURN_S, turn.close)
         with turn:
             await version.load()
-        if self.serving:
-            await asyncio.sleep(min(_SETTLE_S, self._host.settings.reload_interval))
-            if await version.files_changed():
-                raise StartupError("its files changed while it loaded")
+        worker, settle_s = version.pool.supervisor.worker, min(_SETTLE_S, self._host.settings.reload_interval or math.inf)
+        # One that is to replace another always waits, to show that its worker stays up.
+        await asyncio.sleep(settle_s - (0 if self.serving else min(await version.still_for_s(), settle_s)))
+        if await version.files_changed():
+            raise _StillChanging("its files changed while it loaded")
+        if self.serving and worker and worker.ended.done():
+            raise DiedLoading(f"its worker {worker.ended.result()} just after loading")
 
     def _abandon_load(self, slot: _Slot) -> None:
         if slot.loading:

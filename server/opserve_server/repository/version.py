@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import shutil
 import tempfile
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,6 +42,8 @@ class Version:
         self.number = number
         self.metrics = host.metrics.of(model.name, str(number))
         self._settings = settings = host.settings
+        # A cleaner of temporary files may have taken it.
+        host.scratch.mkdir(0o700, exist_ok=True)
         self._private_dir = Path(tempfile.mkdtemp(dir=host.scratch))
         load = Load(model, host.cores.count, settings.log_format, settings.log_level, self._private_dir)
         self.pool = Pool(load, str(number), host.cores, self.metrics)
@@ -76,6 +79,18 @@ class Version:
             return await off_loop(lambda: any(stamp_of(path) != stamp for path, stamp in stamps.items()))
         except OSError:
             return False
+
+    async def still_for_s(self) -> float:
+        """How long ago the last of its files was written."""
+        paths = [path for path, stamp in self.pool.supervisor.stamps.items() if stamp]
+        try:
+            written_at = await off_loop(lambda: max((path.stat().st_ctime for path in paths if path.is_file()), default=0))
+        except OSError:
+            return 0
+        return max(time.time() - written_at, 0)
+
+    def lost_its_copy(self) -> bool:
+        return bool(self.fault) and not self._private_dir.exists()
 
     def submit(self, request: Request) -> asyncio.Future[Response]:
         check_request(request, self.metadata)

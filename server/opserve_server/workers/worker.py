@@ -18,6 +18,10 @@ _CLOSE_S = 5.0
 RAN_OUT_OF_MEMORY = "ran out of memory"
 
 
+class DiedLoading(StartupError):
+    """Unlike a refusal, this may be no fault of the model's files."""
+
+
 class Worker:
     """`on_message` gets, on the event loop, all that the worker says except how its load went."""
 
@@ -48,7 +52,7 @@ class Worker:
         try:
             await asyncio.wait([self._loading, self.ended], return_when=asyncio.FIRST_COMPLETED)
             if not self._loading.done():
-                raise StartupError(f"its worker {self.ended.result()} while loading")
+                raise DiedLoading(f"its worker {self.ended.result()} while loading")
             if isinstance(answer := self._loading.result(), LoadFailed):
                 raise StartupError(answer.cause)
         except BaseException:
