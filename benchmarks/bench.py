@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import functools
 import statistics
 import tempfile
@@ -30,7 +31,6 @@ _TRIALS: dict[tuple[str, str], list[Mapping[str, object]]] = {
         {"workers": 1, "fast_queue": True},
     ],
     ("mlserver", "tiny"): [{"workers": 0}, {"workers": 0, "batch": 32}],
-    ("mlserver", "image"): [{"workers": 0}],
 }
 
 
@@ -51,10 +51,16 @@ class Bench:
         with self._stack:
             yield
 
-    def enter(self, name: str, start: Any, expected: Any, *, exact: bool = True) -> Contender:
-        """Start a server, check its answers, and time it under wrk as `name`."""
-        server: Contender = self._stack.enter_context(start)
+    def start(self, starting: Any) -> Contender:
+        server: Contender = self._stack.enter_context(starting)
         self._stack.callback(server.resume)
+        server.pause()
+        return server
+
+    def enter(self, name: str, starting: Any, expected: Any, *, exact: bool = True) -> Contender:
+        """Start a server, check its answers, and time it under wrk as `name`."""
+        server = self.start(starting)
+        server.resume()
         answers = server.answers()
         if exact:
             np.testing.assert_allclose(answers, expected, atol=1e-4, err_msg=f"{name} gives other answers")
@@ -156,9 +162,19 @@ def bench_tiny(bench: Bench, folder: Path) -> None:
 def bench_image(bench: Bench, folder: Path) -> None:
     work = workloads.image(folder)
     expected = measures.direct_model(work, 1)(work.samples)
-    bench.enter("opserve", ours(work), expected)
+    server = bench.enter("our JSON route", ours(work), expected)
     bench.enter_peer("mosec", work, expected)
-    bench.compare(("Image, JSON", "opserve", "mosec", 1.8))
+    binary = dataclasses.replace(server, path="/v2/models/image/infer", binary=True)
+    bench.enter("binary", contextlib.nullcontext(binary), expected)
+    mlserver = bench.start(peer("mlserver", work, {"workers": 0}))
+    for name, target, model in (("gRPC", server, "image"), ("mlserver", mlserver, "model")):
+        run = functools.partial(measures.by_open_inference_grpc, target, model, expected[0], bench.seconds)
+        bench.add(name, run, target)
+    bench.compare(
+        ("Image, JSON", "our JSON route", "mosec", 1.8),
+        ("Image, binary HTTP", "binary", "our JSON route", 4),
+        ("Image, gRPC", "gRPC", "mlserver", 1),
+    )
 
 
 def bench_growth(bench: Bench, folder: Path) -> None:

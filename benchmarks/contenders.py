@@ -1,6 +1,7 @@
 """Starts opserve or a peer on a workload, and loads it with wrk."""
 
 import contextlib
+import functools
 import json
 import os
 import subprocess
@@ -40,24 +41,25 @@ class Contender:
     server: Running
     workload: Workload
     path: str
-    grpc_address: str = ""
+    grpc_address: str
+    binary: bool = False
 
     def answers(self) -> Any:
-        replies = (json.loads(fetch(self.server.url + self.path, body)) for body in self._bodies())
+        replies = (self._post(*body) for body in self._bodies)
         if self.path.startswith("/v2"):
             return np.array([reply["outputs"][0]["data"] for reply in replies])
         return np.array([reply["result"][self.workload.fetch][0] for reply in replies])
 
     def load(self, seconds: int, connections: int = 32) -> Sample:
         with tempfile.NamedTemporaryFile() as file:
-            Path(file.name).write_bytes(b"\n".join(self._bodies()))
+            Path(file.name).write_bytes(b"".join(b"%d %d\n%b" % (len(body), cut, body) for body, cut in self._bodies))
             options = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "60s"]
             script = ["-s", str(Path(__file__).with_name("load.lua")), self.server.url + self.path, "--", file.name]
             figures = json.loads(subprocess.check_output(["wrk", *options, *script]).splitlines()[-1])
         if errors := figures.pop("errors"):
             raise RuntimeError(f"{errors} requests to {self.path} failed")
         # What wrk left unanswered must end before anything else is timed.
-        fetch(self.server.url + self.path, self._bodies()[0])
+        self._post(*self._bodies[0])
         return Sample(**figures)
 
     def pause(self) -> None:
@@ -71,19 +73,24 @@ class Contender:
             with contextlib.suppress(psutil.Error):
                 process.resume()
 
-    def _bodies(self) -> list[bytes]:
+    def _post(self, body: bytes, json_length: int) -> Any:
+        headers = {"Inference-Header-Content-Length": str(json_length)} if json_length else {}
+        return json.loads(fetch(self.server.url + self.path, body, headers))
+
+    @functools.cached_property
+    def _bodies(self) -> list[tuple[bytes, int]]:
+        """Each with the length of its JSON, if bytes follow that."""
+        return list(map(self._body, self.workload.samples))
+
+    def _body(self, sample: Any) -> tuple[bytes, int]:
         work = self.workload
-        documents = [
-            {
-                "inputs": [
-                    {"name": "x", "shape": [1, *sample.shape], "datatype": "FP32", "data": sample.ravel().tolist()}
-                ]
-            }
-            if self.path.startswith("/v2")
-            else {"feed": [{work.feed: np.asarray(sample).tolist()}], "fetch": [work.fetch]}
-            for sample in work.samples
-        ]
-        return [orjson.dumps(document) for document in documents]
+        if not self.path.startswith("/v2"):
+            return orjson.dumps({"feed": [{work.feed: np.asarray(sample).tolist()}], "fetch": [work.fetch]}), 0
+        tensor = {"name": work.feed, "shape": [1, *sample.shape], "datatype": "FP32"}
+        if not self.binary:
+            return orjson.dumps({"inputs": [tensor | {"data": sample.ravel().tolist()}]}), 0
+        header = orjson.dumps({"inputs": [tensor | {"parameters": {"binary_data_size": sample.nbytes}}]})
+        return header + sample.tobytes(), len(header)
 
 
 @contextlib.contextmanager

@@ -1,9 +1,14 @@
--- Posts the lines of a file in turn, and prints the results as one line of JSON.
+-- Posts the bodies in a file in turn, and prints the results as one line of JSON.
+-- Each body follows a line with its length and the length of its JSON, or 0 if it is all JSON.
 local requests, turn = {}, 0
 
 function init(args)
-  for body in io.lines(args[1]) do
-    requests[#requests + 1] = wrk.format("POST", nil, {["Content-Type"] = "application/json"}, body)
+  local file = io.open(args[1], "rb")
+  for line in file:lines() do
+    local length, json_length = line:match("(%d+) (%d+)")
+    local headers = {["Content-Type"] = "application/json"}
+    if json_length ~= "0" then headers = {["Inference-Header-Content-Length"] = json_length} end
+    requests[#requests + 1] = wrk.format("POST", nil, headers, file:read(tonumber(length)))
   end
 end
 

@@ -1,6 +1,7 @@
 """Runs of each kind that the benchmark times, other than wrk's."""
 
 import asyncio
+import functools
 import queue
 import statistics
 import time
@@ -11,6 +12,7 @@ from typing import Any
 import grpc
 import numpy as np
 import uvloop
+from tritonclient.grpc import service_pb2
 
 from benchmarks.contenders import CORES, Contender, Sample
 from benchmarks.peers.model import Model
@@ -91,6 +93,23 @@ def by_unary_calls(server: Contender, value: Any, seconds: float) -> Sample:
             async def call() -> None:
                 Response.from_proto(await stub.Predict(Request("", inputs={"x": value[np.newaxis]}).to_proto()))
 
+            return await closed_loop(call, seconds)
+
+    return uvloop.run(run())
+
+
+def by_open_inference_grpc(server: Contender, model: str, expected: Any, seconds: float) -> Sample:
+    """The request is written once, so that the caller takes as little of the machine as it can."""
+    value = server.workload.samples[0]
+    tensor = {"name": "x", "datatype": "FP32", "shape": [1, *value.shape]}
+    request = service_pb2.ModelInferRequest(model_name=model, inputs=[tensor], raw_input_contents=[value.tobytes()])
+
+    async def run() -> Sample:
+        async with grpc.aio.insecure_channel(server.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel:
+            infer: Any = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
+            call = functools.partial(infer, request.SerializeToString())
+            reply = service_pb2.ModelInferResponse.FromString(await call())
+            np.testing.assert_allclose(np.frombuffer(reply.raw_output_contents[0], "<f4"), expected, atol=1e-4)
             return await closed_loop(call, seconds)
 
     return uvloop.run(run())

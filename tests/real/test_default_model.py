@@ -7,7 +7,9 @@ import subprocess
 import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
+from huggingface_hub.constants import HF_HOME
 
+from benchmarks import workloads
 from tests.support.models import direct
 from tests.support.servers import ROOT, free_port
 from tests.support.texts import PAIRS, TEXTS
@@ -69,3 +71,21 @@ def test_grpcurl_needs_no_proto_file(bert, reference):
     command = [ROOT / ".tools/3.12/bin/grpcurl", "-plaintext", "-d", request, bert.grpc, "opserve.v1.Inference/Predict"]
     [output] = json.loads(subprocess.check_output(command))["outputs"]
     assert_close(np.frombuffer(base64.b64decode(output["data"]), "<f4"), reference["vectors"][0])
+
+
+def test_int8_is_close_to_fp32_and_the_same_alone_or_in_company(serve, bert, background, tmp_path):
+    passages = workloads.text().samples[:128]
+    server = serve("--no-proxy", "--precision", "int8", env={"XDG_CACHE_HOME": str(tmp_path), "HF_HOME": HF_HOME})
+    with server.client() as client, bert.client() as exact:
+        alone = np.concatenate([client.predict({"words": text})["pooled_output"] for text in passages])
+        calls = [background(client.predict, {"words": text}, "pooled_output") for text in passages]
+        assert_close(np.concatenate([call.result()["pooled_output"] for call in calls]), alone)
+        assert_close(client.predict({"words": passages}, "pooled_output")["pooled_output"], alone)
+        assert (exact.predict({"words": passages})["pooled_output"] * alone).sum(1).mean() > 0.995
+        assert client.metadata().merges_callers
+
+
+def test_the_published_per_tensor_model_is_not_merged(serve):
+    with serve("--no-proxy", "--model", f"hf:{REPOSITORY}/onnx/model_quantized.onnx").client() as client:
+        assert not client.metadata().merges_callers
+        assert "DynamicQuantizeLinear" in client.metadata().batching

@@ -18,6 +18,7 @@ _Result = TypeVar("_Result")
 # Work on more bytes than this would hold up every other connection.
 _INLINE_BYTES = 256 * 1024
 _ARRAYS_FROM_BYTES = 8 * 1024
+_INLINE_ARRAYS_BYTES = 4 * 2**20
 _HINTS = {
     "'": "JSON takes double quotes",
     "“": "JSON takes straight quotes",
@@ -28,6 +29,16 @@ _HINTS = {
 
 async def off_loop_if_large(size: int, work: Callable[..., _Result], *arguments: Any) -> _Result:
     return work(*arguments) if size < _INLINE_BYTES else await asyncio.to_thread(work, *arguments)
+
+
+async def read_object(body: bytes, example: str, tensor_keys: Collection[str]) -> tuple[dict[str, Any], int]:
+    """`parse_object` from the event loop. Also gives the size by which to judge further work on the object."""
+    # This holds the interpreter for a few milliseconds wherever it runs, and leaves little to do.
+    if _ARRAYS_FROM_BYTES <= len(body) <= _INLINE_ARRAYS_BYTES:
+        if document := parse_with_arrays(body, tensor_keys):
+            return document, 0
+        tensor_keys = ()
+    return await off_loop_if_large(len(body), parse_object, body, example, tensor_keys), len(body)
 
 
 def parse_object(body: bytes, example: str, tensor_keys: Collection[str] = ()) -> dict[str, Any]:

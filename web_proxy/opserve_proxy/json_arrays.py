@@ -4,6 +4,7 @@ It takes only what it is sure of. Anything else, faults included, is left to the
 """
 
 import math
+import threading
 from collections.abc import Collection
 from typing import Any
 
@@ -15,6 +16,16 @@ from opserve_protos import limits
 # An object at a time is slower than the ordinary parser, so a document of many is left to that.
 _MAX_CONTAINERS = 4096
 _EXACT_FLOATS = 2**53
+# A parser keeps memory for the largest document that it has read.
+_KEPT_PARSER_BYTES = 4 * 2**20
+
+
+class _Parsers(threading.local):
+    def __init__(self) -> None:
+        self.kept = simdjson.Parser()
+
+
+_parsers = _Parsers()
 
 
 class _Unsure(Exception):
@@ -25,7 +36,7 @@ def parse_with_arrays(body: bytes, keys: Collection[str]) -> dict[str, Any] | No
     """The object in `body`, with arrays for the rectangular lists of numbers under its `keys`; or None."""
     reader = _Reader()
     try:
-        root = simdjson.Parser().parse(body)
+        root = (_parsers.kept if len(body) <= _KEPT_PARSER_BYTES else simdjson.Parser()).parse(body)
         if not isinstance(root, simdjson.Object):
             return None
         document = {key: reader.read(root[key], arrays=key in keys) for key in reader.keys(root)}

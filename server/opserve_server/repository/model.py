@@ -168,7 +168,9 @@ class Model:
                 return
             slot.fault = str(fault) if isinstance(fault, StartupError) else describe(fault)
             slot.deaths = slot.deaths + 1 if isinstance(fault, DiedLoading) else 0
-            slot.retry_at = time.monotonic() + (min(4.0 ** min(slot.deaths - 1, 9), _MAX_RETRY_S) if slot.deaths else math.inf)
+            slot.retry_at = time.monotonic() + (
+                min(4.0 ** min(slot.deaths - 1, 9), _MAX_RETRY_S) if slot.deaths else math.inf
+            )
             # Otherwise start-up ends with this as its one message.
             if self.optional or self.serving:
                 _log.error("%s did not load: %s", version.pool.label, slot.fault)
@@ -188,7 +190,10 @@ class Model:
         asyncio.get_running_loop().call_later(_TURN_S, turn.close)
         with turn:
             await version.load()
-        worker, settle_s = version.pool.supervisor.worker, min(_SETTLE_S, self._host.settings.reload_interval or math.inf)
+        worker, settle_s = (
+            version.pool.supervisor.worker,
+            min(_SETTLE_S, self._host.settings.reload_interval or math.inf),
+        )
         # One that is to replace another always waits, to show that its worker stays up.
         await asyncio.sleep(settle_s - (0 if self.serving else min(await version.still_for_s(), settle_s)))
         if await version.files_changed():

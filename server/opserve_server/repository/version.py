@@ -84,7 +84,9 @@ class Version:
         """How long ago the last of its files was written."""
         paths = [path for path, stamp in self.pool.supervisor.stamps.items() if stamp]
         try:
-            written_at = await off_loop(lambda: max((path.stat().st_ctime for path in paths if path.is_file()), default=0))
+            written_at = await off_loop(
+                lambda: max((path.stat().st_ctime for path in paths if path.is_file()), default=0)
+            )
         except OSError:
             return 0
         return max(time.time() - written_at, 0)

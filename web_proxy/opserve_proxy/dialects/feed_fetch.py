@@ -11,7 +11,7 @@ from opserve_protos.errors import InvalidArgument
 from opserve_protos.messages import Request
 from opserve_protos.metadata import ModelMetadata
 from opserve_protos.wording import listed, shown, suggestion
-from opserve_proxy.bodies import off_loop_if_large, parse_object
+from opserve_proxy.bodies import off_loop_if_large, read_object
 from opserve_proxy.dialects import paddle
 from opserve_proxy.replies import json_reply, json_tensor
 from opserve_proxy.upstream import Upstream, quick_deadline
@@ -27,10 +27,12 @@ def blueprint(upstream: Upstream) -> Blueprint:
 
     @routes.route("/<path:name>/prediction", methods=_ANY_METHOD)
     async def prediction(name: str) -> Response:
-        body, request_id = g.body, g.request_id
+        request_id = g.request_id
         try:
             _allow("POST")
-            document = await off_loop_if_large(len(body), _read_document, body)
+            document, size = await read_object(g.body, _EXAMPLE, ["feed"])
+            if "feed" in document:
+                _check_keys(document)
         except (MethodNotAllowed, InvalidArgument):
             await upstream.router.metadata(name, "", quick_deadline())
             raise
@@ -38,14 +40,14 @@ def blueprint(upstream: Upstream) -> Blueprint:
             return await paddle.answer_without_feed(upstream, name, document, _check_keys)
 
         async def translate(model: ModelMetadata) -> Request:
-            inputs = await off_loop_if_large(len(body), feed_to_tensors, document["feed"], model)
+            inputs = await off_loop_if_large(size, feed_to_tensors, document["feed"], model)
             fetch = fetch_to_names(document.get("fetch"))
             parameters, timings = document.get("parameters") or {}, bool(document.get("timings"))
             return Request(name, "", inputs, fetch, parameters, request_id, timings=timings)
 
         response = await upstream.router.predict(name, _version(document.get("version")), translate, g.deadline)
-        size = sum(array.nbytes for array in response.outputs.values())
-        reply = await off_loop_if_large(size, _result_reply, response)
+        reply_size = sum(array.nbytes for array in response.outputs.values())
+        reply = await off_loop_if_large(reply_size, _result_reply, response)
         reply.headers.add("X-Model-Version", response.version)
         return reply
 
@@ -63,13 +65,6 @@ def blueprint(upstream: Upstream) -> Blueprint:
 def _allow(*methods: str) -> None:
     if request.method not in methods:
         raise MethodNotAllowed(methods)
-
-
-def _read_document(body: bytes) -> dict[str, Any]:
-    document = parse_object(body, _EXAMPLE, ["feed"])
-    if "feed" in document:
-        _check_keys(document)
-    return document
 
 
 def _check_keys(document: dict[str, Any]) -> None:
