@@ -4,11 +4,14 @@ import asyncio
 import concurrent.futures
 import stat
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 _Result = TypeVar("_Result")
+
+# In a Paddle Serving folder: the file that describes its tensors, and the one that is touched to reload it.
+SERVING_CONF, RELOAD_FILE = "serving_server_conf.prototxt", "fluid_time_file"
 
 # Differs whenever what a model would read at a path does. None if there is nothing there.
 Stamp: TypeAlias = tuple[int | str, ...] | None
@@ -27,12 +30,32 @@ def stamp_of(path: Path) -> Stamp:
 
 
 def graphs_in(folder: Path) -> list[str]:
-    return graphs_among(str(file.relative_to(folder)) for glob in ("*", "onnx/*") for file in folder.glob(glob))
+    """The folder's ONNX files or, if it has none, its Paddle programs."""
+    names = {str(file.relative_to(folder)) for glob in ("*", "onnx/*") for file in folder.glob(glob)}
+    return graphs_among(names) or paddle_programs_among(names)
 
 
 def graphs_among(names: Iterable[str]) -> list[str]:
     # macOS leaves a hidden "._model.onnx" beside each file that it copies or zips.
     return sorted(name for name in names if name.lower().endswith(".onnx") and Path(name).name[0] != ".")
+
+
+def paddle_programs_among(names: Collection[str]) -> list[str]:
+    def is_program(name: str) -> bool:
+        if name == "model":
+            return "params" in names
+        if name.endswith(".json"):
+            # Paddle 3 can save one program in both forms.
+            stem = name.removesuffix(".json")
+            return f"{stem}.pdiparams" in names and f"{stem}.pdmodel" not in names
+        return name == "__model__" or name.endswith(".pdmodel")
+
+    return sorted(name for name in names if is_program(name) and "/" not in name and name[0] != ".")
+
+
+def packed_weight_names(program: str) -> tuple[str, ...]:
+    """The names that the one file with all of a Paddle program's weights may have."""
+    return (f"{Path(program).stem}.pdiparams",) if Path(program).suffix else ("__params__", "params")
 
 
 async def off_loop(work: Callable[[], _Result]) -> _Result:

@@ -1,16 +1,18 @@
 """Finds the files that a location stands for, and gives a copy of them that cannot change."""
 
+import contextlib
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from opserve_protos.wording import listed
+from opserve_server.conversion import paddle
 from opserve_server.faults import StartupError
 from opserve_server.locations import HubLocation, anchored, hub_location
 from opserve_server.runtime import hub
 from opserve_server.runtime.graph import read_graph
 from opserve_server.runtime.private_copy import PrivateCopy
-from opserve_server.storage import graphs_among, graphs_in
+from opserve_server.storage import RELOAD_FILE, SERVING_CONF, graphs_among, graphs_in
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.txt")
 # What is read from a model's folder besides its graph and weights.
@@ -24,6 +26,7 @@ _COMPANIONS = (
     "preprocessor_config.json",
     "label.txt",
     "labels.txt",
+    SERVING_CONF,
 )
 _USUAL_GRAPHS = ("model.onnx", "onnx/model.onnx")
 
@@ -79,15 +82,39 @@ class Files:
 
     def _copied_model(self, path: Path) -> LocalModel:
         private = self._private
+        copy, converted = private.copy_of(path), private.copy_of(Path(f"{path}.converted"))
         if private.filling:
             private.take(path)
-            original = _disk_model(path)
-            private.take(original.onnx_file)
-            for name in read_graph(private.copy_of(original.onnx_file)).weight_files():
-                private.take(original.onnx_file.parent / name)
-            self._take_companions(original.folder)
-        copied = _disk_model(private.copy_of(path))
+            if program := paddle.program_at(path):
+                self._take_export(program, converted)
+            else:
+                self._take_onnx(_disk_model(path))
+        if converted.is_dir():
+            folder = copy if copy.is_dir() else copy.parent
+            return LocalModel(converted / "model.onnx", folder, private.original_of(folder))
+        copied = _disk_model(copy)
         return replace(copied, origin=private.original_of(copied.folder))
+
+    def _take_onnx(self, original: LocalModel) -> None:
+        private, beside = self._private, original.onnx_file.parent
+        private.watch(beside / RELOAD_FILE)
+        private.take(original.onnx_file)
+        for name in read_graph(private.copy_of(original.onnx_file)).weight_files():
+            private.take(beside / name)
+        self._take_companions(original.folder)
+
+    def _take_export(self, program: Path, converted: Path) -> None:
+        """The private copy gets the converted model, so a restarted worker needs no converter and no cache."""
+        private, folder = self._private, program.parent
+        private.watch(folder / RELOAD_FILE)
+        private.copy_of(folder).mkdir(parents=True, exist_ok=True)
+        # Its owner replaces the weights one by one, and then touches that file. Until then they are of two models.
+        signalled = (folder / RELOAD_FILE).exists()
+        with private.watching_only_on_failure() if signalled else contextlib.nullcontext():
+            paddle.convert(program, converted, private.watch)
+        self._take_companions(folder)
+        if (conf := private.copy_of(folder / SERVING_CONF)).exists():
+            (converted / SERVING_CONF).write_bytes(conf.read_bytes())
 
     def _take_companions(self, folder: Path) -> None:
         for name in _COMPANIONS:

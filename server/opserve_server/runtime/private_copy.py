@@ -5,9 +5,10 @@ truncating them would kill it. A worker that is restarted also loads this copy, 
 of the storage.
 """
 
+import contextlib
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from opserve_server.faults import StartupError
@@ -34,6 +35,28 @@ class PrivateCopy:
 
     def as_original(self, message: str) -> str:
         return message.replace(str(self._root), "")
+
+    def watch(self, path: Path) -> None:
+        """Report how `path` looks, just before it is read some other way. Raises OSError."""
+        try:
+            self._on_read(path, stamp_of(path))
+        except OSError:
+            self._on_read(path, _UNREAD)
+            raise
+
+    @contextlib.contextmanager
+    def watching_only_on_failure(self) -> Iterator[None]:
+        """The files that are read in this block may change afterwards without causing a reload."""
+        report, stamps = self._on_read, dict[Path, Stamp]()
+        self._on_read = stamps.__setitem__
+        try:
+            yield
+        except BaseException:
+            for path, stamp in stamps.items():
+                report(path, stamp)
+            raise
+        finally:
+            self._on_read = report
 
     def take(self, path: Path) -> None:
         """Copy `path` if it is a file. Anything else is only watched."""
