@@ -1,5 +1,7 @@
 """The `opserve` command."""
 
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +11,12 @@ import uvloop
 from opserve_server import launcher
 from opserve_server.cli import banner, report
 from opserve_server.cli.load_table import load_table
-from opserve_server.cli.options import config_option, model_options, settings_options
+from opserve_server.cli.options import ModelsCommand, config_option, model_options, settings_options
 from opserve_server.config.loading import load_config, load_proxy_settings
 from opserve_server.config.schema import ModelSettings, ProxySettings, ServerSettings
+from opserve_server.conversion import paddle
 from opserve_server.faults import StartupError
+from opserve_server.locations import anchored, hub_location
 
 
 class _Commands(click.Group):
@@ -35,10 +39,10 @@ def main() -> None:
 main.add_command(load_table)
 
 
-@main.command()
+@main.command(cls=ModelsCommand)
 @model_options
 @settings_options(ServerSettings, ModelSettings)
-def serve(config: Path | None, model: tuple[str, ...], name: tuple[str, ...], **flags: Any) -> None:
+def serve(config: Path | None, model: Sequence[Sequence[str]], name: tuple[str, ...], **flags: Any) -> None:
     """Serve models. With none given, serves all-MiniLM-L6-v2 as "bert".
 
     \b
@@ -47,14 +51,16 @@ def serve(config: Path | None, model: tuple[str, ...], name: tuple[str, ...], **
       opserve serve --model hf:Xenova/all-MiniLM-L6-v2 --name bert --device auto
       opserve serve --config models.yaml
       opserve serve --model-repository models/
+
+    Paddle Serving's flags are taken too, under their own spellings.
     """
     uvloop.run(launcher.serve(load_config(config, model, name, flags), banner.announce_server))
 
 
-@main.command()
+@main.command(cls=ModelsCommand)
 @model_options
 @settings_options(ServerSettings, ModelSettings)
-def check(config: Path | None, model: tuple[str, ...], name: tuple[str, ...], **flags: Any) -> None:
+def check(config: Path | None, model: Sequence[Sequence[str]], name: tuple[str, ...], **flags: Any) -> None:
     """Load and warm what `serve` would, and print each model or what is wrong with it.
 
     \b
@@ -62,6 +68,24 @@ def check(config: Path | None, model: tuple[str, ...], name: tuple[str, ...], **
       opserve check --model-repository models/
     """
     uvloop.run(launcher.check(load_config(config, model, name, flags), report.report_models))
+
+
+@main.command()
+@click.argument("source")
+@click.argument("out", type=Path)
+def convert(source: str, out: Path) -> None:
+    """Convert the model at SOURCE to ONNX, into the new folder OUT, which then needs no converter to serve.
+
+    SOURCE is a Paddle Serving folder or a Paddle export, and needs the "paddle" extra.
+
+    \b
+    Example:
+      opserve convert uci_housing_model uci_housing_onnx
+    """
+    if hub_location(source):
+        raise StartupError(f"cannot convert {source}; SOURCE is a folder or a file on disk")
+    paddle.save_converted(Path(anchored(source, Path.cwd())), out.expanduser().absolute())
+    click.echo(f"Converted. Serve it with: opserve serve --model {shlex.quote(str(out))}")
 
 
 @main.command()

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
+from opserve_server.cli import paddle_flags
 from opserve_server.config.loading import flag_name
 from opserve_server.config.parsing import fields_of
 
@@ -18,6 +19,21 @@ class _Whole(click.types.StringParamType):
     envvar_list_splitter = "\n"
 
 
+class _Chain(_Whole):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return tuple(value.split(paddle_flags.CHAIN_SEPARATOR))
+
+
+class ModelsCommand(click.Command):
+    """A command that loads models. It takes several values for one --model, and Paddle Serving's flags."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        translated, notes = paddle_flags.translate(args)
+        for note in notes:
+            click.echo(f"Note: {note}")
+        return super().parse_args(ctx, translated)
+
+
 def config_option(command: _Command) -> _Command:
     return click.option(
         "--config", type=Path, metavar="FILE", envvar="OPSERVE_CONFIG", help="A YAML configuration file."
@@ -25,20 +41,23 @@ def config_option(command: _Command) -> _Command:
 
 
 def model_options(command: _Command) -> _Command:
-    for key, metavar, text in (
+    for key, kind, metavar, text in (
         (
             "name",
+            _Whole(),
             "NAME",
             "The model's name in URLs; one for each --model.  [default: its file's or folder's]",
         ),
         (
             "model",
-            "PATH",
-            "An .onnx file, a folder, hf:OWNER/REPO or builtin:example. Repeat it to serve several.",
+            _Chain(),
+            "PATH...",
+            "An .onnx file, an ONNX or Paddle folder, hf:OWNER/REPO or builtin:example. Repeat the flag to serve "
+            "several. With several values, each model runs on the outputs of the one before.",
         ),
     ):
         variable = f"OPSERVE_{key.upper()}"
-        option = click.option(f"--{key}", type=_Whole(), multiple=True, metavar=metavar, envvar=variable, help=text)
+        option = click.option(f"--{key}", type=kind, multiple=True, metavar=metavar, envvar=variable, help=text)
         command = option(command)
     return config_option(command)
 

@@ -26,13 +26,18 @@ def flag_name(key: str) -> str:
     return "--" + key.replace("_", "-")
 
 
-def load_config(file: Path | None, sources: Sequence[str], names: Sequence[str], flags: Mapping[str, Any]) -> Config:
-    """`sources` and `names` are the values of --model and --name; `flags` has the other flags by key."""
+def load_config(
+    file: Path | None, sources: Sequence[str | Sequence[str]], names: Sequence[str], flags: Mapping[str, Any]
+) -> Config:
+    """`sources` has the value or values of each --model, `names` those of --name, and `flags` the others by key."""
     own = _overrides(ServerSettings, flags)
     if file is None and not sources and "model_repository" not in own:
         file = BUILTIN_DIR / "default.yaml"
     server, shared, models = _read_file(file) if file else ({}, {}, [])
-    given = [ModelConfig(name=default_name(source), source=source, base_dir=Path.cwd(), **shared) for source in sources]
+    given = [
+        ModelConfig(name=default_name(source), source=source, chain=tuple(chain), base_dir=Path.cwd(), **shared)
+        for source, *chain in ([values] if isinstance(values, str) else values for values in sources)
+    ]
     models = [*models, *_named(given, names)] if given else _named(models, names)
     settings = ServerSettings(**_only(ServerSettings, server) | own)
     if not models and not settings.model_repository:
@@ -95,6 +100,8 @@ def _read_model(name: str, entry: object, shared: Mapping[str, Any], base_dir: P
     model = dataclasses.replace(parse(ModelConfig, own, where, name=name, base_dir=base_dir), **inherited)
     if model.source is None and not model.pipeline:
         raise StartupError(f'{where} needs a "source", or a "pipeline"')
+    if model.chain and model.pipeline:
+        raise StartupError(f'{where} has both a "chain" and a "pipeline"; give the pipeline an infer step for each')
     return model
 
 
