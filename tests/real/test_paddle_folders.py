@@ -66,11 +66,10 @@ def price(server, name="uci_housing_model"):
     return value
 
 
-def set_bias(folder, value):
+def raise_prices_by_100(folder):
     file = folder / "fc_0.b_0"
     [before] = struct.unpack("<f", file.read_bytes()[-4:])
-    file.write_bytes(file.read_bytes()[:-4] + struct.pack("<f", value))
-    return pytest.approx(PRICE - before + value, abs=1e-4)
+    file.write_bytes(file.read_bytes()[:-4] + struct.pack("<f", before + 100))
 
 
 def test_the_migration_pages_first_example_gives_the_published_price(server, launch, fit_a_line):
@@ -129,7 +128,7 @@ def test_a_converted_folder_needs_no_converter_and_a_paddle_one_says_what_it_nee
 ):
     assert not {"__model__", "fc_0.w_0"} & {file.name for file in fit_a_line_converted.iterdir()}
     assert price(serve("--model", fit_a_line_converted)) == PRICE
-    assert 'install opserve with its "paddle" extra' in launch("check", "--model", fit_a_line).failure()
+    assert 'install opserve with its "paddle" extra' in launch("serve", *FREE_PORTS, "--model", fit_a_line).failure()
 
 
 def test_convert_overwrites_nothing(launch, quick, fit_a_line, fit_a_line_converted, tmp_path):
@@ -153,8 +152,9 @@ def test_new_weights_wait_for_fluid_time_file(serve, quick, fit_a_line, tmp_path
     waiting, watched = (shutil.copytree(fit_a_line, tmp_path / name) for name in ("waiting", "watched"))
     (watched / "fluid_time_file").unlink()
     server = serve("--model", waiting, "--model", watched, "--reload-interval", "0.1", **quick)
-    new = set_bias(waiting, 100)
-    set_bias(watched, 100)
+    new, newer = (pytest.approx(PRICE + rise, abs=1e-4) for rise in (100, 200))
+    raise_prices_by_100(waiting)
+    raise_prices_by_100(watched)
     wait_until(lambda: price(server, "watched") == new)
     assert price(server, "waiting") == PRICE
     (waiting / "fluid_time_file").touch()
@@ -162,7 +162,7 @@ def test_new_weights_wait_for_fluid_time_file(serve, quick, fit_a_line, tmp_path
 
     # A folder that was touched too early is tried again as its files arrive.
     weight = (waiting / "fc_0.w_0").rename(tmp_path / "weight")
-    newer = set_bias(waiting, 200)
+    raise_prices_by_100(waiting)
     (waiting / "fluid_time_file").touch()
     wait_until(lambda: 'the weight "fc_0.w_0" is missing' in server.log)
     assert price(server, "waiting") == new

@@ -63,7 +63,9 @@ def test_the_configuration_overrides_the_prototxt_key_by_key(pipeline, tmp_path)
 )
 def test_a_prototxt_shape_fixes_only_what_it_can(tmp_path, caplog, declared, stated, settings):
     model = build(f"(float[{declared}] x) => (float[{declared}] y) {{ y = Neg(x) }}")
-    graph = read_graph(save_folder(tmp_path, f'feed_var {{ name: "x" alias_name: "a" {stated} }}', model))
+    graph = read_graph(
+        save_folder(tmp_path, f'feed_var {{ name: "x" alias_name: "a" {stated} }} fetch_var {{}}', model)
+    )
     assert tensor_settings(graph, "input", {}) == {"x": TensorConfig(alias="a", **settings)}
     assert ("using the model's" in caplog.text) == (stated == "shape: 12")
 
@@ -74,6 +76,7 @@ def test_a_prototxt_shape_fixes_only_what_it_can(tmp_path, caplog, declared, sta
         (CONF.replace("alias_name", "alias", 1), r'prototxt, at line 4:.*no field named "alias"'),
         (CONF.replace('"x"', '"image"'), r'feeds "image", but the model\'s inputs are "x"'),
         (CONF + "fetch_var {} fetch_var {}", "fetches 3 outputs, but the model has 2"),
+        ("", "needs a feed_var and a fetch_var"),
         (CONF.encode("utf-16"), "is not UTF-8 text"),
     ],
 )

@@ -48,12 +48,17 @@ def _stored_settings(graph: Graph) -> dict[str, dict[str, TensorConfig]]:
 
 def _read(graph: Graph) -> ServingConf:
     file = graph.path.parent / SERVING_CONF
+    if not file.is_file():
+        return ServingConf()
     try:
-        return text_format.Parse(file.read_text("utf-8-sig"), ServingConf()) if file.is_file() else ServingConf()
+        conf = text_format.Parse(file.read_text("utf-8-sig"), ServingConf())
     except UnicodeDecodeError as fault:
         raise StartupError(f"{SERVING_CONF} is not UTF-8 text (at byte {fault.start})") from None
     except text_format.ParseError as fault:
         raise StartupError(f"{SERVING_CONF}, at line {fault}") from None
+    if not (conf.feed_var and conf.fetch_var):
+        raise StartupError(f"{SERVING_CONF} needs a feed_var and a fetch_var; it may be cut short")
+    return conf
 
 
 def _settings(variable: ServingConf.Variable, declared: tuple[int, ...] | None) -> TensorConfig:
