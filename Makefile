@@ -26,7 +26,7 @@ test: $(VENV)/.dev
 
 test-real: $(EXPORTS)/.done $(TOOLS)/.redis
 test-real: $(VENV)/.dev $(REFERENCE)/.installed $(TOOLS)/.installed $(PADDLE_CLIENT)/.installed $(TOOLS)/.grpc-cpp
-test-real: $(KSERVE)/.installed
+test-real: $(KSERVE)/.installed $(TOOLS)/.paddle
 	$(BIN)/pytest -m real $(ARGS)
 
 soak: $(VENV)/.dev
@@ -76,6 +76,16 @@ $(REFERENCE)/.installed: requirements/reference.txt
 $(KSERVE)/.installed: requirements/kserve.txt
 	$(PYTHON) -m venv $(KSERVE)
 	$(KSERVE)/bin/pip install --quiet --no-compile --requirement $<
+	@touch $@
+
+# opserve with its paddle extra, which is another converter on each Python, and a Paddle to export old models with.
+$(TOOLS)/.paddle: pyproject.toml requirements/paddle.txt requirements/paddle-2.txt | $(VENV)/.dev $(TOOLS)/.installed
+	$(BIN)/uv venv --quiet --clear --python 3.11 $(TOOLS)/paddle-2
+	$(BIN)/uv venv --quiet --clear --python 3.11 $(TOOLS)/converter-3.11
+	$(BIN)/uv venv --quiet --clear --python $(TOOLS)/3.12/bin/python $(TOOLS)/converter-3.12
+	$(BIN)/uv pip install --quiet --python $(TOOLS)/paddle-2 --requirement requirements/paddle-2.txt
+	for minor in 3.11 3.12; do $(BIN)/uv pip install --quiet --python $(TOOLS)/converter-$$minor \
+		--constraint $(LOCK) --constraint requirements/paddle.txt --editable '.[paddle]' || exit; done
 	@touch $@
 
 # Programs that the real tests run, from conda-forge.

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.fit_a_line import fit_a_line, fit_a_line_converted  # noqa: F401
 from tests.support.servers import FREE_PORTS, ROOT, Server
 from tests.support.texts import PAIRS, TEXTS
 

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from tests.support.baidu_std import brpc_address
-from tests.support.models import assert_same, build, direct, embedding, encoder, random, save, token_feed
+from tests.support.fit_a_line import PRICE
+from tests.support.models import assert_same, build, direct, embedding, encoder, save, token_feed
 from tests.support.servers import FREE_PORTS, ROOT, Server
 
 pytestmark = pytest.mark.real
@@ -55,16 +56,8 @@ def as_arrays(result):
 
 
 @pytest.fixture(scope="module")
-def fit_a_line(tmp_path_factory):
-    """What to give to --model, and the price of ROW."""
-    model = build("(float[N, 13] x) => (float[N, 1] price) { price = MatMul(x, weight) }", weight=random(13, 1))
-    price = direct(model, {"x": np.float32([ROW])})["price"].item()
-    return save(model, tmp_path_factory.mktemp("uci") / "model.onnx"), price
-
-
-@pytest.fixture(scope="module")
-def uci(fit_a_line):
-    server = Server("serve", *FREE_PORTS, "--brpc-port", 0, "--model", fit_a_line[0], "--name", "uci")
+def uci(fit_a_line_converted):
+    server = Server("serve", *FREE_PORTS, "--brpc-port", 0, "--model", fit_a_line_converted, "--name", "uci")
     try:
         yield Served(server.ready(), FIT_A_LINE / "uci_housing_client")
     finally:
@@ -72,8 +65,8 @@ def uci(fit_a_line):
 
 
 @pytest.fixture
-def price(fit_a_line):
-    return pytest.approx(fit_a_line[1], abs=1e-5)
+def price():
+    return pytest.approx(PRICE, abs=1e-5)
 
 
 @pytest.mark.parametrize("client", GENERAL_CLIENTS)

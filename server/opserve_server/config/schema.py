@@ -152,6 +152,8 @@ class TensorConfig:
     shape: Shape | None = None
     batch_axis: bool | None = None
     check_ids: bool = True
+    # The first axis holds the steps of several sequences, end to end. Paddle calls that a LoD tensor.
+    lod: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,6 +172,8 @@ class ModelConfig(ModelSettings):
     # Relative paths, and the modules of users' ops, are looked for here.
     base_dir: Path
     source: str | None = None
+    # Sources that run after it, each on the outputs of the one before.
+    chain: tuple[str, ...] = ()
     optional: bool = False
     inputs: dict[str, TensorConfig] = field(default_factory=dict)
     outputs: dict[str, TensorConfig] = field(default_factory=dict)

@@ -16,6 +16,7 @@ from opserve_server.images.recipe import Recipe, read_image_recipe
 from opserve_server.labels.names import find_labels
 from opserve_server.labels.scores import LOGITS
 from opserve_server.ops.pool import POOLED_OUTPUT, token_vectors
+from opserve_server.pipeline.chain import chained
 from opserve_server.pipeline.order import ancestors, order_steps
 from opserve_server.pipeline.paddle_names import in_our_names
 from opserve_server.runtime.files import Files, tokenizer_in
@@ -40,7 +41,7 @@ _TASKS = {
 
 def complete_steps(model: ModelConfig, files: Files) -> list[StepConfig]:
     """The model's steps, in order. A built-in op gets the model's settings unless it has its own."""
-    steps = order_steps([*in_our_names(model.pipeline or _default_steps(model, files))])
+    steps = order_steps([*in_our_names(model.pipeline or chained(_default_steps(model, files), model, files))])
     own = {
         "source": model.source,
         "inputs": {name: asdict(config) for name, config in model.inputs.items()},

@@ -9,6 +9,7 @@ from opserve_server.config.schema import TensorConfig
 from opserve_server.faults import StartupError
 from opserve_server.runtime.graph import Graph
 from opserve_server.runtime.ports import input_ports
+from opserve_server.runtime.serving_conf import tensor_settings
 from opserve_server.runtime.tables import id_ranges
 
 
@@ -30,7 +31,7 @@ def configured(
     declared: Iterable[TensorSpec], configs: Mapping[str, TensorConfig], role: str, graph: Graph
 ) -> dict[str, TensorSpec]:
     specs = {spec.name: spec for spec in declared}
-    for name, config in configs.items():
+    for name, config in tensor_settings(graph, role, configs).items():
         if name not in specs:
             raise StartupError(
                 f"{graph.path.name} has no {role} {shown(name)}{suggestion(name, specs)}; it has {listed(specs)}"

@@ -1,6 +1,7 @@
 """The server's handle on one worker process."""
 
 import asyncio
+import ctypes
 import os
 import socket
 import time
@@ -15,11 +16,20 @@ from opserve_server.workers.protocol import EXIT_OUT_OF_MEMORY, Load, Loaded, Lo
 
 # How long ops have to close.
 _CLOSE_S = 5.0
+_MFD_CLOEXEC = 1
 RAN_OUT_OF_MEMORY = "ran out of memory"
 
 
 class DiedLoading(StartupError):
     """Unlike a refusal, this may be no fault of the model's files."""
+
+
+def _memory_file() -> int:
+    """Pythons that are built for an old glibc, as conda's are, have no os.memfd_create."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"opserve-lane", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 class Worker:
@@ -34,7 +44,7 @@ class Worker:
         self._load = load
         self._on_message = on_message
         self._socket, theirs = socket.socketpair()
-        lane_files = [os.memfd_create("opserve-lane") for _ in range(load.threads)]
+        lane_files = [_memory_file() for _ in range(load.threads)]
         with theirs:
             passed = [theirs.fileno(), *lane_files]
             # A progress bar is not a line of JSON.
