@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from google.protobuf import text_format
 
-from opserve_protos.paddle.client_config_pb2 import ClientConfig
+from opserve_protos.paddle.model_files_pb2 import ServingConf
 
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -22,10 +22,10 @@ def read_names(paths: Paths) -> tuple[list[str], list[str]]:
     return [each.alias_name for each in configs[0].feed_var], [each.alias_name for each in configs[-1].fetch_var]
 
 
-def _read(path: Path) -> ClientConfig:
+def _read(path: Path) -> ServingConf:
     file = path / _FILE_NAME if path.is_dir() else path
     try:
-        config = text_format.Parse(file.read_text("utf-8-sig"), ClientConfig(), allow_unknown_field=True)
+        config = text_format.Parse(file.read_text("utf-8-sig"), ServingConf(), allow_unknown_field=True)
     except (text_format.ParseError, UnicodeDecodeError) as fault:
         raise ValueError(f"{file} is not a {_FILE_NAME}: {fault}") from None
     if not (config.feed_var and config.fetch_var and all(v.alias_name for v in (*config.feed_var, *config.fetch_var))):

@@ -21,7 +21,7 @@ from opserve_protos.wording import counted, shown, subscript
 
 _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 # From here on, one float stands for several integers.
-_EXACT_FLOATS = 2**53
+EXACT_FLOATS = 2**53
 _FEW = 128
 _SEQUENCES = {list, tuple}
 _PLAIN = _SEQUENCES | {int, float, str, bool}
@@ -169,7 +169,7 @@ def _to_integer(element: Any, spec: TensorSpec) -> int:
     low, high = _range(spec.dtype, spec.id_limit)
     if not low <= element <= high:
         raise _Misfit(f"{'an id' if spec.id_limit else spec.dtype} from {low} to {high}")
-    if type(element) is float and abs(element) >= _EXACT_FLOATS:
+    if type(element) is float and abs(element) >= EXACT_FLOATS:
         raise _Misfit("an integer this large to be written with no point or exponent, so that it is exact")
     return int(element)
 

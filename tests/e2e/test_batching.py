@@ -57,4 +57,6 @@ def test_max_wait_ms_gathers_a_full_batch_and_one_bad_request_in_it_fails_alone(
         assert_same(result, direct(model, feed))
     assert isinstance(bad.result()[0], InvalidArgument)
     assert server.metric("bundle_requests_count") == 1
+    # A request that fills a batch by itself waits for nothing.
+    assert server.predict("lookup", {"i": [[1]] * 32}, headers={"X-Request-Timeout": "10"}).status == 200
     assert "packed model cannot be saved" not in server.log

@@ -38,6 +38,7 @@ def test_numbers_under_the_keys_become_arrays_and_integers_stay_exact():
         [0.5, 2**53 + 1],
         [2**64],
         [1, {}],
+        {"a\0b": 1},
     ],
 )
 def test_what_would_be_misread_is_left_alone(value):

@@ -16,6 +16,7 @@ from tests.support.models import (
     random,
     save,
     save_encoder,
+    token_feed,
 )
 
 ROW_SUM = build("(float[N, L] x) => (float[N, 1] y) { e = Exp(x)  y = ReduceMean(e, one) }", one=[1])
@@ -84,6 +85,38 @@ def test_a_mask_that_the_model_ignores_allows_no_padding(load):
     model = build(text, table=random(9), one=[1])
     feeds = [{"input_ids": np.full((1, n), n), "attention_mask": np.ones((1, n), np.int64)} for n in (3, 4)]
     assert_each_gets_its_own(load(model), model, feeds)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "y = ReduceMax(masked, one)",
+        "y = ReduceSum(x, one)",
+        "mean = ReduceMean(masked, one)  sum = Add(mean, bias)  y = ArgMax<axis = 2>(sum)",
+    ],
+    ids=["a maximum that padding can win", "tokens read under the mask", "only a label"],
+)
+def test_a_model_is_not_padded_if_some_data_would_show_it(load, ending):
+    text = f"""(int64[N, L] input_ids, int64[N, L] mask) => ({"int64" if "ArgMax" in ending else "float"}[N, A, B] y) {{
+        x = Gather(table, input_ids)
+        seen = Cast<to = 1>(mask)
+        column = Unsqueeze(seen, two)
+        attention = Softmax(column)
+        kept = Mul(x, column)
+        masked = Mul(kept, attention)
+        {ending}
+    }}"""
+    table = np.vstack([np.zeros((1, 4), "f"), random(50, 4)])
+    served = load(build(text, table=table, bias=np.float32([0, 0, 0, 9]), one=[1], two=[2]))
+    assert "never padded" in served.pipeline.stages[1].op.batching
+
+
+def test_token_inputs_of_different_lengths_are_never_cut_to_agree(load):
+    model = encoder()
+    for value in model.graph.input:
+        value.type.tensor_type.shape.dim[1].ClearField("dim_param")
+    feed = token_feed("abc") | {"attention_mask": np.ones((1, 1), np.int64)}
+    assert_each_gets_its_own(load(model), model, [feed, token_feed("a")])
 
 
 def test_an_output_with_no_batch_axis_goes_whole_to_each_caller(load):

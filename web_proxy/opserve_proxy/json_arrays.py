@@ -12,10 +12,10 @@ import numpy as np
 import simdjson
 
 from opserve_protos import limits
+from opserve_protos.values import EXACT_FLOATS
 
 # An object at a time is slower than the ordinary parser, so a document of many is left to that.
 _MAX_CONTAINERS = 4096
-_EXACT_FLOATS = 2**53
 # A parser keeps memory for the largest document that it has read.
 _KEPT_PARSER_BYTES = 4 * 2**20
 
@@ -40,6 +40,9 @@ def parse_with_arrays(body: bytes, keys: Collection[str]) -> dict[str, Any] | No
         if not isinstance(root, simdjson.Object):
             return None
         document = {key: reader.read(root[key], arrays=key in keys) for key in reader.keys(root)}
+        # Those keys hold tensors by name, so this is a mistake, which the ordinary path words best.
+        if any(isinstance(value, np.ndarray) for value in document.values()):
+            return None
     except (_Unsure, ValueError, RuntimeError):
         return None
     # simdjson flattens whatever nesting it meets, so make sure that there is none that we did not see.
@@ -53,7 +56,7 @@ class _Reader:
 
     def keys(self, node: Any) -> list[str]:
         keys = list(node.keys())
-        if len(set(keys)) < len(keys) or len(keys) > limits.MAX_NAMES:
+        if len(set(keys)) < len(keys) or len(keys) > limits.MAX_NAMES or "\0" in "".join(keys):
             raise _Unsure
         return keys
 
@@ -83,7 +86,7 @@ class _Reader:
             except (TypeError, ValueError):
                 continue
             # A large integer among floats would have lost its last digits.
-            if array.size == math.prod(shape) and (code == "i" or max(array.max(), -array.min()) < _EXACT_FLOATS):
+            if array.size == math.prod(shape) and (code == "i" or max(array.max(), -array.min()) < EXACT_FLOATS):
                 return array.reshape(shape)
         raise _Unsure
 

@@ -1,13 +1,18 @@
-"""Remembers which view each path leads to. Binding and matching a URL is a third of Flask's time on a request."""
+"""How a request finds its view."""
 
 import functools
 from typing import Any
 
+from flask import request
+from werkzeug.exceptions import MethodNotAllowed
 from werkzeug.routing import Map
+
+# A view that checks the method itself can answer 404 for an unknown model, and 405 in its own dialect.
+ANY_METHOD = ("GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 
 
 class RememberedRoutes:
-    """Only paths that match are kept, and only so many."""
+    """Remembers where paths led, since matching one is a third of Flask's time on a request."""
 
     def __init__(self, url_map: Map) -> None:
         adapter = url_map.bind("opserve")
@@ -25,3 +30,10 @@ class _Adapter:
     def match(self, return_rule: bool) -> tuple[Any, dict[str, Any]]:
         rule, arguments = self._match(self._path, self._method)
         return rule, dict(arguments)
+
+
+def allow_only(method: str) -> None:
+    """For a view that is registered for ANY_METHOD."""
+    allowed = [method, "HEAD"] if method == "GET" else [method]
+    if request.method not in allowed:
+        raise MethodNotAllowed(allowed)

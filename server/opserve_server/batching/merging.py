@@ -66,7 +66,9 @@ class Merger:
                     self._split(run(self._joined(batch, length)), batch)
 
     def _pieces(self, rows: Rows) -> list[_Piece]:
-        mask = rows.tensors.get(self.padding.mask) if self.padding else None
+        padding, tensors = self.padding, rows.tensors
+        aligned = padding and len({tensors[name].shape[1] for name in padding.inputs if name in tensors}) == 1
+        mask = tensors.get(padding.mask) if padding and aligned else None
         # Where a row attends to nothing, as under padding on the left, its answer depends on its length.
         if mask is None or not mask.size or not mask[:, 0].all():
             return [_Piece(rows, None, rows.count, 0)]

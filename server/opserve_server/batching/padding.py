@@ -5,15 +5,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import ServingError
 from opserve_protos.metadata import TensorSpec
 from opserve_server.batching.rows import Run, same_answer
 from opserve_server.batching.samples import made_up_inputs
+from opserve_server.runtime.graph import Graph
 from opserve_server.text.roles import input_roles
 
 # Odd and far apart, so that no other size is mistaken for one of them.
 _SHORT, _LONG = 5, 13
+_PROBED_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ def with_length(array: Array, length: int) -> Array:
     return padded
 
 
-def study_padding(specs: Mapping[str, TensorSpec], run: Run) -> Padding | None:
+def study_padding(graph: Graph, specs: Mapping[str, TensorSpec], run: Run) -> Padding | None:
     """For a model whose rows are independent. `specs` and `run` use the graph's names."""
     roles = input_roles(specs)
     mask = next((name for name, role in roles.items() if role == "mask"), None)
@@ -50,19 +53,48 @@ def study_padding(specs: Mapping[str, TensorSpec], run: Run) -> Padding | None:
     if any(spec.shape is None or -1 in spec.shape[2 if name in roles else 1 :] for name, spec in specs.items()):
         return None
     try:
-        inputs = made_up_inputs(specs, 2, _SHORT)
-        short = run(inputs)
-        long = run({name: with_length(array, _LONG) if name in roles else array for name, array in inputs.items()})
+        return _probe(specs, run, mask, frozenset(roles)) if _feeds_attention(graph, mask) else None
     except ServingError:
         return None
-    axes = {
-        name: tuple(
-            axis
-            for axis, sizes in enumerate(zip(array.shape, long[name].shape, strict=False))
-            if sizes == (_SHORT, _LONG)
-        )
-        for name, array in short.items()
-    }
-    padding = Padding(mask, frozenset(roles), {name: found for name, found in axes.items() if found})
-    unchanged = all(same_answer(array, padding.cut(name, long[name], _SHORT)) for name, array in short.items())
+
+
+def _feeds_attention(graph: Graph, mask: str) -> bool:
+    """A mask that does not is as likely to mark a span or a weight as padding."""
+    reached = {mask}
+    for node in graph.nodes:
+        if node.op_type != "Shape" and not reached.isdisjoint(node.input):
+            if node.op_type == "Softmax" or "Attention" in node.op_type:
+                return True
+            reached.update(node.output)
+    return False
+
+
+def _probe(specs: Mapping[str, TensorSpec], run: Run, mask: str, tokens: frozenset[str]) -> Padding | None:
+    """Rows must answer alike when cut short, when padded, and with other tokens under a mask of 0."""
+    whole = made_up_inputs(specs, _PROBED_ROWS, _LONG)
+
+    def cut(inputs: Mapping[str, Array], length: int) -> dict[str, Array]:
+        return {name: with_length(array, length) if name in tokens else array for name, array in inputs.items()}
+
+    short, single = cut(whole, _SHORT), cut(whole, 1)
+    expected, padded = run(short), run(cut(short, _LONG))
+    # A label can hide a change that other data would show.
+    if not any(dtypes.is_float(dtypes.FROM_NUMPY[array.dtype]) for array in expected.values()):
+        return None
+    token_axes = {}
+    for name, array in expected.items():
+        sizes = zip(array.shape, padded[name].shape, strict=False)
+        if axes := tuple(axis for axis, pair in enumerate(sizes) if pair == (_SHORT, _LONG)):
+            token_axes[name] = axes
+    padding = Padding(mask, tokens, token_axes)
+    trials = (
+        (expected, padded, _SHORT),
+        (expected, run(whole | {mask: with_length(short[mask], _LONG)}), _SHORT),
+        (run(single), run(cut(single, _SHORT)), 1),
+    )
+    unchanged = all(
+        same_answer(array, padding.cut(name, got[name], length))
+        for wanted, got, length in trials
+        for name, array in wanted.items()
+    )
     return padding if unchanged else None

@@ -152,8 +152,6 @@ class TensorConfig:
     shape: Shape | None = None
     batch_axis: bool | None = None
     check_ids: bool = True
-    # The first axis holds the steps of several sequences, end to end. Paddle calls that a LoD tensor.
-    lod: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,8 +16,8 @@ from opserve_server.batching.rows import Run, batch_size, study_rows, unrelated_
 from opserve_server.batching.samples import made_up_inputs
 from opserve_server.config.parsing import parse
 from opserve_server.config.schema import ModelSettings, TensorConfig
-from opserve_server.ops.base import Context, Op, Setup, Signature, Tensors
-from opserve_server.runtime.graph import read_graph
+from opserve_server.ops.base import Context, Demand, Op, Setup, Signature, Tensors
+from opserve_server.runtime.graph import Graph, read_graph
 from opserve_server.runtime.input_checks import InputChecks
 from opserve_server.runtime.ports import Port
 from opserve_server.runtime.precision import open_at_precision
@@ -69,7 +69,7 @@ class Infer(Op):
         ]
         self._outputs = configured(declared, options.outputs, "output", graph)
         self._graph_names = {spec.name: name for name, spec in self._outputs.items()}
-        self._merger = self._make_merger(declared, settings, setup.device)
+        self._merger = self._make_merger(graph, declared, settings, setup.device)
         self.merges = settings.batching and self._rows.independent and self._batch_size != 1
         self.batching = self._why(settings)
 
@@ -112,7 +112,7 @@ class Infer(Op):
             )
         if not self._merger or not self._merger.padding:
             return Rows(tensors, count or 0)
-        unseen = self._demand(ctx.fetch).read_under_mask
+        unseen = self._own_demand(ctx.fetch).read_under_mask
         return Rows(
             tensors, count or 0, all(self._outputs[name].name in unseen for name in self._merger.padding.token_axes)
         )
@@ -131,7 +131,7 @@ class Infer(Op):
 
     def _runner(self, contexts: Sequence[Context]) -> Run:
         """The requests of a bundle share one stop signal and one record of runs."""
-        demands = (self._demand(fetch).unwanted for fetch in {ctx.fetch for ctx in contexts})
+        demands = (self._own_demand(fetch).unwanted for fetch in {ctx.fetch for ctx in contexts})
         unwanted, first = [self._graph_names[name] for name in frozenset.intersection(*demands)], contexts[0]
 
         def run(tensors: Mapping[str, Array]) -> dict[str, Array]:
@@ -140,10 +140,16 @@ class Infer(Op):
 
         return run
 
+    def _own_demand(self, fetch: tuple[str, ...]) -> Demand:
+        """By the names in this class's signature."""
+        return self._demand(fetch)
+
     def _named(self, outputs: Mapping[str, Array]) -> Tensors:
         return {self._outputs[name].name: array for name, array in outputs.items()}
 
-    def _make_merger(self, outputs: Sequence[TensorSpec], settings: ModelSettings, device: str) -> Merger | None:
+    def _make_merger(
+        self, graph: Graph, outputs: Sequence[TensorSpec], settings: ModelSettings, device: str
+    ) -> Merger | None:
         if self._rows.independent:
             per_row = self._rows.per_row
         elif self._batch_size == 1 and all(spec.batch_axis for spec in outputs):
@@ -155,7 +161,7 @@ class Infer(Op):
         return Merger(
             batched=self._batched,
             per_row=per_row,
-            padding=study_padding(self._inputs, self._session.run) if pads else None,
+            padding=study_padding(graph, self._inputs, self._session.run) if pads else None,
             costs=policy.CPU if device == "cpu" else policy.GPU,
             max_batch_size=settings.max_batch_size,
             fixed_rows=max(self._batch_size, 0),

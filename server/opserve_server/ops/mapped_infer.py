@@ -1,15 +1,14 @@
 """Runs an ONNX model under other names and shapes. A config.pbtxt's models and ensemble steps become this op."""
 
-import functools
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
-from opserve_protos.errors import ServingError
+from opserve_protos.errors import Internal, ServingError
 from opserve_protos.metadata import TensorSpec, shapes_agree
 from opserve_protos.tensors import array_from_bytes
 from opserve_protos.wording import listed, shown, suggestion
@@ -92,20 +91,14 @@ class MappedInfer(Infer):
         for warmup in options.warmups:
             self._warm_up(warmup, {spec.name: spec for spec in own.takes})
 
-    @property
-    def _demand(self) -> Callable[[tuple[str, ...]], Demand]:
-        return self._own_demand
-
-    @_demand.setter
-    def _demand(self, outside: Callable[[tuple[str, ...]], Demand]) -> None:
+    def _own_demand(self, fetch: tuple[str, ...]) -> Demand:
         """The pipeline speaks of outputs by its names, and Infer by the model's."""
 
         def own(names: frozenset[str]) -> frozenset[str]:
             return self._hidden | {name for name, link in self._gives.items() if link.outside.name in names}
 
-        self._own_demand = functools.lru_cache(64)(
-            lambda fetch: Demand(own(outside(fetch).unwanted), own(outside(fetch).read_under_mask))
-        )
+        outside = self._demand(fetch)
+        return Demand(own(outside.unwanted), own(outside.read_under_mask))
 
     def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
         return Signature(*([link.outside for link in links.values()] for links in (self._takes, self._gives)))
@@ -118,8 +111,15 @@ class MappedInfer(Infer):
         links = self._takes.items()
         return {name: link.inwards(inputs[link.outside.name]) for name, link in links if link.outside.name in inputs}
 
-    def _outwards(self, outputs: Tensors) -> Tensors:
+    def _outwards(self, outputs: Tensors) -> Tensors | Exception:
         links = self._gives.items()
+        for name, link in links:
+            stated = link.reshape[0] if link.reshape else link.outside.shape
+            if name in outputs and not shapes_agree(outputs[name].shape, stated):
+                return Internal(
+                    f"the model gave output {shown(name)} the shape {list(outputs[name].shape)}, "
+                    f"but its configuration says {list(stated or ())}"
+                )
         return {link.outside.name: link.outwards(outputs[name]) for name, link in links if name in outputs}
 
     def _warm_up(self, warmup: _Warmup, specs: Mapping[str, TensorSpec]) -> None:

@@ -15,6 +15,8 @@ from opserve_server.faults import StartupError
 from opserve_server.runtime.graph import all_nodes, attribute
 
 _MICROSOFT = "com.microsoft"
+_NORMALISERS = ("Normalization", "Scaler", "Conv")
+_MAX_UNEVENNESS = 10
 _FIRST_OPSET_WITH_QUANTIZE = 10
 _FIRST_OPSET_WITH_AXES_INPUT = 18
 
@@ -26,7 +28,10 @@ def to_int8(model: onnx.ModelProto) -> onnx.ModelProto:
     for node in model.graph.node:
         rewrite.add(node)
     if not rewrite.replaced:
-        raise StartupError("it has no MatMul or Gemm with constant float32 weights, so int8 would change nothing")
+        raise StartupError(
+            "it has no MatMul or Gemm that can run in 8 bits: each needs constant float32 weights that are not also "
+            "inputs of the graph and, if it reads a caller's features, rows of like size"
+        )
     if opset < _FIRST_OPSET_WITH_QUANTIZE:
         raise StartupError(f"it has opset {opset}; export it with {_FIRST_OPSET_WITH_QUANTIZE} or later")
     rewrite.finish()
@@ -38,14 +43,16 @@ def to_int8(model: onnx.ModelProto) -> onnx.ModelProto:
 class _Rewrite:
     def __init__(self, graph: onnx.GraphProto, opset: int) -> None:
         self._graph, self._opset = graph, opset
-        fed = {value.name for value in graph.input}
+        # An initializer that is also an input can be overridden, so it is not a constant.
+        self._features = {
+            value.name for value in graph.input if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+        }
+        stored = {tensor.name: tensor for tensor in graph.initializer if tensor.name not in self._features}
+        stored |= {node.output[0]: attribute(node, "value") for node in graph.node if node.op_type == "Constant"}
         self._weights = {
-            tensor.name: tensor
-            for tensor in graph.initializer
-            if tensor.data_type == tensor.FLOAT
-            and len(tensor.dims) == 2
-            and all(tensor.dims)
-            and tensor.name not in fed
+            name: tensor
+            for name, tensor in stored.items()
+            if tensor and tensor.data_type == tensor.FLOAT and len(tensor.dims) == 2 and all(tensor.dims)
         }
         self._nodes = onnx.GraphProto().node
         # Products that share an input, as query, key and value do, share its quantised form.
@@ -59,12 +66,19 @@ class _Rewrite:
         product = node.op_type == "MatMul" or (
             node.op_type == "Gemm" and not attribute(node, "transA") and attribute(node, "beta", 1) == 1
         )
+        reads_features = not self._features.isdisjoint(node.input)
+        if reads_features and not product and not node.op_type.endswith(_NORMALISERS):
+            self._features.update(node.output)
         if not product or node.input[1] not in self._weights:
             self._nodes.append(node)
             return
-        self.replaced.add(node.input[1])
         weight = numpy_helper.to_array(self._weights[node.input[1]]) * np.float32(attribute(node, "alpha", 1))
-        integers, column_scales = _by_column(weight.T if attribute(node, "transB") else weight)
+        weight = weight.T if attribute(node, "transB") else weight
+        if reads_features and not _has_even_rows(weight):
+            self._nodes.append(node)
+            return
+        self.replaced.add(node.input[1])
+        integers, column_scales = _by_column(weight)
         rows, row_scales = self._by_row(node.input[0])
         operands = (rows, self._constant(integers), self._step, self._constant(column_scales), self._zero)
         self._node("Mul", self._node("MatMulIntegerToFloat", *operands, domain=_MICROSOFT), row_scales)
@@ -77,8 +91,12 @@ class _Rewrite:
         del graph.node[:]
         graph.node.extend(self._nodes)
         read = {name for node in all_nodes(graph) for name in node.input} | {value.name for value in graph.output}
+        unused = self.replaced - read
+        for place in reversed(range(len(graph.node))):
+            if not unused.isdisjoint(graph.node[place].output):
+                del graph.node[place]
         for place in reversed(range(len(graph.initializer))):
-            if graph.initializer[place].name in self.replaced - read:
+            if graph.initializer[place].name in unused:
                 del graph.initializer[place]
 
     def _by_row(self, name: str) -> tuple[str, str]:
@@ -103,6 +121,12 @@ class _Rewrite:
         name = f"opserve.int8.constant.{len(self._graph.initializer)}"
         self._graph.initializer.append(numpy_helper.from_array(np.asarray(value), name))
         return name
+
+
+def _has_even_rows(weight: Array) -> bool:
+    """Uneven rows suggest features on different scales, such as an income and a rate, which cannot share 8 bits."""
+    sizes = np.linalg.norm(weight, axis=1)
+    return bool(sizes.max() <= _MAX_UNEVENNESS * sizes.min())
 
 
 def _by_column(weight: Array) -> tuple[Array, Array]:

@@ -65,7 +65,7 @@ def _settings(variable: ServingConf.Variable, declared: tuple[int, ...] | None) 
     """The element type is left to the graph: Paddle wrote 0, for int64, where it had no code for the type."""
     alias = variable.alias_name or variable.name
     shape = None if variable.is_lod_tensor else _whole_shape(variable.shape, declared, alias)
-    return TensorConfig(alias=alias or None, shape=shape, lod=variable.is_lod_tensor)
+    return TensorConfig(alias=alias or None, shape=shape)
 
 
 def _whole_shape(stated: Sequence[int], declared: tuple[int, ...] | None, alias: str) -> tuple[int, ...] | None:

@@ -47,8 +47,9 @@ def _amended(spec: TensorSpec, config: TensorConfig, label: str) -> TensorSpec:
     if config.dtype not in (None, spec.dtype):
         raise StartupError(f"{label} is {spec.dtype}, but the configuration says {config.dtype}")
     if not shapes_agree(config.shape, spec.shape):
+        cure = "; a config.pbtxt needs reshape { shape: [] } for a scalar" if spec.shape == () else ""
         raise StartupError(
-            f"{label} has shape {list(spec.shape or ())}, but the configuration says {list(config.shape or ())}"
+            f"{label} has shape {list(spec.shape or ())}, but the configuration says {list(config.shape or ())}{cure}"
         )
     shape, batch_axis = spec.shape, spec.batch_axis
     if shape is None:

@@ -134,13 +134,13 @@ class Pool:
         # A request that cannot be run again must not share the fate of a bundle.
         if not worker.loaded.idempotent or not model.batching:
             return 1
-        if not model.max_wait_ms:
+        if not model.max_wait_ms or not worker.loaded.merges_callers:
             return bundle_size(waiting, idle, self._seconds_per_request)
-        full, left_s = (
-            model.max_batch_size or MAX_BUNDLE,
-            self.queue.first().arrived_at + model.max_wait_ms / 1000 - time.monotonic(),
-        )
-        if waiting >= full or left_s <= 0:
+        # Waiting for company must not be what overloads the queue.
+        full = min(model.max_batch_size or MAX_BUNDLE, model.max_queue_size)
+        wait_s = min(model.max_wait_ms / 1000, model.max_queue_wait_s / 2)
+        left_s = self.queue.first().arrived_at + wait_s - time.monotonic()
+        if left_s <= 0 or self.queue.holds(full, worker.loaded.inputs):
             return full
         if self._gathering:
             self._gathering.cancel()

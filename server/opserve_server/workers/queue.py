@@ -3,10 +3,12 @@
 import asyncio
 import enum
 from collections import OrderedDict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from opserve_protos.errors import Overloaded
 from opserve_protos.messages import Request, Response
+from opserve_protos.metadata import TensorSpec
 from opserve_protos.wording import counted, shown, sized
 from opserve_server.config.schema import ModelConfig
 
@@ -77,6 +79,19 @@ class Queue:
 
     def first(self) -> Job:
         return next(iter(self._reruns or self._waiting))
+
+    def holds(self, rows: int, inputs: Mapping[str, TensorSpec]) -> bool:
+        """Whether this many rows are waiting, or as much as a bundle or half the queue can take."""
+        if self._reruns or self.bytes >= min(_MAX_BUNDLE_BYTES, self._model.max_queue_bytes / 2):
+            return True
+        for job in self._waiting:
+            batched = (
+                array for name, array in job.request.inputs.items() if name in inputs and inputs[name].batch_axis
+            )
+            rows -= max(len(next(batched, ())), 1)
+            if rows <= 0:
+                return True
+        return False
 
     def take(self, most: int) -> list[Job]:
         """The next bundle: one request that is run again, or up to `most` others."""

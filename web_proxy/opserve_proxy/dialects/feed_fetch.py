@@ -14,22 +14,21 @@ from opserve_protos.wording import listed, shown, suggestion
 from opserve_proxy.bodies import off_loop_if_large, read_object
 from opserve_proxy.dialects import paddle
 from opserve_proxy.replies import json_reply, json_tensor
+from opserve_proxy.routes import ANY_METHOD, allow_only
 from opserve_proxy.upstream import Upstream, quick_deadline
 
 _KEYS = ("feed", "fetch", "parameters", "version", "timings")
 _EXAMPLE = '{"feed": [{"x": [1, 2]}], "fetch": ["y"]}'
-# The views check the method themselves, so that an unknown model is a 404 and never a 405.
-_ANY_METHOD = ("GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 
 
 def blueprint(upstream: Upstream) -> Blueprint:
     routes = Blueprint("feed_fetch", __name__)
 
-    @routes.route("/<path:name>/prediction", methods=_ANY_METHOD)
+    @routes.route("/<path:name>/prediction", methods=ANY_METHOD)
     async def prediction(name: str) -> Response:
         request_id = g.request_id
         try:
-            _allow("POST")
+            allow_only("POST")
             document, size = await read_object(g.body, _EXAMPLE, ["feed"])
             if "feed" in document:
                 _check_keys(document)
@@ -51,20 +50,15 @@ def blueprint(upstream: Upstream) -> Blueprint:
         reply.headers.add("X-Model-Version", response.version)
         return reply
 
-    @routes.route("/<path:name>/metadata", methods=_ANY_METHOD)
+    @routes.route("/<path:name>/metadata", methods=ANY_METHOD)
     async def metadata(name: str) -> Response:
         model = await upstream.router.metadata(name, request.args.get("version", ""), quick_deadline())
-        _allow("GET", "HEAD")
+        allow_only("GET")
         reply = json_reply(vars(model) | {"inputs": [*model.inputs.values()], "outputs": [*model.outputs.values()]})
         reply.headers["X-Model-Version"] = model.version
         return reply
 
     return routes
-
-
-def _allow(*methods: str) -> None:
-    if request.method not in methods:
-        raise MethodNotAllowed(methods)
 
 
 def _check_keys(document: dict[str, Any]) -> None:

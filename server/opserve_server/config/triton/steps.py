@@ -40,8 +40,8 @@ def model_source(config: pb.ModelConfig, version: Path) -> Path:
 
 
 def model_step(folder: Path, config: pb.ModelConfig) -> StepConfig | None:
-    """Each version puts in its own source. None if the file says nothing that the default pipeline lacks."""
-    if not (config.input or config.output or config.model_warmup):
+    """Each version puts in its own source. None if there is no file, and so the default pipeline applies."""
+    if config == pb.ModelConfig():
         return None
     return StepConfig(op=_OP, name="infer", options=_options(Member(folder, config, folder), {}, {}))
 

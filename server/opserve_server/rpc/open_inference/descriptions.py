@@ -110,7 +110,9 @@ def _fill_in(tensors: Any, specs: dict[str, TensorSpec], batched: bool) -> None:
     for name, spec in specs.items():
         tensor = stated[name] if name in stated else tensors.add(name=name)
         tensor.data_type = config_pb.DataType.Value(TO_CONFIG_TYPE.get(spec.dtype, "TYPE_INVALID"))
-        tensor.dims[:] = _shape(spec)[batched:]
+        tensor.dims[:] = _shape(spec)[batched:] or [1]
+        if not _shape(spec)[batched:]:
+            tensor.reshape.SetInParent()
 
 
 def _total(count: int, seconds: float) -> pb.Statistics.Total:

@@ -17,11 +17,10 @@ from opserve_proxy.bodies import off_loop_if_large, parse_object
 from opserve_proxy.dialects.open_inference import framing
 from opserve_proxy.dialects.open_inference.documents import as_document
 from opserve_proxy.replies import json_reply
+from opserve_proxy.routes import ANY_METHOD, allow_only
 from opserve_proxy.upstream import Upstream, quick_deadline
 
 NAME = "open_inference"
-# The views check the method themselves, so that each error has this dialect's body.
-_ANY_METHOD = ("GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 _MODEL_PATH = re.compile(
     r"(.+?)(?:/versions/([^/]+))?(?:/(infer|ready|config|stats|generate|generate_stream|trace/setting))?", re.DOTALL
 )
@@ -40,24 +39,24 @@ def error_body(error: ServingError) -> dict[str, str]:
 def blueprint(upstream: Upstream) -> Blueprint:
     routes = Blueprint(NAME, __name__, url_prefix="/v2")
 
-    @routes.route("", methods=_ANY_METHOD)
+    @routes.route("", methods=ANY_METHOD)
     async def server() -> Response:
-        _allow("GET")
+        allow_only("GET")
         return json_reply(as_document(await upstream.ask_any("ServerMetadata", pb.Nothing())))
 
-    @routes.route("/health/live", methods=_ANY_METHOD)
+    @routes.route("/health/live", methods=ANY_METHOD)
     def live() -> Response:
-        _allow("GET")
+        allow_only("GET")
         return json_reply({"live": True})
 
-    @routes.route("/health/ready", methods=_ANY_METHOD)
+    @routes.route("/health/ready", methods=ANY_METHOD)
     async def ready() -> Response:
-        _allow("GET")
+        allow_only("GET")
         if not (await upstream.router.status(quick_deadline())).ready:
             raise Unavailable("not ready; GET /health/ready gives the cause")
         return json_reply({"ready": True})
 
-    @routes.route("/models/<path:path>", methods=_ANY_METHOD)
+    @routes.route("/models/<path:path>", methods=ANY_METHOD)
     async def model(path: str) -> Response:
         parts = _MODEL_PATH.fullmatch(path)
         assert parts
@@ -70,7 +69,7 @@ def blueprint(upstream: Upstream) -> Blueprint:
             raise Unimplemented("opserve lacks Triton's generate extension; use /infer")
         if action.startswith("trace"):
             raise Unimplemented(service.NO_TRACING)
-        _allow("GET")
+        allow_only("GET")
         if action == "ready":
             await upstream.router.metadata(name, version, quick_deadline())
             return json_reply({"name": name, "ready": True})
@@ -78,22 +77,22 @@ def blueprint(upstream: Upstream) -> Blueprint:
         answer = await upstream.ask_any(method, pb.ModelName(name=name, version=version))
         return json_reply(as_document(answer.config if action == "config" else answer))
 
-    @routes.route("/repository/index", methods=_ANY_METHOD)
+    @routes.route("/repository/index", methods=ANY_METHOD)
     async def index() -> Response:
-        _allow("POST")
+        allow_only("POST")
         only_ready = _option("ready", bool, '{"ready": true}')
         entries = (await upstream.ask_any("RepositoryIndex", pb.IndexRequest(ready=only_ready))).models
         return json_reply([{key: value for key, value in as_document(entry).items() if value} for entry in entries])
 
-    @routes.route("/repository/models/<path:target>/<any(load, unload):verb>", methods=_ANY_METHOD)
+    @routes.route("/repository/models/<path:target>/<any(load, unload):verb>", methods=ANY_METHOD)
     async def control(target: str, verb: str) -> Response:
-        _allow("POST")
+        allow_only("POST")
         keys = _option("parameters", dict, '{"parameters": {}}')
         message = pb.ControlRequest(model_name=target, parameters=dict.fromkeys(keys, pb.ControlRequest.Value()))
         await upstream.tell_all(f"RepositoryModel{verb.title()}", message, g.deadline)
         return json_reply({})
 
-    @routes.route("/<path:path>", methods=_ANY_METHOD)
+    @routes.route("/<path:path>", methods=ANY_METHOD)
     def anything_else(path: str) -> Response:
         if why := _LACKING.get(path.partition("/")[0]):
             raise Unimplemented(why)
@@ -110,7 +109,7 @@ async def _infer(upstream: Upstream, name: str, version: str) -> Response:
     call: Call
     wanted: framing.Framing
     try:
-        _allow("POST")
+        allow_only("POST")
         length = framing.json_length(request.environ.get("HTTP_INFERENCE_HEADER_CONTENT_LENGTH"), body)
         if length != 0:
             # Binary numbers are not copied, so only JSON and strings take time.
@@ -138,11 +137,6 @@ async def _infer(upstream: Upstream, name: str, version: str) -> Response:
         return framing.write_reply(response, call.outputs(response, answering), wanted, encoding)
 
     return await off_loop_if_large(sum(array.nbytes for array in response.outputs.values()), reply)
-
-
-def _allow(method: str) -> None:
-    if request.method != method and (request.method, method) != ("HEAD", "GET"):
-        raise MethodNotAllowed([method])
 
 
 def _option(key: str, kind: type, example: str) -> Any:
