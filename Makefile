@@ -22,7 +22,7 @@ serve: $(VENV)/.serve
 	@exec $(BIN)/opserve serve $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -m "not real" --numprocesses 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest -m "not real" --numprocesses 4 --dist loadgroup $(ARGS)
 
 test-real: $(EXPORTS)/.done $(TOOLS)/.redis
 test-real: $(VENV)/.dev $(REFERENCE)/.installed $(TOOLS)/.installed $(PADDLE_CLIENT)/.installed $(TOOLS)/.grpc-cpp

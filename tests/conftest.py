@@ -11,6 +11,15 @@ from tests.support.servers import FREE_PORTS, Server, write_config  # noqa: E402
 from tests.support.zoo import save_zoo  # noqa: E402
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keeps tests that share a server in one process, so that it starts once."""
+    on_zoo = {item.path for item in items if "zoo" in item.fixturenames and "launch" not in item.fixturenames}
+    for item in items:
+        shares = "zoo" in item.fixturenames or (item.path in on_zoo and "launch" not in item.fixturenames)
+        item.add_marker(pytest.mark.xdist_group("zoo" if shares else item.path.name))
+
+
 @pytest.fixture
 def launch():
     """Starts `opserve ARGUMENTS` without waiting for it, and stops it after the test."""

@@ -82,7 +82,7 @@ def test_a_configuration_is_made_for_a_model_that_has_none(zoo):
     house, scalar = (zoo.get(f"/v2/models/{name}/config").json for name in ("house", "scalar"))
     assert (house["max_batch_size"], house["input"][0]["dims"], house["output"][0]["dims"]) == (65536, [13], [1])
     assert (house["input"][0]["data_type"], house["input"][0]["format"]) == ("TYPE_FP32", "FORMAT_NONE")
-    assert (scalar["max_batch_size"], [tensor["dims"] for tensor in scalar["input"]]) == (0, [[], [3]])
+    assert (scalar["max_batch_size"], [tensor["dims"] for tensor in scalar["input"]]) == (0, [[1], [3]])
 
 
 def test_inference_echoes_the_id_and_gives_what_was_asked_for(api, client):

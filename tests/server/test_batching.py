@@ -116,7 +116,8 @@ def test_token_inputs_of_different_lengths_are_never_cut_to_agree(load):
     for value in model.graph.input:
         value.type.tensor_type.shape.dim[1].ClearField("dim_param")
     feed = token_feed("abc") | {"attention_mask": np.ones((1, 1), np.int64)}
-    assert_each_gets_its_own(load(model), model, [feed, token_feed("a")])
+    result, _ = load(model).run_bundle([feed, token_feed("a")], [("last_hidden_state",)] * 2)
+    assert_same(result, direct(model, feed))
 
 
 def test_an_output_with_no_batch_axis_goes_whole_to_each_caller(load):

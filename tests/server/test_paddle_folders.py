@@ -58,7 +58,7 @@ def test_the_configuration_overrides_the_prototxt_key_by_key(pipeline, tmp_path)
         ("N, 3, H, W", "shape: 3", {}),
         ("1, 13", "shape: [1, 13]", {"shape": (1, 13)}),
         ("N, 13", "shape: 12", {}),
-        ("N, 1", "shape: -1 is_lod_tensor: true", {"lod": True}),
+        ("N, 1", "shape: -1 is_lod_tensor: true", {}),
     ],
 )
 def test_a_prototxt_shape_fixes_only_what_it_can(tmp_path, caplog, declared, stated, settings):
