@@ -1,0 +1,159 @@
+"""The dialect of PaddleNLP's SimpleServer: POST /<name>, for any model that takes text."""
+
+import contextlib
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from flask import Blueprint, Response, g, request
+from werkzeug import exceptions
+
+from opserve_protos.dtypes import Array
+from opserve_protos.errors import InvalidArgument, NotFound, ServingError, Unimplemented
+from opserve_protos.messages import Request
+from opserve_protos.metadata import ModelMetadata, TensorSpec
+from opserve_protos.sequences import OFFSETS
+from opserve_protos.validation import TEXT_INPUTS, check_rows, text_hint, what_it_takes
+from opserve_protos.values import to_array
+from opserve_protos.wording import listed, shown, suggestion
+from opserve_proxy.bodies import off_loop_if_large, parse_object
+from opserve_proxy.replies import json_reply, json_tensor
+from opserve_proxy.upstream import Upstream, quick_deadline
+
+# The view for every path that no rule matches. As a rule of its own, it would also take others' wrong methods.
+FALLBACK = "simple_server.own_route"
+
+_EXAMPLE = '{"data": {"text": ["a", "b"]}, "parameters": {"max_seq_len": 128}}'
+_CLASSES = ("label_ids", "scores")
+_SPANS = ("spans", "labels", "scores", "starts", "ends")
+# With any of these, `classify` may give a row any number of labels.
+_WIDENING = ("activation", "top_k", "threshold")
+
+
+def blueprint(upstream: Upstream) -> Blueprint:
+    routes = Blueprint("simple_server", __name__)
+
+    @routes.route("/<path:name>", build_only=True, provide_automatic_options=False)
+    async def own_route() -> Response:
+        name = request.path[1:]
+        if name and request.method == "POST":
+            with contextlib.suppress(NotFound):
+                return await _answer(upstream, name)
+        elif name:
+            with contextlib.suppress(ServingError):
+                if _text_input(await upstream.router.metadata(name, "", quick_deadline())):
+                    raise exceptions.MethodNotAllowed(["POST"])
+        raise exceptions.NotFound
+
+    return routes
+
+
+async def _answer(upstream: Upstream, name: str) -> Response:
+    body, request_id, as_lists = g.body, g.request_id, False
+
+    async def translate(model: ModelMetadata) -> Request:
+        nonlocal as_lists
+        # From here on, the application counts a refusal as this model's.
+        request.view_args = {"name": name}
+        inputs, given = await off_loop_if_large(len(body), _read, body, model)
+        as_lists = "label_counts" in model.outputs or any(given.get(key) is not None for key in _WIDENING)
+        fetch = next((names for names in (_CLASSES, _SPANS) if model.outputs.keys() >= set(names)), ())
+        return Request(name, "", inputs, fetch, _parameters(given, multi_label=as_lists), request_id)
+
+    response = await upstream.router.predict(name, "", translate, g.deadline)
+    size = sum(array.nbytes for array in response.outputs.values())
+    reply = await off_loop_if_large(size, lambda: json_reply({"result": _result(response.outputs, as_lists)}))
+    reply.headers["X-Model-Version"] = response.version
+    return reply
+
+
+def _text_input(model: ModelMetadata) -> TensorSpec | None:
+    texts = {name: spec for name, spec in model.inputs.items() if spec.dtype == "string" and not spec.base64}
+    usual = next((texts[name] for name in TEXT_INPUTS if name in texts), None)
+    return usual or (texts.popitem()[1] if len(texts) == 1 else None)
+
+
+def _read(body: bytes, model: ModelMetadata) -> tuple[dict[str, Array], dict[str, Any]]:
+    """The model's inputs, and the parameters as they were sent."""
+    if (text := _text_input(model)) is None:
+        raise InvalidArgument(
+            f"this route takes one text for each row; try POST /<model>/prediction, since {what_it_takes(model)}"
+            f"{text_hint(model)}"
+        )
+    document = parse_object(body, _EXAMPLE)
+    _check_object(document, "the body", ["data", "parameters"])
+    specs = {"text": text} | ({"text_pair": model.inputs["text_pair"]} if "text_pair" in model.inputs else {})
+    data, parameters = document["data"], document.get("parameters")
+    _check_object(data, "data", list(specs))
+    if not isinstance(parameters, dict | None):
+        raise InvalidArgument(f"parameters is {shown(parameters)}; expected an object")
+    columns = {key: _texts(value, specs[key], f"data.{key}") for key, value in data.items() if value is not None}
+    check_rows(columns, "in data, ")
+    return {specs[key].name: column for key, column in columns.items()}, parameters or {}
+
+
+def _check_object(value: Any, place: str, keys: list[str]) -> None:
+    """The first of `keys` is required."""
+    if not isinstance(value, dict):
+        raise InvalidArgument(f"{place} is {shown(value)}; expected an object, as in {_EXAMPLE}")
+    for key in value:
+        if key not in keys:
+            raise InvalidArgument(
+                f"{place} has the unknown key {shown(key)}{suggestion(key, keys)}; the keys are {listed(keys)}, "
+                f"as in {_EXAMPLE}"
+            )
+    if value.get(keys[0]) is None:
+        raise InvalidArgument(f"{place} lacks {shown(keys[0])}; expected a body like {_EXAMPLE}")
+
+
+def _texts(value: Any, spec: TensorSpec, place: str) -> Array:
+    array = to_array(value, spec, place)
+    if array.ndim > 1 or not array.size:
+        raise InvalidArgument(f"{place} has shape {list(array.shape)}; expected a text, or a list of one or more")
+    return array.reshape(-1, *[1] * (len(spec.shape or ()) - 1))
+
+
+def _parameters(given: Mapping[str, Any], *, multi_label: bool) -> dict[str, Any]:
+    """SimpleServer's parameters under our names. All reach the ops as they are, too."""
+    if given.get("is_split_into_words"):
+        raise Unimplemented("parameters.is_split_into_words is not supported; send each text whole")
+    ours: dict[str, Any] = {}
+    if (length := given.get("max_seq_len")) is not None:
+        if type(length) is not int or length < 1:
+            raise InvalidArgument(f"parameters.max_seq_len is {shown(length)}; expected a number of tokens")
+        ours |= {"max_length": length, "truncate": True}
+    if multi_label and (limit := given.get("prob_limit")) is not None:
+        if type(limit) not in (int, float) or not 0 <= limit <= 1:
+            raise InvalidArgument(f"parameters.prob_limit is {shown(limit)}; expected a number from 0 to 1")
+        ours["threshold"] = limit
+    return ours | dict(given)
+
+
+def _result(outputs: Mapping[str, Array], as_lists: bool) -> dict[str, Any]:
+    names = [name for name in outputs if not name.endswith(OFFSETS)]
+    if set(names) == set(_CLASSES):
+        ids, scores = (_rows(outputs, name) for name in _CLASSES)
+        # By class, not by score. The padding's id is -1.
+        places = [np.argsort(row)[np.sum(row < 0) :] if as_lists else 0 for row in ids]
+        return {"label": _picked("label_ids", ids, places), "confidence": _picked("scores", scores, places)}
+    if set(names) == set(_SPANS):
+        kept = [starts >= 0 for starts in _rows(outputs, "starts")]
+        return {name: _picked(name, _rows(outputs, name), kept) for name in names}
+    return {
+        name: [json_tensor(name, row) for row in _rows(outputs, name)]
+        if name + OFFSETS in outputs
+        else json_tensor(name, outputs[name])
+        for name in names
+    }
+
+
+def _rows(outputs: Mapping[str, Array], name: str) -> list[Array]:
+    """Rows that ran apart, and differ in length, come end to end with their offsets."""
+    if (offsets := outputs.get(name + OFFSETS)) is None:
+        return list(outputs[name])
+    return [outputs[name][start:stop] for start, stop in itertools.pairwise(offsets.tolist())]
+
+
+def _picked(name: str, rows: list[Array], places: list[Any]) -> list[Any]:
+    return [json_tensor(name, np.asarray(row[place])) for row, place in zip(rows, places, strict=True)]
