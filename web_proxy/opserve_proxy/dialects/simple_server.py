@@ -38,8 +38,12 @@ def blueprint(upstream: Upstream) -> Blueprint:
     async def own_route() -> Response:
         name = request.path[1:]
         if name and request.method == "POST":
-            with contextlib.suppress(NotFound):
+            try:
                 return await _answer(upstream, name)
+            except NotFound:
+                # The name is a model's, so the fault is not the path's.
+                if request.view_args:
+                    raise
         elif name:
             with contextlib.suppress(ServingError):
                 if _text_input(await upstream.router.metadata(name, "", quick_deadline())):
@@ -94,11 +98,11 @@ def _read(body: bytes, model: ModelMetadata) -> tuple[dict[str, Array], dict[str
 
 
 def _check_object(value: Any, place: str, keys: list[str]) -> None:
-    """The first of `keys` is required."""
+    """The first of `keys` is required. A null is a key left out."""
     if not isinstance(value, dict):
         raise InvalidArgument(f"{place} is {shown(value)}; expected an object, as in {_EXAMPLE}")
     for key in value:
-        if key not in keys:
+        if key not in keys and value[key] is not None:
             raise InvalidArgument(
                 f"{place} has the unknown key {shown(key)}{suggestion(key, keys)}; the keys are {listed(keys)}, "
                 f"as in {_EXAMPLE}"
