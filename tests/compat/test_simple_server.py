@@ -128,7 +128,7 @@ def test_a_token_classifier_gives_spans_with_no_padding(server):
 def test_any_text_model_has_the_route_and_gives_its_outputs(zoo):
     pooled = call(zoo, "text", ["world", "a b"]).result["pooled_output"]
     np.testing.assert_allclose(pooled, [embedding(["world"]), embedding("ab")], atol=1e-5)
-    assert call(zoo, "echo", ["one", "two"]).result == {"string": ["one", "two"]}
+    assert call(zoo, "echo", ["one", "two"]).result == {"out_string": ["one", "two"]}
 
 
 def test_a_model_that_takes_no_text_says_so(zoo):

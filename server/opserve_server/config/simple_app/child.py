@@ -16,6 +16,8 @@ _CHANGE_IMPORTS = "import SimpleServer and its handlers from opserve_server.simp
 
 def _find_app(target: str) -> SimpleServer:
     location, _, attribute = target.partition(":")
+    if not location:
+        raise StartupError("expected MODULE:NAME, such as server:app")
     file, attribute = Path(location).expanduser().absolute(), attribute or "app"
     sys.path.insert(0, str(file.parent))
     module = importlib.import_module(file.name.removesuffix(".py"))
