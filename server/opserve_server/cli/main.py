@@ -50,6 +50,7 @@ def serve(config: Path | None, model: Sequence[Sequence[str]], name: tuple[str, 
       opserve serve --model builtin:example
       opserve serve --model hf:Xenova/all-MiniLM-L6-v2 --name bert --device auto
       opserve serve --config models.yaml
+      opserve serve --app server:app
       opserve serve --model-repository models/
 
     Paddle Serving's flags are taken too, under their own spellings.

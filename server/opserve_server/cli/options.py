@@ -59,7 +59,10 @@ def model_options(command: _Command) -> _Command:
         variable = f"OPSERVE_{key.upper()}"
         option = click.option(f"--{key}", type=kind, multiple=True, metavar=metavar, envvar=variable, help=text)
         command = option(command)
-    return config_option(command)
+    app = click.option(
+        "--app", metavar="MODULE:NAME", envvar="OPSERVE_APP", help="A SimpleServer application, such as server:app."
+    )
+    return config_option(app(command))
 
 
 def settings_options(*schemas: type) -> Callable[[_Command], _Command]:

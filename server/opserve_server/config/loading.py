@@ -17,6 +17,7 @@ from opserve_server.config.schema import (
     ProxySettings,
     ServerSettings,
 )
+from opserve_server.config.simple_app.models import read_app
 from opserve_server.config.yaml_file import read_yaml
 from opserve_server.faults import StartupError
 from opserve_server.locations import BUILTIN_DIR, anchored, default_name
@@ -30,10 +31,11 @@ def load_config(
     file: Path | None, sources: Sequence[str | Sequence[str]], names: Sequence[str], flags: Mapping[str, Any]
 ) -> Config:
     """`sources` has the value or values of each --model, `names` those of --name, and `flags` the others by key."""
-    own = _overrides(ServerSettings, flags)
-    if file is None and not sources and "model_repository" not in own:
+    own, overrides, app = _overrides(ServerSettings, flags), _overrides(ModelSettings, flags), flags.get("app")
+    if file is None and not sources and not app and "model_repository" not in own:
         file = BUILTIN_DIR / "default.yaml"
     server, shared, models = _read_file(file) if file else ({}, {}, [])
+    models += _read_app(app, shared, overrides.get("tokenizer")) if app else []
     given = [
         ModelConfig(name=default_name(source), source=source, chain=tuple(chain), base_dir=Path.cwd(), **shared)
         for source, *chain in ([values] if isinstance(values, str) else values for values in sources)
@@ -45,7 +47,6 @@ def load_config(
     if settings.load_model and settings.model_control_mode != "explicit":
         raise StartupError("--load-model needs --model-control-mode explicit; in the other modes every model loads")
     _check_names([model.name for model in models])
-    overrides = _overrides(ModelSettings, flags)
     models = [dataclasses.replace(model, **overrides) for model in models]
     return Config(settings, tuple(models), ModelSettings(**shared | overrides), overrides)
 
@@ -91,6 +92,13 @@ def _read_file(file: Path) -> tuple[dict[str, Any], dict[str, Any], list[ModelCo
     except StartupError as fault:
         raise StartupError(f"{file}: {fault}") from None
     return server, shared, models
+
+
+def _read_app(target: str, shared: Mapping[str, Any], tokenizer: str | None) -> list[ModelConfig]:
+    try:
+        return [_read_model(name, entry, shared, Path.cwd()) for name, entry in read_app(target, tokenizer).items()]
+    except StartupError as fault:
+        raise StartupError(f"{target}: {fault}") from None
 
 
 def _read_model(name: str, entry: object, shared: Mapping[str, Any], base_dir: Path) -> ModelConfig:

@@ -81,7 +81,8 @@ class TextReader(Op):
             raise StartupError(f"max_length is {options.max_length}, but the model takes at most {limit} tokens")
         stated = options.max_length or recipe.max_length or self._tokenizer.max_length
         self._max_length = min(filter(None, (stated, limit)), default=_DEFAULT_MAX_LENGTH)
-        if self._max_length <= (special := len(self._tokenizer.compiled.encode(("", "")))):
+        self._special = special = len(self._tokenizer.compiled.encode(("", "")))
+        if self._max_length <= special:
             raise StartupError(f"max_length is {self._max_length}, but the tokenizer adds {special} tokens itself")
 
     def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
@@ -106,7 +107,18 @@ class TextReader(Op):
         if self._lowercase:
             columns = [[text.lower() for text in column] for column in columns]
         rows: list[Any] = columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
-        return self._to_tensors(self._encode(rows, truncate, texts[0]))
+        return self._to_tensors(self._encode(rows, truncate, self._limit(ctx.parameters.get("max_length")), texts[0]))
+
+    def _limit(self, asked: object) -> int:
+        """A request may lower the limit, but not raise it."""
+        if asked is None:
+            return self._max_length
+        if type(asked) is not int or asked <= self._special:
+            raise InvalidArgument(
+                f"the request limits texts to {shown(asked)} tokens (max_length); expected a whole number above the "
+                f"{self._special} that the tokenizer adds itself"
+            )
+        return min(asked, self._max_length)
 
     def _pass_through(self, inputs: Tensors, given: list[str]) -> Tensors:
         needed = [spec.name for spec in self._targets.values() if not spec.optional]
@@ -117,16 +129,16 @@ class TextReader(Op):
             )
         return {name: inputs[name] for name in given}
 
-    def _encode(self, rows: list[Any], truncate: bool, name: str) -> list[tokenizers.Encoding]:
+    def _encode(self, rows: list[Any], truncate: bool, limit: int, name: str) -> list[tokenizers.Encoding]:
         if not rows:
             raise InvalidArgument(f"input {shown(name)} has no rows; expected a text or a list of texts")
-        truncation = tokenizers.Truncation(self._max_length) if truncate else None
+        truncation = tokenizers.Truncation(limit) if truncate else None
         encodings = self._tokenizer.compiled.encode_batch(rows, truncation=truncation)
         for row, encoding in enumerate(encodings):
-            if not 0 < len(encoding) <= self._max_length:
+            if not 0 < len(encoding) <= limit:
                 raise InvalidArgument(
                     f"row {row} of {shown(name)} has {len(encoding)} tokens; the model takes 1 to "
-                    f"{self._max_length}{'' if truncate else ', and truncate is false'}"
+                    f"{limit}{'' if truncate else ', and truncate is false'}"
                 )
         return encodings
 
