@@ -210,3 +210,15 @@ def test_damaged_files_are_named_before_the_converter_sees_them(exports, tmp_pat
     (folder / file).write_bytes(damage((folder / file).read_bytes()))
     with pytest.raises(StartupError, match=message):
         pack(folder / ("inference.json" if model == "pair_json" else "__model__"), tmp_path, lambda path: None)
+
+
+def test_a_simple_server_application_matches_paddle_from_raw_text(serve, exports, quick, tmp_path):
+    shutil.copytree(exports / "pair_pdmodel", tmp_path / "export")
+    shutil.copy(exports / "vocab.txt", tmp_path / "export")
+    (tmp_path / "server.py").write_text(code_blocks("docs/simple-server.md", "python")[0])
+    app = serve("--app", "server:app", cwd=tmp_path, **quick)
+    # The second row of the recorded feed.
+    body = {"data": {"text": ["你"], "text_pair": ["cafe"]}, "parameters": {"prob_limit": 0}}
+    scores = 1 / (1 + np.exp(-np.array(paddles_own(exports, "pair_pdmodel")[1]["logits"][1:])))
+    result = app.request("POST", "/models/cls_hierarchical", json.dumps(body)).result
+    assert_same(result, {"label": [[0, 1, 2]], "confidence": scores})

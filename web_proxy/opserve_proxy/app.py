@@ -13,7 +13,7 @@ from opserve_protos import errors
 from opserve_protos.messages import request_id_from
 from opserve_protos.wording import shown
 from opserve_proxy import health, metrics
-from opserve_proxy.dialects import feed_fetch, open_inference, paddle
+from opserve_proxy.dialects import feed_fetch, open_inference, paddle, simple_server
 from opserve_proxy.replies import json_reply
 from opserve_proxy.routes import RememberedRoutes
 from opserve_proxy.settings import Settings
@@ -35,7 +35,7 @@ class App(Flask):
 
     @functools.cached_property
     def _routes(self) -> RememberedRoutes:
-        return RememberedRoutes(self.url_map)
+        return RememberedRoutes(self.url_map, simple_server.FALLBACK)
 
     async def respond(self, environ: dict[str, Any], body: bytes | errors.ServingError, arrived_at: float) -> Response:
         """What `wsgi_app` does, for views that are coroutines. `body` may be why there is none."""
@@ -71,6 +71,7 @@ def create_app(settings: Settings) -> App:
     app.register_blueprint(feed_fetch.blueprint(upstream))
     app.register_blueprint(paddle.blueprint(upstream))
     app.register_blueprint(open_inference.blueprint(upstream))
+    app.register_blueprint(simple_server.blueprint(upstream))
     app.register_error_handler(Exception, functools.partial(_error_reply, upstream))
     return app
 

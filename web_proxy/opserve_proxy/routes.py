@@ -4,31 +4,38 @@ import functools
 from typing import Any
 
 from flask import request
-from werkzeug.exceptions import MethodNotAllowed
-from werkzeug.routing import Map
+from werkzeug.exceptions import MethodNotAllowed, NotFound
+from werkzeug.routing import Map, Rule
 
 # A view that checks the method itself can answer 404 for an unknown model, and 405 in its own dialect.
 ANY_METHOD = ("GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 
 
 class RememberedRoutes:
-    """Remembers where paths led, since matching one is a third of Flask's time on a request."""
+    """Remembers where paths led, since matching one is a third of Flask's time on a request.
 
-    def __init__(self, url_map: Map) -> None:
+    A path that matches nothing leads to the view `fallback`.
+    """
+
+    def __init__(self, url_map: Map, fallback: str) -> None:
+        [self._fallback] = url_map.iter_rules(fallback)
         adapter = url_map.bind("opserve")
         self._match = functools.lru_cache(1024)(functools.partial(adapter.match, return_rule=True))
 
     def adapter(self, path: str, method: str) -> Any:
         """As much of a MapAdapter as Flask needs to dispatch one request."""
-        return _Adapter(self._match, path, method)
+        return _Adapter(self._match, self._fallback, path, method)
 
 
 class _Adapter:
-    def __init__(self, match: Any, path: str, method: str) -> None:
-        self._match, self._path, self._method = match, path, method
+    def __init__(self, match: Any, fallback: Rule, path: str, method: str) -> None:
+        self._match, self._fallback, self._path, self._method = match, fallback, path, method
 
     def match(self, return_rule: bool) -> tuple[Any, dict[str, Any]]:
-        rule, arguments = self._match(self._path, self._method)
+        try:
+            rule, arguments = self._match(self._path, self._method)
+        except NotFound:
+            return self._fallback, {}
         return rule, dict(arguments)
 
 

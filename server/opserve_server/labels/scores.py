@@ -81,7 +81,7 @@ class Scores:
         """The probabilities, and whether they are a sigmoid's, so that any number of classes may apply."""
         self.labels.expect(scores.shape[-1])
         last_node = self._last_nodes.get(self.name)
-        activation = activation or self._activation or self._usual_activation(scores.shape[-1])
+        activation = activation or self.activation(scores.shape[-1])
         values = scores.astype(np.float64)
         with np.errstate(over="ignore", invalid="ignore"):
             if activation == "softmax" and last_node != "Softmax":
@@ -94,7 +94,9 @@ class Scores:
             raise InvalidArgument(f"the model's {shown(self.name)} is not finite for row {row}, so it has no label")
         return values.astype(np.float32), activation == "sigmoid"
 
-    def _usual_activation(self, classes: int) -> Activation:
+    def activation(self, classes: int) -> Activation:
+        if self._activation:
+            return self._activation
         if self._problem == "regression":
             return "none"
         independent = self._problem == "multi_label_classification" or self._last_nodes.get(self.name) == "Sigmoid"

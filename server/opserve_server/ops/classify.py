@@ -41,7 +41,12 @@ class Classify(Op):
         gives = [TensorSpec(name, dtype, (-1, -1)) for name, dtype in kinds.items()]
         if self._depth > 1:
             gives.append(TensorSpec("label_levels", "string", (-1, -1, self._depth)))
-        return Signature([self._scores.find(incoming, rank=2)], gives)
+        scores = self._scores.find(incoming, rank=2)
+        classes = (incoming.get(scores.name, scores).shape or (-1,))[-1]
+        multi_label = self._scores.activation(classes) == "sigmoid" and classes != 1
+        if multi_label or self._options.threshold is not None or (self._options.top_k or 1) > 1:
+            gives.append(TensorSpec("label_counts", "int64", (-1,), optional=True))
+        return Signature([scores], gives)
 
     def run(self, inputs: Tensors, ctx: Context) -> Tensors:
         activation, top_k, threshold = (
@@ -60,4 +65,6 @@ class Classify(Op):
             width = kept.sum(1).max(initial=0)
             ids, scores = np.where(kept, ids, -1)[:, :width], np.where(kept, scores, 0)[:, :width]
         result = {"labels": self._scores.labels.of(ids), "label_ids": ids, "scores": scores}
+        if "label_counts" in ctx.fetch:
+            result["label_counts"] = (ids >= 0).sum(1)
         return result | {"label_levels": self._paths[ids]} if self._depth > 1 else result
