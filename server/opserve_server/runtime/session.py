@@ -1,9 +1,10 @@
 """One loaded ONNX model: tensors in, tensors out, typed errors."""
 
+import contextlib
 import ctypes
 import functools
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -128,6 +129,43 @@ class Session:
             raise Unimplemented("a model with bfloat16 or float8 outputs can only take and give numeric tensors")
         values = {name: _to_value(array) for name, array in feed.items()}
         return [_from_value(value) for value in session.run_with_ort_values(self._output_names, values, stop)]
+
+
+def open_plain(file: Path, placement: Placement) -> Any:
+    """The runtime's own session, for a caller that binds its tensors itself. Raises StartupError or MemoryError."""
+    options = _options(placement.threads, rewritten=False)
+    # Its runs follow one another closely, so the threads had better not sleep between them.
+    options.add_session_config_entry("session.force_spinning_stop", "0")
+    providers = devices.providers(placement.device, placement.memory_limit)
+    try:
+        session = ort.InferenceSession(file, options, providers=providers, enable_fallback=0)
+    except Exception as fault:
+        _raise_if_out_of_memory(fault)
+        raise StartupError(f"ONNX Runtime cannot load {file}: {_reason(fault)}") from None
+    if placement.device != "cpu" and devices.CUDA not in session.get_providers():
+        raise StartupError(f"ONNX Runtime would run {file} on the CPU instead of on {placement.device}")
+    return session
+
+
+def run_bound(session: Any, binding: Any, feed: Mapping[str, Array], output: str) -> Array:
+    """Gives `output`, which was the first to be bound, as float32. The feed is known to be sound."""
+    with own_faults():
+        for name, array in feed.items():
+            binding.bind_cpu_input(name, array)
+        # Otherwise it would keep the last run's shape.
+        binding.bind_output(output)
+        session.run_with_iobinding(binding)
+        return np.asarray(binding.get_outputs_as_ortvaluevector()[0].numpy(), np.float32)
+
+
+@contextlib.contextmanager
+def own_faults() -> Iterator[None]:
+    """For runs on input that we made, so that no caller is to blame. Raises Internal or MemoryError."""
+    try:
+        yield
+    except Exception as fault:
+        _raise_if_out_of_memory(fault)
+        raise Internal(f"the runtime failed: {without_folders(_reason(fault))}") from fault
 
 
 def _options(threads: int, *, rewritten: bool) -> Any:

@@ -1,0 +1,74 @@
+"""The keys and values of every slot, in one block that the model reads and writes in place."""
+
+import math
+import mmap
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opserve_protos.dtypes import Array
+from opserve_server.generation.cuda import Gpu
+
+
+class Cache:
+    """[planes, slots, heads, length, head size]. A plane is one layer's keys, or its values.
+
+    `planes` has each one's input and output name in the graph.
+    """
+
+    def __init__(
+        self,
+        planes: Sequence[tuple[str, str]],
+        shape: tuple[int, int, int, int],
+        dtype: np.dtype[Any],
+        device: str,
+        *,
+        commit: bool,
+    ) -> None:
+        self._planes, self._shape, self._dtype = planes, shape, dtype
+        self._slot_bytes = math.prod(shape[1:]) * dtype.itemsize
+        size = len(planes) * shape[0] * self._slot_bytes
+        self._gpu = None if device == "cpu" else Gpu(device)
+        if self._gpu:
+            self._address = self._gpu.allocate(size)
+        else:
+            # NumPy would ask for huge pages, and a short sequence would then touch them all.
+            pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | (mmap.MAP_POPULATE if commit else 0))
+            self._array = np.frombuffer(pages, dtype).reshape(len(planes), *shape)
+            self._address = self._array.ctypes.data
+
+    def bind(self, binding: Any, first: int, count: int) -> None:
+        """Give a run these slots, as both its past and its present."""
+        place = ("cuda", self._gpu.index) if self._gpu else ("cpu", 0)
+        for plane, (past, present) in enumerate(self._planes):
+            tensor = (*place, self._dtype.type, (count, *self._shape[1:]), self._address_of(plane, first))
+            binding.bind_input(past, *tensor)
+            binding.bind_output(present, *tensor)
+
+    def copy(self, source: int, target: int, start: int, stop: int) -> None:
+        """Copy these positions from one slot to another."""
+        if not self._gpu:
+            # Slots interleave, so NumPy would take the two for overlapping, and copy twice, if given all planes at once.
+            for plane in self._array:
+                plane[target, :, start:stop] = plane[source, :, start:stop]
+            return
+        _, heads, length, head_size = self._shape
+        position = head_size * self._dtype.itemsize
+        for plane in range(len(self._planes)):
+            to, origin = (self._address_of(plane, slot) + start * position for slot in (target, source))
+            self._gpu.copy(to, length * position, origin, length * position, (stop - start) * position, heads)
+
+    def write(self, slot: int, planes: Sequence[Array]) -> None:
+        """Fill a slot's first positions. Each plane is [heads, positions, head size]."""
+        for plane, values in enumerate(planes):
+            if self._gpu:
+                values = np.ascontiguousarray(values, self._dtype)
+                heads, width = len(values), values[0].nbytes
+                to = self._address_of(plane, slot)
+                self._gpu.copy(to, self._slot_bytes // heads, values.ctypes.data, width, width, heads)
+            else:
+                self._array[plane, slot, :, : values.shape[1]] = values
+
+    def _address_of(self, plane: int, slot: int) -> int:
+        return self._address + (plane * self._shape[0] + slot) * self._slot_bytes

@@ -1,0 +1,100 @@
+"""Runs a decoder as onnxruntime-genai's builder exports it, with GroupQueryAttention over a cache that stays in place."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from opserve_protos.dtypes import Array
+from opserve_protos.wording import listed
+from opserve_server.faults import StartupError
+from opserve_server.generation.cache import Cache
+from opserve_server.runtime.graph import Graph, attribute
+from opserve_server.runtime.session import Placement, open_plain, run_bound
+from opserve_server.runtime.tables import id_ranges
+from opserve_server.runtime.weights import check_weights
+
+_TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids")
+# Enough tokens to keep the device busy. The other sequences wait while they are read.
+_CPU_CHUNK, _GPU_CHUNK = 64, 512
+_ADVICE = "export the model with `opserve convert`"
+
+
+def attention_nodes(graph: Graph) -> list[onnx.NodeProto]:
+    """Those whose cache the graph takes as an input."""
+    inputs = {value.name for value in graph.model.graph.input}
+    return [node for node in graph.nodes if node.op_type == "GroupQueryAttention" and inputs & set(node.input[3:4])]
+
+
+class Decoder:
+    """A Stepper. Raises StartupError."""
+
+    _cache: Cache
+
+    def __init__(self, graph: Graph, placement: Placement) -> None:
+        nodes = attention_nodes(graph)
+        if not nodes:
+            raise StartupError(f"{graph.path.name} has no GroupQueryAttention with a cache; {_ADVICE}")
+        self._planes = [pair for node in nodes for pair in zip(node.input[3:5], node.output[1:3], strict=True)]
+        inputs = {value.name for value in graph.model.graph.input} - graph.constants.keys()
+        inputs -= {past for past, _ in self._planes}
+        if not {*_TOKEN_INPUTS[:2]} <= inputs <= {*_TOKEN_INPUTS}:
+            raise StartupError(
+                f"{graph.path.name} takes {listed(sorted(inputs))} besides its cache; expected {listed(_TOKEN_INPUTS)}"
+            )
+        self._takes_positions = "position_ids" in inputs
+        sizes = {(attribute(node, "kv_num_heads"), _head_size(graph, node)) for node in nodes}
+        logits = graph.shape("logits")
+        if len(sizes) > 1 or not logits or logits[-1] < 1:
+            raise StartupError(f'{graph.path.name} needs layers of one size, and "logits" of a fixed width; {_ADVICE}')
+        self._heads, self._head_size = sizes.pop()
+        self._dtype = onnx.helper.tensor_dtype_to_np_dtype(graph.types[nodes[0].input[3]].tensor_type.elem_type)
+        self._device = placement.device
+        self.vocabulary = min([logits[-1], *(found.rows for found in id_ranges(graph, "input_ids"))])
+        self.token_bytes = len(self._planes) * self._heads * self._head_size * self._dtype.itemsize
+        self.chunk = _CPU_CHUNK if placement.device == "cpu" else _GPU_CHUNK
+        check_weights(graph)
+        self._session = open_plain(graph.path, placement)
+        self._binding = functools.cache(self._bind)
+
+    def reserve(self, slots: int, length: int, *, commit: bool) -> None:
+        shape = (slots, self._heads, length, self._head_size)
+        self._cache = Cache(self._planes, shape, self._dtype, self._device, commit=commit)
+
+    def prefill(self, slot: int, tokens: Sequence[int], start: int) -> Array:
+        logits: Array = self._run(slot, np.array([tokens], np.int64), np.array([start]))[0]
+        return logits
+
+    def step(self, tokens: Sequence[int], lengths: Sequence[int]) -> Array:
+        return self._run(0, np.array(tokens, np.int64)[:, np.newaxis], np.array(lengths))
+
+    def move(self, source: int, target: int, length: int) -> None:
+        self._cache.copy(source, target, 0, length)
+
+    def close(self) -> None:
+        self._binding.cache_clear()
+
+    def _run(self, first: int, ids: Array, starts: Array) -> Array:
+        positions = starts[:, np.newaxis] + np.arange(ids.shape[1])
+        # The graph takes a row's length from the sum of its mask.
+        mask = (np.arange(positions.max() + 1) <= positions[:, -1:]).astype(np.int64)
+        feed = {"input_ids": ids, "attention_mask": mask} | ({"position_ids": positions} if self._takes_positions else {})
+        return run_bound(self._session, self._binding(first, len(ids)), feed, "logits")[:, -1, : self.vocabulary]
+
+    def _bind(self, first: int, count: int) -> Any:
+        binding = self._session.io_binding()
+        binding.bind_output("logits")
+        self._cache.bind(binding, first, count)
+        return binding
+
+
+def _head_size(graph: Graph, node: onnx.NodeProto) -> int:
+    """The builder may leave it open on the cache's inputs."""
+    if (size := (graph.shape(node.input[3]) or (-1,))[-1]) > 0:
+        return size
+    heads = attribute(node, "num_heads") + (0 if node.input[1] else 2 * attribute(node, "kv_num_heads"))
+    if (width := (graph.shape(node.input[0]) or (-1,))[-1]) < 1:
+        raise StartupError(f"{graph.path.name} does not give the size of its attention heads; {_ADVICE}")
+    return int(width // heads)

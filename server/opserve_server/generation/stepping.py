@@ -1,0 +1,36 @@
+"""What the scheduler asks of a model. It knows nothing else about how, or where, the model runs."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from opserve_protos.dtypes import Array
+
+
+class Stepper(Protocol):
+    """A loaded model, with a cache that has one slot for each sequence or beam.
+
+    One thread calls it at a time. Ids are below `vocabulary` and lengths fit the cache, so any exception is the
+    model's or the machine's fault. It fails the sequences in that call, and the stepper is used again.
+    Logits are float32, and the caller may overwrite them.
+    """
+
+    # How many ids it takes, and how wide its logits are.
+    vocabulary: int
+    # What one position of one slot takes in the cache.
+    token_bytes: int
+    # The most tokens that one `prefill` is given.
+    chunk: int
+
+    def reserve(self, slots: int, length: int, *, commit: bool) -> None:
+        """Make the cache, once, before any run. Unless told to `commit`, it may take its pages only as it uses them."""
+
+    def prefill(self, slot: int, tokens: Sequence[int], start: int) -> Array:
+        """Read part of a prompt into a slot that holds `start` tokens. Gives the next token's logits, [vocabulary]."""
+
+    def step(self, tokens: Sequence[int], lengths: Sequence[int]) -> Array:
+        """Add a token to each of the first slots, which hold `lengths` tokens. Gives logits, [slots, vocabulary]."""
+
+    def move(self, source: int, target: int, length: int) -> None:
+        """Make the slot `target` a copy of `source`, which holds `length` tokens."""
+
+    def close(self) -> None: ...
