@@ -1,17 +1,18 @@
 """`Client` and `AsyncClient`: two faces of one implementation."""
 
+import contextlib
 import functools
 import math
 import random
 import time
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Self, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
 from opserve_client.connections import BlockingConnection, Connection, StreamingConnection, YieldingConnection
 from opserve_client.feed import feed_to_tensors, fetch_to_names
 from opserve_client.hedging import Race, race_on_loop, race_on_thread
 from opserve_client.paddle_config import Paths, read_names
-from opserve_client.routing import Hedging, Router
+from opserve_client.routing import Hedging, Router, Translate
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import Unavailable
 from opserve_protos.messages import Request, Response
@@ -171,14 +172,35 @@ class _BaseClient:
         timeout_s: float | None,
         timings: bool,
     ) -> Prediction | tuple[Prediction, str]:
+        translate = self._translator(feed, fetch, batch, parameters, log_id, timings)
+        variant, deadline = self._draw(), self._deadline(timeout_s)
+        prediction = Prediction(await variant.router().predict(self._model, self._version, translate, deadline))
+        return (prediction, variant.tag) if need_variant_tag else prediction
+
+    async def _stream(
+        self, feed: Feed, fetch: Names, batch: bool, parameters: Mapping[str, Any] | None, timeout_s: float | None
+    ) -> AsyncGenerator[Prediction, None]:
+        translate = self._translator(feed, fetch, batch, parameters)
+        parts = self._draw().router().stream(self._model, self._version, translate, self._deadline(timeout_s))
+        async with contextlib.aclosing(parts):
+            async for part in parts:
+                yield Prediction(part)
+
+    def _translator(
+        self,
+        feed: Feed,
+        fetch: Names,
+        batch: bool,
+        parameters: Mapping[str, Any] | None,
+        log_id: int = 0,
+        timings: bool = False,
+    ) -> Translate:
         async def translate(model: ModelMetadata) -> Request:
             inputs = feed_to_tensors(feed, model, full_rank=batch)
             names = fetch_to_names(fetch) or tuple(self._fetch_names)
             return Request(model.name, "", inputs, names, dict(parameters or {}), str(log_id or ""), timings=timings)
 
-        variant, deadline = self._draw(), self._deadline(timeout_s)
-        prediction = Prediction(await variant.router().predict(self._model, self._version, translate, deadline))
-        return (prediction, variant.tag) if need_variant_tag else prediction
+        return translate
 
     async def _metadata(self, timeout_s: float | None) -> ModelMetadata:
         return await self._draw().router().metadata(self._model, self._version, self._deadline(timeout_s))
@@ -252,6 +274,26 @@ class Client(_BaseClient):
         """
         return _run(self._predict(feed, fetch, batch, need_variant_tag, log_id, parameters, timeout_s, timings))
 
+    def stream(
+        self,
+        feed: Feed,
+        fetch: Names = None,
+        batch: bool = False,
+        *,
+        parameters: Mapping[str, Any] | None = None,
+        timeout_s: float | None = None,
+    ) -> Generator[Prediction, None, None]:
+        """`predict`, in the parts that the model gives as it runs. Close the generator to cancel the rest.
+
+        `timeout_s` bounds the whole stream.
+        """
+        parts = self._stream(feed, fetch, batch, parameters, timeout_s)
+        try:
+            while (part := _run(anext(parts, None))) is not None:
+                yield part
+        finally:
+            _run(parts.aclose())
+
     def metadata(self, *, timeout_s: float | None = None) -> ModelMetadata:
         """The model's inputs, outputs, pipeline and device."""
         return _run(self._metadata(timeout_s))
@@ -322,6 +364,18 @@ class AsyncClient(_BaseClient):
         """See `Client.predict`."""
         return await self._predict(feed, fetch, batch, need_variant_tag, log_id, parameters, timeout_s, timings)
 
+    def stream(
+        self,
+        feed: Feed,
+        fetch: Names = None,
+        batch: bool = False,
+        *,
+        parameters: Mapping[str, Any] | None = None,
+        timeout_s: float | None = None,
+    ) -> AsyncGenerator[Prediction, None]:
+        """See `Client.stream`."""
+        return self._stream(feed, fetch, batch, parameters, timeout_s)
+
     async def metadata(self, *, timeout_s: float | None = None) -> ModelMetadata:
         return await self._metadata(timeout_s)
 
@@ -338,11 +392,12 @@ class AsyncClient(_BaseClient):
         await self.close()
 
 
-def _run(coroutine: Coroutine[Any, Any, _Result]) -> _Result:
+def _run(call: Awaitable[_Result]) -> _Result:
     """Finish a coroutine that awaits only BlockingConnections, which block when they are resumed."""
+    steps = call.__await__()
     try:
         while True:
-            coroutine.send(None)
+            next(steps)
     except StopIteration as finished:
         result: _Result = finished.value
         return result

@@ -1,9 +1,10 @@
 """A connection to one server: blocking for `Client`, or on the event loop for `AsyncClient` and the proxy."""
 
+import contextlib
 import time
 import types
 from abc import ABC, abstractmethod
-from collections.abc import Generator
+from collections.abc import AsyncGenerator, Generator
 from typing import Any
 
 import grpc
@@ -27,6 +28,20 @@ class Connection(ABC):
         response: pb.PredictResponse = await self._call(self._stub.Predict, request, deadline)
         return response
 
+    async def parts(
+        self, request: pb.PredictRequest, deadline: float | None
+    ) -> AsyncGenerator[pb.PredictResponse, None]:
+        """Close it to cancel the call."""
+        call = self._stub.PredictParts(request, timeout=self._time_left(deadline))
+        try:
+            async with contextlib.aclosing(self._read(call)) as parts:
+                async for part in parts:
+                    yield part
+        except grpc.RpcError as failure:
+            raise error_from_rpc(failure, self.endpoint) from None
+        finally:
+            call.cancel()
+
     async def metadata(self, model: str, version: str, deadline: float | None) -> ModelMetadata:
         request = pb.MetadataRequest(model=model, version=version)
         return ModelMetadata._from_proto(await self._call(self._stub.GetMetadata, request, deadline))
@@ -38,13 +53,20 @@ class Connection(ABC):
         return str((await self._call(self._stub.GetMetrics, pb.MetricsRequest(), deadline)).text)
 
     async def _call(self, method: Any, request: Any, deadline: float | None) -> Any:
+        try:
+            return await self._invoke(method, request, self._time_left(deadline))
+        except grpc.RpcError as failure:
+            raise error_from_rpc(failure, self.endpoint) from None
+
+    def _time_left(self, deadline: float | None) -> float | None:
         timeout_s = None if deadline is None else deadline - time.monotonic()
         if timeout_s is not None and timeout_s <= 0:
             raise deadline_passed(self.endpoint)
-        try:
-            return await self._invoke(method, request, timeout_s)
-        except grpc.RpcError as failure:
-            raise error_from_rpc(failure, self.endpoint) from None
+        return timeout_s
+
+    @abstractmethod
+    def _read(self, call: Any) -> AsyncGenerator[Any, None]:
+        """The replies of a call that streams them."""
 
     @abstractmethod
     async def _invoke(self, method: Any, request: Any, timeout_s: float | None) -> Any:
@@ -62,6 +84,10 @@ class BlockingConnection(Connection):
 
     async def _invoke(self, method: Any, request: Any, timeout_s: float | None) -> Any:
         return method(request, timeout=timeout_s)
+
+    async def _read(self, call: Any) -> AsyncGenerator[Any, None]:
+        for reply in call:
+            yield reply
 
     async def close(self) -> None:
         self._channel.close()
@@ -101,6 +127,10 @@ class StreamingConnection(Connection):
 
     async def _invoke(self, method: Any, request: Any, timeout_s: float | None) -> Any:
         return await method(request, timeout=timeout_s)
+
+    async def _read(self, call: Any) -> AsyncGenerator[Any, None]:
+        while (reply := await call.read()) is not grpc.aio.EOF:
+            yield reply
 
     async def close(self) -> None:
         if self._stream is not None:

@@ -1,8 +1,9 @@
 """Chooses a server for each call, and keeps what each server said about its models."""
 
+import contextlib
 import functools
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -12,10 +13,13 @@ from opserve_client.hedging import Race
 from opserve_protos.errors import InvalidArgument, Overloaded, TooLarge, Unavailable
 from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import ModelMetadata, ServerStatus
+from opserve_protos.v1 import inference_pb2 as pb
 from opserve_protos.wording import shown
 
 _Result = TypeVar("_Result")
 Translate = Callable[[ModelMetadata], Awaitable[Request]]
+_Send = Callable[[Connection, pb.PredictRequest, float | None], Awaitable[_Result]]
+_Parts = AsyncGenerator[pb.PredictResponse, None]
 
 # How long a server that was unavailable goes to the back of the line.
 _AVOID_S = 1.0
@@ -55,31 +59,25 @@ class Router:
         self._hedging = hedging
 
     async def predict(self, model: str, version: str, translate: Translate, deadline: float | None) -> Response:
-        """Send the request that `translate` builds from the model's metadata.
-
-        Metadata is kept between calls. A refusal may mean that it is stale, so it is fetched again,
-        and if the inputs have changed the request is translated anew.
-        """
-
-        async def on(server: _Server) -> Response:
-            known = server.models.get((model, version))
-            if known is not None:
-                try:
-                    return await _predict(server, known, version, translate, deadline)
-                except InvalidArgument:
-                    current = await _describe(server, model, version, deadline)
-                    if current.signature_id == known.signature_id:
-                        raise
-            else:
-                current = await _describe(server, model, version, deadline)
-            return await _predict(server, current, version, translate, deadline)
-
+        """Send the request that `translate` builds from the model's metadata."""
+        on = functools.partial(_ask, _whole, model, version, translate, deadline)
         if len(self._servers) == 1:
             return await _first_answer(on, self._servers.copy())
         timed = functools.partial(_timed, on)
         if self._hedging and (await self._any_metadata(model, version, deadline)).idempotent:
             return await self._hedged(timed)
         return await _first_answer(timed, self._line_up())
+
+    async def stream(
+        self, model: str, version: str, translate: Translate, deadline: float | None
+    ) -> AsyncGenerator[Response, None]:
+        """`predict`, in parts. It is never hedged, and stays with a server once that has given a part."""
+        on = functools.partial(_ask, _first_part, model, version, translate, deadline)
+        part, rest = await _first_answer(functools.partial(_timed, on), self._line_up())
+        async with contextlib.aclosing(rest):
+            while part is not None:
+                yield Response.from_proto(part)
+                part = await anext(rest, None)
 
     async def metadata(self, model: str, version: str, deadline: float | None) -> ModelMetadata:
         return await self._hedged(lambda server: _describe(server, model, version, deadline))
@@ -155,9 +153,44 @@ async def _describe(server: _Server, model: str, version: str, deadline: float |
     return metadata
 
 
-async def _predict(
-    server: _Server, model: ModelMetadata, version: str, translate: Translate, deadline: float | None
-) -> Response:
+async def _ask(
+    send: _Send[_Result], model: str, version: str, translate: Translate, deadline: float | None, server: _Server
+) -> _Result:
+    """Metadata is kept between calls. A refusal may mean that it is stale, so it is fetched again,
+    and if the inputs have changed the request is translated anew.
+    """
+    known = server.models.get((model, version))
+    if known is not None:
+        try:
+            return await _send(send, server, known, version, translate, deadline)
+        except InvalidArgument:
+            current = await _describe(server, model, version, deadline)
+            if current.signature_id == known.signature_id:
+                raise
+    else:
+        current = await _describe(server, model, version, deadline)
+    return await _send(send, server, current, version, translate, deadline)
+
+
+async def _whole(connection: Connection, message: pb.PredictRequest, deadline: float | None) -> Response:
+    return Response.from_proto(await connection.predict(message, deadline))
+
+
+async def _first_part(
+    connection: Connection, message: pb.PredictRequest, deadline: float | None
+) -> tuple[pb.PredictResponse | None, _Parts]:
+    parts = connection.parts(message, deadline)
+    return await anext(parts, None), parts
+
+
+async def _send(
+    send: _Send[_Result],
+    server: _Server,
+    model: ModelMetadata,
+    version: str,
+    translate: Translate,
+    deadline: float | None,
+) -> _Result:
     request = await translate(model)
     request.version, request.signature_id = version, model.signature_id
     message = request.to_proto()
@@ -168,6 +201,6 @@ async def _predict(
             f"{model.max_request_bytes} (max_body_size)"
         )
     try:
-        return Response.from_proto(await server.connection.predict(message, deadline))
+        return await send(server.connection, message, deadline)
     except Unavailable as failure:
         raise failure if model.idempotent else _MayHaveRun(failure) from None

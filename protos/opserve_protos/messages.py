@@ -38,6 +38,8 @@ class Request:
     timings: bool = False
     # The size of `parameters` as they arrived.
     parameter_bytes: int = 0
+    # Whether the caller takes its answer in parts.
+    stream: bool = False
 
     def to_proto(self) -> pb.PredictRequest:
         message = pb.PredictRequest(
@@ -53,7 +55,9 @@ class Request:
         return message
 
     @classmethod
-    def from_proto(cls, message: pb.PredictRequest, request_id: str, deadline: float | None) -> Self:
+    def from_proto(
+        cls, message: pb.PredictRequest, request_id: str, deadline: float | None, stream: bool = False
+    ) -> Self:
         _check_counts(message)
         return cls(
             message.model,
@@ -66,6 +70,7 @@ class Request:
             deadline,
             message.timings,
             len(message.parameters_json),
+            stream,
         )
 
 

@@ -82,6 +82,9 @@ class ModelMetadata:
     precision: str
     merges_callers: bool
     batching: str
+    streams: bool
+    slots: int
+    cache: str
 
     def _to_proto(self) -> pb.ModelMetadata:
         fields: dict[str, Any] = vars(self) | {

@@ -103,6 +103,29 @@ class Obey(Op):
         return {"x": object()}
 
 
+class Count(Obey):
+    """Streams the numbers below `to`, obeying before each, or only before `at`. Touches `closed` as it ends."""
+
+    def run(self, inputs, ctx):
+        return {"n": np.arange(ctx.parameters["to"])}
+
+    def stream(self, inputs, ctx):
+        told = ctx.parameters
+        try:
+            for n in range(told["to"]):
+                if n == told.get("at") or "at" not in told:
+                    super().run(inputs, ctx)
+                yield {"n": np.full(told.get("size", 1), n)}
+        finally:
+            if "closed" in told:
+                Path(told["closed"]).write_text(str(n))
+
+
+class Double(Op):
+    def run(self, inputs, ctx):
+        return {"n": 2 * inputs["n"]}
+
+
 class Closing(Op):
     def __init__(self, setup):
         self.file = setup.model_dir / setup.options["file"]

@@ -1,12 +1,16 @@
 """The ASGI gate in front of Flask. It owns the connection, which plain WSGI cannot."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable
 from typing import Any
 
+from flask import Response
+
 from opserve_protos.errors import ServingError
 from opserve_proxy.app import App
+from opserve_proxy.replies import StreamedReply
 from opserve_proxy.settings import Settings
 from opserve_proxy.uploads import BodyBudget, Receive, read_body
 
@@ -39,6 +43,9 @@ class Gate:
             watch = _DisconnectWatch(receive)
             try:
                 response = await self._app.respond(environ, body, arrived_at)
+                if isinstance(response, StreamedReply):
+                    await _send_chunks(response, send, watch)
+                    return
             except asyncio.CancelledError:
                 if not watch.caller_left:
                     raise
@@ -46,8 +53,7 @@ class Gate:
                 response = self._app.response_class(status=499)
             finally:
                 watch.stop()
-        headers = [(name.encode(), value.encode()) for name, value in response.headers]
-        await send({"type": "http.response.start", "status": response.status_code, "headers": headers})
+        await _send_head(response, send)
         await send({"type": "http.response.body", "body": b"" if scope["method"] == "HEAD" else response.get_data()})
 
 
@@ -73,6 +79,24 @@ class _DisconnectWatch:
         self.caller_left = True
         if self._handler:
             self._handler.cancel()
+
+
+async def _send_head(response: Response, send: Any) -> None:
+    headers = [(name.encode(), value.encode()) for name, value in response.headers]
+    await send({"type": "http.response.start", "status": response.status_code, "headers": headers})
+
+
+async def _send_chunks(response: StreamedReply, send: Any, watch: _DisconnectWatch) -> None:
+    try:
+        async with contextlib.aclosing(response.chunks):
+            await _send_head(response, send)
+            async for chunk in response.chunks:
+                await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        watch.stop()
+        await send({"type": "http.response.body", "body": b""})
+    except asyncio.CancelledError:
+        if not watch.caller_left:
+            raise
 
 
 def _environ(scope: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Writes JSON replies, straight from NumPy where it can."""
 
+from collections.abc import AsyncGenerator
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,19 @@ from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import Unimplemented
 from opserve_protos.wording import shown
+
+
+class StreamedReply(Response):
+    """The gate sends each chunk as it comes, outside Flask's request context. It closes them if the caller leaves."""
+
+    chunks: AsyncGenerator[bytes, None]
+
+
+def streamed_reply(chunks: AsyncGenerator[bytes, None], content_type: str) -> Response:
+    # The second header keeps nginx from holding chunks back.
+    reply = StreamedReply(content_type=content_type, headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+    reply.chunks = chunks
+    return reply
 
 
 def json_reply(document: object, status: int = 200) -> Response:

@@ -489,6 +489,9 @@ class ModelMetadata(_message.Message):
     PRECISION_FIELD_NUMBER: _builtins.int
     MERGES_CALLERS_FIELD_NUMBER: _builtins.int
     BATCHING_FIELD_NUMBER: _builtins.int
+    STREAMS_FIELD_NUMBER: _builtins.int
+    SLOTS_FIELD_NUMBER: _builtins.int
+    CACHE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     version: _builtins.str
     undeclared_outputs: _builtins.bool
@@ -506,6 +509,12 @@ class ModelMetadata(_message.Message):
     merges_callers: _builtins.bool
     """Whether several callers' rows can share one run of the model, and a sentence on why."""
     batching: _builtins.str
+    streams: _builtins.bool
+    """Whether PredictParts can give more than one part."""
+    slots: _builtins.int
+    """If not zero, the model steps up to this many requests together, and they come and go between steps."""
+    cache: _builtins.str
+    """A sentence on the memory that is reserved for those requests, or empty."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorSpec]: ...
     @_builtins.property
@@ -529,10 +538,13 @@ class ModelMetadata(_message.Message):
         precision: _builtins.str = ...,
         merges_callers: _builtins.bool = ...,
         batching: _builtins.str = ...,
+        streams: _builtins.bool = ...,
+        slots: _builtins.int = ...,
+        cache: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batching", b"batching", "device", b"device", "idempotent", b"idempotent", "inputs", b"inputs", "max_request_bytes", b"max_request_bytes", "memory_bytes", b"memory_bytes", "merges_callers", b"merges_callers", "name", b"name", "outputs", b"outputs", "pipeline", b"pipeline", "precision", b"precision", "signature_id", b"signature_id", "undeclared_outputs", b"undeclared_outputs", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batching", b"batching", "cache", b"cache", "device", b"device", "idempotent", b"idempotent", "inputs", b"inputs", "max_request_bytes", b"max_request_bytes", "memory_bytes", b"memory_bytes", "merges_callers", b"merges_callers", "name", b"name", "outputs", b"outputs", "pipeline", b"pipeline", "precision", b"precision", "signature_id", b"signature_id", "slots", b"slots", "streams", b"streams", "undeclared_outputs", b"undeclared_outputs", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

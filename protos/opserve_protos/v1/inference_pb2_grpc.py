@@ -46,6 +46,11 @@ class InferenceStub:
                 request_serializer=opserve__protos_dot_v1_dot_inference__pb2.StreamRequest.SerializeToString,
                 response_deserializer=opserve__protos_dot_v1_dot_inference__pb2.StreamResponse.FromString,
                 _registered_method=True)
+        self.PredictParts = channel.unary_stream(
+                '/opserve.v1.Inference/PredictParts',
+                request_serializer=opserve__protos_dot_v1_dot_inference__pb2.PredictRequest.SerializeToString,
+                response_deserializer=opserve__protos_dot_v1_dot_inference__pb2.PredictResponse.FromString,
+                _registered_method=True)
         self.GetMetadata = channel.unary_unary(
                 '/opserve.v1.Inference/GetMetadata',
                 request_serializer=opserve__protos_dot_v1_dot_inference__pb2.MetadataRequest.SerializeToString,
@@ -82,6 +87,13 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PredictParts(self, request, context):
+        """One prediction, in the parts that its pipeline yields. One that does not stream gives one part.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetMetadata(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -112,6 +124,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.PredictStream,
                     request_deserializer=opserve__protos_dot_v1_dot_inference__pb2.StreamRequest.FromString,
                     response_serializer=opserve__protos_dot_v1_dot_inference__pb2.StreamResponse.SerializeToString,
+            ),
+            'PredictParts': grpc.unary_stream_rpc_method_handler(
+                    servicer.PredictParts,
+                    request_deserializer=opserve__protos_dot_v1_dot_inference__pb2.PredictRequest.FromString,
+                    response_serializer=opserve__protos_dot_v1_dot_inference__pb2.PredictResponse.SerializeToString,
             ),
             'GetMetadata': grpc.unary_unary_rpc_method_handler(
                     servicer.GetMetadata,
@@ -185,6 +202,33 @@ class Inference:
             '/opserve.v1.Inference/PredictStream',
             opserve__protos_dot_v1_dot_inference__pb2.StreamRequest.SerializeToString,
             opserve__protos_dot_v1_dot_inference__pb2.StreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PredictParts(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/opserve.v1.Inference/PredictParts',
+            opserve__protos_dot_v1_dot_inference__pb2.PredictRequest.SerializeToString,
+            opserve__protos_dot_v1_dot_inference__pb2.PredictResponse.FromString,
             options,
             channel_credentials,
             insecure,

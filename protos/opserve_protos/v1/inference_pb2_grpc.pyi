@@ -40,6 +40,8 @@ class InferenceStub:
     """Carries many predictions at once. Replies come in any order, and one that fails leaves the
     stream open. After the caller half-closes, the server sends what is due and ends the stream.
     """
+    PredictParts: _grpc.UnaryStreamMultiCallable[_inference_pb2.PredictRequest, _inference_pb2.PredictResponse]
+    """One prediction, in the parts that its pipeline yields. One that does not stream gives one part."""
     GetMetadata: _grpc.UnaryUnaryMultiCallable[_inference_pb2.MetadataRequest, _inference_pb2.ModelMetadata]
     GetStatus: _grpc.UnaryUnaryMultiCallable[_inference_pb2.StatusRequest, _inference_pb2.ServerStatus]
     GetMetrics: _grpc.UnaryUnaryMultiCallable[_inference_pb2.MetricsRequest, _inference_pb2.Metrics]
@@ -56,6 +58,8 @@ class InferenceAsyncStub(InferenceStub):
     """Carries many predictions at once. Replies come in any order, and one that fails leaves the
     stream open. After the caller half-closes, the server sends what is due and ends the stream.
     """
+    PredictParts: _aio.UnaryStreamMultiCallable[_inference_pb2.PredictRequest, _inference_pb2.PredictResponse]  # type: ignore[assignment]
+    """One prediction, in the parts that its pipeline yields. One that does not stream gives one part."""
     GetMetadata: _aio.UnaryUnaryMultiCallable[_inference_pb2.MetadataRequest, _inference_pb2.ModelMetadata]  # type: ignore[assignment]
     GetStatus: _aio.UnaryUnaryMultiCallable[_inference_pb2.StatusRequest, _inference_pb2.ServerStatus]  # type: ignore[assignment]
     GetMetrics: _aio.UnaryUnaryMultiCallable[_inference_pb2.MetricsRequest, _inference_pb2.Metrics]  # type: ignore[assignment]
@@ -81,6 +85,14 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         """Carries many predictions at once. Replies come in any order, and one that fails leaves the
         stream open. After the caller half-closes, the server sends what is due and ends the stream.
         """
+
+    @_abc_1.abstractmethod
+    def PredictParts(
+        self,
+        request: _inference_pb2.PredictRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_inference_pb2.PredictResponse], _abc.AsyncIterator[_inference_pb2.PredictResponse]]:
+        """One prediction, in the parts that its pipeline yields. One that does not stream gives one part."""
 
     @_abc_1.abstractmethod
     def GetMetadata(

@@ -82,17 +82,27 @@ class HttpSettings:
     log_level: Literal["debug", "info", "warning", "error"] = _flag(
         "info", "debug|info|warning|error", "At debug, each process logs each request."
     )
+    api_key: str | None = _flag(None, "KEY", "Callers must send it as a Bearer token.  [default: none]")
+    tls_cert: str | None = _flag(None, "FILE", "Serve over TLS, with this PEM certificate chain.", path=True)
+    tls_key: str | None = _flag(None, "FILE", "The certificate's private key.", path=True)
+    tls_client_ca: str | None = _flag(None, "FILE", "Callers must show a certificate signed by this CA.", path=True)
+    cors_origin: tuple[str, ...] = _flag((), "ORIGIN", "Let pages from this origin call the server. Repeat it.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ProxySettings(HttpSettings):
     upstream: str = _flag("127.0.0.1:9293", "HOST:PORT[,HOST:PORT]", "The gRPC servers to call.")
+    upstream_tls: bool = _flag(False, "", "Call them over TLS. The next three flags imply it.")
+    upstream_ca: str | None = _flag(None, "FILE", "The CA that signed their certificates.", path=True)
+    upstream_cert: str | None = _flag(None, "FILE", "The client certificate to show them.", path=True)
+    upstream_key: str | None = _flag(None, "FILE", "That certificate's private key.", path=True)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings(HttpSettings):
     grpc_port: Port = _flag(9293, "PORT", "gRPC port; 0 picks a free one.")
     brpc_port: Port | None = _flag(None, "PORT", "Port for Paddle Serving's default client.  [default: off]")
+    metrics_port: Port | None = _flag(None, "PORT", "One more HTTP port, for /metrics alone.  [default: off]")
     no_proxy: bool = _flag(False, "", "Run the gRPC half alone.")
     thread: Count | None = _flag(None, "N", "CPU threads for inference, over all models.  [default: the cores granted]")
     model_repository: str | None = _flag(None, "DIR", "Serve every DIR/NAME/VERSION/model.onnx.", path=True)
@@ -134,7 +144,13 @@ class ModelSettings:
     max_wait_ms: Annotated[float, Meta(ge=0, le=60_000)] = _flag(
         0.0, "MS", "How long a request may be held back for others to join it.  [default: 0]"
     )
-    timeout_s: Seconds = _flag(30.0, "SECONDS", "How long one request may run.")
+    max_num_seqs: Count | None = _flag(
+        None, "N", "How many sequences a model generates at once.  [default: by the memory there is]"
+    )
+    max_model_len: Count | None = _flag(
+        None, "TOKENS", "The longest prompt and output together.  [default: by the model and the memory]"
+    )
+    timeout_s: Seconds = _flag(30.0, "SECONDS", "How long one request, or one step of a generation, may run.")
     max_queue_size: Count = _flag(4096, "REQUESTS", "How many requests may wait for a model.")
     max_queue_bytes: Bytes = _flag(256 * 2**20, "BYTES", "How much their tensors may take.", read=_byte_size)
     max_queue_wait_s: Seconds = _flag(30.0, "SECONDS", "How long one may wait.")

@@ -1,6 +1,6 @@
 """The interface between a pipeline and its ops, built-in and users' alike."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, TypeAlias
@@ -50,6 +50,8 @@ class Context:
     _batch_rows: list[int]
     # Whether cores are to spare, so that a run may use them all.
     _wide: bool
+    # Starts the clock of `timeout_s` again. Any thread may call it.
+    _progress: Callable[[], None] = lambda: None
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,10 @@ class Op:
     _skippable: ClassVar[bool] = False
     # It reads none of what it takes where the attention mask is 0.
     _ignores_padding: ClassVar[bool] = False
+    # If not 0, the op steps this many requests together on threads of its own. Each blocks in `run` or `stream`.
+    _slots: int = 0
+    # A sentence on the memory that it has reserved for them.
+    _reserved: str = ""
     # Set once the pipeline is wired.
     _demand: Callable[[tuple[str, ...]], Demand]
 
@@ -120,6 +126,13 @@ class Op:
             except Exception as failure:
                 results.append(failure)
         return results
+
+    def stream(self, inputs: Tensors, ctx: Context) -> Iterator[Tensors]:
+        """Yield partial results, in place of `run`, for a caller that streams. The later steps run on each.
+
+        `timeout_s` bounds the wait for each part. If the caller leaves, the generator is closed.
+        """
+        yield self.run(inputs, ctx)
 
     def close(self) -> None:
         """Release what the op holds. Called once, after the last request."""

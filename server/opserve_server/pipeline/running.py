@@ -1,19 +1,20 @@
 """Passes a bundle of requests through a pipeline."""
 
+import contextlib
 import functools
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from opserve_protos.dtypes import Array
-from opserve_protos.errors import DeadlineExceeded, Internal, ServingError, error_from_code
+from opserve_protos.errors import DeadlineExceeded, Internal, InvalidArgument, ServingError, error_from_code
 from opserve_protos.messages import Request
 from opserve_protos.sequences import OFFSETS, joined_names
 from opserve_protos.wording import shown
 from opserve_server.faults import describe, without_folders
-from opserve_server.ops.base import Context, RunRowsApart, Tensors
+from opserve_server.ops.base import Context, Op, RunRowsApart, Tensors
 from opserve_server.pipeline.apart import join_rows, split_rows
 from opserve_server.pipeline.conforming import as_tensors, check_declared, conform
 from opserve_server.pipeline.wiring import Stage, Wiring, demand_on, rivalry
@@ -21,6 +22,8 @@ from opserve_server.runtime.session import StopSignal
 from opserve_server.workers.protocol import Outcome, OutOfMemory
 
 _log = logging.getLogger(__name__)
+# Called with each part of a request that streams, and with None for a step that gave none.
+Report = Callable[[dict[str, Array] | None], None]
 
 
 @dataclass(slots=True)
@@ -41,25 +44,34 @@ class Pipeline:
         self.wiring = wiring
         self.device = device
         self.idempotent = all(stage.op.idempotent for stage in stages)
+        self.slots = max(stage.op._slots for stage in stages)
+        # The place of the last step that can stream. Any before it run whole.
+        self._streaming = max(
+            (n for n, stage in enumerate(stages) if type(stage.op).stream is not Op.stream), default=None
+        )
+        self.streams = self._streaming is not None
         for stage in stages:
             stage.op._demand = functools.lru_cache(64)(functools.partial(demand_on, stage, stages))
 
     def run(
-        self, requests: Sequence[Request], stop: StopSignal, wide: bool = True
+        self, requests: Sequence[Request], stop: StopSignal, wide: bool = True, report: Report = lambda part: None
     ) -> tuple[list[Outcome], list[float], list[int]]:
         """An outcome for each request, the seconds that each stage took, and the rows in each run of a model.
 
-        A request that fails drops out, and the others go on.
+        A request that fails drops out, and the others go on. If the pipeline streams, a bundle is one request.
         """
         seconds, batch_rows = [0.0] * len(self.stages), list[int]()
-        passages = []
+        passages, progress = [], functools.partial(report, None)
         for request in requests:
+            fetch = self._fetched(request)
             ctx = Context(
-                request.request_id, request.parameters, self._fetched(request), request.deadline, stop, batch_rows, wide
+                request.request_id, request.parameters, fetch, request.deadline, stop, batch_rows, wide, progress
             )
             passages.append(_begin(request.inputs, ctx))
             if joined_names(request.inputs, self.wiring.inputs):
                 passages[-1].error = RunRowsApart("")
+        if self._streaming is not None and requests[0].stream:
+            return [self._stream(passages[0], self._streaming, seconds, report)], seconds, batch_rows
         self._pass(passages, seconds)
         return [self._outcome(passage, seconds) for passage in passages], seconds, batch_rows
 
@@ -77,15 +89,34 @@ class Pipeline:
             return request.fetch
         return tuple(dict.fromkeys(name if name in outputs else name.removesuffix(OFFSETS) for name in request.fetch))
 
-    def _pass(self, passages: list[_Passage], seconds: list[float]) -> None:
+    def _pass(self, passages: list[_Passage], seconds: list[float], start: int = 0, end: int | None = None) -> None:
         now = time.monotonic()
-        for place, stage in enumerate(self.stages):
+        for place, stage in enumerate(self.stages[start:end], start):
             for passage in passages:
                 if passage.ctx._stop.terminate or (passage.ctx.deadline or now) < now:
                     passage.error = passage.error or DeadlineExceeded("the request's timeout passed while it ran")
             _run_stage(stage, [passage for passage in passages if passage.error is None])
             began, now = now, time.monotonic()
             seconds[place] += now - began
+
+    def _stream(self, passage: _Passage, place: int, seconds: list[float], report: Report) -> Outcome:
+        stage, begun = self.stages[place], False
+        self._pass([passage], seconds, end=place)
+        began, elsewhere = time.monotonic(), sum(seconds)
+        try:
+            with contextlib.closing(_parts(stage, passage)) as parts:
+                for passage.results[stage] in parts:
+                    self._pass([passage], seconds, start=place + 1)
+                    if passage.error:
+                        break
+                    report(dict(passage.results[self.stages[-1]]))
+                    begun = True
+        except BaseException as failure:
+            _fail(passage, stage, failure)
+        seconds[place] = time.monotonic() - began - (sum(seconds) - elsewhere)
+        if begun and isinstance(passage.error, RunRowsApart):
+            return InvalidArgument(passage.error.message)
+        return self._outcome(passage, seconds) if passage.error else {}
 
     def _outcome(self, passage: _Passage, seconds: list[float]) -> Outcome:
         if not isinstance(passage.error, RunRowsApart):
@@ -130,6 +161,17 @@ def _run_stage(stage: Stage, passages: list[_Passage]) -> None:
             passage.results[stage] = _accepted(stage, result)
         except Exception as failure:
             _fail(passage, stage, failure)
+
+
+def _parts(stage: Stage, passage: _Passage) -> Generator[Tensors, None, None]:
+    if passage.error is None:
+        parts = iter(stage.op.stream(_view(stage, passage), passage.ctx))
+        try:
+            for part in parts:
+                yield _accepted(stage, part)
+        finally:
+            if isinstance(parts, Generator):
+                parts.close()
 
 
 def _view(stage: Stage, passage: _Passage) -> dict[str, Array]:

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 from collections.abc import AsyncIterator, Callable
+from typing import cast
 
 from opserve_protos.errors import InvalidArgument, ServingError
 from opserve_protos.messages import Request, Response, request_id_from
@@ -17,6 +18,7 @@ from opserve_server.rpc.common import (
     deadline_after,
     response_size,
 )
+from opserve_server.workers.parts import Parts
 
 _Submit = Callable[[pb.PredictRequest, str, float | None], asyncio.Future[Response]]
 
@@ -51,6 +53,18 @@ class InferenceServicer:
             closer.cancel()
             stream.abandon()
 
+    async def PredictParts(self, message: pb.PredictRequest, context: Context) -> AsyncIterator[pb.PredictResponse]:
+        request_id = request_id_from(message.request_id)
+        try:
+            parts = cast(Parts, self._submit(message, request_id, context.time_remaining(), stream=True))
+            # A caller that leaves while a part is being written never resumes this generator.
+            context.add_done_callback(lambda _: parts.cancel())  # type: ignore[arg-type]
+            async for part in parts:
+                response_size(part)
+                yield part.to_proto()
+        except Exception as failure:
+            await abort(context, failure, request_id)
+
     async def GetMetadata(self, message: pb.MetadataRequest, context: Context) -> pb.ModelMetadata:
         try:
             return self._catalog.find(message.model, message.version).metadata._to_proto()
@@ -63,10 +77,12 @@ class InferenceServicer:
     async def GetMetrics(self, message: pb.MetricsRequest, context: Context) -> pb.Metrics:
         return pb.Metrics(text=self._catalog.metrics_text())
 
-    def _submit(self, message: pb.PredictRequest, request_id: str, timeout_s: float | None) -> asyncio.Future[Response]:
+    def _submit(
+        self, message: pb.PredictRequest, request_id: str, timeout_s: float | None, stream: bool = False
+    ) -> asyncio.Future[Response]:
         try:
             check_request_size(message, self._max_request_bytes)
-            request = Request.from_proto(message, request_id, deadline_after(timeout_s))
+            request = Request.from_proto(message, request_id, deadline_after(timeout_s), stream)
         except ServingError as error:
             self._catalog.count_refusal(message.model, message.version, error.code)
             raise

@@ -32,7 +32,7 @@ def main(descriptor: int, *lane_files: int) -> None:
     # Started first, so that the threads' stacks do not count against the limit.
     lanes = Lanes(channel, load.threads)
     try:
-        pipeline, memory_bytes = _load(load, private)
+        pipeline, memory_bytes = _load(load, private, lanes)
     except Exception as fault:
         cause = str(fault) if isinstance(fault, StartupError) else describe(fault)
         channel.send(LoadFailed(private.as_original(cause)))
@@ -42,9 +42,10 @@ def main(descriptor: int, *lane_files: int) -> None:
     pipeline.close()
 
 
-def _load(load: Load, private: PrivateCopy) -> tuple[Pipeline, int]:
+def _load(load: Load, private: PrivateCopy, lanes: Lanes) -> tuple[Pipeline, int]:
     before = memory.resident_bytes()
     pipeline = build_pipeline(load.model, load.threads, Files(load.model.base_dir, private), load.private_dir)
+    lanes.widen(pipeline.slots)
     settle_collector()
     memory.give_back()
     taken, limit = max(memory.resident_bytes() - before, 0), load.model.memory_limit
@@ -62,6 +63,11 @@ def _describe(pipeline: Pipeline, memory_bytes: int, precision: str) -> Loaded:
     wiring, stages = pipeline.wiring, pipeline.stages
     models = {stage.name: stage.op for stage in stages if isinstance(stage.op, Infer)}
     reasons = [f"{name}: {op.batching}" if len(models) > 1 else op.batching for name, op in models.items()]
+    if pipeline.slots:
+        reasons = [f"up to {pipeline.slots} requests take each step together, and come and go between steps"]
+    elif pipeline.streams:
+        reasons = ["an op streams"]
+    merges = bool(pipeline.slots) or (not pipeline.streams and any(op.merges for op in models.values()))
     return Loaded(
         inputs=wiring.inputs,
         outputs=wiring.outputs,
@@ -71,8 +77,11 @@ def _describe(pipeline: Pipeline, memory_bytes: int, precision: str) -> Loaded:
         idempotent=pipeline.idempotent,
         memory_bytes=memory_bytes,
         precision=precision,
-        merges_callers=pipeline.idempotent and any(op.merges for op in models.values()),
+        merges_callers=pipeline.idempotent and merges,
         batching=("; ".join(reasons) or "it runs no ONNX model") if pipeline.idempotent else "an op is not idempotent",
+        streams=pipeline.streams,
+        slots=pipeline.slots,
+        cache="; ".join(stage.op._reserved for stage in stages if stage.op._reserved),
     )
 
 

@@ -1,15 +1,17 @@
 """A worker's threads, which share one loaded pipeline."""
 
+import functools
 import logging
 import os
 import threading
 import time
 
+from opserve_protos.dtypes import Array
 from opserve_server.pipeline.running import Pipeline
 from opserve_server.runtime.session import StopSignal
 from opserve_server.workers import memory
 from opserve_server.workers.channel import WorkerEnd
-from opserve_server.workers.protocol import EXIT_OUT_OF_MEMORY, Done, Run, Stop
+from opserve_server.workers.protocol import EXIT_OUT_OF_MEMORY, Done, Pause, Progress, Run, Stop
 
 _log = logging.getLogger(__name__)
 _TIDY_AFTER_S = 1.0
@@ -27,21 +29,28 @@ class Lanes:
     def __init__(self, channel: WorkerEnd, count: int) -> None:
         self._channel = channel
         self._stops: dict[int, StopSignal] = {}
+        # Set for each lane, except while its caller is behind with its parts.
+        self._flowing: dict[int, threading.Event] = {}
         self._worked, self._hung_up = threading.Event(), threading.Event()
         # Held until there is a pipeline.
         self._listening = threading.Lock()
         self._listening.acquire()
-        self._threads = [threading.Thread(target=self._work, daemon=True) for _ in range(count + 1)]
-        for thread in [*self._threads, threading.Thread(target=self._tidy, daemon=True)]:
-            thread.start()
+        self._threads: list[threading.Thread] = []
+        self.widen(count)
+        threading.Thread(target=self._tidy, daemon=True).start()
+
+    def widen(self, count: int) -> None:
+        while len(self._threads) <= count:
+            self._threads.append(threading.Thread(target=self._work, daemon=True))
+            self._threads[-1].start()
 
     def serve(self, pipeline: Pipeline) -> None:
         """Returns when the server has hung up and the bundles, which nobody wants now, have had a moment to end."""
         self._pipeline = pipeline
         self._listening.release()
         self._hung_up.wait()
-        for stop in self._stops.values():
-            stop.terminate = True
+        for lane in self._stops:
+            self._stop(lane)
         until = time.monotonic() + _WIND_DOWN_S
         for thread in self._threads:
             thread.join(until - time.monotonic())
@@ -63,19 +72,37 @@ class Lanes:
 
     def _run_next(self) -> bytes:
         with self._listening:
-            while isinstance(message := self._channel.receive(), Stop):
-                self._stops[message.lane].terminate = True
-                self._channel.send(message)
+            while isinstance(message := self._channel.receive(), Stop | Pause):
+                if isinstance(message, Stop):
+                    self._stop(message.lane)
+                    self._channel.send(message)
+                elif message.on and not self._stops[message.lane].terminate:
+                    self._flowing[message.lane].clear()
+                else:
+                    self._flowing[message.lane].set()
             if not isinstance(message, Run):
                 return b""
             stop = self._stops[message.lane] = StopSignal()
+            if self._pipeline.streams:
+                self._flowing.setdefault(message.lane, threading.Event()).set()
         if _log.isEnabledFor(logging.DEBUG):
             for request in message.requests:
                 _log.debug("running in a bundle of %d", len(message.requests), extra={"request_id": request.request_id})
-        done = Done(message.lane, *self._pipeline.run(message.requests, stop, message.wide))
+        report = functools.partial(self._report, message.lane)
+        done = Done(message.lane, *self._pipeline.run(message.requests, stop, message.wide, report))
         if not self._worked.is_set():
             self._worked.set()
-        return self._channel.frame(done, message.lane)
+        return self._channel.frame(done, None if self._pipeline.slots else message.lane)
+
+    def _stop(self, lane: int) -> None:
+        self._stops[lane].terminate = True
+        if flowing := self._flowing.get(lane):
+            flowing.set()
+
+    def _report(self, lane: int, part: dict[str, Array] | None) -> None:
+        self._channel.send(Progress(lane, part))
+        if part is not None:
+            self._flowing[lane].wait()
 
     def _tidy(self) -> None:
         while self._worked.wait():

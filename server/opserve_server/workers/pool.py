@@ -15,7 +15,8 @@ from opserve_server.batching.policy import MAX_BUNDLE, bundle_size
 from opserve_server.faults import without_folders
 from opserve_server.metrics import VersionMetrics
 from opserve_server.workers.cores import Cores
-from opserve_server.workers.protocol import Done, Load, OutOfMemory, Run, Stop
+from opserve_server.workers.parts import Parts
+from opserve_server.workers.protocol import Done, Load, OutOfMemory, Pause, Progress, Run, Stop
 from opserve_server.workers.queue import Company, Job, Queue
 from opserve_server.workers.supervisor import Supervisor
 from opserve_server.workers.worker import RAN_OUT_OF_MEMORY, Worker
@@ -36,11 +37,19 @@ class _Bundle:
     # Emptied once their fate is settled, which can be before the lane is free.
     jobs: list[Job]
     started_at: float
+    # When it started, or last made progress. `timeout_s` counts from here.
+    moved_at: float
     # Whether it is one request that has had the worker to itself.
     solitary: bool
     timer: asyncio.TimerHandle | None = None
+    # Whether a caller has been given a part.
+    begun: bool = False
     overdue: bool = False
     stuck: bool = False
+
+    @property
+    def repeatable(self) -> bool:
+        return self.worker.loaded.idempotent and not self.begun
 
 
 class Pool:
@@ -61,9 +70,10 @@ class Pool:
         self._gathering: asyncio.TimerHandle | None = None
 
     def submit(self, request: Request) -> asyncio.Future[Response]:
-        """Raises a ServingError, or gives a future that may hold one."""
+        """Raises a ServingError, or gives a future that may hold one: `Parts`, if the request streams."""
         size = sum(map(byte_size, request.inputs.values())) + _BYTES_PER_JSON_BYTE * request.parameter_bytes
-        job = Job(request, self._loop.create_future(), size, time.monotonic())
+        answer = Parts(self._pause) if request.stream else self._loop.create_future()
+        job = Job(request, answer, size, time.monotonic())
         if job.size > (self._model.memory_limit or job.size):
             raise self._too_large(f"for its {sized(job.size)} of tensors")
         self.queue.admit(job)
@@ -95,6 +105,8 @@ class Pool:
             self._settle_overdue(bundle)
         if isinstance(message, Done):
             self._finish(bundle, message)
+        elif isinstance(message, Progress) and not bundle.overdue:
+            self._advance(bundle, message)
 
     def on_exit(self, worker: Worker, how: str) -> bool:
         bundles = list(self._bundles.get(worker, {}).values())
@@ -116,7 +128,10 @@ class Pool:
                 or any(job.company is Company.NOTHING for job in next(iter(running.values())).jobs[:1])
             ):
                 break
-            idle = self._cores.idle or int(not running)
+            slots = worker.loaded.slots
+            if slots and len(running) == slots:
+                break
+            idle = slots or self._cores.idle or int(not running)
             if not idle:
                 self._cores.call_when_idle(self._dispatch)
                 break
@@ -132,7 +147,7 @@ class Pool:
         """0 if the requests are to wait for company."""
         model, waiting = self._model, len(self.queue)
         # A request that cannot be run again must not share the fate of a bundle.
-        if not worker.loaded.idempotent or not model.batching:
+        if not worker.loaded.idempotent or worker.loaded.streams or worker.loaded.slots or not model.batching:
             return 1
         if not model.max_wait_ms or not worker.loaded.merges_callers:
             return bundle_size(waiting, idle, self._seconds_per_request)
@@ -150,18 +165,35 @@ class Pool:
     def _start(self, worker: Worker, running: dict[int, _Bundle], jobs: list[Job]) -> None:
         for other in running.values():
             other.solitary = False
-        lane = next(lane for lane in range(self._cores.count) if lane not in running)
-        bundle = running[lane] = _Bundle(worker, lane, jobs, time.monotonic(), len(jobs) == 1 and not running)
+        slots, now = worker.loaded.slots, time.monotonic()
+        # Requests in slots share their op's threads, so together they count as one.
+        self._cores.busy += not (slots and running)
+        lane = next(lane for lane in range(slots or self._cores.count) if lane not in running)
+        bundle = running[lane] = _Bundle(worker, lane, jobs, now, now, len(jobs) == 1 and not running)
         bundle.timer = self._loop.call_later(self._model.timeout_s, self._time_out, bundle)
-        self._cores.busy += 1
         wide = 2 * (self._cores.busy + len(self.queue) + len(jobs) - 1) <= self._cores.count
-        worker.send(Run(lane, [job.request for job in jobs], wide), lane)
+        worker.send(Run(lane, [job.request for job in jobs], wide), None if slots else lane)
+
+    def _advance(self, bundle: _Bundle, progress: Progress) -> None:
+        bundle.moved_at = time.monotonic()
+        for job in bundle.jobs:
+            if progress.part is not None and isinstance(job.answer, Parts) and not job.answer.done():
+                bundle.begun = True
+                job.answer.add(Response(self._model.name, self._version, progress.part, job.request.request_id))
+
+    def _pause(self, answer: asyncio.Future[Response], on: bool) -> None:
+        for running in self._bundles.values():
+            for bundle in running.values():
+                if any(job.answer is answer for job in bundle.jobs):
+                    bundle.worker.send(Pause(bundle.lane, on))
 
     def _free(self, bundle: _Bundle) -> None:
-        del self._bundles[bundle.worker][bundle.lane]
+        running = self._bundles[bundle.worker]
+        del running[bundle.lane]
         if bundle.timer:
             bundle.timer.cancel()
-        self._cores.release()
+        if not (bundle.worker.loaded.slots and running):
+            self._cores.release()
 
     def _finish(self, bundle: _Bundle, done: Done) -> None:
         self._free(bundle)
@@ -216,7 +248,7 @@ class Pool:
     def _expire(self) -> None:
         self._expiry_timer, now, timeout_s = None, time.monotonic(), self._model.timeout_s
         # A run that is past half its time may be hanging, and then the waits are not the load's doing.
-        ages = [now - bundle.started_at for running in self._bundles.values() for bundle in running.values()]
+        ages = [now - bundle.moved_at for running in self._bundles.values() for bundle in running.values()]
         if ages and min(ages) > timeout_s / 2 and min(ages) < timeout_s:
             self._expiry_timer = self._loop.call_later(_PROMPT_S, self._expire)
             return
@@ -226,6 +258,9 @@ class Pool:
 
     def _time_out(self, bundle: _Bundle) -> None:
         """Blame waits for the worker's reply: if it cannot reply, another request may be holding it up."""
+        if (left_s := bundle.moved_at + self._model.timeout_s - time.monotonic()) > 0:
+            bundle.timer = self._loop.call_later(left_s, self._time_out, bundle)
+            return
         bundle.overdue = True
         bundle.timer = self._loop.call_later(_STOP_S, self._give_up_on, bundle)
         bundle.worker.send(Stop(bundle.lane))
@@ -233,8 +268,8 @@ class Pool:
 
     def _settle_overdue(self, bundle: _Bundle) -> None:
         jobs, bundle.jobs = bundle.jobs, []
-        late = time.monotonic() - bundle.started_at > self._model.timeout_s + _PROMPT_S
-        held_up = late and not bundle.solitary and bundle.worker.loaded.idempotent
+        late = time.monotonic() - bundle.moved_at > self._model.timeout_s + _PROMPT_S
+        held_up = late and not bundle.solitary and bundle.repeatable
         if len(jobs) == 1 and not held_up:
             self._fail_as_overdue(jobs[0])
         else:
@@ -263,8 +298,12 @@ class Pool:
         job.deaths += 1
         # SIGKILL may have come from outside, so it takes one more to blame the request.
         guilty = bundle.solitary and job.deaths >= (3 if "SIGKILL" in how else 2)
-        if bundle.overdue and (bundle.solitary or not bundle.worker.loaded.idempotent):
+        if bundle.overdue and (bundle.solitary or not bundle.repeatable):
             self._fail_as_overdue(job)
+        elif bundle.begun:
+            self._fail(
+                job, Internal(f"the worker of {self.label} {how} after the stream had begun; send the request again")
+            )
         elif not bundle.worker.loaded.idempotent:
             cause = f"the worker of {self.label} {how} while it ran the request, which may or may not have taken effect"
             self._fail(job, Internal(f"{cause}; it was not run again, since one of its ops is not idempotent"))
@@ -276,7 +315,7 @@ class Pool:
             self._rerun(job, Company.NOTHING)
 
     def _settle_shortage(self, job: Job, bundle: _Bundle, where: str) -> None:
-        if bundle.solitary or not bundle.worker.loaded.idempotent:
+        if bundle.solitary or not bundle.repeatable:
             self._fail(job, self._too_large(where))
         else:
             self._rerun(job, Company.NOTHING)

@@ -1,6 +1,7 @@
 """What the server and a worker say to each other.
 
-A worker has one lane for each of its threads, and a lane holds one bundle of requests at a time.
+A worker has one lane for each of its threads, and a lane holds one bundle of requests at a time. If an op
+has slots, there is a lane for each slot instead, which holds one request.
 """
 
 from dataclasses import dataclass
@@ -57,6 +58,9 @@ class Loaded:
     precision: str
     merges_callers: bool
     batching: str
+    streams: bool
+    slots: int
+    cache: str
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,22 @@ class Run:
     requests: list[Request]
     # Whether cores are to spare, so that each run may use them all.
     wide: bool
+
+
+@dataclass(slots=True)
+class Progress:
+    """The lane's request has taken a step. If it streams, `part` may hold what the step gave."""
+
+    lane: int
+    part: dict[str, Array] | None = None
+
+
+@dataclass(slots=True)
+class Pause:
+    """Hold back the lane's next part, or stop doing so."""
+
+    lane: int
+    on: bool
 
 
 @dataclass(slots=True)
