@@ -26,8 +26,10 @@ test: $(VENV)/.dev
 
 test-real: $(EXPORTS)/.done $(TOOLS)/.redis
 test-real: $(VENV)/.dev $(REFERENCE)/.installed $(TOOLS)/.installed $(PADDLE_CLIENT)/.installed $(TOOLS)/.grpc-cpp
-test-real: $(KSERVE)/.installed $(TOOLS)/.paddle
+test-real: $(KSERVE)/.installed $(TOOLS)/.extras
 	$(BIN)/pytest -m real $(ARGS)
+
+include $(wildcard tests/real/*.mk)
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)
@@ -63,7 +65,8 @@ $(VENV)/.serve: pyproject.toml $(LOCK)
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.serve
-	$(BIN)/pip install --quiet --requirement $(LOCK)
+	$(BIN)/pip install --quiet --constraint $(LOCK) uv
+	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --requirement $(LOCK)
 	@touch $@
 
 # The libraries that give the real-model tests their expected values. They stay out of the server's environment.
@@ -78,14 +81,14 @@ $(KSERVE)/.installed: requirements/kserve.txt
 	$(KSERVE)/bin/pip install --quiet --no-compile --requirement $<
 	@touch $@
 
-# opserve with its paddle extra, which is another converter on each Python, and a Paddle to export old models with.
-$(TOOLS)/.paddle: pyproject.toml requirements/paddle.txt requirements/paddle-2.txt | $(VENV)/.dev $(TOOLS)/.installed
+# opserve with its extras, whose Paddle converter differs on each Python, and a Paddle to export old models with.
+$(TOOLS)/.extras: pyproject.toml requirements/paddle.txt requirements/paddle-2.txt | $(VENV)/.dev $(TOOLS)/.installed
 	$(BIN)/uv venv --quiet --clear --python 3.11 $(TOOLS)/paddle-2
-	$(BIN)/uv venv --quiet --clear --python 3.11 $(TOOLS)/converter-3.11
-	$(BIN)/uv venv --quiet --clear --python $(TOOLS)/3.12/bin/python $(TOOLS)/converter-3.12
+	$(BIN)/uv venv --quiet --clear --python 3.11 $(TOOLS)/extras-3.11
+	$(BIN)/uv venv --quiet --clear --python $(TOOLS)/3.12/bin/python $(TOOLS)/extras-3.12
 	$(BIN)/uv pip install --quiet --python $(TOOLS)/paddle-2 --requirement requirements/paddle-2.txt
-	for minor in 3.11 3.12; do $(BIN)/uv pip install --quiet --python $(TOOLS)/converter-$$minor \
-		--constraint $(LOCK) --constraint requirements/paddle.txt --editable '.[paddle]' || exit; done
+	for minor in 3.11 3.12; do $(BIN)/uv pip install --quiet --python $(TOOLS)/extras-$$minor \
+		--constraint $(LOCK) --constraint requirements/paddle.txt --editable '.[mpi,paddle,ray,redis]' || exit; done
 	@touch $@
 
 # Programs that the real tests run, from conda-forge.

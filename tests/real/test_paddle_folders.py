@@ -24,7 +24,7 @@ LAYOUTS = ("fit_a_line", "packed", "pair_pdmodel", "pair_json", "bert_seq20_mode
 def exports(fit_a_line, tmp_path_factory):
     folder = tmp_path_factory.mktemp("exports")
     script = Path(__file__).with_name("paddle_exports.py")
-    for environment in ("paddle-2", "converter-3.11"):
+    for environment in ("paddle-2", "extras-3.11"):
         subprocess.run([ROOT / ".tools" / environment / "bin/python", script, folder], check=True)
     (folder / "vocab.txt").write_text("\n".join(VOCABULARY))
     shutil.copytree(fit_a_line, folder / "fit_a_line")

@@ -10,7 +10,7 @@ import pytest
 from tests.support.servers import ROOT
 
 # The `opserve` command with the paddle extra, by Python version. `make test-real` installs them.
-CONVERTERS = {minor: [ROOT / f".tools/converter-{minor}/bin/opserve"] for minor in ("3.11", "3.12")}
+CONVERTERS = {minor: [ROOT / f".tools/extras-{minor}/bin/opserve"] for minor in ("3.11", "3.12")}
 HOUSE = [0.0137, -0.1136, 0.2553, -0.0692, 0.0582, -0.0727, -0.1583, -0.0584, 0.6283, 0.4919, 0.1856, 0.0795, -0.0332]
 PRICE = 18.901152
 

@@ -103,6 +103,8 @@ class ServerSettings(HttpSettings):
     grpc_port: Port = _flag(9293, "PORT", "gRPC port; 0 picks a free one.")
     brpc_port: Port | None = _flag(None, "PORT", "Port for Paddle Serving's default client.  [default: off]")
     metrics_port: Port | None = _flag(None, "PORT", "One more HTTP port, for /metrics alone.  [default: off]")
+    ray: str | None = _flag(None, "ADDRESS|local", "Run the workers as replicas on Ray Serve.  [default: off]")
+    replicas: str | None = _flag(None, "N|MIN:MAX", "How many replicas each model has on Ray.  [default: 1]")
     no_proxy: bool = _flag(False, "", "Run the gRPC half alone.")
     thread: Count | None = _flag(None, "N", "CPU threads for inference, over all models.  [default: the cores granted]")
     model_repository: str | None = _flag(None, "DIR", "Serve every DIR/NAME/VERSION/model.onnx.", path=True)
@@ -144,6 +146,7 @@ class ModelSettings:
     max_wait_ms: Annotated[float, Meta(ge=0, le=60_000)] = _flag(
         0.0, "MS", "How long a request may be held back for others to join it.  [default: 0]"
     )
+    tensor_parallel_size: Count = _flag(1, "N", "Shard a decoder's weights over N processes, which MPI starts.")
     max_num_seqs: Count | None = _flag(
         None, "N", "How many sequences a model generates at once.  [default: by the memory there is]"
     )
