@@ -16,12 +16,16 @@ _FORMAT = 1
 _MAX_BYTES = 8 * 2**30
 
 
+def cache_folder() -> Path:
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111  (Path's can raise)
+    return Path(cache, "opserve")
+
+
 class CacheEntry:
     """The place for what `converter` makes of the contents of `sources`."""
 
     def __init__(self, converter: str, sources: Iterable[Path], max_bytes: int = _MAX_BYTES) -> None:
-        cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111  (Path's can raise)
-        self._root = Path(cache, f"opserve/converted-{_FORMAT}")
+        self._root = cache_folder() / f"converted-{_FORMAT}"
         self._key = f"{converter}-{_digest(sources)}"
         self._max_bytes = max_bytes
 

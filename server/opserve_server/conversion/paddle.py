@@ -15,6 +15,7 @@ from pathlib import Path
 from opserve_protos.wording import counted, listed
 from opserve_server.conversion.cache import CacheEntry
 from opserve_server.conversion.paddle_export import Packed, pack
+from opserve_server.conversion.staging import staged
 from opserve_server.faults import StartupError
 from opserve_server.storage import graphs_among, graphs_in, packed_weight_names, paddle_programs_among
 
@@ -54,28 +55,17 @@ def convert(program: Path, into: Path, on_read: Callable[[Path], None]) -> None:
 
 def save_converted(source: Path, out: Path) -> None:
     """Makes `out` a folder that needs no converter: the ONNX model, and the other files from beside the export."""
-    try:
-        if not source.exists():
-            raise StartupError(f"there is no model at {source}")
-        if not (program := program_at(source)):
-            raise StartupError(
-                f"there is nothing to convert at {source}; expected a __model__, a .pdmodel, or a .json with its "
-                ".pdiparams, and no .onnx file"
-            )
-        if out.exists() and (not out.is_dir() or any(out.iterdir())):
-            raise StartupError(f"{out} is not empty; name a new folder")
-        out.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=out, prefix=".") as work:
-            converted, read = Path(work, "converted"), set[Path]()
-            convert(program, converted, read.add)
-            for file in set(program.parent.iterdir()) - read:
-                if file.is_file() and not file.name.endswith((*_PADDLE_ONLY, ".onnx", ".onnx_data")):
-                    shutil.copyfile(file, out / file.name)
-            # The graph comes last, since a server that watches `out` waits for it.
-            for file in sorted(converted.iterdir(), reverse=True):
-                file.rename(out / file.name)
-    except OSError as fault:
-        raise StartupError(f"cannot convert {source} into {out}: {fault}") from None
+    if not (program := program_at(source)):
+        raise StartupError(
+            f"there is nothing to convert at {source}; expected a model.safetensors, or Paddle's __model__, .pdmodel, "
+            "or .json with its .pdiparams, and no .onnx file"
+        )
+    with staged(out) as folder:
+        read = set[Path]()
+        convert(program, folder, read.add)
+        for file in set(program.parent.iterdir()) - read:
+            if file.is_file() and not file.name.endswith((*_PADDLE_ONLY, ".onnx", ".onnx_data")):
+                shutil.copyfile(file, folder / file.name)
 
 
 def _converter_for(program: Path) -> str:

@@ -7,8 +7,10 @@ from pathlib import Path
 from opserve_server.faults import StartupError, describe
 from opserve_server.locations import HubLocation
 
+_NO_NETWORK = "To try opserve with no network, run: opserve serve --model builtin:example"
 
-def download(location: HubLocation, choose: Callable[[Collection[str]], list[str]]) -> Path:
+
+def download(location: HubLocation, choose: Callable[[Collection[str]], list[str]], advice: str = _NO_NETWORK) -> Path:
     """The local folder of a repository. `choose` gets its file names and gives patterns to download."""
     # Imported here, since it costs time and memory that a local model should not pay.
     import huggingface_hub as hub
@@ -29,7 +31,4 @@ def download(location: HubLocation, choose: Callable[[Collection[str]], list[str
     except StartupError:
         raise
     except Exception as fault:
-        raise StartupError(
-            f"cannot download hf:{repository} ({describe(fault)[:300]}). "
-            "To try opserve with no network, run: opserve serve --model builtin:example"
-        ) from None
+        raise StartupError(f"cannot download hf:{repository} ({describe(fault)[:300]}). {advice}") from None

@@ -1,0 +1,64 @@
+"""The `opserve convert` command."""
+
+import re
+import shlex
+import signal
+from pathlib import Path
+
+import click
+import uvloop
+
+from opserve_protos.logs import start_logging
+from opserve_server.conversion import hugging_face, paddle, progress
+from opserve_server.conversion.comparison import compare
+from opserve_server.conversion.staging import staged
+from opserve_server.faults import StartupError
+from opserve_server.locations import anchored
+
+
+@click.command()
+@click.argument("source")
+@click.argument("out", type=Path)
+@click.option("--quantize", type=click.Choice(["int4", "int8"]), help="Store a decoder's weights in this type.")
+def convert(source: str, out: Path, quantize: str | None) -> None:
+    """Convert the model at SOURCE to ONNX, into the new folder OUT, which then needs no converter to serve.
+
+    SOURCE is hf:OWNER/REPO or a folder that transformers saved. The first such conversion installs the exporters
+    into an environment of their own. Or it is a Paddle Serving folder or a Paddle export, and needs the "paddle" extra.
+
+    \b
+    Examples:
+      opserve convert hf:google-t5/t5-small t5-small
+      opserve convert hf:HuggingFaceTB/SmolLM2-135M-Instruct smollm2 --quantize int8
+      opserve convert uci_housing_model uci_housing_onnx
+    """
+    # Cleans up, as Ctrl-C does.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    location, folder = anchored(source, Path.cwd()), out.expanduser().absolute()
+    try:
+        if hugging_face.is_model(location):
+            _from_hugging_face(location, folder, quantize)
+        elif not Path(location).exists():
+            meant = re.fullmatch(r"(?:https://huggingface\.co/)?(\w[\w.-]*/[\w.-]+)/?", source)
+            hint = f"; for a Hugging Face repository, write hf:{meant[1]}" if meant else ""
+            raise StartupError(f"there is no model at {location}{hint}")
+        elif quantize:
+            raise StartupError(f"--quantize is for decoders from Hugging Face, and {location} is not one")
+        else:
+            paddle.save_converted(Path(location), folder)
+    except OSError as fault:
+        raise StartupError(f"cannot convert {source} into {folder}: {fault}") from None
+    click.echo(f"Converted. Serve it with: opserve serve --model {shlex.quote(str(out))}")
+
+
+def _from_hugging_face(source: str, out: Path, quantize: str | None) -> None:
+    start_logging("server", "text", "warning")
+    try:
+        plan = hugging_face.read_plan(source, quantize)
+        with staged(out) as folder:
+            answers = hugging_face.export(source, plan, quantize, folder)
+            with progress.stage("Serving the export, to compare it with the original"):
+                verdict = uvloop.run(compare(folder, answers, generates=plan.generates, quantised=bool(quantize)))
+    except StartupError as fault:
+        raise StartupError(f"cannot convert {source}: {fault}") from None
+    click.echo(verdict)

@@ -1,0 +1,84 @@
+"""Exports a Hugging Face model to ONNX, in a child process that has the exporters."""
+
+import json
+import shutil
+from collections.abc import Collection
+from dataclasses import asdict
+from fnmatch import fnmatch
+from pathlib import Path
+
+from opserve_protos.wording import shown
+from opserve_server.conversion import progress
+from opserve_server.conversion.architectures import Plan, plan_export
+from opserve_server.conversion.environment import exporters
+from opserve_server.faults import StartupError
+from opserve_server.locations import hub_location
+from opserve_server.runtime import hub
+from opserve_server.text.settings_files import read_settings
+
+_CONFIG = "config.json"
+_CHILD = Path(__file__).with_name("hugging_face_child.py")
+# The first kind that a model has is used. transformers reads the second with torch's loader of tensors only.
+_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
+# What says how to use the model, and so goes with the export.
+_SETTINGS = (
+    *(_CONFIG, "generation_config.json", "preprocessor_config.json"),
+    *("modules.json", "sentence_bert_config.json", "*_Pooling/config.json"),
+)
+_TOKENIZER = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "vocab.txt", "vocab.json", "merges.txt", "*.model"),
+)
+
+
+def is_model(source: str) -> bool:
+    """Whether `source` is a repository, or a folder that transformers saved."""
+    return bool(hub_location(source)) or any(any(Path(source).glob(pattern)) for pattern in _WEIGHTS)
+
+
+def read_plan(source: str, quantize: str | None) -> Plan:
+    """Fetches only the config.json. Raises StartupError."""
+    plan = plan_export(read_settings(_fetch(source, whole=False) / _CONFIG, {}))
+    if quantize and plan.kind != "decoder":
+        raise StartupError(
+            f"--quantize is for decoders, and {shown(plan.architecture)} is not one; "
+            "convert it without, and serve it with --precision int8"
+        )
+    return plan
+
+
+def export(source: str, plan: Plan, quantize: str | None, into: Path) -> Path:
+    """Makes the folder `into`, and gives a file beside it with the original's answers. Raises StartupError."""
+    with progress.stage(f"Fetching {source}"):
+        original = _fetch(source, whole=True)
+    environment, answers = exporters(), into.with_name("answers.npz")
+    job = asdict(plan) | {"original": original, "out": into, "answers": answers, "quantize": quantize}
+    with progress.stage(f"Exporting {shown(plan.architecture)} for {plan.task}{f', at {quantize}' if quantize else ''}"):
+        progress.run(
+            [environment.python, "-P", "-u", _CHILD, json.dumps(job, default=str)],
+            "the exporter failed",
+            {"HF_HUB_OFFLINE": "1", "PYTHONPATH": "" if plan.kind == "decoder" else str(environment.optimum)},
+        )
+    for file in (file for pattern in _SETTINGS for file in original.glob(pattern)):
+        (copy := into / file.relative_to(original)).parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, copy)
+    return answers
+
+
+def _fetch(source: str, *, whole: bool) -> Path:
+    def patterns(names: Collection[str]) -> list[str]:
+        if _CONFIG not in names:
+            raise StartupError(f"it has no {_CONFIG}; expected a model saved by transformers")
+        if not whole:
+            return [_CONFIG]
+        for weights in _WEIGHTS:
+            if any(fnmatch(name, weights) for name in names):
+                return [weights, *_SETTINGS, *_TOKENIZER]
+        raise StartupError("it has no model.safetensors or pytorch_model.bin; convert the model that it was made from")
+
+    if not (remote := hub_location(source)):
+        patterns([path.name for path in Path(source).iterdir()])
+        return Path(source)
+    if remote.file:
+        raise StartupError("expected a whole repository, as hf:OWNER/REPO[@REVISION]")
+    return hub.download(remote, patterns, advice="A private or gated repository needs HF_TOKEN")

@@ -1,0 +1,133 @@
+"""Exports one model, and records the original's answers. It runs in the exporters' environment, without opserve.
+
+The answers' file has an array "CASE/input/NAME" or "CASE/output/NAME" for each tensor of each case.
+"""
+
+import json
+import runpy
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+
+_AUTO_CLASSES = {
+    "feature-extraction": "AutoModel",
+    "text-classification": "AutoModelForSequenceClassification",
+    "token-classification": "AutoModelForTokenClassification",
+    "question-answering": "AutoModelForQuestionAnswering",
+    "image-classification": "AutoModelForImageClassification",
+    "text2text-generation-with-past": "AutoModelForSeq2SeqLM",
+    "text-generation": "AutoModelForCausalLM",
+}
+_COMPARED = ("last_hidden_state", "logits", "start_logits", "end_logits")
+# In lower case, since sentence-transformers' files can ask for that behind the tokenizer's back.
+_TEXTS = ("hello", "the café in são paulo opens at 7:30, and nobody who goes there ever orders the same thing twice.")
+_PROMPTS = (
+    "translate English to German: The house by the river is small, but its garden is wonderful.",
+    "summarize: The council met on Monday and voted to repair the old bridge, which has been closed since the flood.",
+    "The three largest planets of the solar system are",
+    "Once upon a time, in a village at the edge of a great forest, there",
+)
+_STEPS = 8
+
+Case = tuple[dict[str, Any], dict[str, Any]]
+
+
+def main(job: dict[str, Any]) -> None:
+    original, out, kind = job["original"], Path(job["out"]), job["kind"]
+    model = _load(original, job["task"])
+    tokenizer = None if kind == "image" else _load_tokenizer(original)
+    with torch.no_grad():
+        if tokenizer is None:
+            cases = _image_cases(model, original)
+        else:
+            cases = _text_cases(model, tokenizer) if kind == "text" else _generation_cases(model, tokenizer)
+        answers: dict[str, Any] = {
+            f"{number}/{role}/{name}": np.asarray(tensor)
+            for number, case in enumerate(cases)
+            for role, tensors in zip(("input", "output"), case, strict=True)
+            for name, tensor in tensors.items()
+        }
+    np.savez(job["answers"], **answers)
+    if kind == "decoder":
+        # The builder loads a copy of its own.
+        del model
+        _build_decoder(original, out, job["quantize"] or "fp32")
+    else:
+        from optimum.exporters.onnx import onnx_export_from_model
+
+        onnx_export_from_model(model, out, task=job["task"], no_post_process=True, do_validation=False)
+    if tokenizer is not None:
+        # This makes a tokenizer.json where there was none, with what tokenizer_config.json changes in it.
+        tokenizer.save_pretrained(out)
+
+
+def _load(folder: str, task: str) -> Any:
+    model, report = getattr(transformers, _AUTO_CLASSES[task]).from_pretrained(
+        folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+    )
+    # transformers fills these with random numbers. An encoder's pooler is not exported.
+    if missing := [key for key in report["missing_keys"] if task != "feature-extraction" or "pooler" not in key]:
+        sys.exit(f"the model's files lack {len(missing)} weights that {type(model).__name__} needs, such as {missing[0]}")
+    return model
+
+
+def _load_tokenizer(folder: str) -> Any:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if not tokenizer.is_fast:
+        sys.exit(f"its {type(tokenizer).__name__} cannot be saved as a tokenizer.json")
+    return tokenizer
+
+
+def _outputs(result: Any) -> dict[str, Any]:
+    return {name: result[name] for name in _COMPARED if name in result}
+
+
+def _text_cases(model: Any, tokenizer: Any) -> Iterator[Case]:
+    for text in _TEXTS:
+        yield {"words": [text]}, _outputs(model(**tokenizer([text], return_tensors="pt", return_token_type_ids=False)))
+
+
+def _image_cases(model: Any, folder: str) -> Iterator[Case]:
+    processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False, use_fast=False)
+    images = [Image.linear_gradient("L"), Image.effect_mandelbrot((320, 240), (-2, -1, 1, 1), 50)]
+    pixels = processor([image.convert("RGB") for image in images], return_tensors="pt").pixel_values
+    yield {"pixel_values": pixels}, _outputs(model(pixel_values=pixels))
+
+
+def _generation_cases(model: Any, tokenizer: Any) -> Iterator[Case]:
+    """Each has the log-probabilities of every token at each step of a greedy search."""
+    for prompt in _PROMPTS:
+        ids = tokenizer([prompt], return_tensors="pt").input_ids
+        source, name = {}, "input_ids"
+        if model.config.is_encoder_decoder:
+            source, name = {"encoder_outputs": model.get_encoder()(ids)}, "decoder_input_ids"
+            ids = torch.tensor([[model.generation_config.decoder_start_token_id]])
+        steps, past = [], None
+        for _ in range(_STEPS):
+            result = model(**source, **{name: ids}, past_key_values=past, use_cache=True)
+            steps.append(result.logits[0, -1].log_softmax(-1))
+            ids, past = steps[-1].argmax().reshape(1, 1), result.past_key_values
+        yield {"words": [prompt]}, {"logprobs": torch.stack(steps)}
+
+
+def _build_decoder(original: str, out: Path, precision: str) -> None:
+    # The server keeps a cache of full length for every layer, and reads only the last position's logits.
+    options = ["prune_lm_head=true", "windowed_kv_cache=false", "hf_remote=false", "hf_token=false"]
+    sys.argv[1:] = [
+        *("--input", original, "--output", str(out), "--cache_dir", str(out.with_name("cache"))),
+        *("--precision", precision, "--execution_provider", "cpu", "--extra_options", *options),
+    ]
+    runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
+
+
+if __name__ == "__main__":
+    try:
+        main(json.loads(sys.argv[1]))
+    except Exception as fault:
+        sys.exit(f"{type(fault).__name__}: {fault}")
