@@ -9,6 +9,7 @@ import socket
 import grpc
 import numpy as np
 import pytest
+from google.protobuf.json_format import MessageToJson
 
 from opserve_protos.paddle import general_model_pb2 as general
 from opserve_protos.paddle import pipeline_pb2 as pipeline
@@ -106,8 +107,13 @@ def test_each_type_comes_back_as_it_went(zoo, dtype, fields):
         ({"shape": [2**31 - 1, 0], "float_data": []}, "the limit is 268435456 elements"),
         ({"alias_name": "X"}, 'unknown input "X" (did you mean "x"?)'),
         ({"int_data": [1]}, 'has values in each of "float_data", "int_data"'),
-        ({"float_data": ["a"]}, "float_data"),
-        ({"float_data": [10**400]}, "too large"),
+        ({"float_data": ["1.5"]}, 'tensor[0].float_data[0] is "1.5"; expected a number'),
+        ({"float_data": [1, True]}, "tensor[0].float_data[1] is true; expected a number"),
+        ({"float_data": [10**39]}, "expected a number that fits float32"),
+        ({"float_data": [[1]]}, "expected a flat list"),
+        ({"float_data": None, "floats": [1], "shape": None}, 'tensor "x" has no values'),
+        ({"float_data": [], "tensor_content": "AA$CAPw=="}, "expected bytes in base64"),
+        ({"alias_name": None}, "a tensor has no name"),
         ({"shape": [None]}, "shape"),
         ({"float_data": [], "tensor_content": "AA=="}, "has 1 byte, but each float32 takes 4"),
         ({"lod": [0, 3]}, "runs from 0 to 3; expected from 0 to 2"),
@@ -116,6 +122,13 @@ def test_each_type_comes_back_as_it_went(zoo, dtype, fields):
 )
 def test_a_bad_tensor_is_a_400_that_names_the_fault(zoo, change, cause):
     assert cause in post_general(zoo, "house", TENSOR | change).error(400, "INVALID_ARGUMENT")
+
+
+def test_json_as_protobuf_writes_it(zoo):
+    numbers = [2**63 - 1, -1]
+    message = general.Request(tensor=[{"alias_name": "int64", "int64_data": numbers, "shape": [1, 2]}], log_id=2**63)
+    reply = zoo.request("POST", "/GeneralModelService/inference", MessageToJson(message), {"X-Model": "echo"})
+    assert reply.json["outputs"][0]["tensor"][0]["int64_data"] == numbers
 
 
 def test_any_mutation_of_a_json_body_gets_an_answer_or_a_400(zoo):
@@ -183,6 +196,7 @@ def test_the_pipeline_takes_raw_text(zoo):
         ("house", {"key": ["x"], "value": []}, 400, 5000, "1 key but 0 values"),
         ("house", {"key": ["x"], "value": ["1, 2"]}, 400, 5000, "expects [-1, 13]"),
         ("house", {"key": ["x"], "value": ["exit()"]}, 400, 5000, 'the value of "x" holds "exit"'),
+        ("house", {"key": ["x"], "value": ["/9j/4A"]}, 400, 5000, 'model "house" takes "x"'),
         ("house", {"key": ["x", "x"], "value": ["1", "1"]}, 400, 5000, "given twice"),
     ],
 )

@@ -9,6 +9,7 @@ from opserve_protos.paddle import array_text
 from opserve_protos.paddle import pipeline_pb2 as pb
 from opserve_protos.paddle.tensors import check_count, read_tensor, to_inputs
 from opserve_protos.sequences import OFFSETS
+from opserve_protos.validation import what_it_takes
 from opserve_protos.wording import counted, shown
 
 SERVICE = pb.DESCRIPTOR.services_by_name["PipelineService"]
@@ -48,4 +49,8 @@ def _read_value(key: str, text: str, model: ModelMetadata) -> Any:
     spec = model.inputs.get(key)
     # An unknown key is left for the check of names, which says more.
     is_array = (spec.dtype != "string" or array_text.is_numpy_repr(text)) if spec else key.endswith(OFFSETS)
-    return array_text.parse(text, f"the value of {shown(key)}") if is_array else text
+    try:
+        return array_text.parse(text, f"the value of {shown(key)}") if is_array else text
+    except errors.InvalidArgument as error:
+        # An old server's own op may have taken text or an image under this key.
+        raise errors.InvalidArgument(f"{error.message}; {what_it_takes(model)}") from None

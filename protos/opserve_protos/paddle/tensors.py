@@ -46,6 +46,8 @@ def check_count(*groups: Any) -> None:
 
 def read_tensor(name: str, tensor: Tensor) -> list[tuple[str, Any]]:
     """Its values under `name`, and any offsets under NAME.lod."""
+    if not name:
+        raise InvalidArgument("a tensor has no name; give it that of one of the model's inputs")
     try:
         array = _shaped(_values(tensor), tensor.shape[:])
     except ValueError as fault:
@@ -80,6 +82,9 @@ def _values(tensor: Tensor) -> Array:
     if len(filled) > 1:
         raise ValueError(f"has values in each of {listed(filled)}; use one")
     if not filled:
+        # The field's name may be misspelt, and so skipped.
+        if 0 not in tensor.shape:
+            raise ValueError("has no values; put them in a field such as float_data or int64_data")
         return np.empty(0)
     field, values = filled.popitem()
     if field in _BYTES:

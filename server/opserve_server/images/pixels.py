@@ -1,12 +1,13 @@
 """Decodes an image file, and brings it to a recipe's size."""
 
-import base64
 import io
 import re
 
 from PIL import Image, ImageOps
 
+from opserve_protos.base64_text import from_base64
 from opserve_protos.errors import InvalidArgument
+from opserve_protos.wording import shown
 from opserve_server.images.recipe import Recipe
 
 # Pillow knows dozens more, and hands some of them to other programs.
@@ -18,7 +19,7 @@ _TEXT = re.compile(rb"[ -~\s]+")
 
 def open_image(text: str, max_pixels: int, place: str) -> Image.Image:
     """Reads only the header. `place` names the image in messages."""
-    data = _from_base64(text, place)
+    data = _file_in(text, place)
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
     except Image.DecompressionBombError:
@@ -57,16 +58,16 @@ def prepare(image: Image.Image, recipe: Recipe, max_pixels: int, place: str) -> 
     return image
 
 
-def _from_base64(text: str, place: str) -> bytes:
+def _file_in(text: str, place: str) -> bytes:
     if _URL.match(text):
         raise InvalidArgument(f"{place} is a URL, and the server fetches none; send the file itself, in base64")
-    # As tools write it: in a data URL, in wrapped lines, in the URL-safe alphabet, or with no padding.
     prefix = _DATA_URL.match(text)
-    digits = "".join(text[prefix.end() if prefix else 0 :].split()).rstrip("=")
     try:
-        return base64.b64decode(digits + "=" * (-len(digits) % 4), altchars=b"-_", validate=True)
+        return from_base64(text[prefix.end() if prefix else 0 :])
     except ValueError:
-        raise InvalidArgument(f"{place} is not base64; send an image file's contents in base64") from None
+        raise InvalidArgument(
+            f"{place} is not base64: {shown(text)}; send an image file's contents in base64"
+        ) from None
 
 
 def _check_pixels(size: tuple[int, int], max_pixels: int, subject: str) -> None:
