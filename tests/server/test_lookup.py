@@ -95,3 +95,9 @@ def test_a_load_that_fails_says_why_and_leaves_the_old_table(table, tmp_path, so
     assert cause in result.output
     assert table.read_bytes() == before
     assert not list(tmp_path.glob(".*"))
+
+
+def test_a_load_replaces_no_file_but_a_table(tmp_path):
+    result = load_table(tmp_path, tmp_path / "keys.npy")
+    assert "is not an opserve table, so it is not replaced" in result.output
+    np.testing.assert_array_equal(np.load(tmp_path / "keys.npy"), KEYS)

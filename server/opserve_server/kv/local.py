@@ -6,7 +6,7 @@ import numpy as np
 
 from opserve_protos.dtypes import Array
 from opserve_server.faults import StartupError
-from opserve_server.kv.rows import HEADER_BYTES, KEY, Header
+from opserve_server.kv.rows import HEADER_BYTES, KEY, MAGIC, Header
 from opserve_server.kv.source import Source
 
 
@@ -36,6 +36,7 @@ def write_file(source: Source, file: Path) -> None:
     """Whoever reads `file` meanwhile sees the old table or the new one, whole."""
     partial = file.parent / f".{file.name}.{source.header.edition:x}"
     try:
+        _check_replaceable(file)
         with partial.open("xb") as stream:
             stream.write(source.header.pack())
             stream.write(source.keys.data)
@@ -46,3 +47,11 @@ def write_file(source: Source, file: Path) -> None:
         raise StartupError(f"cannot write {file}: {fault.strerror}") from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _check_replaceable(file: Path) -> None:
+    """`load-table rows.npy keys.npy` is an easy slip, and must not cost the keys."""
+    if file.is_file():
+        with file.open("rb") as stream:
+            if stream.read(len(MAGIC)) not in (MAGIC, b""):
+                raise StartupError(f"{file} is not an opserve table, so it is not replaced; name a new file")

@@ -11,7 +11,7 @@ from opserve_server.faults import StartupError
 
 FORMAT = 1
 KEY = np.dtype("<u8")
-_MAGIC = b"OPSERVKV"
+MAGIC = b"OPSERVKV"
 # The magic, the format, bits for each value, values in a row, rows, and a number that differs for each load.
 _HEADER = struct.Struct("<8sHHIQQ")
 HEADER_BYTES = _HEADER.size
@@ -32,11 +32,11 @@ class Header:
         return np.dtype([("values", "<f4", (self.width,))])
 
     def pack(self) -> bytes:
-        return _HEADER.pack(_MAGIC, FORMAT, self.bits, self.width, self.count, self.edition)
+        return _HEADER.pack(MAGIC, FORMAT, self.bits, self.width, self.count, self.edition)
 
     @classmethod
     def unpack(cls, data: bytes, place: str) -> Self:
-        if len(data) != HEADER_BYTES or not data.startswith(_MAGIC):
+        if len(data) != HEADER_BYTES or not data.startswith(MAGIC):
             raise StartupError(f"{place} is not an opserve table; make one with `opserve load-table`")
         _, version, bits, width, count, edition = _HEADER.unpack(data)
         if version != FORMAT:
