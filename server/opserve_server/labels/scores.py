@@ -18,12 +18,15 @@ from opserve_server.faults import StartupError
 from opserve_server.labels.names import find_labels
 from opserve_server.ops.base import Context, Setup
 from opserve_server.runtime.graph import read_graph
+from opserve_server.runtime.serving_conf import tensor_settings
 from opserve_server.text.roles import role_of
 from opserve_server.text.settings_files import read_settings
 
 Activation: TypeAlias = Literal["softmax", "sigmoid", "none"]
 Probability: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
 LOGITS = "logits"
+# Exporters put these after a model's last activation. They leave its values as they are.
+_RESHAPING = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,11 +55,12 @@ class Scores:
         self._last_nodes: dict[str, str] = {}
         if model:
             graph = read_graph(model.onnx_file)
+            settings = tensor_settings(graph, "output", options.outputs)
             for output in graph.model.graph.output:
                 node = graph.producers.get(output.name)
-                while node and node.op_type in ("Identity", "Cast"):
+                while node and node.op_type in _RESHAPING:
                     node = graph.producers.get(node.input[0])
-                alias = options.outputs.get(output.name, TensorConfig()).alias
+                alias = settings.get(output.name, TensorConfig()).alias
                 self._last_nodes[alias or output.name] = node.op_type if node else ""
 
     def find(self, incoming: Mapping[str, TensorSpec], rank: int) -> TensorSpec:
