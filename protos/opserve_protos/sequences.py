@@ -4,13 +4,21 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from opserve_protos import limits
+from opserve_protos import dtypes, limits
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import TensorSpec
 from opserve_protos.wording import counted, shown
 
 OFFSETS = ".lod"
+
+
+class PaddedSpec(TensorSpec):
+    """An output whose rows are lists. They need no offsets: a short one ends in "", -1 or 0.0, by its type."""
+
+    @property
+    def padding(self) -> str | int:
+        return "" if self.dtype == "string" else -1 if dtypes.is_integer(self.dtype) else 0
 
 
 def joined_names(names: Collection[str], inputs: Mapping[str, TensorSpec]) -> list[str]:

@@ -125,6 +125,11 @@ def test_a_token_classifier_gives_spans_with_no_padding(server):
     assert call(server, "ner", "world a world", max_seq_len=4).result["starts"] == [[0]]
 
 
+def test_a_text_may_come_split_into_words(server):
+    assert call(server, "ner", [["a", "world"], ["world"]], is_split_into_words=True).result["starts"] == [[2], [0]]
+    assert call(server, ROUTE, ["x", "y"], is_split_into_words=True, max_seq_len=9.0).result == above(["xy"])
+
+
 def test_any_text_model_has_the_route_and_gives_its_outputs(zoo):
     pooled = call(zoo, "text", ["world", "a b"]).result["pooled_output"]
     np.testing.assert_allclose(pooled, [embedding(["world"]), embedding("ab")], atol=1e-5)
@@ -158,7 +163,8 @@ def test_a_registered_model_also_takes_feed_and_fetch(server):
         ('{"data": {"text": "a"}, "parameters": {"prob_limit": 50}}', 400, "prob_limit is 50"),
         ('{"data": {"text": "a"}, "parameters": {"max_seq_len": true}}', 400, "max_seq_len is true"),
         ('{"data": {"text": "a"}, "parameters": {"max_seq_len": 2}}', 400, "limits texts to 2 tokens"),
-        ('{"data": {"text": "a"}, "parameters": {"is_split_into_words": true}}', 501, "is_split_into_words"),
+        ('{"data": {"text": "a"}, "parameters": {"is_split_into_words": "no"}}', 400, "expected true or false"),
+        ('{"data": {"text": [["a"], [1]]}, "parameters": {"is_split_into_words": true}}', 400, "data.text[1][0] is 1"),
     ],
 )
 def test_a_bad_body_is_an_error_that_names_the_cause(server, body, status, cause):

@@ -93,6 +93,24 @@ def test_the_activation_suits_the_model_and_is_applied_once(classifier, model, e
     assert classifier(**model)(x=LOGITS[:1, : model.get("classes")])["scores"][0, 0] == pytest.approx(expected)
 
 
+def test_a_paddle_folders_own_softmax_is_found_under_its_alias_and_behind_a_reshape(pipeline, tmp_path):
+    save(build("(float[N, 3] x) => (float[N, 3] y) { p = Softmax(x)  y = Flatten(p) }"), tmp_path / "model.onnx")
+    conf = 'feed_var { name: "x" } fetch_var { name: "y" alias_name: "score" }'
+    (tmp_path / "serving_server_conf.prototxt").write_text(conf)
+    model = pipeline(source=".", pipeline=[{"op": "infer"}, {"op": "classify"}])
+    np.testing.assert_allclose(model(x=LOGITS)["scores"][:, 0], softmax(LOGITS, 1).max(1), atol=1e-6)
+
+
+def test_labels_keep_their_shape_when_rows_run_apart(pipeline, tmp_path):
+    text = "(int64[N, L] ids) => (float[N, 3] y) { a = Gather(table, ids)  y = ReduceMax<keepdims = 0>(a, one) }"
+    save(build(text, table=LOGITS, one=[1]), tmp_path / "model.onnx")
+    step = {"op": "classify", "activation": "sigmoid", "labels": ["a", "a##b", "c"]}
+    model = pipeline(source=".", pipeline=[{"op": "infer"}, step])
+    apart = model(**{"ids": np.array([0, 0, 1, 2]), "ids.lod": np.array([0, 2, 3, 4])})
+    assert_same(apart, model(ids=np.array([[0], [1], [2]])))
+    assert apart["label_ids"].tolist() == [[1, 0], [-1, -1], [0, 2]]
+
+
 @pytest.mark.parametrize("saved", ["体育\n体育##篮球\nnews\n", "\ufeff体育 \r\n体育##篮球\r\nnews\r\n\r\n"])
 def test_a_label_file_comes_first_and_its_hierarchy_is_split(classifier, tmp_path, saved):
     (tmp_path / "label.txt").write_bytes(saved.encode())

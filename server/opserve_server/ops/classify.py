@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Meta
 
 from opserve_protos.metadata import TensorSpec
+from opserve_protos.sequences import PaddedSpec
 from opserve_server.config.parsing import parse
 from opserve_server.config.schema import Count
 from opserve_server.labels.scores import Probability, ScoreOptions, Scores, parameter
@@ -38,9 +39,9 @@ class Classify(Op):
 
     def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
         kinds = {"labels": "string", "label_ids": "int64", "scores": "float32"}
-        gives = [TensorSpec(name, dtype, (-1, -1)) for name, dtype in kinds.items()]
+        gives: list[TensorSpec] = [PaddedSpec(name, dtype, (-1, -1)) for name, dtype in kinds.items()]
         if self._depth > 1:
-            gives.append(TensorSpec("label_levels", "string", (-1, -1, self._depth)))
+            gives.append(PaddedSpec("label_levels", "string", (-1, -1, self._depth)))
         scores = self._scores.find(incoming, rank=2)
         classes = (incoming.get(scores.name, scores).shape or (-1,))[-1]
         multi_label = self._scores.activation(classes) == "sigmoid" and classes != 1

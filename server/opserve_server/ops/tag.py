@@ -8,6 +8,7 @@ import numpy as np
 from opserve_protos import dtypes
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import TensorSpec
+from opserve_protos.sequences import PaddedSpec
 from opserve_protos.validation import TEXT_INPUTS
 from opserve_protos.wording import listed
 from opserve_server.config.parsing import parse
@@ -19,14 +20,8 @@ from opserve_server.runtime.files import tokenizer_in
 from opserve_server.text.offsets import Aligner
 from opserve_server.text.roles import input_roles, role_of
 
-# Each output's type and padding.
-_OUTPUTS = {
-    "spans": ("string", ""),
-    "labels": ("string", ""),
-    "scores": ("float32", 0),
-    "starts": ("int64", -1),
-    "ends": ("int64", -1),
-}
+_TYPES = {"spans": "string", "labels": "string", "scores": "float32", "starts": "int64", "ends": "int64"}
+_OUTPUTS = {name: PaddedSpec(name, dtype, (-1, -1), optional=True) for name, dtype in _TYPES.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,8 +52,7 @@ class Tag(Op):
         self._names = {role: name for name, role in input_roles(tokens).items()}
         if "ids" not in self._names or not incoming.keys() & set(TEXT_INPUTS):
             raise StartupError(f"it needs the text and token ids of a text_reader step, but gets {listed(incoming)}")
-        gives = [TensorSpec(name, dtype, (-1, -1), optional=True) for name, (dtype, _) in _OUTPUTS.items()]
-        return Signature([self._scores.find(incoming, rank=3)], gives)
+        return Signature([self._scores.find(incoming, rank=3)], list(_OUTPUTS.values()))
 
     def run(self, inputs: Tensors, ctx: Context) -> Tensors:
         texts = next((inputs[name] for name in TEXT_INPUTS if name in inputs), None)
@@ -70,7 +64,7 @@ class Tag(Op):
             return {}
         rows = self._spans(texts.tolist(), inputs, ctx)
         shape = len(rows), max(map(len, rows), default=0)
-        result = {name: np.full(shape, blank, dtypes.TO_NUMPY[dtype]) for name, (dtype, blank) in _OUTPUTS.items()}
+        result = {name: np.full(shape, spec.padding, dtypes.TO_NUMPY[spec.dtype]) for name, spec in _OUTPUTS.items()}
         for row, spans in enumerate(rows):
             for place, span in enumerate(spans):
                 values = texts[row][span.start : span.end], span.label, span.score, span.start, span.end

@@ -13,7 +13,7 @@ from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import TensorSpec
-from opserve_protos.sequences import OFFSETS, has_length_axis, join, joined_names, step_shape
+from opserve_protos.sequences import OFFSETS, PaddedSpec, has_length_axis, join, joined_names, step_shape
 from opserve_protos.wording import shown
 from opserve_server.batching.padding import with_length
 from opserve_server.text.roles import is_length, role_of
@@ -38,28 +38,56 @@ def split_rows(inputs: Mapping[str, Array], specs: Mapping[str, TensorSpec]) -> 
 
 
 def join_rows(
-    rows: Sequence[Mapping[str, Array]], specs: Mapping[str, TensorSpec], *, with_offsets: bool
+    rows: Sequence[Mapping[str, Array]], specs: Mapping[str, TensorSpec], joined: Sequence[TensorSpec]
 ) -> dict[str, Array]:
-    """An output gets offsets if its rows differ in length or, `with_offsets`, if they could."""
+    """`joined` are the inputs that came with offsets.
+
+    An output gets offsets if its rows differ in length or, where some input had them, if they could.
+    """
+    # A model of one sequence has steps on its first axis, even if there is only one.
+    in_steps = bool(joined) and not any(map(has_length_axis, joined))
     outputs: dict[str, Array] = {}
     for name in rows[0]:
         parts, spec = [row[name] for row in rows], specs.get(name)
-        shapes, batched = {part.shape for part in parts}, all(part.shape[:1] == (1,) for part in parts)
-        batched = batched and (spec is None or bool(spec.batch_axis) or len(shapes) == 1)
-        varies = len(shapes) > 1 or bool(with_offsets and spec and (spec.shape or ())[batched:][:1] == (-1,))
-        if not varies:
-            fixed = spec and not batched and all(np.array_equal(part, parts[0]) for part in parts)
-            outputs[name] = (
-                parts[0] if fixed and parts[0].ndim else np.concatenate(parts) if batched else np.stack(parts)
-            )
-            continue
-        steps = [part[0] if batched else part for part in parts]
-        if len({step.shape[1:] for step in steps}) > 1 or not all(step.ndim for step in steps):
-            raise InvalidArgument(
-                f"the rows of output {shown(name)} differ in more than their length; do not fetch it, or send one row"
-            )
-        outputs |= join(name, steps)
+        declared = (spec.shape or ()) if spec else ()
+        if isinstance(spec, PaddedSpec):
+            parts = _padded(parts, spec)
+            declared = declared[:1] + parts[0].shape[1:]
+        alike = len({part.shape for part in parts}) == 1
+        batched = (
+            all(part.shape[:1] == (1,) for part in parts)
+            and (spec is None or bool(spec.batch_axis) or alike)
+            and not (in_steps and declared[:1] == (-1,))
+        )
+        pieces = [part[0, ...] for part in parts] if batched else parts
+        if not alike or (joined and declared[batched:][:1] == (-1,)):
+            outputs |= _with_offsets(name, pieces)
+        elif spec and not (joined or batched) and parts[0].ndim and _all_equal(parts):
+            # The caller sent a plain batch, for which an output with no batch axis comes once.
+            outputs[name] = parts[0]
+        else:
+            outputs[name] = np.stack(pieces)
     return outputs
+
+
+def _all_equal(parts: Sequence[Array]) -> bool:
+    return all(np.array_equal(part, parts[0]) for part in parts)
+
+
+def _padded(parts: Sequence[Array], spec: PaddedSpec) -> list[Array]:
+    width = max(part.shape[1] for part in parts)
+    padded = [np.full((len(part), width, *part.shape[2:]), spec.padding, part.dtype) for part in parts]
+    for wide, part in zip(padded, parts, strict=True):
+        wide[:, : part.shape[1]] = part
+    return padded
+
+
+def _with_offsets(name: str, pieces: Sequence[Array]) -> dict[str, Array]:
+    if len({piece.shape[1:] for piece in pieces}) > 1 or not all(piece.ndim for piece in pieces):
+        raise InvalidArgument(
+            f"the rows of output {shown(name)} differ in more than their length; do not fetch it, or send one row"
+        )
+    return join(name, pieces)
 
 
 def _sequences(inputs: Mapping[str, Array], spec: TensorSpec) -> list[Array]:

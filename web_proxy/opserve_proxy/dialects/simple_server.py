@@ -10,7 +10,7 @@ from flask import Blueprint, Response, g, request
 from werkzeug import exceptions
 
 from opserve_protos.dtypes import Array
-from opserve_protos.errors import InvalidArgument, NotFound, ServingError, Unimplemented
+from opserve_protos.errors import InvalidArgument, NotFound, ServingError
 from opserve_protos.messages import Request
 from opserve_protos.metadata import ModelMetadata, TensorSpec
 from opserve_protos.sequences import OFFSETS
@@ -92,6 +92,8 @@ def _read(body: bytes, model: ModelMetadata) -> tuple[dict[str, Array], dict[str
     _check_object(data, "data", list(specs))
     if not isinstance(parameters, dict | None):
         raise InvalidArgument(f"parameters is {shown(parameters)}; expected an object")
+    if _is_split(parameters or {}):
+        data = {key: _rejoined(value, specs[key], f"data.{key}") for key, value in data.items() if value is not None}
     columns = {key: _texts(value, specs[key], f"data.{key}") for key, value in data.items() if value is not None}
     check_rows(columns, "in data, ")
     return {specs[key].name: column for key, column in columns.items()}, parameters or {}
@@ -111,6 +113,19 @@ def _check_object(value: Any, place: str, keys: list[str]) -> None:
         raise InvalidArgument(f"{place} lacks {shown(keys[0])}; expected a body like {_EXAMPLE}")
 
 
+def _is_split(parameters: Mapping[str, Any]) -> bool:
+    if not isinstance(split := parameters.get("is_split_into_words"), bool | None):
+        raise InvalidArgument(f"parameters.is_split_into_words is {shown(split)}; expected true or false")
+    return bool(split)
+
+
+def _rejoined(value: Any, spec: TensorSpec, place: str) -> list[str]:
+    """One text's words, or a list of such lists. Tokenizers split at the spaces again."""
+    if isinstance(value, list) and value and isinstance(value[0], list):
+        return [" ".join(_texts(words, spec, f"{place}[{row}]").ravel()) for row, words in enumerate(value)]
+    return [" ".join(_texts(value, spec, place).ravel())]
+
+
 def _texts(value: Any, spec: TensorSpec, place: str) -> Array:
     array = to_array(value, spec, place)
     if array.ndim > 1 or not array.size:
@@ -120,13 +135,11 @@ def _texts(value: Any, spec: TensorSpec, place: str) -> Array:
 
 def _parameters(given: Mapping[str, Any], *, multi_label: bool) -> dict[str, Any]:
     """SimpleServer's parameters under our names. All reach the ops as they are, too."""
-    if given.get("is_split_into_words"):
-        raise Unimplemented("parameters.is_split_into_words is not supported; send each text whole")
     ours: dict[str, Any] = {}
     if (length := given.get("max_seq_len")) is not None:
-        if type(length) is not int or length < 1:
+        if type(length) not in (int, float) or length < 1 or length % 1:
             raise InvalidArgument(f"parameters.max_seq_len is {shown(length)}; expected a number of tokens")
-        ours |= {"max_length": length, "truncate": True}
+        ours |= {"max_length": int(length), "truncate": True}
     if multi_label and (limit := given.get("prob_limit")) is not None:
         if type(limit) not in (int, float) or not 0 <= limit <= 1:
             raise InvalidArgument(f"parameters.prob_limit is {shown(limit)}; expected a number from 0 to 1")
@@ -135,29 +148,22 @@ def _parameters(given: Mapping[str, Any], *, multi_label: bool) -> dict[str, Any
 
 
 def _result(outputs: Mapping[str, Array], as_lists: bool) -> dict[str, Any]:
-    names = [name for name in outputs if not name.endswith(OFFSETS)]
-    if set(names) == set(_CLASSES):
-        ids, scores = (_rows(outputs, name) for name in _CLASSES)
+    if outputs.keys() == set(_CLASSES):
+        ids, scores = (outputs[name] for name in _CLASSES)
         # By class, not by score. The padding's id is -1.
         places = [np.argsort(row)[np.sum(row < 0) :] if as_lists else 0 for row in ids]
         return {"label": _picked("label_ids", ids, places), "confidence": _picked("scores", scores, places)}
-    if set(names) == set(_SPANS):
-        kept = [starts >= 0 for starts in _rows(outputs, "starts")]
-        return {name: _picked(name, _rows(outputs, name), kept) for name in names}
-    return {
-        name: [json_tensor(name, row) for row in _rows(outputs, name)]
-        if name + OFFSETS in outputs
-        else json_tensor(name, outputs[name])
-        for name in names
-    }
+    if outputs.keys() == set(_SPANS):
+        return {name: _picked(name, rows, list(outputs["starts"] >= 0)) for name, rows in outputs.items()}
+    return {name: _by_row(outputs, name) for name in outputs if not name.endswith(OFFSETS)}
 
 
-def _rows(outputs: Mapping[str, Array], name: str) -> list[Array]:
+def _by_row(outputs: Mapping[str, Array], name: str) -> Any:
     """Rows that ran apart, and differ in length, come end to end with their offsets."""
     if (offsets := outputs.get(name + OFFSETS)) is None:
-        return list(outputs[name])
-    return [outputs[name][start:stop] for start, stop in itertools.pairwise(offsets.tolist())]
+        return json_tensor(name, outputs[name])
+    return [json_tensor(name, outputs[name][start:stop]) for start, stop in itertools.pairwise(offsets.tolist())]
 
 
-def _picked(name: str, rows: list[Array], places: list[Any]) -> list[Any]:
+def _picked(name: str, rows: Array, places: list[Any]) -> list[Any]:
     return [json_tensor(name, np.asarray(row[place])) for row, place in zip(rows, places, strict=True)]
