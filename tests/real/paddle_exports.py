@@ -125,6 +125,11 @@ def bag_of_words():
     return inputs, {"total": static.nn.sequence_pool(outputs["scores"], "sum")}
 
 
+def probabilities():
+    x = static.data("x", [-1, 2], "float32")
+    return {"x": x}, {"score": nn.functional.softmax(static.nn.fc(x, 3))}
+
+
 def main(root):
     paddle.seed(0)
     if int(paddle.version.major) >= 3:
@@ -135,6 +140,7 @@ def main(root):
     paddle.enable_static()
     export_serving(root / "bert_seq20_model", bert, bert_feed())
     export_serving(root / "per_word", per_word, {"words": [[4], [7], [9]]})
+    export_serving(root / "probabilities", probabilities, {"x": [[3, -4]]})
     export_serving(root / "bag_of_words", bag_of_words, None)
 
 

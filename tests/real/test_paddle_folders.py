@@ -38,6 +38,7 @@ def exports(fit_a_line, tmp_path_factory):
 def server(request, exports):
     """Every export, each under its folder's name, on one converter. `server.options` start another on its cache."""
     models = {name: {"source": name, "optional": True} for name in (*LAYOUTS, "bag_of_words", "gamma_json")}
+    models["probabilities"] = {"source": "probabilities", "pipeline": [{"op": "infer"}, {"op": "classify"}]}
     env = {"XDG_CACHE_HOME": str(exports / f"cache-{request.param}")}
     command = CONVERTERS[request.param]
     server = Server("serve", *FREE_PORTS, "--config", write_config(exports, models), command=command, env=env)
@@ -117,6 +118,11 @@ def test_a_lod_input_takes_its_steps_as_rows_with_or_without_offsets(server, exp
     assert_same(server.predict("per_word", feed).result, outputs)
     joined = {"words": np.ravel(feed["words"]), "words.lod": [0, 1, 3]}
     assert_same(server.predict("per_word", joined).result, outputs | {"scores.lod": [0, 1, 3]})
+
+
+def test_classify_adds_no_softmax_to_a_models_own(server, exports):
+    feed, outputs = paddles_own(exports, "probabilities")
+    assert_same(server.predict("probabilities", feed, "scores").result, {"scores": [[np.max(outputs["score"])]]})
 
 
 def test_an_operator_that_cannot_be_converted_is_named(server):

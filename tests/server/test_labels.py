@@ -93,12 +93,17 @@ def test_the_activation_suits_the_model_and_is_applied_once(classifier, model, e
     assert classifier(**model)(x=LOGITS[:1, : model.get("classes")])["scores"][0, 0] == pytest.approx(expected)
 
 
-def test_a_paddle_folders_own_softmax_is_found_under_its_alias_and_behind_a_reshape(pipeline, tmp_path):
-    save(build("(float[N, 3] x) => (float[N, 3] y) { p = Softmax(x)  y = Flatten(p) }"), tmp_path / "model.onnx")
+@pytest.mark.parametrize(("factor", "rename"), [(1, {}), (1, {"score": "other"}), (2, {})])
+def test_a_models_own_softmax_is_found_under_any_name_and_behind_steps_that_change_nothing(
+    pipeline, tmp_path, factor, rename
+):
+    body = "{ p = Softmax(x)  k = Identity(factor)  q = Mul(p, k)  y = Flatten(q) }"
+    save(build(f"(float[N, 3] x) => (float[N, 3] y) {body}", factor=np.float32([factor])), tmp_path / "model.onnx")
     conf = 'feed_var { name: "x" } fetch_var { name: "y" alias_name: "score" }'
     (tmp_path / "serving_server_conf.prototxt").write_text(conf)
-    model = pipeline(source=".", pipeline=[{"op": "infer"}, {"op": "classify"}])
-    np.testing.assert_allclose(model(x=LOGITS)["scores"][:, 0], softmax(LOGITS, 1).max(1), atol=1e-6)
+    model = pipeline(source=".", pipeline=[{"op": "infer", "rename": rename}, {"op": "classify"}])
+    expected = softmax(LOGITS, 1) if factor == 1 else softmax(factor * softmax(LOGITS, 1), 1)
+    np.testing.assert_allclose(model(x=LOGITS)["scores"][:, 0], expected.max(1), atol=1e-6)
 
 
 def test_labels_keep_their_shape_when_rows_run_apart(pipeline, tmp_path):

@@ -15,6 +15,7 @@ from opserve_protos.wording import listed, shown
 from opserve_server.config.parsing import fields_of, parse_field
 from opserve_server.config.schema import TensorConfig
 from opserve_server.faults import StartupError
+from opserve_server.labels.endings import last_operator
 from opserve_server.labels.names import find_labels
 from opserve_server.ops.base import Context, Setup
 from opserve_server.runtime.graph import read_graph
@@ -25,8 +26,6 @@ from opserve_server.text.settings_files import read_settings
 Activation: TypeAlias = Literal["softmax", "sigmoid", "none"]
 Probability: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
 LOGITS = "logits"
-# Exporters put these after a model's last activation. They leave its values as they are.
-_RESHAPING = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +37,7 @@ class ScoreOptions:
     # The model that gives the scores, as an infer step names it.
     source: str | None = None
     outputs: dict[str, TensorConfig] = field(default_factory=dict)
+    rename: dict[str, str] = field(default_factory=dict)
 
 
 class Scores:
@@ -57,11 +57,8 @@ class Scores:
             graph = read_graph(model.onnx_file)
             settings = tensor_settings(graph, "output", options.outputs)
             for output in graph.model.graph.output:
-                node = graph.producers.get(output.name)
-                while node and node.op_type in _RESHAPING:
-                    node = graph.producers.get(node.input[0])
-                alias = settings.get(output.name, TensorConfig()).alias
-                self._last_nodes[alias or output.name] = node.op_type if node else ""
+                name = settings.get(output.name, TensorConfig()).alias or output.name
+                self._last_nodes[options.rename.get(name, name)] = last_operator(graph, output.name)
 
     def find(self, incoming: Mapping[str, TensorSpec], rank: int) -> TensorSpec:
         if not self.name:

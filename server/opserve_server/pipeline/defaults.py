@@ -72,6 +72,7 @@ def _from_neighbours(
             defaults = _options(after, "infer", "source", "inputs")
         elif step.op in _LABEL_A_MODEL:
             defaults = _options(before, "infer", "source", "outputs")
+            defaults["rename"] = next((other.rename for other in before if other.op == "infer"), {})
     if step.op == "text_reader":
         # Spans past a cut would be lost without a word.
         truncate = all(other.op != "tag" for other in after)

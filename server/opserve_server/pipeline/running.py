@@ -90,9 +90,9 @@ class Pipeline:
     def _outcome(self, passage: _Passage, seconds: list[float]) -> Outcome:
         if not isinstance(passage.error, RunRowsApart):
             return passage.error or dict(passage.results[self.stages[-1]])
-        with_offsets = not passage.results
+        joined = [self.wiring.inputs[name] for name in joined_names(passage.inputs, self.wiring.inputs)]
         try:
-            if not with_offsets and not self.idempotent:
+            if not joined and not self.idempotent:
                 raise passage.error
             rows = [_begin(row, passage.ctx) for row in split_rows(passage.inputs, self.wiring.inputs)]
             self._pass(rows, seconds)
@@ -100,7 +100,7 @@ class Pipeline:
                 if row.error:
                     raise type(row.error)(f"in row {number}: {row.error.message}")
             results = [row.results[self.stages[-1]] for row in rows]
-            return join_rows(results, self.wiring.outputs, with_offsets=with_offsets)
+            return join_rows(results, self.wiring.outputs, joined)
         except Exception as failure:
             return _as_error(failure, "the joining of its rows", passage.ctx)
 
