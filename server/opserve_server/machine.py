@@ -15,6 +15,25 @@ def granted_cores(root: Path = Path("/")) -> int:
     return cores
 
 
+def free_memory(root: Path = Path("/")) -> tuple[int, str]:
+    """How many more bytes we can take without swapping or being killed, and whose limit that is."""
+    limits = [(1024 * _figure(root / "proc/meminfo", "MemAvailable:"), "the machine")]
+    for folder in _cgroup_folders(root, "memory"):
+        new = _words(folder / "memory.max", folder / "memory.current")
+        figures = new or _words(folder / "memory.limit_in_bytes", folder / "memory.usage_in_bytes")
+        if len(figures) == 2 and figures[0].isdigit():
+            # Files that were read count as used, but the kernel drops them on demand.
+            keys = [f"{'' if new else 'total_'}{state}_file" for state in ("active", "inactive")]
+            cached = sum(_figure(folder / "memory.stat", key) for key in keys)
+            limits.append((int(figures[0]) - int(figures[1]) + cached, "the cgroup"))
+    return min(limits)
+
+
+def _figure(file: Path, key: str) -> int:
+    words = _words(file)
+    return int(words[words.index(key) + 1]) if key in words else 0
+
+
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
     """Our cgroup's folder and each one above it, in either version of the hierarchy."""
     for line in _words(root / "proc/self/cgroup"):

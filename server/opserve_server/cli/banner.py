@@ -23,7 +23,9 @@ def announce_server(settings: ServerSettings, catalog: Catalog) -> None:
     lines += [] if settings.no_proxy else [f"  HTTP   http://{address(settings.host, settings.port)}"]
     lines += [f"  gRPC   {address(settings.host, settings.grpc_port)}"]
     lines += [f"  brpc   {address(settings.host, settings.brpc_port)}"] if settings.brpc_port else []
-    lines += [f"  model  {model.name} (version {model.version}, on {model.device})" for model in ready]
+    for model in ready:
+        lines += [f"  model  {model.name} (version {model.version}, on {model.device})"]
+        lines += [f"  cache  {model.cache}"] if model.cache else []
     if ready and not settings.no_proxy:
         lines += ["Try it:", "  " + _curl_line(address(reachable(settings.host), settings.port), ready[0])]
     click.echo("\n".join(lines))
@@ -42,7 +44,10 @@ def _curl_line(http: str, model: ModelMetadata) -> str:
         return f"curl {shlex.quote(url + '/metadata')}"
     sample = {spec.name: _example(spec) for spec in required}
     sample |= {"words": "hello"} if "words" in model.inputs and "words" not in sample else {}
-    body = {"feed": [sample]} | ({"fetch": ["pooled_output"]} if "pooled_output" in model.outputs else {})
+    body: dict[str, Any] = {"feed": [sample]} | (
+        {"fetch": ["pooled_output"]} if "pooled_output" in model.outputs else {}
+    )
+    body |= {"parameters": {"max_tokens": 32}} if any(step.op == "generate" for step in model.pipeline) else {}
     return f"curl -d {shlex.quote(json.dumps(body))} {shlex.quote(url + '/prediction')}"
 
 

@@ -1,4 +1,4 @@
-"""Reads the command line of Paddle Serving: each of its flags is honoured, noted as having no effect, or refused."""
+"""Reads the command lines of Paddle Serving and FastDeploy: each flag is honoured, noted as idle, or refused."""
 
 import re
 from collections.abc import Sequence
@@ -30,6 +30,7 @@ _NO_EFFECT = {
             "models run on ONNX Runtime, on --device",
         ),
         ("--use_multilang", "gRPC is always on, at --grpc-port"),
+        ("--engine-worker-queue-port", "a model's worker is reached over a socket pair, which needs no port"),
         ("--product_name --container_id", "opserve reports to no one"),
     )
     for flag in flags.split()

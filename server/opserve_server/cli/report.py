@@ -35,6 +35,7 @@ def _describe(version: Version) -> list[tuple[str, str]]:
         ("pipeline", _pipeline(model.pipeline)),
         ("device", f"{model.device}, at {model.precision}"),
         ("batching", f"callers are {'merged' if model.merges_callers else 'not merged'}: {model.batching}"),
+        *([("cache", model.cache)] if model.cache else []),
         ("memory", f"{memory}; memory_limit is {sized(limit) if limit else 'not set'}"),
     ]
 

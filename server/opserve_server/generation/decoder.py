@@ -80,7 +80,9 @@ class Decoder:
         positions = starts[:, np.newaxis] + np.arange(ids.shape[1])
         # The graph takes a row's length from the sum of its mask.
         mask = (np.arange(positions.max() + 1) <= positions[:, -1:]).astype(np.int64)
-        feed = {"input_ids": ids, "attention_mask": mask} | ({"position_ids": positions} if self._takes_positions else {})
+        feed = {"input_ids": ids, "attention_mask": mask} | (
+            {"position_ids": positions} if self._takes_positions else {}
+        )
         return run_bound(self._session, self._binding(first, len(ids)), feed, "logits")[:, -1, : self.vocabulary]
 
     def _bind(self, first: int, count: int) -> Any:

@@ -73,7 +73,9 @@ def _from_neighbours(
         elif step.op in _LABEL_A_MODEL:
             defaults = _options(before, "infer", "source", "outputs")
             defaults["rename"] = next((other.rename for other in before if other.op == "infer"), {})
-    if step.op == "text_reader":
+    if step.op == "generate":
+        defaults = {"source": model.source}
+    elif step.op == "text_reader":
         # Spans past a cut would be lost without a word.
         truncate = all(other.op != "tag" for other in after)
         defaults |= {"tokenizer": model.tokenizer, "max_length": model.max_length, "truncate": truncate}
@@ -136,6 +138,10 @@ def _labelling_op(folder: Path, outputs: dict[str, TensorSpec]) -> str | None:
 
 def _default_steps(model: ModelConfig, files: Files) -> list[StepConfig]:
     local = files.model(model.source or "")
+    if local.generates:
+        if model.chain:
+            raise StartupError("a model that generates cannot start a chain; give each model its own --model")
+        return [StepConfig(op="generate")]
     graph = read_graph(local.onnx_file)
     inputs = input_specs(graph, model.inputs)
     roles = input_roles(inputs)

@@ -21,6 +21,7 @@ BUILT_IN = {
     "kv_lookup": "opserve_server.ops.kv_lookup:KvLookup",
     "copy": "opserve_server.ops.copy:Copy",
     "infer": "opserve_server.ops.infer:Infer",
+    "generate": "opserve_server.ops.generate:Generate",
     "pool": "opserve_server.ops.pool:Pool",
     "classify": "opserve_server.ops.classify:Classify",
     "tag": "opserve_server.ops.tag:Tag",

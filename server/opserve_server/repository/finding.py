@@ -10,7 +10,7 @@ from opserve_server.config.triton.files import CONFIG_FILE
 from opserve_server.config.triton.models import read_model
 from opserve_server.faults import StartupError
 from opserve_server.locations import anchored, hub_location
-from opserve_server.repository.layout import version_folders
+from opserve_server.repository.layout import advice_for, version_folders
 from opserve_server.storage import Stamp, graphs_in, stamp_of
 
 
@@ -72,7 +72,8 @@ def _find_configured(model: ModelConfig, config: Config) -> Found:
                 versions = {
                     number: replace(model, source=str(path)) for number, path in version_folders(folder).items()
                 }
-                fault = f"{folder} has no .onnx file and no numbered versions; export the model to ONNX first"
+                advice = advice_for((file.name for file in folder.iterdir()), str(folder))
+                fault = f"{folder} has no .onnx file and no numbered versions; {advice}"
                 return Found(model, versions, "" if versions else fault)
     except (OSError, StartupError) as fault:
         return Found(model, fault=str(fault))

@@ -9,17 +9,25 @@ from opserve_protos.wording import listed
 from opserve_server.conversion import paddle
 from opserve_server.faults import StartupError
 from opserve_server.locations import HubLocation, anchored, hub_location
+from opserve_server.repository.layout import advice_for
 from opserve_server.runtime import hub
 from opserve_server.runtime.graph import read_graph
 from opserve_server.runtime.private_copy import PrivateCopy
 from opserve_server.storage import RELOAD_FILE, SERVING_CONF, graphs_among, graphs_in
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.txt")
+_GENAI_CONFIG = "genai_config.json"
+# An encoder-decoder's graphs, as optimum names them. The one that takes each step stands for the model.
+_ENCODER, _FIRST_STEP, _STEP = "encoder_model.onnx", "decoder_model.onnx", "decoder_with_past_model.onnx"
 # What is read from a model's folder besides its graph and weights.
 _COMPANIONS = (
     *TOKENIZER_FILES,
     "config.json",
     "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    _GENAI_CONFIG,
     "modules.json",
     "sentence_bert_config.json",
     "*_Pooling/config.json",
@@ -38,6 +46,16 @@ class LocalModel:
     folder: Path
     # The folder that it was copied from.
     origin: Path
+
+    @property
+    def encoder_files(self) -> list[Path]:
+        """If it is an encoder-decoder: its encoder, and the graph that turns the encoding into keys and values."""
+        files = [self.onnx_file.with_name(name) for name in (_ENCODER, _FIRST_STEP)]
+        return files if self.onnx_file.name == _STEP and all(file.is_file() for file in files) else []
+
+    @property
+    def generates(self) -> bool:
+        return bool(self.encoder_files) or (self.folder / _GENAI_CONFIG).is_file()
 
 
 class Files:
@@ -98,9 +116,10 @@ class Files:
     def _take_onnx(self, original: LocalModel) -> None:
         private, beside = self._private, original.onnx_file.parent
         private.watch(beside / RELOAD_FILE)
-        private.take(original.onnx_file)
-        for name in read_graph(private.copy_of(original.onnx_file)).weight_files():
-            private.take(beside / name)
+        for file in (original.onnx_file, *original.encoder_files):
+            private.take(file)
+            for name in read_graph(private.copy_of(file)).weight_files():
+                private.take(beside / name)
         self._take_companions(original.folder)
 
     def _take_export(self, program: Path, converted: Path) -> None:
@@ -128,7 +147,7 @@ def tokenizer_in(folder: Path) -> Path | None:
 
 def _disk_model(path: Path) -> LocalModel:
     if path.is_dir():
-        path = path / _choose_graph(graphs_in(path), str(path))
+        path = path / _choose_graph(graphs_in(path) or [file.name for file in path.iterdir()], str(path))
     if not path.is_file():
         raise StartupError(f"there is no model at {path}")
     return _beside(path)
@@ -144,7 +163,8 @@ def _hub_model(remote: HubLocation) -> LocalModel:
             raise StartupError(f"hf:{remote.repository} has no {graph}; it has {listed(graphs_among(names))}")
         # The star takes in external weights, such as model.onnx_data.
         folders = {PurePosixPath(graph).parent, PurePosixPath()}
-        return [f"{graph}*", *(str(folder / name) for folder in folders for name in _COMPANIONS)]
+        graphs = [graph, *_encoder_graphs(graph, names)]
+        return [*(f"{name}*" for name in graphs), *(str(folder / name) for folder in folders for name in _COMPANIONS)]
 
     return _beside(hub.download(remote, patterns) / graph)
 
@@ -157,12 +177,19 @@ def _beside(onnx_file: Path) -> LocalModel:
     return LocalModel(onnx_file, folder, folder)
 
 
+def _encoder_graphs(graph: str, names: Collection[str]) -> list[str]:
+    others = [str(PurePosixPath(graph).with_name(name)) for name in (_ENCODER, _FIRST_STEP)]
+    return others if PurePosixPath(graph).name == _STEP and all(name in names for name in others) else []
+
+
 def _choose_graph(names: Collection[str], place: str) -> str:
     graphs = graphs_among(names)
     if usual := [name for name in _USUAL_GRAPHS if name in graphs]:
         return usual[0]
+    if steps := [name for name in graphs if _encoder_graphs(name, graphs)]:
+        return steps[0]
     if not graphs:
-        raise StartupError(f"{place} has no .onnx file; export the model to ONNX first")
+        raise StartupError(f"{place} has no .onnx file; {advice_for(names, place)}")
     if len(graphs) > 1:
         raise StartupError(f"{place} has {listed(graphs)}; name one, as in {place}/{graphs[0]}")
     return graphs[0]

@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,11 @@ _BERT_REQUIRED = ("[CLS]", "[SEP]", "[UNK]")
 _BERT_SPECIAL = (*_BERT_REQUIRED, "[PAD]", "[MASK]")
 # transformers writes 1e30 for "no limit".
 _UNLIMITED = 10**9
+# In GPT-2's alphabet a byte that prints stands for itself, and the others take the letters from 256 on.
+_PRINTING = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTING} | {
+    chr(letter): byte for letter, byte in enumerate(sorted({*range(256)} - {*_PRINTING}), 256)
+}
 
 
 class ForeignTokenizer(StartupError):
@@ -29,6 +35,20 @@ class Tokenizer:
     compiled: tokenizers.CompiledTokenizer
     pad_id: int
     max_length: int | None
+    # Whether its tokens spell bytes, in GPT-2's alphabet.
+    byte_level: bool
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.compiled.decode(ids, skip_special_tokens=True)
+
+    def bytes_of(self, id: int) -> bytes:
+        """What a token adds to a text, which may be part of a character."""
+        token = self.compiled.id_to_token(id) or ""
+        if self.byte_level and all(letter in _BYTE_OF for letter in token):
+            return bytes(_BYTE_OF[letter] for letter in token)
+        if fallback := re.fullmatch("<0x([0-9A-F]{2})>", token):
+            return bytes.fromhex(fallback[1])
+        return token.replace("\u2581", " ").encode()
 
 
 @functools.cache
@@ -57,7 +77,8 @@ def load_tokenizer(file: Path, lowercase: bool | None) -> Tokenizer:
     pad_ids = (compiled.token_to_id(token) for token in (pad_token, "[PAD]", "<pad>") if token)
     pad_id = padding.pad_id if padding else next((found for found in pad_ids if found is not None), 0)
     longest = settings.get("model_max_length")
-    return Tokenizer(compiled, pad_id, int(longest) if longest and longest < _UNLIMITED else None)
+    byte_level = isinstance(editable.decoder, tokenizers.decoders.ByteLevel)
+    return Tokenizer(compiled, pad_id, int(longest) if longest and longest < _UNLIMITED else None, byte_level)
 
 
 def _is_whole(file: Path, text: str) -> bool:

@@ -1,0 +1,86 @@
+"""Renders a conversation with the model's chat template. A template is a stranger's code, so it runs in a sandbox."""
+
+import datetime
+import json
+import re
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+import jinja2
+import msgspec
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+
+from opserve_protos.errors import Internal, InvalidArgument
+from opserve_protos.wording import shown
+from opserve_server.faults import StartupError, describe
+from opserve_server.text.settings_files import read_settings
+
+# transformers' own tag, which marks the assistant's words for training.
+_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _to_json
+        names = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.datetime.now().strftime(form)}
+        source = _GENERATION_TAG.sub(lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", source)
+        self._template = environment.from_string(source, special_tokens | names)
+
+    @classmethod
+    def find(cls, folder: Path) -> Self | None:
+        """Raises StartupError."""
+        file = folder / "tokenizer_config.json"
+        settings = read_settings(folder / "special_tokens_map.json", {}) | read_settings(file, {})
+        source = settings.get("chat_template")
+        if isinstance(source, list):
+            source = next((entry.get("template") for entry in source if entry.get("name") == "default"), None)
+        tokens = {
+            key: value.get("content") if isinstance(value, dict) else value
+            for key, value in settings.items()
+            if key.endswith("_token") and value
+        }
+        try:
+            if (folder / "chat_template.jinja").is_file():
+                file = folder / "chat_template.jinja"
+                source = file.read_text("utf-8-sig")
+            return cls(source, tokens) if source else None
+        except (jinja2.TemplateSyntaxError, UnicodeDecodeError) as fault:
+            raise StartupError(f"cannot read the chat template in {file}: {fault}") from None
+
+    def render(self, conversation: str, place: str) -> str:
+        """`conversation` is JSON, and `place` names it in messages."""
+        messages = _messages(conversation, place)
+        try:
+            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+        except SecurityError as fault:
+            raise Internal(f"the model's chat template does what the sandbox forbids: {fault}") from None
+        except (jinja2.TemplateError, TypeError, ValueError) as fault:
+            reason = fault.message if isinstance(fault, jinja2.TemplateError) else describe(fault)
+            raise InvalidArgument(f"the model's chat template refuses {place}: {reason}") from None
+
+
+def _messages(conversation: str, place: str) -> list[dict[str, Any]]:
+    expected = 'expected a JSON array such as [{"role": "user", "content": "Hello"}]'
+    try:
+        messages = msgspec.json.decode(conversation, type=list[dict[str, Any]])
+    except (msgspec.DecodeError, RecursionError) as fault:
+        raise InvalidArgument(f"{place} is not a conversation ({fault}); {expected}") from None
+    if not messages:
+        raise InvalidArgument(f"{place} has no message; {expected}")
+    for number, message in enumerate(messages):
+        for key in ("role", "content"):
+            if not isinstance(value := message.get(key), str):
+                raise InvalidArgument(f"in {place}, the {key} of message {number} is {shown(value)}; expected a string")
+    return messages
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise jinja2.TemplateError(reason)

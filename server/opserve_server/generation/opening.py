@@ -1,0 +1,23 @@
+"""Chooses the Stepper for a model, and says how much memory there is for its cache."""
+
+from opserve_server import machine
+from opserve_server.config.schema import ModelSettings
+from opserve_server.generation.cuda import Gpu
+from opserve_server.generation.decoder import Decoder
+from opserve_server.generation.stepping import Stepper
+from opserve_server.runtime.files import LocalModel
+from opserve_server.runtime.graph import read_graph
+from opserve_server.runtime.session import Placement
+
+
+def open_stepper(model: LocalModel, settings: ModelSettings, placement: Placement) -> Stepper:
+    """Raises StartupError."""
+    return Decoder(read_graph(model.onnx_file), placement)
+
+
+def free_memory(placement: Placement, taken_bytes: int) -> tuple[int, str]:
+    """Bytes, and whose they are. `taken_bytes` is what loading the model took."""
+    if placement.device != "cpu":
+        return Gpu(placement.device).free_bytes(), placement.device
+    limits = [(placement.memory_limit - taken_bytes, "the model's memory_limit")] if placement.memory_limit else []
+    return min([machine.free_memory(), *limits])

@@ -1,0 +1,77 @@
+"""Reads a request's prompts as ids that the model is sure to take."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from opserve_protos.dtypes import Array
+from opserve_protos.errors import InvalidArgument
+from opserve_protos.metadata import TensorSpec
+from opserve_protos.wording import listed, shown
+from opserve_server.generation.chat import ChatTemplate
+from opserve_server.text.tokenizer import Tokenizer
+
+WORDS, MESSAGES, INPUT_IDS = "words", "messages", "input_ids"
+# A text past both of these is refused without the wait for its tokens.
+_MANY_CHARS, _MANY_CHARS_PER_TOKEN = 2**20, 32
+
+
+@dataclass(frozen=True)
+class Prompts:
+    tokenizer: Tokenizer
+    template: ChatTemplate | None
+    vocabulary: int
+    pad: int | None
+    max_model_len: int
+    # Whether the output has to fit in max_model_len too.
+    shares_room: bool
+
+    @property
+    def specs(self) -> list[TensorSpec]:
+        texts = [WORDS, MESSAGES] if self.template else [WORDS]
+        ids = TensorSpec(INPUT_IDS, "int64", (-1, -1), optional=True, id_limit=self.vocabulary)
+        return [*(TensorSpec(name, "string", (-1,), optional=True) for name in texts), ids]
+
+    def read(self, inputs: Mapping[str, Array]) -> tuple[str, list[list[int]]]:
+        """The input that the request uses, and each row's ids. Raises InvalidArgument."""
+        names = [spec.name for spec in self.specs]
+        given = [name for name in names if name in inputs]
+        if len(given) != 1:
+            raise InvalidArgument(f"the model takes one of {listed(names)}; the request has {listed(given)}")
+        [name] = given
+        if not len(inputs[name]):
+            raise InvalidArgument(f"input {shown(name)} has no rows")
+        return name, [self._ids(name, row, f"row {number} of {shown(name)}") for number, row in enumerate(inputs[name])]
+
+    def _ids(self, name: str, row: str | Array, place: str) -> list[int]:
+        ids = self._encode(name, row, place) if isinstance(row, str) else self._unpadded(row)
+        if not len(ids):
+            raise InvalidArgument(f"{place} has no tokens; the model needs at least one")
+        if len(ids) > self.max_model_len - self.shares_room:
+            raise self._too_long(place, f"{len(ids)} tokens")
+        if (outside := (ids < 0) | (ids >= self.vocabulary)).any():
+            raise InvalidArgument(
+                f"{place} has the id {ids[outside][0]}; the model's table takes ids from 0 to {self.vocabulary - 1}"
+            )
+        return list(ids.tolist())
+
+    def _encode(self, name: str, text: str, place: str) -> Array:
+        if len(text) > max(_MANY_CHARS, _MANY_CHARS_PER_TOKEN * self.max_model_len):
+            raise self._too_long(place, f"{len(text)} characters")
+        if self.template and name == MESSAGES:
+            text = self.template.render(text, place)
+        # A template writes the special tokens itself.
+        return np.array(self.tokenizer.compiled.encode(text, add_special_tokens=name != MESSAGES).ids, np.int64)
+
+    def _unpadded(self, ids: Array) -> Array:
+        if self.pad is None:
+            return ids
+        real = ids != self.pad
+        return ids[real.argmax() : len(ids) - real[::-1].argmax()] if real.any() else ids[:0]
+
+    def _too_long(self, place: str, size: str) -> InvalidArgument:
+        room = ", for the prompt and its output together" if self.shares_room else ""
+        return InvalidArgument(
+            f"the prompt in {place} is too long: it has {size}, and max_model_len is {self.max_model_len} tokens{room}"
+        )

@@ -1,0 +1,178 @@
+"""The `generate` op: continues, answers or translates each row's prompt."""
+
+import queue
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from opserve_protos.dtypes import Array
+from opserve_protos.errors import InvalidArgument
+from opserve_protos.metadata import TensorSpec
+from opserve_server.config.parsing import check_keys, fields_of, parse
+from opserve_server.faults import StartupError
+from opserve_server.generation.chat import ChatTemplate
+from opserve_server.generation.opening import free_memory, open_stepper
+from opserve_server.generation.prompts import MESSAGES, Prompts
+from opserve_server.generation.rows import OUTPUTS, News, SampledRow, SearchedRow, logprobs_json, to_tensors
+from opserve_server.generation.scheduler import Job, Row, Scheduler
+from opserve_server.generation.search import BeamSearch, Sampler
+from opserve_server.generation.settings import Plan, Settings
+from opserve_server.generation.sizing import size_cache
+from opserve_server.generation.traits import read_traits
+from opserve_server.generation.transcript import Transcript
+from opserve_server.ops.base import Context, Op, Setup, Signature, Tensors
+from opserve_server.runtime.files import tokenizer_in
+from opserve_server.runtime.session import Placement
+from opserve_server.text.tokenizer import load_tokenizer
+from opserve_server.workers import memory
+
+# For a model that states no length.
+_DEFAULT_LENGTH = 512
+# Each request that is being answered takes a thread.
+_MAX_REQUESTS = 1024
+_CLOSING_S = 1.0
+
+
+class Generate(Op):
+    """Each request waits on its own thread, while the scheduler's runs the model for them all."""
+
+    _built_in = _runs_model = True
+
+    def __init__(self, setup: Setup) -> None:
+        options, config = dict(setup.options), setup._settings
+        check_keys(options, ["source", *fields_of(Settings)], "")
+        if not (source := options.pop("source", None)):
+            raise StartupError('it needs a "source", since the model has none')
+        settings = parse(Settings, options, "")
+        if config.precision != "fp32":
+            raise StartupError(
+                f"precision {config.precision} is refused: a model that generates runs as it was exported; "
+                "`opserve convert` makes a quantised export"
+            )
+        model = setup._files.model(str(source))
+        file = setup._files.tokenizer(config.tokenizer) if config.tokenizer else tokenizer_in(model.folder)
+        if file is None:
+            raise StartupError(f"there is no tokenizer.json in {model.folder}; name one with --tokenizer")
+        self._tokenizer, template = load_tokenizer(file, None), ChatTemplate.find(file.parent)
+
+        placement = Placement(setup.device, setup._threads, config.memory_limit, setup._scratch)
+        before = memory.resident_bytes()
+        self._stepper = stepper = open_stepper(model, config, placement)
+        memory.give_back()
+        self._encodes = bool(model.encoder_files)
+        self._traits = traits = read_traits(model.folder, stepper.vocabulary, encodes=self._encodes)
+        self._plan = traits.plan.under(settings)
+        if traits.length and not self._encodes and (config.max_model_len or 0) > traits.length:
+            raise StartupError(
+                f"--max-model-len is {config.max_model_len}, but the model takes at most {traits.length} tokens"
+            )
+        self._size = size = size_cache(
+            config.max_num_seqs,
+            config.max_model_len,
+            beams=self._plan.beams,
+            longest=traits.length or _DEFAULT_LENGTH,
+            token_bytes=stepper.token_bytes,
+            free=free_memory(placement, memory.resident_bytes() - before),
+        )
+        # A size that was asked for is taken at once, so that whatever loads next sees what is really left.
+        asked = bool((config.max_num_seqs and config.max_model_len) or config.memory_limit)
+        stepper.reserve(size.slots, size.length, commit=asked)
+        self._slots, self._reserved = min(size.sequences, _MAX_REQUESTS), str(size)
+        self._prompts = Prompts(
+            self._tokenizer, template, stepper.vocabulary, traits.pad, size.length, shares_room=not self._encodes
+        )
+        self._pulse_s = config.timeout_s / 10
+        self._scheduler = Scheduler(stepper, size.sequences, size.slots, traits.start)
+
+    def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
+        return Signature(self._prompts.specs, OUTPUTS)
+
+    def run(self, inputs: Tensors, ctx: Context) -> Tensors:
+        [whole] = self._generate(inputs, ctx, streams=False)
+        return whole
+
+    def stream(self, inputs: Tensors, ctx: Context) -> Iterator[Tensors]:
+        return self._generate(inputs, ctx, streams=True)
+
+    def close(self) -> None:
+        self._scheduler.close(_CLOSING_S)
+        self._stepper.close()
+
+    def _generate(self, inputs: Tensors, ctx: Context, *, streams: bool) -> Iterator[Tensors]:
+        plan = self._plan_for(ctx)
+        name, prompts = self._prompts.read(inputs)
+        lengths = np.array([len(prompt) for prompt in prompts], np.int64)
+        if plan.max_step and not self._encodes and lengths.max() >= plan.max_step:
+            raise InvalidArgument(
+                f"a prompt has {lengths.max()} tokens; max_step, which counts them, is {plan.max_step}"
+            )
+        streams = streams and not plan.searches
+        best_only = {"ids", "scores"} <= self._demand(ctx.fetch).unwanted
+        # A row's number with its news; and in the end None, or why the job failed.
+        events, left = queue.SimpleQueue[tuple[int, News] | Exception | None](), threading.Event()
+
+        def row(number: int) -> Row:
+            def report(news: News) -> None:
+                events.put((number, news))
+
+            prompt = prompts[number]
+            transcript = Transcript(self._tokenizer, plan.stop, () if self._encodes or name == MESSAGES else prompt)
+            ends = () if plan.ignore_eos else self._traits.ends
+            most = plan.most_tokens(len(prompt), self._size.length, encoded=self._encodes)
+            if plan.searches:
+                return SearchedRow(prompt, BeamSearch(plan, ends, most, best_only=best_only), transcript, ends, report)
+            return SampledRow(prompt, Sampler(plan, number), transcript, ends, most, report, streams)
+
+        rows = map(row, range(len(prompts)))
+        self._scheduler.submit(Job(rows, plan.beams, lambda: ctx._stop.terminate or left.is_set(), events.put))
+        news, unfinished = [News() for _ in prompts], len(prompts)
+        try:
+            for number, latest in self._await(events, ctx):
+                news[number] = news[number].then(latest)
+                unfinished -= bool(latest.finish_reason)
+                if not unfinished or (streams and events.empty()):
+                    yield self._outputs(news, plan) | {"prompt_tokens": lengths}
+                    news = [News(scores=old.scores, count=old.count) for old in news]
+        finally:
+            left.set()
+
+    def _await(
+        self, events: queue.SimpleQueue[tuple[int, News] | Exception | None], ctx: Context
+    ) -> Iterator[tuple[int, News]]:
+        """Meanwhile it tells the server, now and then, that the model is still taking steps."""
+        turns, due = self._scheduler.turns, time.monotonic() + self._pulse_s
+        while True:
+            try:
+                event = events.get(timeout=max(due - time.monotonic(), 0))
+            except queue.Empty:
+                pass
+            else:
+                if event is None:
+                    return
+                if isinstance(event, Exception):
+                    raise event
+                yield event
+            if time.monotonic() >= due:
+                if turns != self._scheduler.turns:
+                    ctx._progress()
+                turns, due = self._scheduler.turns, time.monotonic() + self._pulse_s
+
+    def _plan_for(self, ctx: Context) -> Plan:
+        try:
+            plan = self._plan.under(parse(Settings, ctx.parameters, "parameters")) if ctx.parameters else self._plan
+        except StartupError as fault:
+            raise InvalidArgument(str(fault)) from None
+        if plan.beams > self._size.slots:
+            raise InvalidArgument(
+                f"beam_size is {plan.beams}, but the model's cache holds {self._size.slots} beams in all; "
+                "the server's --max-num-seqs can raise that"
+            )
+        return plan
+
+    def _outputs(self, news: Sequence[News], plan: Plan) -> dict[str, Array]:
+        outputs = to_tensors(news, plan.beams, self._traits.ends[0])
+        if plan.logprobs is not None:
+            outputs["logprobs"] = np.array([logprobs_json(row.tokens, self._tokenizer) for row in news], object)
+        return outputs
