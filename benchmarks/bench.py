@@ -13,9 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import measures, workloads
+from benchmarks import generation, measures, workloads
 from benchmarks.contenders import CORES, Contender, Sample, ours, peer
+from benchmarks.generation import EXPORTS, Engine, Job
 from benchmarks.growth import measure_growth
+from benchmarks.processes import Running
 from benchmarks.report import Comparison, Results, publish
 from benchmarks.workloads import Workload
 
@@ -32,6 +34,12 @@ _TRIALS: dict[tuple[str, str], list[Mapping[str, object]]] = {
     ],
     ("mlserver", "tiny"): [{"workers": 0}, {"workers": 0, "batch": 32}],
 }
+# Each keeps 8 sentences under way.
+_CTRANSLATE2_TRIALS = [
+    {"workers": 1, "threads": CORES, "batch": 8},
+    {"workers": CORES, "threads": 1, "batch": 4},
+    {"workers": CORES, "threads": 1, "batch": 2},
+]
 
 
 @dataclass
@@ -53,14 +61,17 @@ class Bench:
 
     def start(self, starting: Any) -> Contender:
         server: Contender = self._stack.enter_context(starting)
-        self._stack.callback(server.resume)
-        server.pause()
+        self._hold(server.server)
         return server
+
+    def _hold(self, process: Running) -> None:
+        self._stack.callback(process.resume)
+        process.pause()
 
     def enter(self, name: str, starting: Any, expected: Any, *, exact: bool = True) -> Contender:
         """Start a server, check its answers, and time it under wrk as `name`."""
         server = self.start(starting)
-        server.resume()
+        server.server.resume()
         answers = server.answers()
         if exact:
             np.testing.assert_allclose(answers, expected, atol=1e-4, err_msg=f"{name} gives other answers")
@@ -68,8 +79,8 @@ class Bench:
             cosines = (answers * expected).sum(1)
             self.results.facts[f"{name}, cosine to fp32"] = f"mean {cosines.mean():.4f}, least {cosines.min():.4f}"
         server.load(1)
-        server.pause()
-        self.add(name, lambda: server.load(self.seconds), server)
+        server.server.pause()
+        self.add(name, lambda: server.load(self.seconds), server.server)
         return server
 
     def enter_peer(self, name: str, work: Workload, expected: Any) -> Contender:
@@ -83,13 +94,28 @@ class Bench:
         self.results.facts[f"{name}'s best settings, {work.name}"] = ", ".join(f"{k} {v}" for k, v in best.items())
         return self.enter(name, peer(name, work, best), expected)
 
-    def add(self, name: str, run: Callable[[], Sample], server: Contender | None = None) -> None:
+    def enter_engine(self, starting: Any, jobs: Mapping[str, Job]) -> list[Any]:
+        """Start an engine, time it on each job under that job's name, and give its answers to the first."""
+        engine: Engine = self._stack.enter_context(starting)
+        answers = engine.generate(next(iter(jobs.values()))).answers
+        self._hold(engine.process)
+        for name, job in jobs.items():
+            self.add(name, functools.partial(engine.time, job), engine.process)
+        return answers
+
+    def check_answers(self, title: str, answers: list[Any], expected: list[Any], *, exact: bool) -> None:
+        same = sum(own == other for own, other in zip(answers, expected, strict=True))
+        self.results.facts[title] = f"{same} of {len(expected)}"
+        if exact and same < len(expected):
+            raise RuntimeError(f"{title}: only {same} of {len(expected)}\n{answers}\n{expected}")
+
+    def add(self, name: str, run: Callable[[], Sample], server: Running | None = None) -> None:
         def timed() -> Sample:
             if server is None:
                 return run()
             server.resume()
             sample = run()
-            self._memory_mb[name] = server.server.memory_mb()
+            self._memory_mb[name] = server.memory_mb()
             server.pause()
             return sample
 
@@ -119,7 +145,7 @@ def bench_text(bench: Bench, folder: Path) -> None:
     per_tensor = peer("mosec", workloads.text("onnx/model_quantized.onnx"), _ONE_PER_CORE)
     bench.enter("mosec, per-tensor int8", per_tensor, expected, exact=False)
     bench.add("in-process limit", functools.partial(measures.in_process_limit, narrow, work))
-    bench.add("one connection", lambda: server.load(bench.seconds, 1), server)
+    bench.add("one connection", lambda: server.load(bench.seconds, 1), server.server)
     bench.add("a direct call", functools.partial(measures.direct_latency, wide, work))
     samples = bench.compare(
         ("Text, fp32", "opserve", "mosec", 1.1),
@@ -149,8 +175,8 @@ def bench_tiny(bench: Bench, folder: Path) -> None:
     server = bench.enter("opserve", ours(work), expected)
     for name in ("litserve", "mlserver", "mosec"):
         bench.enter_peer(name, work, expected)
-    bench.add("AsyncClient", lambda: measures.by_async_client(server, work.samples[0], bench.seconds), server)
-    bench.add("our unary calls", lambda: measures.by_unary_calls(server, work.samples[0], bench.seconds), server)
+    bench.add("AsyncClient", lambda: measures.by_async_client(server, work.samples[0], bench.seconds), server.server)
+    bench.add("our unary calls", lambda: measures.by_unary_calls(server, work.samples[0], bench.seconds), server.server)
     bench.compare(
         ("Tiny, JSON", "opserve", "litserve", 2.2),
         ("Tiny, JSON", "opserve", "mlserver", 1.3),
@@ -169,7 +195,7 @@ def bench_image(bench: Bench, folder: Path) -> None:
     mlserver = bench.start(peer("mlserver", work, {"workers": 0}))
     for name, target, model in (("gRPC", server, "image"), ("mlserver", mlserver, "model")):
         run = functools.partial(measures.by_open_inference_grpc, target, model, expected[0], bench.seconds)
-        bench.add(name, run, target)
+        bench.add(name, run, target.server)
     bench.compare(
         ("Image, JSON", "our JSON route", "mosec", 1.8),
         ("Image, binary HTTP", "binary", "our JSON route", 4),
@@ -181,21 +207,79 @@ def bench_growth(bench: Bench, folder: Path) -> None:
     bench.results.facts |= measure_growth(folder, bench.rounds)
 
 
+def bench_translation(bench: Bench, folder: Path) -> None:
+    job = generation.translating()
+
+    def ctranslate2(precision: str, settings: Mapping[str, object]) -> Any:
+        files = {"model": EXPORTS / "t5-small-ctranslate2", "tokenizer": EXPORTS / "t5-small/tokenizer.json"}
+        return generation.library("ctranslate2", {**files, "precision": precision, **settings})
+
+    def enter_ctranslate2(name: str, precision: str) -> list[Any]:
+        def trial(settings: Mapping[str, object]) -> float:
+            with ctranslate2(precision, settings) as engine:
+                engine.generate(dataclasses.replace(job, prompts=job.prompts[:1]))
+                return float(engine.time(dataclasses.replace(job, prompts=job.prompts[:16])).per_second)
+
+        best = max(_CTRANSLATE2_TRIALS, key=trial)
+        bench.results.facts[f"{name}'s best settings"] = ", ".join(f"{key} {value}" for key, value in best.items())
+        return bench.enter_engine(ctranslate2(precision, best), {name: job})
+
+    expected = enter_ctranslate2("CTranslate2", "float32")
+    answers = bench.enter_engine(generation.served("t5-small"), {"opserve": job})
+    bench.check_answers("t5-small: our translations that equal CTranslate2's", answers, expected, exact=True)
+    answers = bench.enter_engine(generation.served("t5-small-int8"), {"opserve int8": job})
+    bench.check_answers("Ours at int8 that equal those at fp32", answers, expected, exact=False)
+    answers = enter_ctranslate2("CTranslate2 int8", "int8")
+    bench.check_answers("CTranslate2's at int8 that equal those at fp32", answers, expected, exact=False)
+    bench.compare(
+        ("t5-small, fp32", "opserve", "CTranslate2", 1.1),
+        ("t5-small, int8", "opserve int8", "CTranslate2 int8", None),
+    )
+
+
+def bench_chat(bench: Bench, folder: Path) -> None:
+    job = generation.continuing()
+    alone = dataclasses.replace(job, prompts=job.prompts[:1], callers=1)
+    rows: list[tuple[str, str, str, float | None]] = []
+    for export, precision in (("smollm2", "fp32"), ("smollm2-int4", "int4")):
+        title, exact = f"SmolLM2, {precision}", precision == "fp32"
+        single, other = f"our one stream, {precision}", f"onnxruntime-genai, {precision}"
+        answers = bench.enter_engine(generation.served(export), {title: job, single: alone})
+        genai = generation.library("genai", {"model": EXPORTS / export, "threads": CORES})
+        expected = bench.enter_engine(genai, {other: job})
+        bench.check_answers(f"{title}: our answers that equal onnxruntime-genai's", answers, expected, exact=exact)
+        rows += [(title, title, single, 4 if exact else None), (title, title, other, 1.1 if exact else None)]
+    bench.compare(*rows)
+
+
+# The blocks of figures in the docs, each with its parts.
+_BLOCKS = {
+    "serving": {"text": bench_text, "tiny": bench_tiny, "image": bench_image, "growth": bench_growth},
+    "generation": {"translation": bench_translation, "chat": bench_chat},
+}
+
+
 def main() -> None:
-    parts = {"text": bench_text, "tiny": bench_tiny, "image": bench_image, "growth": bench_growth}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts, action="append", help="run some parts, and leave the docs alone")
+    parser.add_argument(
+        "--only",
+        choices=[name for block, parts in _BLOCKS.items() for name in (block, *parts)],
+        action="append",
+        help="run some blocks or parts; only a whole block is written into the docs",
+    )
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=int, default=3, help="how long each run under wrk lasts")
     arguments = parser.parse_args()
-    bench = Bench(arguments.rounds, arguments.seconds, Results())
-    with tempfile.TemporaryDirectory() as folder:
-        for name in arguments.only or parts:
-            with bench.workload():
-                parts[name](bench, Path(folder))
-    print(bench.results.markdown())
-    if not arguments.only:
-        publish(bench.results)
+    for block, parts in _BLOCKS.items():
+        chosen = [part for name, part in parts.items() if not arguments.only or {block, name} & {*arguments.only}]
+        bench = Bench(arguments.rounds, arguments.seconds, Results(block))
+        for part in chosen:
+            with tempfile.TemporaryDirectory() as folder, bench.workload():
+                part(bench, Path(folder))
+        if chosen:
+            print(bench.results.markdown())
+        if len(chosen) == len(parts):
+            publish(bench.results)
 
 
 if __name__ == "__main__":

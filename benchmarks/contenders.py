@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import orjson
-import psutil
 
 from benchmarks.processes import Running, fetch, free_port, opserve, running
 from benchmarks.workloads import Workload
@@ -34,6 +33,7 @@ class Sample:
     per_second: float
     p50_ms: float | None = None
     p99_ms: float | None = None
+    first_token_ms: float | None = None
 
 
 @dataclass(frozen=True)
@@ -61,17 +61,6 @@ class Contender:
         # What wrk left unanswered must end before anything else is timed.
         self._post(*self._bodies[0])
         return Sample(**figures)
-
-    def pause(self) -> None:
-        """Some servers poll while idle, which would slow the one being timed."""
-        for process in self.server.family():
-            with contextlib.suppress(psutil.Error):
-                process.suspend()
-
-    def resume(self) -> None:
-        for process in self.server.family():
-            with contextlib.suppress(psutil.Error):
-                process.resume()
 
     def _post(self, body: bytes, json_length: int) -> Any:
         headers = {"Inference-Header-Content-Length": str(json_length)} if json_length else {}

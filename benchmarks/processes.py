@@ -46,6 +46,17 @@ class Running:
                 total += process.memory_full_info().pss
         return total / 1e6
 
+    def pause(self) -> None:
+        """Some servers poll while idle, which would slow the one being timed."""
+        for process in self.family():
+            with contextlib.suppress(psutil.Error):
+                process.suspend()
+
+    def resume(self) -> None:
+        for process in self.family():
+            with contextlib.suppress(psutil.Error):
+                process.resume()
+
 
 @contextlib.contextmanager
 def running(command: Sequence[object], port: int, ready_path: str, env: Mapping[str, str]) -> Iterator[Running]:

@@ -11,7 +11,11 @@ from pathlib import Path
 from benchmarks.contenders import CORES, Sample
 
 _DOCS = Path(__file__).parents[1] / "docs"
-_FIGURES = re.compile(r"(?<=<!-- make bench writes from here -->\n).*(?=<!-- to here -->)", re.DOTALL)
+# For each block of figures: its table's columns, by the field of a Sample, with their titles and digits.
+_COLUMNS = {
+    "serving": {"per_second": ("Requests/s", 0), "p50_ms": ("p50, ms", 1), "p99_ms": ("p99, ms", 1)},
+    "generation": {"per_second": ("Tokens/s", 0), "first_token_ms": ("First token, ms", 0)},
+}
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class Comparison:
     def ratio(self) -> float:
         return statistics.median(self.ratios)
 
-    def row(self) -> str:
+    def row(self, block: str) -> str:
         def both(figure: str, digits: int) -> str:
             values = ([getattr(sample, figure) for sample in side] for side in (self.own_samples, self.other_samples))
             return " / ".join("-" if None in side else f"{statistics.median(side):,.{digits}f}" for side in values)
@@ -40,21 +44,14 @@ class Comparison:
         aim = f"{self.target:g}, {'met' if self.ratio >= self.target else '**missed**'}" if self.target else ""
         memory = " / ".join(f"{size:.0f}" if size else "-" for size in self.memory_mb)
         ratio = f"**{self.ratio:.2f}** ({self.ratios[0]:.2f} to {self.ratios[-1]:.2f})"
-        cells = [
-            self.title,
-            self.other,
-            ratio,
-            aim,
-            both("per_second", 0),
-            both("p50_ms", 1),
-            both("p99_ms", 1),
-            memory,
-        ]
+        figures = (both(figure, digits) for figure, (_, digits) in _COLUMNS[block].items())
+        cells = [self.title, self.other, ratio, aim, *figures, memory]
         return f"| {' | '.join(cells)} |"
 
 
 @dataclass
 class Results:
+    block: str
     comparisons: list[Comparison] = field(default_factory=list)
     facts: dict[str, str] = field(default_factory=dict)
 
@@ -68,10 +65,12 @@ class Results:
             f"{CORES} cores of {processor[1] if processor else platform.machine()}, "
             f"Python {platform.python_version()}, ONNX Runtime {version('onnxruntime-gpu')}"
         )
+        figures = (title for title, _ in _COLUMNS[self.block].values())
+        titles = ["Workload", "Against", "Ratio (range)", "Aim", *figures, "Memory, MB"]
         lines = [
-            "| Workload | Against | Ratio (range) | Aim | Requests/s | p50, ms | p99, ms | Memory, MB |",
-            "|---|---|---|---|---|---|---|---|",
-            *(comparison.row() for comparison in self.comparisons),
+            f"| {' | '.join(titles)} |",
+            "|---" * len(titles) + "|",
+            *(comparison.row(self.block) for comparison in self.comparisons),
             "",
             "| Also measured | |",
             "|---|---|",
@@ -82,8 +81,10 @@ class Results:
 
 def publish(results: Results) -> None:
     page = _DOCS / "performance.md"
-    page.write_text(_FIGURES.sub(lambda _: results.markdown(), page.read_text()))
-    (_DOCS / "performance.svg").write_text(_plot(results.comparisons))
+    block = rf"(?<=<!-- make bench writes {results.block} from here -->\n).*?(?=<!-- to here -->)"
+    page.write_text(re.sub(block, lambda _: results.markdown(), page.read_text(), flags=re.DOTALL))
+    if results.block == "serving":
+        (_DOCS / "performance.svg").write_text(_plot(results.comparisons))
 
 
 def _plot(comparisons: list[Comparison]) -> str:

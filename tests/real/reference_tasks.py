@@ -6,13 +6,16 @@ from pathlib import Path
 
 import numpy as np
 import transformers
-from export_tasks import MODELS
 from transformers.image_utils import load_image
 
 job = json.load(sys.stdin)
 sst2, ner, resnet = (
-    transformers.pipeline(task, MODELS[name][0], device="cpu")
-    for name, task in (("sst2", "text-classification"), ("ner", "ner"), ("resnet", "image-classification"))
+    transformers.pipeline(task, repository, device="cpu")
+    for task, repository in (
+        ("text-classification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"),
+        ("ner", "dslim/bert-base-NER"),
+        ("image-classification", "microsoft/resnet-50"),
+    )
 )
 answers = {
     "sst2": sst2(job["texts"], top_k=None, truncation=True),

@@ -19,7 +19,7 @@ from opserve_server.locations import anchored
 @click.command()
 @click.argument("source")
 @click.argument("out", type=Path)
-@click.option("--quantize", type=click.Choice(["int4", "int8"]), help="Store a decoder's weights in this type.")
+@click.option("--quantize", type=click.Choice(["int4", "int8"]), help="For a model that generates: its weights' type.")
 def convert(source: str, out: Path, quantize: str | None) -> None:
     """Convert the model at SOURCE to ONNX, into the new folder OUT, which then needs no converter to serve.
 
@@ -43,7 +43,7 @@ def convert(source: str, out: Path, quantize: str | None) -> None:
             hint = f"; for a Hugging Face repository, write hf:{meant[1]}" if meant else ""
             raise StartupError(f"there is no model at {location}{hint}")
         elif quantize:
-            raise StartupError(f"--quantize is for decoders from Hugging Face, and {location} is not one")
+            raise StartupError(f"--quantize is for Hugging Face models that generate, and {location} is not one")
         else:
             paddle.save_converted(Path(location), folder)
     except OSError as fault:

@@ -83,7 +83,9 @@ def plan_export(config: Mapping[str, Any]) -> Plan:
             if (stated or "Model").endswith(ending):
                 return Plan(stated or str(model_type), kind, task)
     endings = ", ".join(ending for _, tasks in kinds for ending in tasks)
-    raise StartupError(f"opserve does not export {name}; of type {shown(model_type)}, it exports names that end in {endings}")
+    raise StartupError(
+        f"opserve does not export {name}; of type {shown(model_type)}, it exports names that end in {endings}"
+    )
 
 
 def _experts(config: Mapping[str, Any]) -> int:

@@ -39,9 +39,9 @@ def is_model(source: str) -> bool:
 def read_plan(source: str, quantize: str | None) -> Plan:
     """Fetches only the config.json. Raises StartupError."""
     plan = plan_export(read_settings(_fetch(source, whole=False) / _CONFIG, {}))
-    if quantize and plan.kind != "decoder":
+    if quantize and not plan.generates:
         raise StartupError(
-            f"--quantize is for decoders, and {shown(plan.architecture)} is not one; "
+            f"--quantize is for models that generate, and {shown(plan.architecture)} does not; "
             "convert it without, and serve it with --precision int8"
         )
     return plan
@@ -53,7 +53,9 @@ def export(source: str, plan: Plan, quantize: str | None, into: Path) -> Path:
         original = _fetch(source, whole=True)
     environment, answers = exporters(), into.with_name("answers.npz")
     job = asdict(plan) | {"original": original, "out": into, "answers": answers, "quantize": quantize}
-    with progress.stage(f"Exporting {shown(plan.architecture)} for {plan.task}{f', at {quantize}' if quantize else ''}"):
+    with progress.stage(
+        f"Exporting {shown(plan.architecture)} for {plan.task}{f', at {quantize}' if quantize else ''}"
+    ):
         progress.run(
             [environment.python, "-P", "-u", _CHILD, json.dumps(job, default=str)],
             "the exporter failed",

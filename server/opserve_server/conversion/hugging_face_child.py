@@ -62,6 +62,8 @@ def main(job: dict[str, Any]) -> None:
         from optimum.exporters.onnx import onnx_export_from_model
 
         onnx_export_from_model(model, out, task=job["task"], no_post_process=True, do_validation=False)
+        for graph in out.glob("*.onnx") if job["quantize"] else ():
+            _quantize(graph, int(job["quantize"].removeprefix("int")))
     if tokenizer is not None:
         # This makes a tokenizer.json where there was none, with what tokenizer_config.json changes in it.
         tokenizer.save_pretrained(out)
@@ -73,7 +75,9 @@ def _load(folder: str, task: str) -> Any:
     )
     # transformers fills these with random numbers. An encoder's pooler is not exported.
     if missing := [key for key in report["missing_keys"] if task != "feature-extraction" or "pooler" not in key]:
-        sys.exit(f"the model's files lack {len(missing)} weights that {type(model).__name__} needs, such as {missing[0]}")
+        sys.exit(
+            f"the model's files lack {len(missing)} weights that {type(model).__name__} needs, such as {missing[0]}"
+        )
     return model
 
 
@@ -124,6 +128,17 @@ def _build_decoder(original: str, out: Path, precision: str) -> None:
         *("--precision", precision, "--execution_provider", "cpu", "--extra_options", *options),
     ]
     runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
+
+
+def _quantize(graph: Path, bits: int) -> None:
+    """As the builder does for a decoder: each block of a row has its own scale, so rows do not affect each other."""
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    quantizer = MatMulNBitsQuantizer(str(graph), bits=bits, block_size=32, is_symmetric=True, accuracy_level=4)
+    quantizer.process()
+    # optimum keeps the weights of a graph over 2 GB in this file.
+    graph.with_suffix(".onnx_data").unlink(missing_ok=True)
+    quantizer.model.save_model_to_file(str(graph), use_external_data_format=True)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from opserve_server.config.triton.support import check_supported, ignored_settin
 from opserve_server.faults import StartupError
 from opserve_server.locations import BUILTIN_DIR
 from opserve_server.repository.layout import version_folders
+from opserve_server.storage import generates
 
 
 @dataclass(frozen=True)
@@ -39,17 +40,18 @@ def read_model(folder: Path, defaults: ModelConfig, overrides: Mapping[str, Any]
     except StartupError as fault:
         raise StartupError(f"{folder / CONFIG_FILE}: {fault}") from None
     versions = {number: replace(version, **overrides) for number, version in versions.items()}
-    return TritonModel(replace(defaults, **{**settings, **overrides}), versions, config, ignored_settings(config))
+    generating = any(generates(Path(version.source)) for version in versions.values() if version.source)
+    ignored = ignored_settings(config, generating)
+    return TritonModel(replace(defaults, **{**settings, **overrides}), versions, config, ignored)
 
 
 def _model(folder: Path, config: pb.ModelConfig, model: ModelConfig) -> dict[int, ModelConfig]:
-    step, versions = steps.model_step(folder, config), {}
-    for number, version in version_folders(folder).items():
-        source = str(steps.model_source(config, version))
-        versions[number] = replace(model, source=source)
-        if step:
-            pipeline = (replace(step, options=step.options | {"source": source}),)
-            versions[number] = _with_pipeline(versions[number], pipeline)
+    sources = {number: steps.model_source(config, version) for number, version in version_folders(folder).items()}
+    pipelines, versions = steps.model_pipelines(folder, config, sources.values()), {}
+    for number, source in sources.items():
+        versions[number] = replace(model, source=str(source))
+        if pipelines:
+            versions[number] = _with_pipeline(versions[number], pipelines[source])
     return versions
 
 

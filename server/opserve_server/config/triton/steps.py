@@ -1,6 +1,6 @@
 """A Triton model, or an ensemble of them, as a pipeline."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,15 @@ from opserve_protos.v1 import model_config_pb2 as pb
 from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.config.schema import StepConfig, VersionPolicy
 from opserve_server.config.triton.files import CONFIG_FILE, inside, read_config
-from opserve_server.config.triton.settings import version_policy
+from opserve_server.config.triton.settings import generation_settings, version_policy
 from opserve_server.config.triton.support import check_supported
 from opserve_server.config.triton.tensors import Declared, declared, infer_options, warmups
 from opserve_server.faults import StartupError
 from opserve_server.repository.layout import version_folders
+from opserve_server.storage import generates
 
-_OP = "opserve_server.ops.mapped_infer:MappedInfer"
+_INFER = "opserve_server.ops.mapped_infer:MappedInfer"
+_GENERATE = "opserve_server.ops.mapped_generate:MappedGenerate"
 _MAX_STEPS = 256
 
 
@@ -39,11 +41,12 @@ def model_source(config: pb.ModelConfig, version: Path) -> Path:
     return version / "model.onnx" if (version / "model.onnx").is_dir() else version
 
 
-def model_step(folder: Path, config: pb.ModelConfig) -> StepConfig | None:
-    """Each version puts in its own source. None if there is no file, and so the default pipeline applies."""
+def model_pipelines(folder: Path, config: pb.ModelConfig, sources: Iterable[Path]) -> dict[Path, tuple[StepConfig]]:
+    """One for each version's source. None if there is no file, and so the default pipeline applies."""
     if config == pb.ModelConfig():
-        return None
-    return StepConfig(op=_OP, name="infer", options=_options(Member(folder, config, folder), {}, {}))
+        return {}
+    options = _options(Member(folder, config, folder), {}, {})
+    return {source: (_step(config, source, options),) for source in sources}
 
 
 def ensemble_members(folder: Path, config: pb.ModelConfig, outer: tuple[str, ...] = ()) -> Iterator[Member]:
@@ -91,7 +94,7 @@ def ensemble_pipeline(folder: Path, config: pb.ModelConfig, members: list[Member
             options = _options(member, inputs, outputs)
         except StartupError as fault:
             raise StartupError(f"step {shown(name)}: {fault}") from None
-        steps.append(StepConfig(op=_OP, name=name, after=tuple(sorted(after)), options=options))
+        steps.append(replace(_step(member.config, member.source, options), name=name, after=tuple(sorted(after))))
     for tensor in outputs:
         giver(tensor, "the ensemble has the output")
     return (*steps, StepConfig(op="response", name="response", options={"outputs": tuple(outputs)}))
@@ -172,6 +175,14 @@ def _step_names(members: list[Member]) -> list[str]:
     return names[3:]
 
 
+def _step(config: pb.ModelConfig, source: Path, options: dict[str, Any]) -> StepConfig:
+    options = options | {"source": str(source)}
+    if not generates(source):
+        return StepConfig(op=_INFER, name="infer", options=options)
+    del options["warmups"]
+    return StepConfig(op=_GENERATE, name="generate", options=options | generation_settings(config))
+
+
 def _options(member: Member, ends_in: dict[str, Declared], ends_out: dict[str, Declared]) -> dict[str, Any]:
     """`ends_in` and `ends_out` are the inputs and outputs of the ensemble around it, if there is one."""
     config, folder = member.config, member.folder
@@ -195,7 +206,6 @@ def _options(member: Member, ends_in: dict[str, Declared], ends_out: dict[str, D
         return {"name": name, "shape": _if_reshaped(own), "labels": end.labels or own.labels, "promised": promised}
 
     return {
-        "source": str(member.source),
         "inputs": infer_options(inputs),
         "outputs": infer_options(outputs),
         "takes": input_map and {own: taken(inputs.get(own, Declared()), name) for own, name in input_map.items()},

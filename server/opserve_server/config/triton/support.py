@@ -5,6 +5,7 @@ from typing import Any
 
 from opserve_protos.v1 import model_config_pb2 as pb
 from opserve_protos.wording import shown
+from opserve_server.config.triton.settings import generation_settings
 from opserve_server.faults import StartupError
 
 # With everything under them, but for what is in the other tables.
@@ -56,14 +57,14 @@ def check_supported(config: pb.ModelConfig) -> None:
             raise StartupError(f"{key} is not supported, and ignoring it would change answers: {REFUSED[key]}")
 
 
-def ignored_settings(config: pb.ModelConfig) -> list[str]:
-    ignored = []
+def ignored_settings(config: pb.ModelConfig, generates: bool) -> list[str]:
+    ignored, heeded = [], generation_settings(config) if generates else {}
     for key, value in _settings(config):
         # Left to its parts: a group that is partly honoured or refused.
         if any(other.startswith(f"{key}.") for other in (*HONOURED, *REFUSED)):
             continue
         if key == "parameters":
-            ignored += [f"parameters.{name}" for name in sorted(value)]
+            ignored += [f"parameters.{name}" for name in sorted(value) if name not in heeded]
         elif not _within(key, (*HONOURED, *ignored)) and (key, value) != ("instance_group.count", 1):
             ignored.append(key)
     groups = config.instance_group
@@ -71,8 +72,8 @@ def ignored_settings(config: pb.ModelConfig) -> list[str]:
         ignored.append("instance_group after its first device")
     if config.dynamic_batching.default_queue_policy.timeout_action:
         ignored.append("dynamic_batching.default_queue_policy.timeout_action")
-    if config.ensemble_scheduling.step and config.model_warmup:
-        ignored.append("model_warmup of an ensemble")
+    if config.model_warmup and (generates or config.ensemble_scheduling.step):
+        ignored.append(f"model_warmup of {'a model that generates' if generates else 'an ensemble'}")
     return ignored
 
 

@@ -1,0 +1,76 @@
+"""`opserve convert` on real repositories. The other real tests serve the exports that exports.mk has it make."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from huggingface_hub import snapshot_download
+
+from tests.support.servers import FREE_PORTS, wait_until
+from tests.support.texts import TEXTS
+
+pytestmark = pytest.mark.real
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+@pytest.fixture
+def original(tmp_path):
+    """A folder as transformers saves one."""
+    names = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+    published = Path(snapshot_download(ENCODER, allow_patterns=names))
+    (folder := tmp_path / "original").mkdir()
+    for name in names:
+        shutil.copyfile(published / name, folder / name)
+    return folder
+
+
+def amend(file, **keys):
+    file.write_text(json.dumps(json.loads(file.read_text()) | keys))
+
+
+def test_an_encoder_gives_the_vectors_of_sentence_transformers(launch, serve, reference, tmp_path):
+    command = launch("convert", f"hf:{ENCODER}", tmp_path / "new/minilm")
+    assert command.process.wait(170) == 0, command.log
+    assert "Its outputs equal the original's" in command.log
+    assert "Installing" not in command.log
+    with serve("--no-proxy", "--model", tmp_path / "new/minilm").client() as client:
+        vectors = client.predict({"words": TEXTS}, "pooled_output")["pooled_output"]
+    np.testing.assert_allclose(vectors, reference["vectors"], rtol=0, atol=1e-5)
+
+
+def test_serving_a_repository_with_no_onnx_names_the_command(launch):
+    repository = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert f"`opserve convert {repository} OUT`" in launch("serve", *FREE_PORTS, "--model", repository).failure()
+
+
+def test_a_refusal_downloads_only_the_config(launch, tmp_path):
+    env = {"XDG_CACHE_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub")}
+    message = launch("convert", "hf:openai/whisper-tiny", tmp_path / "out", env=env).failure()
+    assert '"WhisperForConditionalGeneration" is of type "whisper"' in message
+    assert [file.name for file in tmp_path.glob("hub/*/snapshots/*/*")] == ["config.json"]
+    assert not {"opserve", "out"} & {path.name for path in tmp_path.iterdir()}
+
+
+def test_missing_weights_fail_the_export_and_leave_nothing(launch, original, tmp_path):
+    amend(original / "config.json", architectures=["BertForSequenceClassification"])
+    assert "lack 2 weights" in launch("convert", original, tmp_path / "out").failure()
+    assert list(tmp_path.iterdir()) == [original]
+
+
+def test_a_models_own_code_does_not_run(launch, original, tmp_path):
+    (original / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()\n")
+    amend(original / "tokenizer_config.json", tokenizer_class="Own", auto_map={"AutoTokenizer": ["own.Own", None]})
+    assert "the exporter failed" in launch("convert", original, tmp_path / "out").failure()
+    assert list(tmp_path.iterdir()) == [original]
+
+
+def test_a_conversion_that_is_stopped_leaves_nothing(launch, original, tmp_path):
+    command = launch("convert", original, tmp_path / "out")
+    [exporter] = wait_until(lambda: command.children("hugging_face_child"))
+    command.process.terminate()
+    assert command.process.wait(90) == 1
+    assert not psutil.pid_exists(exporter.pid)
+    assert list(tmp_path.iterdir()) == [original]
