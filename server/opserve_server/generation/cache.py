@@ -49,7 +49,7 @@ class Cache:
     def copy(self, source: int, target: int, start: int, stop: int) -> None:
         """Copy these positions from one slot to another."""
         if not self._gpu:
-            # Slots interleave, so NumPy would take the two for overlapping, and copy twice, if given all planes at once.
+            # Slots interleave, so given all planes at once NumPy would take the two for overlapping, and copy twice.
             for plane in self._array:
                 plane[target, :, start:stop] = plane[source, :, start:stop]
             return

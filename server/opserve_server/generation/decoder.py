@@ -1,4 +1,4 @@
-"""Runs a decoder as onnxruntime-genai's builder exports it, with GroupQueryAttention over a cache that stays in place."""
+"""Runs a decoder as onnxruntime-genai's builder exports it: GroupQueryAttention over a cache that stays in place."""
 
 import functools
 from collections.abc import Sequence

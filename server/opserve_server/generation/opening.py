@@ -4,6 +4,7 @@ from opserve_server import machine
 from opserve_server.config.schema import ModelSettings
 from opserve_server.generation.cuda import Gpu
 from opserve_server.generation.decoder import Decoder
+from opserve_server.generation.encoder_decoder import EncoderDecoder
 from opserve_server.generation.stepping import Stepper
 from opserve_server.runtime.files import LocalModel
 from opserve_server.runtime.graph import read_graph
@@ -12,6 +13,9 @@ from opserve_server.runtime.session import Placement
 
 def open_stepper(model: LocalModel, settings: ModelSettings, placement: Placement) -> Stepper:
     """Raises StartupError."""
+    if model.encoder_files:
+        encoder, first_step = map(read_graph, model.encoder_files)
+        return EncoderDecoder(encoder, first_step, read_graph(model.onnx_file), placement)
     return Decoder(read_graph(model.onnx_file), placement)
 
 

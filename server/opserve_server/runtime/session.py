@@ -131,11 +131,12 @@ class Session:
         return [_from_value(value) for value in session.run_with_ort_values(self._output_names, values, stop)]
 
 
-def open_plain(file: Path, placement: Placement) -> Any:
+def open_plain(file: Path, placement: Placement, *, spins: bool = True) -> Any:
     """The runtime's own session, for a caller that binds its tensors itself. Raises StartupError or MemoryError."""
     options = _options(placement.threads, rewritten=False)
-    # Its runs follow one another closely, so the threads had better not sleep between them.
-    options.add_session_config_entry("session.force_spinning_stop", "0")
+    if spins:
+        # Its runs follow one another closely, so the threads had better not sleep between them.
+        options.add_session_config_entry("session.force_spinning_stop", "0")
     providers = devices.providers(placement.device, placement.memory_limit)
     try:
         session = ort.InferenceSession(file, options, providers=providers, enable_fallback=0)
