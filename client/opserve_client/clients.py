@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapp
 from typing import Any, ClassVar, Literal, Self, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
 from opserve_client.connections import BlockingConnection, Connection, StreamingConnection, YieldingConnection
+from opserve_client.dialing import Dialer, Tls
 from opserve_client.feed import feed_to_tensors, fetch_to_names
 from opserve_client.hedging import Race, race_on_loop, race_on_thread
 from opserve_client.paddle_config import Paths, read_names
@@ -71,6 +72,8 @@ class _BaseClient:
         timeout_s: float | None = None,
         retries: int | None = None,
         hedge_after_ms: float | None = None,
+        api_key: str | None = None,
+        tls: Tls | None = None,
         channel_options: Mapping[str, Any] | None = None,
     ) -> None:
         """`endpoints` is one gRPC `HOST:PORT` or several; it can also come later, through `connect`.
@@ -78,7 +81,8 @@ class _BaseClient:
         `model` may be left out when the server has one. `version` defaults to the newest.
         `timeout_s` bounds each call that does not set its own. A call goes to at most `retries`
         endpoints after its first; by default, to any. With `hedge_after_ms`, one that has waited that
-        long also goes to another endpoint. `channel_options` go to gRPC.
+        long also goes to another endpoint. `api_key` and `tls` are for a server that asks for them.
+        `channel_options` go to gRPC.
         """
         if retries is not None and (type(retries) is not int or retries < 0):
             raise ValueError(f"retries is {retries!r}; expected a whole number, 0 or more")
@@ -89,7 +93,7 @@ class _BaseClient:
         self._timeout_s = timeout_s
         self._retries = retries
         self._hedging = None if hedge_after_ms is None else Hedging(hedge_after_ms / 1000, type(self)._race)
-        self._channel_options = dict(channel_options or {})
+        self._dialer = Dialer(channel_options or {}, api_key, tls)
         self._variants: tuple[_Variant, ...] = ()
         self._feed_names: list[str] = []
         self._fetch_names: list[str] = []
@@ -221,7 +225,7 @@ class Client(_BaseClient):
     _race = staticmethod(race_on_thread)
 
     def _connection(self, endpoint: str) -> Connection:
-        return (YieldingConnection if self._hedging else BlockingConnection)(endpoint, self._channel_options)
+        return (YieldingConnection if self._hedging else BlockingConnection)(endpoint, self._dialer)
 
     def _add(self, variant: _Variant) -> None:
         # Opened now, so that threads cannot race to do it.
@@ -321,7 +325,7 @@ class AsyncClient(_BaseClient):
     _race = staticmethod(race_on_loop)
 
     def _connection(self, endpoint: str) -> Connection:
-        return StreamingConnection(endpoint, self._channel_options)
+        return StreamingConnection(endpoint, self._dialer)
 
     @overload
     async def predict(

@@ -1,16 +1,19 @@
 """A connection to one server: blocking for `Client`, or on the event loop for `AsyncClient` and the proxy."""
 
+import asyncio
 import contextlib
 import time
 import types
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Generator
+from collections.abc import AsyncGenerator, Generator, Iterator
 from typing import Any
 
 import grpc
 
+from opserve_client.dialing import Dialer
 from opserve_client.stream import SharedStream
-from opserve_client.transport import CHANNEL_OPTIONS, deadline_passed, error_from_rpc
+from opserve_client.transport import deadline_passed, error_from_rpc
+from opserve_protos.errors import ServingError, Unavailable
 from opserve_protos.metadata import ModelMetadata, ServerStatus
 from opserve_protos.v1 import inference_pb2 as pb
 from opserve_protos.v1.inference_pb2_grpc import InferenceStub
@@ -19,8 +22,9 @@ from opserve_protos.v1.inference_pb2_grpc import InferenceStub
 class Connection(ABC):
     """Deadlines are on the clock of `time.monotonic`. Every failure is a ServingError."""
 
-    def __init__(self, endpoint: str, channel: Any) -> None:
+    def __init__(self, endpoint: str, dialer: Dialer, channel: Any) -> None:
         self.endpoint = endpoint
+        self._dialer = dialer
         self._channel = channel
         self._stub: Any = InferenceStub(channel)
 
@@ -32,13 +36,13 @@ class Connection(ABC):
         self, request: pb.PredictRequest, deadline: float | None
     ) -> AsyncGenerator[pb.PredictResponse, None]:
         """Close it to cancel the call."""
-        call = self._stub.PredictParts(request, timeout=self._time_left(deadline))
+        call = self._stub.PredictParts(request, timeout=self._time_left(deadline), metadata=self._dialer.metadata)
         try:
             async with contextlib.aclosing(self._read(call)) as parts:
                 async for part in parts:
                     yield part
         except grpc.RpcError as failure:
-            raise error_from_rpc(failure, self.endpoint) from None
+            raise self._error(failure) from None
         finally:
             call.cancel()
 
@@ -56,7 +60,10 @@ class Connection(ABC):
         try:
             return await self._invoke(method, request, self._time_left(deadline))
         except grpc.RpcError as failure:
-            raise error_from_rpc(failure, self.endpoint) from None
+            raise self._error(failure) from None
+
+    def _error(self, failure: grpc.RpcError) -> ServingError:
+        return error_from_rpc(failure, self.endpoint, secure=self._dialer.tls is not None)
 
     def _time_left(self, deadline: float | None) -> float | None:
         timeout_s = None if deadline is None else deadline - time.monotonic()
@@ -79,11 +86,11 @@ class Connection(ABC):
 class BlockingConnection(Connection):
     """Its coroutines block instead of suspending, so they need no event loop. Safe between threads."""
 
-    def __init__(self, endpoint: str, options: dict[str, Any]) -> None:
-        super().__init__(endpoint, grpc.insecure_channel(endpoint, list((CHANNEL_OPTIONS | options).items())))
+    def __init__(self, endpoint: str, dialer: Dialer) -> None:
+        super().__init__(endpoint, dialer, dialer.open(grpc, endpoint))
 
     async def _invoke(self, method: Any, request: Any, timeout_s: float | None) -> Any:
-        return method(request, timeout=timeout_s)
+        return method(request, timeout=timeout_s, metadata=self._dialer.metadata)
 
     async def _read(self, call: Any) -> AsyncGenerator[Any, None]:
         for reply in call:
@@ -97,7 +104,7 @@ class YieldingConnection(BlockingConnection):
     """Its coroutines yield each gRPC future before they block on it, so that one thread can race two."""
 
     async def _invoke(self, method: Any, request: Any, timeout_s: float | None) -> Any:
-        return await _result_of(method.future(request, timeout=timeout_s))
+        return await _result_of(method.future(request, timeout=timeout_s, metadata=self._dialer.metadata))
 
 
 @types.coroutine
@@ -112,27 +119,62 @@ def _result_of(call: Any) -> Generator[Any, None, Any]:
 class StreamingConnection(Connection):
     """Sends all its predictions over one stream. Belongs to the event loop that made it."""
 
-    def __init__(self, endpoint: str, options: dict[str, Any]) -> None:
-        channel = grpc.aio.insecure_channel(endpoint, list((CHANNEL_OPTIONS | options).items()))
-        super().__init__(endpoint, channel)
+    def __init__(self, endpoint: str, dialer: Dialer, authority: str | None = None) -> None:
+        super().__init__(endpoint, dialer, dialer.open(grpc.aio, endpoint, authority))
         self._stream: SharedStream | None = None
+        # Those outside the stream.
+        self._calls: set[Any] = set()
+        self._why_closed = ""
+
+    @property
+    def idle(self) -> bool:
+        return not self._calls and (self._stream is None or self._stream.idle)
 
     async def predict(self, request: pb.PredictRequest, deadline: float | None) -> pb.PredictResponse:
         return await self.stream().predict(request, deadline)
 
     def stream(self) -> SharedStream:
         if self._stream is None or self._stream.ended:
-            self._stream = SharedStream(self._stub.PredictStream(), self.endpoint)
+            self._check_open()
+            call = self._stub.PredictStream(metadata=self._dialer.metadata)
+            self._stream = SharedStream(call, self.endpoint, self._error)
         return self._stream
 
+    async def close(self, why: str = "the client was closed") -> None:
+        """Calls that are open, and any that come later, raise Unavailable with `why`."""
+        self._why_closed = why
+        for call in list(self._calls):
+            call.cancel()
+        if self._stream is not None:
+            await self._stream.close(why)
+        await self._channel.close()
+
+    def _time_left(self, deadline: float | None) -> float | None:
+        self._check_open()
+        return super()._time_left(deadline)
+
     async def _invoke(self, method: Any, request: Any, timeout_s: float | None) -> Any:
-        return await method(request, timeout=timeout_s)
+        with self._open(method(request, timeout=timeout_s, metadata=self._dialer.metadata)) as call:
+            return await call
 
     async def _read(self, call: Any) -> AsyncGenerator[Any, None]:
-        while (reply := await call.read()) is not grpc.aio.EOF:
-            yield reply
+        with self._open(call):
+            while (reply := await call.read()) is not grpc.aio.EOF:
+                yield reply
 
-    async def close(self) -> None:
-        if self._stream is not None:
-            await self._stream.close()
-        await self._channel.close()
+    @contextlib.contextmanager
+    def _open(self, call: Any) -> Iterator[Any]:
+        self._calls.add(call)
+        try:
+            yield call
+        except asyncio.CancelledError:
+            # gRPC reports a call that `close` ended as if its task had been cancelled.
+            if (task := asyncio.current_task()) and not task.cancelling():
+                self._check_open()
+            raise
+        finally:
+            self._calls.discard(call)
+
+    def _check_open(self) -> None:
+        if self._why_closed:
+            raise Unavailable(self._why_closed)

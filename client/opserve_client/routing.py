@@ -100,6 +100,13 @@ class Router:
                 raise
             return unready[0]
 
+    def replace(self, connections: Sequence[Connection]) -> None:
+        """Send new calls to these servers. What is known of those that stay is kept."""
+        before = {server.connection: server for server in self._servers}
+        self._servers = [before.pop(connection, None) or _Server(connection) for connection in connections]
+        for gone in before.values():
+            gone.models.clear()
+
     async def close(self) -> None:
         for server in self._servers:
             await server.connection.close()

@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import itertools
 import time
+from collections.abc import Callable
 from typing import Any
 
 import grpc
 
-from opserve_client.transport import deadline_passed, error_from_rpc
+from opserve_client.transport import deadline_passed
 from opserve_protos.errors import ServingError, Unavailable, error_from_code
 from opserve_protos.outbox import Outbox
 from opserve_protos.v1 import inference_pb2 as pb
@@ -17,15 +18,20 @@ from opserve_protos.v1 import inference_pb2 as pb
 class SharedStream:
     """Once `ended`, every call on it has been answered, and its owner opens another."""
 
-    def __init__(self, call: Any, endpoint: str) -> None:
+    def __init__(self, call: Any, endpoint: str, as_error: Callable[[grpc.RpcError], ServingError]) -> None:
         self.ended = False
         self._call = call
         self._endpoint = endpoint
+        self._as_error = as_error
         self._ids = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[pb.PredictResponse]] = {}
         self._outbox = Outbox(pb.StreamRequest)
         self._writer = asyncio.create_task(self._write())
         self._reader = asyncio.create_task(self._read())
+
+    @property
+    def idle(self) -> bool:
+        return not self._waiting
 
     async def predict(self, request: pb.PredictRequest, deadline: float | None) -> pb.PredictResponse:
         loop = asyncio.get_running_loop()
@@ -50,10 +56,10 @@ class SharedStream:
     def report_refusal(self, model: str, code: str) -> None:
         self._outbox.room_for(4 * len(model) + len(code)).refusals.add(model=model, code=code)
 
-    async def close(self) -> None:
+    async def close(self, why: str) -> None:
         self._reader.cancel()
+        self._end(Unavailable(why))
         await asyncio.wait([self._reader])
-        self._end(Unavailable("the client was closed"))
 
     def _expire(self, call_id: int, request_id: str) -> None:
         if (reply := self._waiting.get(call_id)) and not reply.done():
@@ -72,7 +78,7 @@ class SharedStream:
                 for reply in message.replies:
                     self._deliver(reply)
         except grpc.RpcError as failure:
-            self._end(error_from_rpc(failure, self._endpoint))
+            self._end(self._as_error(failure))
         finally:
             self._end(Unavailable(f"the stream to {self._endpoint} ended before the reply came"))
 

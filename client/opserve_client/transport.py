@@ -1,5 +1,6 @@
 """Channel settings, and gRPC's failures as typed errors."""
 
+import re
 from typing import Any
 
 import grpc
@@ -24,8 +25,22 @@ CHANNEL_OPTIONS: dict[str, Any] = {
     "grpc.http2.max_pings_without_data": 0,
 }
 
+# A server that refuses a caller in the handshake says no more than this.
+_HUNG_UP = r"failed to connect.*(Socket closed|Connection reset|Broken pipe|End of TCP)"
+# What gRPC's words mean, without TLS and with it.
+_CAUSES = {
+    False: {_HUNG_UP: "it hung up, as it does if it takes only TLS"},
+    True: {
+        "certificate has expired|not yet valid": "its certificate is out of date",
+        "CERTIFICATE_VERIFY_FAILED": "its certificate is not signed by a CA that this caller trusts",
+        "Hostname Verification|not in peer certificate": "its certificate is for another name",
+        "WRONG_VERSION_NUMBER": "it does not speak TLS",
+        f"{_HUNG_UP}|_ALERT_": "it hung up, as it does if it wants a client certificate from a CA that it trusts",
+    },
+}
 
-def error_from_rpc(failure: Any, endpoint: str) -> errors.ServingError:
+
+def error_from_rpc(failure: Any, endpoint: str, *, secure: bool) -> errors.ServingError:
     trailers = dict(tuple(failure.trailing_metadata() or ()))
     status, details = failure.code(), failure.details() or ""
     if code := trailers.get(errors.CODE_TRAILER):
@@ -37,7 +52,8 @@ def error_from_rpc(failure: Any, endpoint: str) -> errors.ServingError:
         return errors.TooLarge(details)
     if status is grpc.StatusCode.UNIMPLEMENTED:
         return errors.Unimplemented(f"{endpoint} is not an opserve gRPC port: {details}")
-    return errors.Unavailable(f"cannot reach the opserve gRPC server at {endpoint}: {details}")
+    hint = next((f"{cause}: " for sign, cause in _CAUSES[secure].items() if re.search(sign, details)), "")
+    return errors.Unavailable(f"cannot reach the opserve gRPC server at {endpoint}: {hint}{details}")
 
 
 def deadline_passed(endpoint: str, request_id: str = "") -> errors.DeadlineExceeded:

@@ -1,6 +1,7 @@
 """The addresses that the server listens on."""
 
 import errno
+import ipaddress
 import socket
 
 from opserve_server.faults import StartupError
@@ -15,6 +16,11 @@ def address(host: str, port: int) -> str:
 def reachable(host: str) -> str:
     """A host at which this machine reaches what listens on `host`."""
     return _LOOPBACK_FOR.get(host, host)
+
+
+def is_loopback(host: str) -> bool:
+    """For a numeric host."""
+    return ipaddress.ip_address(host).is_loopback
 
 
 def numeric_host(host: str) -> str:

@@ -10,15 +10,16 @@ from typing import Any
 
 from opserve_protos.collector import settle_collector
 from opserve_protos.logs import start_logging
-from opserve_server.addresses import address, numeric_host, reachable, reserve
+from opserve_server.addresses import address, is_loopback, numeric_host, reachable, reserve
 from opserve_server.config.loading import flag_name
 from opserve_server.config.parsing import fields_of
 from opserve_server.config.schema import Config, HttpSettings, ProxySettings, ServerSettings
 from opserve_server.faults import StartupError
 from opserve_server.proxy_process import ProxyProcess
 from opserve_server.repository.catalog import Catalog, open_catalog
+from opserve_server.repository.scratch import scratch_folder
 from opserve_server.rpc.baidu_std import BaiduStdServer
-from opserve_server.rpc.server import make_server
+from opserve_server.rpc.server import listen, listen_privately, make_server
 from opserve_server.workers.memory import keep_heap
 
 _log = logging.getLogger(__name__)
@@ -30,9 +31,17 @@ async def serve(config: Config, on_ready: Callable[[ServerSettings, Catalog], No
     """`on_ready` gets the settings with the ports that were chosen. Raises StartupError."""
     start_logging("server", config.server.log_format, config.server.log_level)
     settings = _with_ports(config.server)
+    _warn_if_open(settings)
     async with open_catalog(config) as catalog, contextlib.AsyncExitStack() as running:
         stopping = asyncio.Event()
-        server = make_server(catalog, settings, address(settings.host, settings.grpc_port), stopping)
+        server = make_server(catalog, settings, stopping)
+        listen(server, settings)
+        # Our own proxy has no certificate to show and no name to verify, so under TLS it keeps off the network.
+        upstream = (
+            listen_privately(server, running.enter_context(scratch_folder()))
+            if settings.tls_cert
+            else address(reachable(settings.host), settings.grpc_port)
+        )
         await server.start()
         running.push_async_callback(server.stop, _FLUSH_S)
         running.callback(stopping.set)
@@ -40,9 +49,9 @@ async def serve(config: Config, on_ready: Callable[[ServerSettings, Catalog], No
             baidu_std = BaiduStdServer(catalog, settings)
             await baidu_std.start(settings.brpc_port)
             running.push_async_callback(baidu_std.stop, _FLUSH_S)
-        proxy = None if settings.no_proxy else ProxyProcess(_proxy_settings(settings))
-        if proxy:
-            running.push_async_callback(proxy.stop, _FLUSH_S)
+        proxy, proxies = _start_proxies(settings, upstream)
+        for each in proxies:
+            running.push_async_callback(each.stop, _FLUSH_S)
         running.callback(catalog.abandon)
 
         def count_restart() -> None:
@@ -50,12 +59,14 @@ async def serve(config: Config, on_ready: Callable[[ServerSettings, Catalog], No
 
         async def run() -> None:
             await catalog.load()
-            if proxy:
-                await proxy.until_listening()
+            for each in proxies:
+                await each.until_listening()
             settle_collector()
             keep_heap()
             on_ready(settings, catalog)
-            await asyncio.gather(catalog.watch(), proxy.keep_up(count_restart) if proxy else asyncio.Future[None]())
+            await asyncio.gather(
+                catalog.watch(), asyncio.Future[None](), *(each.keep_up(count_restart) for each in proxies)
+            )
 
         await _until_signal(run())
         _log.info("stopping: requests have %g s to finish, or until a second signal", settings.drain_timeout_s)
@@ -77,6 +88,7 @@ async def serve_proxy(settings: ProxySettings, on_ready: Callable[[ProxySettings
     host = numeric_host(settings.host)
     with reserve(host, settings.port, "--port") as http:
         settings = replace(settings, host=host, port=http.getsockname()[1])
+    _warn_if_open(settings)
     proxy = ProxyProcess(settings)
 
     async def run() -> None:
@@ -88,7 +100,8 @@ async def serve_proxy(settings: ProxySettings, on_ready: Callable[[ProxySettings
         await _until_signal(run())
         await _until_signal(proxy.drain(), settings.drain_timeout_s)
     finally:
-        await proxy.stop(0)
+        proxy.abandon()
+        await proxy.stop(_FLUSH_S)
 
 
 async def check(config: Config, report: Callable[[Catalog], None]) -> None:
@@ -106,7 +119,7 @@ def _with_ports(settings: ServerSettings) -> ServerSettings:
     wanted = {"grpc_port": settings.grpc_port, "port": None if settings.no_proxy else settings.port}
     chosen: dict[str, Any] = {}
     with contextlib.ExitStack() as reserved:
-        for key, port in (wanted | {"brpc_port": settings.brpc_port}).items():
+        for key, port in (wanted | {"brpc_port": settings.brpc_port, "metrics_port": settings.metrics_port}).items():
             if other := next((other for other in chosen if chosen[other] == port), None):
                 raise StartupError(
                     f"two protocols cannot share port {port}; change {flag_name(key)} or {flag_name(other)}"
@@ -116,9 +129,19 @@ def _with_ports(settings: ServerSettings) -> ServerSettings:
     return replace(settings, host=host, **chosen)
 
 
-def _proxy_settings(settings: ServerSettings) -> ProxySettings:
-    shared = {key: getattr(settings, key) for key in fields_of(HttpSettings)}
-    return ProxySettings(upstream=address(reachable(settings.host), settings.grpc_port), **shared)
+def _warn_if_open(settings: HttpSettings) -> None:
+    if not (is_loopback(settings.host) or settings.api_key or settings.tls_client_ca):
+        _log.warning("listening on %s with no --api-key: whoever can reach this machine can call it", settings.host)
+
+
+def _start_proxies(settings: ServerSettings, upstream: str) -> tuple[ProxyProcess | None, list[ProxyProcess]]:
+    """The one that takes requests, and all of them."""
+    shared = ProxySettings(upstream=upstream, **{key: getattr(settings, key) for key in fields_of(HttpSettings)})
+    proxy = None if settings.no_proxy else ProxyProcess(shared)
+    proxies = [proxy] if proxy else []
+    if settings.metrics_port is not None:
+        proxies.append(ProxyProcess(replace(shared, port=settings.metrics_port, proxy_processes=1), only_metrics=True))
+    return proxy, proxies
 
 
 async def _until_signal(work: Awaitable[None], timeout_s: float | None = None) -> None:

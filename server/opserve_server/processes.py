@@ -44,6 +44,12 @@ class Child:
     def terminate(self) -> None:
         self._process.terminate()
 
+    def signal_group(self, number: int) -> None:
+        """Signal it, and whatever it started."""
+        if not self.exited.done():
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, number)
+
     def kill(self) -> None:
         self._process.kill()
 

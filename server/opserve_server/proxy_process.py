@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import signal
 import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -26,7 +27,8 @@ def _processes(cores: int) -> int:
 
 
 class ProxyProcess:
-    def __init__(self, settings: ProxySettings) -> None:
+    def __init__(self, settings: ProxySettings, *, only_metrics: bool = False) -> None:
+        self._only_metrics = only_metrics
         self._settings = replace(settings, proxy_processes=settings.proxy_processes or _processes(granted_cores()))
         self._child = self._start()
 
@@ -62,11 +64,14 @@ class ProxyProcess:
         self._child.terminate()
         await self._child.wait()
 
+    def abandon(self) -> None:
+        """Have it answer the requests that it still has with a 503."""
+        self._child.signal_group(signal.SIGUSR1)
+
     async def stop(self, patience_s: float) -> None:
         self._child.terminate()
         await self._child.wait(patience_s)
 
     def _start(self) -> Child:
-        return Child(
-            "opserve_proxy", env=malloc_settings(None) | {"_OPSERVE_PROXY_SETTINGS": json.dumps(asdict(self._settings))}
-        )
+        settings = json.dumps(asdict(self._settings) | {"only_metrics": self._only_metrics})
+        return Child("opserve_proxy", env=malloc_settings(None) | {"_OPSERVE_PROXY_SETTINGS": settings})

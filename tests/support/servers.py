@@ -6,6 +6,7 @@ import json
 import os
 import re
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -81,10 +82,30 @@ class Reply:
         return error["message"]
 
 
-class Server:
-    """One command's process. `http` and `grpc` are known once `ready` has returned."""
+def bearer(api_key):
+    return {"Authorization": f"Bearer {api_key}"} if api_key else {}
 
-    def __init__(self, *arguments, command=OPSERVE, env=None, cwd=None):
+
+def request(address, method, path, body=None, headers=None, tls=None):
+    connection = http.client.HTTPConnection(address, timeout=90)
+    if tls:
+        context = ssl.create_default_context(cafile=tls.ca)
+        if tls.cert:
+            context.load_cert_chain(tls.cert, tls.key)
+        connection = http.client.HTTPSConnection(address, timeout=90, context=context)
+    with contextlib.closing(connection):
+        connection.request(method, path, body, headers or {})
+        return Reply.read(connection.getresponse())
+
+
+class Server:
+    """One command's process. `http` and `grpc` are known once `ready` has returned.
+
+    Its requests and clients use `api_key` and `tls`. Neither is given to the command.
+    """
+
+    def __init__(self, *arguments, command=OPSERVE, env=None, cwd=None, api_key=None, tls=None):
+        self.api_key, self.tls = api_key, tls
         self._output = tempfile.NamedTemporaryFile()  # noqa: SIM115  (closed by stop)
         self.process = subprocess.Popen(
             [*map(str, (*command, *arguments))],
@@ -104,7 +125,7 @@ class Server:
         assert self.process.poll() is None, self.log
         self.http, self.grpc = (
             (found := re.search(pattern, self.log)) and found[1]
-            for pattern in (r"  HTTP +http://(\S+)", r"  gRPC +(\S+)")
+            for pattern in (r"  HTTP +https?://(\S+)", r"  gRPC +(\S+)")
         )
         return self
 
@@ -131,12 +152,10 @@ class Server:
         return found
 
     def client(self, model=None, **options):
-        return Client(self.grpc, model, **options)
+        return Client(self.grpc, model, **{"api_key": self.api_key, "tls": self.tls} | options)
 
     def request(self, method, path, body=None, headers=None):
-        with contextlib.closing(http.client.HTTPConnection(self.http, timeout=90)) as connection:
-            connection.request(method, path, body, headers or {})
-            return Reply.read(connection.getresponse())
+        return request(self.http, method, path, body, bearer(self.api_key) | (headers or {}), self.tls)
 
     def get(self, path):
         return self.request("GET", path)

@@ -4,7 +4,7 @@ import functools
 import inspect
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from flask import Flask, Request, Response, g, request
 from werkzeug import exceptions
@@ -13,7 +13,9 @@ from opserve_protos import errors
 from opserve_protos.messages import request_id_from
 from opserve_protos.wording import shown
 from opserve_proxy import health, metrics
+from opserve_proxy.access import Access, has_key
 from opserve_proxy.dialects import feed_fetch, open_inference, paddle, simple_server
+from opserve_proxy.origins import is_preflight
 from opserve_proxy.replies import json_reply
 from opserve_proxy.routes import RememberedRoutes
 from opserve_proxy.settings import Settings
@@ -27,6 +29,14 @@ _LONGEST_TIMEOUT_S = 1e7
 class App(Flask):
     """Flask on the event loop. A view must not block; it awaits its RPC, and no thread waits for it."""
 
+    def __init__(self, settings: Settings, fallback: str) -> None:
+        """`fallback` is the view for paths that match no rule."""
+        super().__init__(__name__, static_folder=None)
+        # It would answer with an HTML redirect.
+        self.url_map.merge_slashes = False
+        self._access = Access(settings)
+        self._fallback = fallback
+
     def ensure_sync(self, func: Callable[..., Any]) -> Callable[..., Any]:
         return func
 
@@ -35,7 +45,15 @@ class App(Flask):
 
     @functools.cached_property
     def _routes(self) -> RememberedRoutes:
-        return RememberedRoutes(self.url_map, simple_server.FALLBACK)
+        return RememberedRoutes(self.url_map, self._fallback)
+
+    def admit(self, environ: dict[str, Any]) -> bytes | errors.ServingError | None:
+        """None if the request's body should be read. Otherwise, what `respond` gets in its place."""
+        if self._access.is_plain(environ):
+            return None
+        with self.request_context(environ):
+            refusal = self._access.admit(self.view_functions.get(request.endpoint or ""))
+            return refusal or (None if has_key() else b"")
 
     async def respond(self, environ: dict[str, Any], body: bytes | errors.ServingError, arrived_at: float) -> Response:
         """What `wsgi_app` does, for views that are coroutines. `body` may be why there is none."""
@@ -46,13 +64,15 @@ class App(Flask):
                     raise body
                 g.body = body
                 g.deadline = _deadline(environ.get("HTTP_X_REQUEST_TIMEOUT"), arrived_at)
-                result: Any = self.dispatch_request()
+                result: Any = ("", 204) if is_preflight(environ) else self.dispatch_request()
                 if inspect.isawaitable(result):
                     result = await result
             except Exception as failure:
                 result = self.handle_user_exception(failure)
             response = self.make_response(result)
         response.headers.add("X-Request-Id", request_id)
+        if self._access.origins.listed:
+            response.headers.extend(self._access.origins.headers(environ))
         status = response.status_code
         level = logging.WARNING if status == 500 else logging.DEBUG
         _log.log(
@@ -61,17 +81,25 @@ class App(Flask):
         return response
 
 
-def create_app(settings: Settings) -> App:
-    app = App(__name__, static_folder=None)
-    # It would answer with an HTML redirect.
-    app.url_map.merge_slashes = False
-    upstream = Upstream(settings.upstream)
+def create_app(settings: Settings, upstream: Upstream) -> App:
+    app = App(settings, simple_server.FALLBACK)
     app.register_blueprint(health.blueprint(upstream))
     app.register_blueprint(metrics.blueprint(upstream))
     app.register_blueprint(feed_fetch.blueprint(upstream))
     app.register_blueprint(paddle.blueprint(upstream))
     app.register_blueprint(open_inference.blueprint(upstream))
     app.register_blueprint(simple_server.blueprint(upstream))
+    app.register_error_handler(Exception, functools.partial(_error_reply, upstream))
+    return app
+
+
+def create_metrics_app(settings: Settings, upstream: Upstream) -> App:
+    def elsewhere() -> NoReturn:
+        raise errors.NotFound(f"there is nothing at {shown(request.path)}; this port has only GET /metrics")
+
+    app = App(settings, "elsewhere")
+    app.add_url_rule("/<path:path>", view_func=elsewhere, build_only=True, provide_automatic_options=False)
+    app.register_blueprint(metrics.blueprint(upstream))
     app.register_error_handler(Exception, functools.partial(_error_reply, upstream))
     return app
 
@@ -98,6 +126,8 @@ def _error_reply(upstream: Upstream, failure: Exception) -> Response:
     reply = json_reply(g.error_body(error) if "error_body" in g else {"error": body}, error.http_status)
     if error.http_status == 503:
         reply.headers["Retry-After"] = _RETRY_AFTER_S
+    if error.http_status == 401:
+        reply.headers["WWW-Authenticate"] = "Bearer"
     if isinstance(failure, exceptions.MethodNotAllowed):
         reply.headers["Allow"] = ", ".join(sorted(failure.valid_methods or ()))
     return reply

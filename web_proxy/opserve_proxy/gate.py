@@ -12,7 +12,7 @@ from opserve_protos.errors import ServingError
 from opserve_proxy.app import App
 from opserve_proxy.replies import StreamedReply
 from opserve_proxy.settings import Settings
-from opserve_proxy.uploads import BodyBudget, Receive, read_body
+from opserve_proxy.uploads import BodyBudget, Receive, discard, read_body
 
 # Most requests are answered sooner, and never pay for a task that watches their connection.
 _WATCH_AFTER_S = 0.02
@@ -30,9 +30,13 @@ class Gate:
 
     async def _handle(self, scope: dict[str, Any], receive: Receive, send: Any, hold: Callable[[int], None]) -> None:
         environ, arrived_at = _environ(scope), time.monotonic()
-        body: bytes | ServingError
+        body = self._app.admit(environ)
+        if isinstance(body, ServingError):
+            await _turn_away(await self._app.respond(environ, body, arrived_at), environ, receive, send)
+            return
         try:
-            body = await read_body(receive, environ, self._settings, hold)
+            if body is None:
+                body = await read_body(receive, environ, self._settings, hold)
         except ServingError as refusal:
             body = refusal
         if isinstance(body, ServingError):
@@ -84,6 +88,19 @@ class _DisconnectWatch:
 async def _send_head(response: Response, send: Any) -> None:
     headers = [(name.encode(), value.encode()) for name, value in response.headers]
     await send({"type": "http.response.start", "status": response.status_code, "headers": headers})
+
+
+async def _turn_away(response: Response, environ: dict[str, Any], receive: Receive, send: Any) -> None:
+    """Answers at once. Then drops what is still coming, since some clients read nothing until they have sent it."""
+    response.headers["Connection"] = "close"
+    # Given a length, granian would close the connection as soon as it had sent that much.
+    del response.headers["Content-Length"]
+    await _send_head(response, send)
+    if environ["REQUEST_METHOD"] != "HEAD":
+        await send({"type": "http.response.body", "body": response.get_data(), "more_body": True})
+        if "HTTP_EXPECT" not in environ:
+            await discard(receive)
+    await send({"type": "http.response.body", "body": b""})
 
 
 async def _send_chunks(response: StreamedReply, send: Any, watch: _DisconnectWatch) -> None:

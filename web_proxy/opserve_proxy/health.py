@@ -3,7 +3,9 @@
 from flask import Blueprint, Response
 
 from opserve_protos.errors import DeadlineExceeded, Unavailable
+from opserve_protos.metadata import ServerStatus
 from opserve_protos.wording import shown
+from opserve_proxy.access import has_key, open_to_all
 from opserve_proxy.replies import json_reply
 from opserve_proxy.upstream import Upstream, quick_deadline
 
@@ -12,22 +14,32 @@ def blueprint(upstream: Upstream) -> Blueprint:
     routes = Blueprint("health", __name__)
 
     @routes.get("/health/live", provide_automatic_options=False)
+    @open_to_all
     def live() -> Response:
         return json_reply({"live": True})
 
     @routes.get("/health/ready", provide_automatic_options=False)
+    @open_to_all
     async def ready() -> Response:
-        try:
-            status = await upstream.router.status(quick_deadline())
-        except DeadlineExceeded as silence:
-            raise Unavailable(silence.message) from None
-        if not status.ready:
-            causes = [
-                f"model {shown(model.name)} {f'failed: {model.error}' if model.error else 'is loading'}"
-                for model in status.models
-                if model.state != "ready" and not model.optional
-            ]
-            raise Unavailable(f"not ready: {'; '.join(causes) or 'the server is starting or stopping'}")
-        return json_reply(status)
+        status = await ready_status(upstream)
+        return json_reply(status if has_key() else {"ready": True})
 
     return routes
+
+
+async def ready_status(upstream: Upstream) -> ServerStatus:
+    """Raises Unavailable. The cause names models and addresses, so only a caller with the key gets it."""
+    try:
+        status = await upstream.router.status(quick_deadline())
+    except (DeadlineExceeded, Unavailable) as failure:
+        cause = failure.message
+    else:
+        if status.ready:
+            return status
+        causes = [
+            f"model {shown(model.name)} {f'failed: {model.error}' if model.error else 'is loading'}"
+            for model in status.models
+            if model.state != "ready" and not model.optional
+        ]
+        cause = f"not ready: {'; '.join(causes) or 'the server is starting or stopping'}"
+    raise Unavailable(cause if has_key() else "not ready; ask with the API key for the cause")

@@ -1,7 +1,7 @@
 """The proxy's settings. The launcher checks them, and passes them in a variable."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import msgspec
@@ -17,6 +17,16 @@ class Settings:
     proxy_processes: int
     log_format: str
     log_level: str
+    api_key: str | None = field(repr=False)
+    tls_cert: str | None
+    tls_key: str | None
+    tls_client_ca: str | None
+    cors_origin: tuple[str, ...]
+    upstream_tls: bool
+    upstream_ca: str | None
+    upstream_cert: str | None
+    upstream_key: str | None
+    only_metrics: bool
 
     @classmethod
     def from_environment(cls) -> Self:

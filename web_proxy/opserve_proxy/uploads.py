@@ -70,7 +70,7 @@ async def read_body(
     if declared is not None and declared > limit:
         # A client that waits for our go-ahead has sent nothing yet.
         if "HTTP_EXPECT" not in environ:
-            await _discard(receive)
+            await discard(receive)
         raise _too_large(f"the body has {declared} bytes", limit)
     body = await _receive_all(receive, declared, settings, hold)
 
@@ -102,7 +102,7 @@ async def _receive_all(
                     chunks.clear()
                     timeout.reschedule(None)
                     if more:
-                        await _discard(receive)
+                        await discard(receive)
                     raise
                 if not more:
                     break
@@ -117,7 +117,7 @@ async def _receive_all(
     return b"".join(chunks)
 
 
-async def _discard(receive: Receive) -> None:
+async def discard(receive: Receive) -> None:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_DISCARD_S):
             while (await receive()).get("more_body"):

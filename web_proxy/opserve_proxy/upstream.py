@@ -2,20 +2,24 @@
 
 import asyncio
 import contextlib
-import functools
 import random
 import time
 from typing import Any
 
+import grpc
 from google.protobuf.message import Message
 
 from opserve_client.connections import StreamingConnection
+from opserve_client.dialing import Dialer, Tls
 from opserve_client.routing import Router
-from opserve_protos.errors import DeadlineExceeded, Unavailable
+from opserve_protos.errors import DeadlineExceeded, ServingError, Unauthenticated, Unavailable
 from opserve_protos.open_inference.service import METHODS, SERVICE
+from opserve_proxy.discovery import Discovery, Target
+from opserve_proxy.settings import Settings
 
 # For calls that run no model, and so should answer at once.
 _QUICK_CALL_S = 5.0
+_RETIRE_POLL_S = 1.0
 
 
 class _Connection(StreamingConnection):
@@ -24,30 +28,50 @@ class _Connection(StreamingConnection):
         stub = self._channel.unary_unary(f"/{SERVICE}/{method}", asked.SerializeToString, answer.FromString)
         return await self._call(stub, message, deadline)
 
+    def _error(self, failure: grpc.RpcError) -> ServingError:
+        if isinstance(error := super()._error(failure), Unauthenticated):
+            # The proxy's caller is not at fault, and another server may take the key.
+            return Unavailable(f"the server at {self.endpoint} refused the proxy; give both the same --api-key")
+        return error
+
 
 class Upstream:
-    def __init__(self, endpoints: str) -> None:
-        self.endpoints = [endpoint.strip() for endpoint in endpoints.split(",")]
+    """Channels are opened on first use, since each belongs to one process and its running event loop."""
 
-    @functools.cached_property
+    def __init__(self, settings: Settings) -> None:
+        tls = Tls(settings.upstream_ca, settings.upstream_cert, settings.upstream_key)
+        self._dialer = Dialer({}, settings.api_key, tls if settings.upstream_tls or tls != Tls() else None)
+        self._discovery = Discovery([endpoint.strip() for endpoint in settings.upstream.split(",")])
+        self._targets: tuple[Target, ...] = ()
+        self._current: dict[Target, _Connection] = {}
+        self._retiring: dict[_Connection, asyncio.Task[None]] = {}
+        self._router = Router([])
+
+    @property
     def router(self) -> Router:
-        return Router(self._connections)
+        self._follow()
+        return self._router
+
+    @property
+    def endpoints(self) -> list[str]:
+        return [connection.endpoint for connection in self._connections]
 
     async def metrics(self) -> dict[str, str]:
         """The metrics of each server that answers, by its endpoint."""
-        calls = (connection.metrics(quick_deadline()) for connection in self._connections)
-        answers = dict(zip(self.endpoints, await asyncio.gather(*calls, return_exceptions=True), strict=True))
+        calls = {connection.endpoint: connection.metrics(quick_deadline()) for connection in self._connections}
+        answers = dict(zip(calls, await asyncio.gather(*calls.values(), return_exceptions=True), strict=True))
         texts = {endpoint: text for endpoint, text in answers.items() if isinstance(text, str)}
         if not texts:
-            raise Unavailable(str(answers[self.endpoints[0]]))
+            raise Unavailable(str(next(iter(answers.values()))))
         return texts
 
     async def ask_any(self, method: str, message: Message) -> Any:
         """Call a quick method of the Open Inference Protocol, on the first server that can answer."""
-        for connection in self._connections[:-1]:
+        *others, last = self._connections
+        for connection in others:
             with contextlib.suppress(Unavailable, DeadlineExceeded):
                 return await connection.open_inference(method, message, quick_deadline())
-        return await self._connections[-1].open_inference(method, message, quick_deadline())
+        return await last.open_inference(method, message, quick_deadline())
 
     async def tell_all(self, method: str, message: Message, deadline: float | None) -> None:
         """Call such a method on every server. Once all have answered, raises the first failure."""
@@ -58,12 +82,38 @@ class Upstream:
 
     def report_refusal(self, model: str, code: str) -> None:
         """Have a server count a request that none of them saw. The count is lost if that server is down."""
-        random.choice(self._connections).stream().report_refusal(model, code)
+        with contextlib.suppress(Unavailable):
+            random.choice(self._connections).stream().report_refusal(model, code)
 
-    @functools.cached_property
+    async def abandon(self) -> None:
+        """Have every call that is open raise Unavailable."""
+        for connection in [*self._current.values(), *self._retiring]:
+            await connection.close("the proxy stopped before the request finished (drain_timeout_s)")
+
+    @property
     def _connections(self) -> list[_Connection]:
-        """Made on first use, since a channel belongs to one process and its running event loop."""
-        return [_Connection(endpoint, {}) for endpoint in self.endpoints]
+        self._follow()
+        return list(self._current.values())
+
+    def _follow(self) -> None:
+        if self._targets is self._discovery.targets:
+            return
+        self._targets, before = self._discovery.targets, self._current
+        self._current = {
+            target: before.pop(target, None) or _Connection(target.address, self._dialer, target.name)
+            for target in self._targets
+        }
+        self._router.replace(list(self._current.values()))
+        for connection in before.values():
+            self._retiring[connection] = asyncio.create_task(self._retire(connection))
+
+    async def _retire(self, connection: _Connection) -> None:
+        """A server that has left its name still finishes the calls that it has."""
+        await asyncio.sleep(_QUICK_CALL_S)
+        while not connection.idle:
+            await asyncio.sleep(_RETIRE_POLL_S)
+        await connection.close(f"the server at {connection.endpoint} is no longer behind its name")
+        del self._retiring[connection]
 
 
 def quick_deadline() -> float:

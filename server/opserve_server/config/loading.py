@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from opserve_protos.api_keys import read_api_key
 from opserve_protos.wording import counted, listed, shown
+from opserve_server.config.access import check_access, read_origins
 from opserve_server.config.parsing import as_mapping, check_keys, fields_of, parse, parse_field
 from opserve_server.config.schema import (
     FORMAT,
@@ -46,6 +48,7 @@ def load_config(
         raise StartupError(f'{file}: there is nothing under "models"')
     if settings.load_model and settings.model_control_mode != "explicit":
         raise StartupError("--load-model needs --model-control-mode explicit; in the other modes every model loads")
+    check_access(settings)
     _check_names([model.name for model in models])
     models = [dataclasses.replace(model, **overrides) for model in models]
     return Config(settings, tuple(models), ModelSettings(**shared | overrides), overrides)
@@ -53,7 +56,9 @@ def load_config(
 
 def load_proxy_settings(file: Path | None, flags: Mapping[str, Any]) -> ProxySettings:
     server = _read_file(file)[0] if file else {}
-    return ProxySettings(**_only(ProxySettings, server) | _overrides(ProxySettings, flags))
+    settings = ProxySettings(**_only(ProxySettings, server) | _overrides(ProxySettings, flags))
+    check_access(settings)
+    return settings
 
 
 def check_name(name: str) -> None:
@@ -117,15 +122,25 @@ def _overrides(schema: type, flags: Mapping[str, Any]) -> dict[str, Any]:
     settings = {}
     for key, field in fields_of(schema).items():
         variable = f"OPSERVE_{key.upper()}"
+        # No child inherits a secret. An empty one is a mistake that would leave the server open.
+        text = (os.environ.get(variable) or None) if field.repr else os.environ.pop(variable, None)
         if flags.get(key) not in (None, ()):
             settings[key] = _setting(field, flags[key], flag_name(key), Path.cwd())
-        elif os.environ.get(variable):
-            settings[key] = _setting(field, os.environ[variable], variable, Path.cwd())
+        elif text is not None:
+            settings[key] = _setting(field, text, variable, Path.cwd())
     return settings
 
 
 def _setting(field: "dataclasses.Field[Any]", value: object, where: str, base_dir: Path) -> Any:
+    if field.name == "api_key":
+        # Other settings' messages show the value.
+        try:
+            return read_api_key(value)
+        except ValueError as fault:
+            raise StartupError(f"{where} {fault}") from None
     setting = parse_field(field, value, where)
+    if field.name == "cors_origin":
+        return read_origins(setting, where)
     return anchored(setting, base_dir) if field.metadata.get("path") else setting
 
 

@@ -1,7 +1,9 @@
 """Puts the servicers on a gRPC server."""
 
 import asyncio
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -9,16 +11,18 @@ from grpc_reflection.v1alpha import reflection
 
 from opserve_protos.limits import FLOW_CONTROL, STREAM_PACK_BYTES
 from opserve_protos.v1 import inference_pb2, inference_pb2_grpc
+from opserve_server.addresses import address
 from opserve_server.config.schema import ServerSettings
 from opserve_server.faults import StartupError
 from opserve_server.repository.catalog import Catalog
 from opserve_server.rpc import paddle
+from opserve_server.rpc.access import KeyInterceptor, server_credentials
 from opserve_server.rpc.health import HealthServicer
 from opserve_server.rpc.inference import InferenceServicer
 from opserve_server.rpc.open_inference.servicer import OpenInferenceServicer
 
 
-def make_server(catalog: Catalog, settings: ServerSettings, address: str, stopping: asyncio.Event) -> grpc.aio.Server:
+def make_server(catalog: Catalog, settings: ServerSettings, stopping: asyncio.Event) -> grpc.aio.Server:
     """Once `stopping` is set, open streams end, so that they do not hold up the server's stop."""
     options = {
         **FLOW_CONTROL,
@@ -29,7 +33,9 @@ def make_server(catalog: Catalog, settings: ServerSettings, address: str, stoppi
         # Allows our clients' keepalive pings.
         "grpc.http2.min_ping_interval_without_data_ms": 5000,
     }
-    server = grpc.aio.server(options=list(options.items()))
+    server = grpc.aio.server(
+        options=list(options.items()), interceptors=[KeyInterceptor(settings.api_key)] if settings.api_key else None
+    )
     # The generated base classes are typed for the synchronous server.
     inference: Any = InferenceServicer(catalog, settings.max_body_size, stopping)
     health: Any = HealthServicer(catalog, stopping)
@@ -40,8 +46,25 @@ def make_server(catalog: Catalog, settings: ServerSettings, address: str, stoppi
     files: list[Any] = [inference_pb2.DESCRIPTOR, health_pb2.DESCRIPTOR, *paddle.FILES]
     services = [service.full_name for file in files for service in file.services_by_name.values()]
     reflection.enable_server_reflection([*services, reflection.SERVICE_NAME], server)
-    try:
-        server.add_insecure_port(address)
-    except RuntimeError:
-        raise StartupError(f"cannot listen for gRPC on {address}") from None
     return server
+
+
+def listen(server: grpc.aio.Server, settings: ServerSettings) -> None:
+    public, credentials = address(settings.host, settings.grpc_port), server_credentials(settings)
+    try:
+        if credentials:
+            server.add_secure_port(public, credentials)
+        else:
+            server.add_insecure_port(public)
+    except RuntimeError:
+        raise StartupError(f"cannot listen for gRPC on {public}") from None
+
+
+def listen_privately(server: grpc.aio.Server, folder: Path) -> str:
+    """Listen on a socket in a `folder` that only this user can enter, and give its endpoint."""
+    endpoint = f"unix:{quote(str(folder))}/grpc"
+    try:
+        server.add_insecure_port(endpoint)
+    except RuntimeError:
+        raise StartupError(f"cannot make a socket in {folder}; set TMPDIR to a folder with a shorter path") from None
+    return endpoint

@@ -1,0 +1,40 @@
+"""The API key, which HTTP and gRPC both carry as a Bearer token. No message here shows it."""
+
+import hashlib
+import hmac
+
+from opserve_protos.errors import Unauthenticated
+
+# Well within what HTTP and gRPC allow for headers.
+_MAX_CHARS = 4096
+
+
+def read_api_key(value: object) -> str:
+    """The key as it is sent. Raises ValueError, whose text follows the setting's name."""
+    if not isinstance(value, str):
+        raise ValueError("is not text; put it in quotes")
+    # One that comes from a file ends in a newline.
+    if not (key := value.strip()):
+        raise ValueError("is empty; give a key, or leave the setting out")
+    if not (key.isascii() and key.isprintable() and len(key) <= _MAX_CHARS):
+        raise ValueError(f"cannot go in a header; expected at most {_MAX_CHARS} printable ASCII characters")
+    return key
+
+
+class KeyCheck:
+    def __init__(self, key: str) -> None:
+        self._digest = _digest(key)
+
+    def refusal(self, authorization: str) -> Unauthenticated | None:
+        """Why a caller who sends this Authorization header is refused, if it is."""
+        scheme, _, token = authorization.strip().partition(" ")
+        if scheme.lower() != "bearer":
+            return Unauthenticated('this server needs an API key; send it as the header "Authorization: Bearer KEY"')
+        # Digests have one length, so the time shows neither the key's characters nor their count.
+        if not hmac.compare_digest(_digest(token.strip()), self._digest):
+            return Unauthenticated("the API key is not the one that this server takes")
+        return None
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.sha256(text.encode(errors="replace")).digest()

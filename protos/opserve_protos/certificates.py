@@ -1,0 +1,51 @@
+"""Reads PEM files for TLS. gRPC and granian would fail on a bad one later, and not say why."""
+
+import os
+import ssl
+from pathlib import Path
+from typing import NoReturn, TypeAlias
+
+File: TypeAlias = str | os.PathLike[str]
+
+
+def read_certificates(file: File, name: str) -> bytes:
+    """`name` is the setting's, for messages. Raises ValueError."""
+    pem = _read(file, name)
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=pem.decode("ascii", "ignore"))
+    except (ssl.SSLError, ValueError):
+        raise ValueError(f'{name}: {file} holds no PEM certificate, which starts "-----BEGIN CERTIFICATE"') from None
+    return pem
+
+
+def read_identity(cert: File | None, key: File | None, cert_name: str, key_name: str) -> tuple[bytes, bytes] | None:
+    """A private key and its certificate chain, or None if neither is given. Raises ValueError."""
+    if cert is None and key is None:
+        return None
+    if cert is None or key is None:
+        given, lacking = (key_name, cert_name) if cert is None else (cert_name, key_name)
+        raise ValueError(f"{given} needs {lacking} too")
+    chain, private_key = read_certificates(cert, cert_name), _read(key, key_name)
+
+    def refuse_password() -> NoReturn:
+        raise ValueError(f"{key_name}: {key} is encrypted; decrypt it with `openssl pkey`")
+
+    if b"PRIVATE KEY-----" not in private_key:
+        raise ValueError(f'{key_name}: {key} holds no PEM private key, which starts "-----BEGIN PRIVATE KEY"')
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, refuse_password)
+    except ssl.SSLError as fault:
+        # The second is OpenSSL's word for a key of another algorithm.
+        if fault.reason in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
+            raise ValueError(f"{key_name}: {key} is not the key of the first certificate in {cert}") from None
+        raise ValueError(f"{key_name}: {key} cannot be used with {cert}: {fault.reason or 'it is damaged'}") from None
+    return private_key, chain
+
+
+def _read(file: File, name: str) -> bytes:
+    if "-----BEGIN" in os.fspath(file):
+        raise ValueError(f"{name} is PEM text; expected the path of a file that holds it")
+    try:
+        return Path(file).read_bytes()
+    except OSError as fault:
+        raise ValueError(f"{name}: {file} cannot be read: {fault.strerror}") from None
