@@ -6,16 +6,18 @@ from typing import Any
 from flask import Blueprint, Response, g, request
 from werkzeug.exceptions import MethodNotAllowed
 
-from opserve_protos.errors import InvalidArgument, NotFound, ServingError, Unavailable, Unimplemented
+from opserve_protos.errors import InvalidArgument, NotFound, ServingError, Unimplemented
 from opserve_protos.messages import Request
 from opserve_protos.metadata import ModelMetadata
 from opserve_protos.open_inference import service
 from opserve_protos.open_inference.calls import Call
 from opserve_protos.v1 import open_inference_pb2 as pb
 from opserve_protos.wording import shown
+from opserve_proxy.access import open_to_all, own_pages_only
 from opserve_proxy.bodies import off_loop_if_large, parse_object
 from opserve_proxy.dialects.open_inference import framing
 from opserve_proxy.dialects.open_inference.documents import as_document
+from opserve_proxy.health import ready_status
 from opserve_proxy.replies import json_reply
 from opserve_proxy.routes import ANY_METHOD, allow_only
 from opserve_proxy.upstream import Upstream, quick_deadline
@@ -45,15 +47,16 @@ def blueprint(upstream: Upstream) -> Blueprint:
         return json_reply(as_document(await upstream.ask_any("ServerMetadata", pb.Nothing())))
 
     @routes.route("/health/live", methods=ANY_METHOD)
+    @open_to_all
     def live() -> Response:
         allow_only("GET")
         return json_reply({"live": True})
 
     @routes.route("/health/ready", methods=ANY_METHOD)
+    @open_to_all
     async def ready() -> Response:
         allow_only("GET")
-        if not (await upstream.router.status(quick_deadline())).ready:
-            raise Unavailable("not ready; GET /health/ready gives the cause")
+        await ready_status(upstream)
         return json_reply({"ready": True})
 
     @routes.route("/models/<path:path>", methods=ANY_METHOD)
@@ -85,6 +88,7 @@ def blueprint(upstream: Upstream) -> Blueprint:
         return json_reply([{key: value for key, value in as_document(entry).items() if value} for entry in entries])
 
     @routes.route("/repository/models/<path:target>/<any(load, unload):verb>", methods=ANY_METHOD)
+    @own_pages_only
     async def control(target: str, verb: str) -> Response:
         allow_only("POST")
         keys = _option("parameters", dict, '{"parameters": {}}')
