@@ -31,6 +31,12 @@ class Unauthenticated(ServingError):
     code, http_status, grpc_status = "UNAUTHENTICATED", 401, "UNAUTHENTICATED"
 
 
+class PermissionDenied(ServingError):
+    """A web page asked for what its origin may not."""
+
+    code, http_status, grpc_status = "PERMISSION_DENIED", 403, "PERMISSION_DENIED"
+
+
 class NotFound(ServingError):
     code, http_status, grpc_status = "NOT_FOUND", 404, "NOT_FOUND"
 

@@ -11,7 +11,7 @@ import click
 from opserve_protos import dtypes
 from opserve_protos.metadata import ModelMetadata, TensorSpec
 from opserve_server.addresses import address, reachable
-from opserve_server.config.schema import ProxySettings, ServerSettings
+from opserve_server.config.schema import HttpSettings, ProxySettings, ServerSettings
 from opserve_server.repository.catalog import Catalog
 
 _MAX_EXAMPLE_VALUES = 32
@@ -20,30 +20,36 @@ _MAX_EXAMPLE_VALUES = 32
 def announce_server(settings: ServerSettings, catalog: Catalog) -> None:
     ready = [version.metadata for model in catalog.models.values() for version in model.serving]
     lines = ["opserve is ready"]
-    lines += [] if settings.no_proxy else [f"  HTTP   http://{address(settings.host, settings.port)}"]
+    lines += [] if settings.no_proxy else [f"  HTTP   {_url(settings, settings.host, settings.port)}"]
     lines += [f"  gRPC   {address(settings.host, settings.grpc_port)}"]
     lines += [f"  brpc   {address(settings.host, settings.brpc_port)}"] if settings.brpc_port else []
+    if settings.metrics_port:
+        lines += [f"  stats  {_url(settings, settings.host, settings.metrics_port)}/metrics"]
     lines += [f"  model  {model.name} (version {model.version}, on {model.device})" for model in ready]
     if ready and not settings.no_proxy:
-        lines += ["Try it:", "  " + _curl_line(address(reachable(settings.host), settings.port), ready[0])]
+        lines += ["Try it:", "  " + _curl_line(settings, ready[0])]
     click.echo("\n".join(lines))
 
 
 def announce_proxy(settings: ProxySettings) -> None:
-    click.echo(
-        f"opserve is ready\n  HTTP   http://{address(settings.host, settings.port)}\n  calls  {settings.upstream}"
-    )
+    url = _url(settings, settings.host, settings.port)
+    click.echo(f"opserve is ready\n  HTTP   {url}\n  calls  {settings.upstream}")
 
 
-def _curl_line(http: str, model: ModelMetadata) -> str:
-    url = f"http://{http}/{quote(model.name)}"
+def _url(settings: HttpSettings, host: str, port: int) -> str:
+    return f"{'https' if settings.tls_cert else 'http'}://{address(host, port)}"
+
+
+def _curl_line(settings: HttpSettings, model: ModelMetadata) -> str:
+    url = f"{_url(settings, reachable(settings.host), settings.port)}/{quote(model.name)}"
+    curl = 'curl -H "Authorization: Bearer $OPSERVE_API_KEY"' if settings.api_key else "curl"
     required = [spec for spec in model.inputs.values() if not spec.optional]
     if sum(abs(math.prod(_row_shape(spec))) for spec in required) > _MAX_EXAMPLE_VALUES:
-        return f"curl {shlex.quote(url + '/metadata')}"
+        return f"{curl} {shlex.quote(url + '/metadata')}"
     sample = {spec.name: _example(spec) for spec in required}
     sample |= {"words": "hello"} if "words" in model.inputs and "words" not in sample else {}
     body = {"feed": [sample]} | ({"fetch": ["pooled_output"]} if "pooled_output" in model.outputs else {})
-    return f"curl -d {shlex.quote(json.dumps(body))} {shlex.quote(url + '/prediction')}"
+    return f"{curl} -d {shlex.quote(json.dumps(body))} {shlex.quote(url + '/prediction')}"
 
 
 def _row_shape(spec: TensorSpec) -> tuple[int, ...]:

@@ -60,12 +60,12 @@ def _version_policy(value: object) -> object:
     return {}
 
 
-def _flag(default: Any, metavar: str, help: str, **metadata: Any) -> Any:
+def _flag(default: Any, metavar: str, help: str, secret: bool = False, **metadata: Any) -> Any:
     """A setting that is also a flag and a variable. `read` reads a value; `path` makes it a location.
 
-    `also` is another name for the flag. The flag of a tuple may be repeated.
+    `also` is another name for the flag. The flag of a tuple may be repeated. A `secret` is left out of repr.
     """
-    return field(default=default, metadata={"metavar": metavar, "help": help, **metadata})
+    return field(default=default, repr=not secret, metadata={"metavar": metavar, "help": help, **metadata})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +82,7 @@ class HttpSettings:
     log_level: Literal["debug", "info", "warning", "error"] = _flag(
         "info", "debug|info|warning|error", "At debug, each process logs each request."
     )
-    api_key: str | None = _flag(None, "KEY", "Callers must send it as a Bearer token.  [default: none]")
+    api_key: str | None = _flag(None, "KEY", "Callers must send it as a Bearer token.  [default: none]", secret=True)
     tls_cert: str | None = _flag(None, "FILE", "Serve over TLS, with this PEM certificate chain.", path=True)
     tls_key: str | None = _flag(None, "FILE", "The certificate's private key.", path=True)
     tls_client_ca: str | None = _flag(None, "FILE", "Callers must show a certificate signed by this CA.", path=True)
