@@ -21,7 +21,7 @@ from opserve_server.sharding.layout import Rank
 from opserve_server.sharding.protocol import Failed, Forward, Load, Move, Reserve
 
 _log = logging.getLogger(__name__)
-# MPICH's launcher for one machine. Its usual one listens on every interface, and puts ranks out of reach of our signals.
+# MPICH's launcher for one machine. The usual one listens on every interface, and its ranks leave its process group.
 _LAUNCHER = "mpiexec.gforker"
 # Left to itself, each rank would also listen on a TCP port.
 _SHARED_MEMORY_ONLY = {"MPIR_CVAR_CH4_NETMOD": "ucx", "UCX_TLS": "self,sm"}

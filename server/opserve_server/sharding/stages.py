@@ -1,6 +1,7 @@
 """Cuts a decoder's graph wherever the ranks have to sum, since the runtime has no operator for that."""
 
-from collections import Counter
+import sys
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from opserve_server.runtime.graph import all_nodes, node_label, subgraphs
 from opserve_server.sharding.plan import Plan
 
 _LOOKUPS = ("Gather", "GatherBlockQuantized")
+_LAST = sys.maxsize
 # Their matrices are tables of positions.
 _ROTARY = ("GroupQueryAttention", "RotaryEmbedding")
 
@@ -43,14 +45,8 @@ class Stages:
         self._known |= {value.name for value in (*graph.model.graph.input, *graph.model.graph.initializer)}
         # The stage after which each value is whole. Those that follow from constants alone have none.
         self._ready = {value.name: 0 for value in graph.model.graph.input if value.name not in graph.constants}
-        members: list[list[onnx.NodeProto]] = [[], []]
-        for node in graph.model.graph.node:
-            if reached := [self._ready[name] for name in self._reads(node) if name in self._ready]:
-                place = 0 if node.op_type in _LOOKUPS and node.input[1] == "input_ids" else max(1, *reached)
-                self._ready |= {name: place + (name in plan.sums) for name in node.output}
-                members += [[] for _ in range(len(members), self._ready[node.output[0]] + 1)]
-                members[place].append(node)
-        if not members[0] or self._ready.get("logits") != len(members) - 1:
+        members = self._assign()
+        if not members[0] or "logits" not in self._ready:
             plan.refuse('it does not go from a lookup of "input_ids", through its layers, to "logits"')
 
         stages: list[Stage] = []
@@ -67,6 +63,24 @@ class Stages:
         uses = Counter(name for stage in self.layers for name in stage.weights if len(graph.shape(name) or ()) > 1)
         # A rank keeps one copy of these for all its stages.
         self.common = {name for name, count in uses.items() if count > 1}
+
+    def _assign(self) -> list[list[onnx.NodeProto]]:
+        """A node runs as soon as it can, unless no layer needs it."""
+        nodes, sums = self._plan.graph.model.graph.node, self._plan.sums
+        for_layers = set(sums)
+        for node in reversed(nodes):
+            if not for_layers.isdisjoint(node.output):
+                for_layers.update(self._reads(node))
+        members: dict[int, list[onnx.NodeProto]] = defaultdict(list)
+        for node in nodes:
+            if reached := [self._ready[name] for name in self._reads(node) if name in self._ready]:
+                if for_layers.isdisjoint(node.output):
+                    place = _LAST
+                else:
+                    place = 0 if node.op_type in _LOOKUPS and node.input[1] == "input_ids" else max(1, *reached)
+                self._ready |= {name: place + (name in sums) for name in node.output}
+                members[place].append(node)
+        return [members[place] for place in sorted({0, *members})]
 
     def _stage(self, members: list[onnx.NodeProto], needed: set[str]) -> Stage:
         graph = self._plan.graph
