@@ -12,9 +12,11 @@ import numpy as np
 
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import Internal, Unavailable
+from opserve_server.config.schema import ModelSettings
 from opserve_server.faults import StartupError, describe, without_folders
 from opserve_server.generation.decoder import Decoder
-from opserve_server.runtime.graph import Graph
+from opserve_server.runtime.files import LocalModel
+from opserve_server.runtime.graph import Graph, read_graph
 from opserve_server.runtime.session import Placement
 from opserve_server.sharding.group import Group, GroupEnded, find_launcher
 from opserve_server.sharding.layout import WHOLE, Rank, length
@@ -30,18 +32,22 @@ class ShardedDecoder(Decoder):
     """A Stepper. Raises StartupError.
 
     If a rank dies, so does every slot's cache. Calls that need one of those fail, and a new group is started.
-    New prompts wait for it until `patience_s` after the death, and are refused from then on.
+    New prompts wait for it for half of `timeout_s` after the death, and are refused from then on.
     """
 
-    def __init__(self, graph: Graph, placement: Placement, size: int, patience_s: float) -> None:
-        self._size, self._patience_s = size, patience_s
+    def __init__(self, model: LocalModel, settings: ModelSettings, placement: Placement) -> None:
+        self._size, self._patience_s = settings.tensor_parallel_size, settings.timeout_s / 2
+        if model.encoder_files:
+            raise StartupError(
+                f"tensor_parallel_size is {self._size}, but this is an encoder-decoder, and only a decoder can be sharded"
+            )
         # The slots whose cache `_group` holds.
         self._filled: set[int] = set()
         self._replaced = threading.Condition()
         # Why the others are gone.
         self._lost = ""
         self._closed = False
-        super().__init__(graph, placement)
+        super().__init__(read_graph(model.onnx_file), placement)
 
     def reserve(self, slots: int, length: int, *, commit: bool) -> None:
         self._reserve = Reserve(slots, length, commit)

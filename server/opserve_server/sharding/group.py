@@ -25,6 +25,8 @@ _log = logging.getLogger(__name__)
 _LAUNCHER = "mpiexec.gforker"
 # Left to itself, each rank would also listen on a TCP port.
 _SHARED_MEMORY_ONLY = {"MPIR_CVAR_CH4_NETMOD": "ucx", "UCX_TLS": "self,sm"}
+# The launcher refuses more than 193 variables, which a container may well have.
+_INHERITED = re.compile(r"(PATH|HOME|TMPDIR|LANG)$|(LC|LD|MALLOC|OPENBLAS|ORT|CUDA|MPIR|UCX)_|PYTHON")
 _EXIT_REPORT = re.compile(r"\[\d+\](\d+):Return code = (\d+)(?:, signaled with (.+))?")
 _SIGNALS = {signal.strsignal(member): member.name for member in signal.Signals}
 # What the launcher sends to the ranks that are left.
@@ -55,6 +57,7 @@ class Group:
         self._connections, theirs = zip(*(Pipe() for _ in range(size)), strict=True)
         descriptors = [connection.fileno() for connection in theirs]
         rank = [sys.executable, "-P", "-m", "opserve_server.sharding.rank", *map(str, descriptors)]
+        inherited = {name: value for name, value in os.environ.items() if _INHERITED.match(name)}
         tether, self._lifeline = Pipe(duplex=False)
         with contextlib.ExitStack() as passed:
             for connection in (tether, *theirs):
@@ -65,7 +68,7 @@ class Group:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 pass_fds=[tether.fileno(), *descriptors],
-                env=os.environ | _SHARED_MEMORY_ONLY,
+                env=inherited | _SHARED_MEMORY_ONLY,
                 start_new_session=True,
                 errors="replace",
             )
