@@ -39,7 +39,7 @@ class ShardedDecoder(Decoder):
         self._size, self._patience_s = settings.tensor_parallel_size, settings.timeout_s / 2
         if model.encoder_files:
             raise StartupError(
-                f"tensor_parallel_size is {self._size}, but this is an encoder-decoder, and only a decoder can be sharded"
+                f"tensor_parallel_size is {self._size}, but only a decoder can be sharded, not an encoder-decoder"
             )
         # The slots whose cache `_group` holds.
         self._filled: set[int] = set()

@@ -244,7 +244,7 @@ def _sizes_up_to(units: int) -> str:
     if units == 1:
         return "the only size that would work is 1"
     even = [size for size in range(1, units + 1) if units % size == 0]
-    return f"the sizes that would work are 1 to {units}, and {_and(even)} divide it evenly"
+    return f"the sizes that would work are 1 to {units}, of which {_and(even)} give equal shares"
 
 
 def _and(numbers: Iterable[int]) -> str:
