@@ -8,10 +8,13 @@ from opserve_server.generation.stepping import Stepper
 from opserve_server.runtime.files import LocalModel
 from opserve_server.runtime.graph import read_graph
 from opserve_server.runtime.session import Placement
+from opserve_server.sharding.decoder import ShardedDecoder
 
 
 def open_stepper(model: LocalModel, settings: ModelSettings, placement: Placement) -> Stepper:
     """Raises StartupError."""
+    if settings.tensor_parallel_size > 1:
+        return ShardedDecoder(model, settings, placement)
     return Decoder(read_graph(model.onnx_file), placement)
 
 

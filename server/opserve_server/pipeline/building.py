@@ -22,6 +22,11 @@ def build_pipeline(model: ModelConfig, threads: int, files: Files, scratch: Path
     """Loads every op. Raises StartupError."""
     device = choose_device(model.device)
     steps = complete_steps(model, files)
+    if model.tensor_parallel_size > 1 and all(step.op != "generate" for step in steps):
+        raise StartupError(
+            f"tensor_parallel_size is {model.tensor_parallel_size}, but only a decoder that generates text can be "
+            "sharded; leave it out, or set it under the decoder's name in a configuration file"
+        )
     if model.pipeline:
         sys.path.insert(0, str(model.base_dir))
     # All classes first, so that a misspelt op does not wait for a large model to load.
