@@ -30,7 +30,7 @@ class Child:
                 env={"OPENBLAS_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1", **os.environ, **(env or {})},
                 start_new_session=True,
             )
-            _kill_group_on_hangup(theirs, self._process.pid)
+            kill_group_on_hangup(theirs, self._process.pid)
         except OSError:
             os.close(self._lifeline)
             raise
@@ -69,7 +69,7 @@ class Child:
             loop.call_soon_threadsafe(self.exited.set_result, how)
 
 
-def _kill_group_on_hangup(pipe: int, group: int) -> None:
+def kill_group_on_hangup(pipe: int, group: int) -> None:
     """Have Linux SIGKILL `group` when the pipe's other end closes, as it does however we die.
 
     Unlike a parent-death signal this reaches grandchildren, and needs no code in the child.

@@ -56,8 +56,7 @@ class Decoder:
         self.token_bytes = len(self._planes) * self._heads * self._head_size * self._dtype.itemsize
         self.chunk = _CPU_CHUNK if placement.device == "cpu" else _GPU_CHUNK
         check_weights(graph)
-        self._session = open_plain(graph.path, placement)
-        self._binding = functools.cache(self._bind)
+        self._open(graph, placement)
 
     def reserve(self, slots: int, length: int, *, commit: bool) -> None:
         shape = (slots, self._heads, length, self._head_size)
@@ -76,6 +75,10 @@ class Decoder:
     def close(self) -> None:
         self._binding.cache_clear()
 
+    def _open(self, graph: Graph, placement: Placement) -> None:
+        self._session = open_plain(graph.path, placement)
+        self._binding = functools.cache(self._bind)
+
     def _run(self, first: int, ids: Array, starts: Array) -> Array:
         positions = starts[:, np.newaxis] + np.arange(ids.shape[1])
         # The graph takes a row's length from the sum of its mask.
@@ -83,7 +86,10 @@ class Decoder:
         feed = {"input_ids": ids, "attention_mask": mask} | (
             {"position_ids": positions} if self._takes_positions else {}
         )
-        return run_bound(self._session, self._binding(first, len(ids)), feed, "logits")[:, -1, : self.vocabulary]
+        return self._logits(first, len(ids), feed)[:, -1, : self.vocabulary]
+
+    def _logits(self, first: int, count: int, feed: dict[str, Array]) -> Array:
+        return run_bound(self._session, self._binding(first, count), feed, "logits")
 
     def _bind(self, first: int, count: int) -> Any:
         binding = self._session.io_binding()

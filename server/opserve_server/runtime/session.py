@@ -131,9 +131,13 @@ class Session:
         return [_from_value(value) for value in session.run_with_ort_values(self._output_names, values, stop)]
 
 
-def open_plain(file: Path, placement: Placement) -> Any:
-    """The runtime's own session, for a caller that binds its tensors itself. Raises StartupError or MemoryError."""
+def open_plain(file: Path, placement: Placement, *, own_threads: bool = True) -> Any:
+    """The runtime's own session, for a caller that binds its tensors itself. Raises StartupError or MemoryError.
+
+    Without `own_threads`, it uses the pool that the process has set up.
+    """
     options = _options(placement.threads, rewritten=False)
+    options.use_per_session_threads = own_threads
     # Its runs follow one another closely, so the threads had better not sleep between them.
     options.add_session_config_entry("session.force_spinning_stop", "0")
     providers = devices.providers(placement.device, placement.memory_limit)
