@@ -1,5 +1,6 @@
 """Reads PEM files for TLS. gRPC and granian would fail on a bad one later, and not say why."""
 
+import codecs
 import os
 import ssl
 from pathlib import Path
@@ -25,7 +26,7 @@ def read_identity(cert: File | None, key: File | None, cert_name: str, key_name:
     if cert is None or key is None:
         given, lacking = (key_name, cert_name) if cert is None else (cert_name, key_name)
         raise ValueError(f"{given} needs {lacking} too")
-    chain, private_key = read_certificates(cert, cert_name), _read(key, key_name)
+    private_key, chain = _read(key, key_name), read_certificates(cert, cert_name)
 
     def refuse_password() -> NoReturn:
         raise ValueError(f"{key_name}: {key} is encrypted; decrypt it with `openssl pkey`")
@@ -46,6 +47,9 @@ def _read(file: File, name: str) -> bytes:
     if "-----BEGIN" in os.fspath(file):
         raise ValueError(f"{name} is PEM text; expected the path of a file that holds it")
     try:
-        return Path(file).read_bytes()
+        pem = Path(file).read_bytes()
     except OSError as fault:
         raise ValueError(f"{name}: {file} cannot be read: {fault.strerror}") from None
+    if pem.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise ValueError(f"{name}: {file} starts with a byte order mark; save it as plain ASCII")
+    return pem

@@ -31,7 +31,7 @@ async def serve(config: Config, on_ready: Callable[[ServerSettings, Catalog], No
     """`on_ready` gets the settings with the ports that were chosen. Raises StartupError."""
     start_logging("server", config.server.log_format, config.server.log_level)
     settings = _with_ports(config.server)
-    _warn_if_open(settings)
+    warn_if_open(settings)
     async with open_catalog(config) as catalog, contextlib.AsyncExitStack() as running:
         stopping = asyncio.Event()
         server = make_server(catalog, settings, stopping)
@@ -88,7 +88,7 @@ async def serve_proxy(settings: ProxySettings, on_ready: Callable[[ProxySettings
     host = numeric_host(settings.host)
     with reserve(host, settings.port, "--port") as http:
         settings = replace(settings, host=host, port=http.getsockname()[1])
-    _warn_if_open(settings)
+    warn_if_open(settings)
     proxy = ProxyProcess(settings)
 
     async def run() -> None:
@@ -129,7 +129,7 @@ def _with_ports(settings: ServerSettings) -> ServerSettings:
     return replace(settings, host=host, **chosen)
 
 
-def _warn_if_open(settings: HttpSettings) -> None:
+def warn_if_open(settings: HttpSettings) -> None:
     if not (is_loopback(settings.host) or settings.api_key or settings.tls_client_ca):
         _log.warning("listening on %s with no --api-key: whoever can reach this machine can call it", settings.host)
 

@@ -14,9 +14,9 @@ class Authority:
         self.ca = folder / "ca.pem"
         self._ca.cert_pem.write_to_path(self.ca)
 
-    def issue(self, name, **options):
+    def issue(self, name, *other_names, **options):
         """The files of one who is `name`, and who trusts this CA."""
-        issued = self._ca.issue_cert(name, **options)
+        issued = self._ca.issue_cert(name, *other_names, **options)
         tls = Tls(self.ca, self._folder / f"{name}.pem", self._folder / f"{name}.key")
         issued.cert_chain_pems[0].write_to_path(tls.cert)
         issued.private_key_pem.write_to_path(tls.key)

@@ -99,7 +99,7 @@ def request(address, method, path, body=None, headers=None, tls=None):
 
 
 class Server:
-    """One command's process. `http` and `grpc` are known once `ready` has returned.
+    """One command's process. `http`, `grpc` and `metrics` are known once `ready` has returned.
 
     Its requests and clients use `api_key` and `tls`. Neither is given to the command.
     """
@@ -114,7 +114,7 @@ class Server:
             env=os.environ | (env or {}),
             cwd=cwd,
         )
-        self.http = self.grpc = None
+        self.http = self.grpc = self.metrics = None
 
     @property
     def log(self):
@@ -123,9 +123,9 @@ class Server:
     def ready(self, timeout_s=150):
         wait_until(lambda: "opserve is ready" in self.log or self.process.poll() is not None, timeout_s)
         assert self.process.poll() is None, self.log
-        self.http, self.grpc = (
+        self.http, self.grpc, self.metrics = (
             (found := re.search(pattern, self.log)) and found[1]
-            for pattern in (r"  HTTP +https?://(\S+)", r"  gRPC +(\S+)")
+            for pattern in (r"  HTTP +https?://(\S+)", r"  gRPC +(\S+)", r"  stats +https?://(\S+)/")
         )
         return self
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from opserve_protos.errors import InvalidArgument
+from opserve_protos.errors import PermissionDenied
 from opserve_protos.wording import shown
 
 _EXPOSED = "X-Request-Id, X-Model-Version, Retry-After, Inference-Header-Content-Length"
@@ -27,16 +27,16 @@ class Origins:
         self.listed = frozenset(listed)
         self._keyed = keyed
 
-    def refusal(self, environ: dict[str, Any], own_pages_only: bool) -> InvalidArgument | None:
+    def refusal(self, environ: dict[str, Any], own_pages_only: bool) -> PermissionDenied | None:
         if (origin := environ.get("HTTP_ORIGIN")) is None:
             return None
         if own_pages_only:
             if _is_own(environ) and (self._keyed or _FIXED_HOST.fullmatch(environ.get("HTTP_HOST", ""))):
                 return None
-            return InvalidArgument(f"a page from {shown(origin)} cannot load or unload models; call from a program")
+            return PermissionDenied(f"a page from {shown(origin)} cannot load or unload models; call from a program")
         if environ["REQUEST_METHOD"] in ("GET", "HEAD") or self._allows(origin) or _is_own(environ):
             return None
-        return InvalidArgument(f"pages from {shown(origin)} may not call this server; list it with --cors-origin")
+        return PermissionDenied(f"pages from {shown(origin)} may not call this server; list it with --cors-origin")
 
     def headers(self, environ: dict[str, Any]) -> dict[str, str]:
         """The CORS headers of a reply. For a server with origins `listed`."""

@@ -109,7 +109,8 @@ class Upstream:
 
     async def _retire(self, connection: _Connection) -> None:
         """A server that has left its name still finishes the calls that it has."""
-        await asyncio.sleep(_QUICK_CALL_S)
+        # A request that is being translated may be about to use it.
+        await asyncio.sleep(_RETIRE_POLL_S)
         while not connection.idle:
             await asyncio.sleep(_RETIRE_POLL_S)
         await connection.close(f"the server at {connection.endpoint} is no longer behind its name")
