@@ -1,17 +1,21 @@
 """TLS on every port of one `opserve serve`, and the messages when its files are wrong."""
 
 import asyncio
+import contextlib
 import re
 import socket
 import ssl
 import stat
 from dataclasses import astuple, replace
+from datetime import datetime
 from pathlib import Path
 
 import psutil
 import pytest
 import trustme
-from cryptography.hazmat.primitives import serialization
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 import opserve_client as opserve
 from opserve_client import Tls
@@ -136,6 +140,28 @@ def test_files_that_cannot_work_are_named_by_the_server_the_proxy_and_the_client
             load_proxy_settings(None, {"upstream_ca": ca, "upstream_cert": cert, "upstream_key": key})
         with pytest.raises(ValueError, match=f"Tls.{expected}"):
             opserve.Client(tls=bad)
+
+
+@pytest.mark.parametrize(
+    ("key", "fault"),
+    [
+        (rsa.generate_private_key(65537, 2048), None),
+        (ec.generate_private_key(ec.SECP384R1()), None),
+        (ec.generate_private_key(ec.SECP521R1()), "has a kind of key that cannot be served"),
+        (ec.generate_private_key(ec.SECP256R1()), "is a version 1 certificate"),
+    ],
+)
+def test_a_certificate_that_the_servers_cannot_use_is_refused(tmp_path, key, fault):
+    name, now = x509.Name.from_rfc4514_string("CN=a"), datetime.now()
+    certificate = x509.CertificateBuilder(name, name, key.public_key(), 1, now, now).sign(key, hashes.SHA256())
+    der = certificate.public_bytes(serialization.Encoding.DER)
+    if fault and "version 1" in fault:
+        der = der.replace(bytes.fromhex("a003020102"), bytes.fromhex("a003020100"), 1)
+    pem = key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    both = tmp_path / "both.pem"
+    both.write_text(pem.decode() + ssl.DER_cert_to_PEM_cert(der))
+    with pytest.raises(StartupError, match=fault) if fault else contextlib.nullcontext():
+        assert load_proxy_settings(None, {"tls_cert": str(both), "tls_key": str(both)}).tls_cert == str(both)
 
 
 @pytest.mark.parametrize(

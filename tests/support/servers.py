@@ -81,6 +81,12 @@ class Reply:
         assert code in (None, error["code"])
         return error["message"]
 
+    def metric(self, name, **labels):
+        """The sum of the samples of opserve_NAME that have these labels."""
+        families = text_string_to_metric_families(self.body.decode())
+        samples = (sample for family in families for sample in family.samples if sample.name == f"opserve_{name}")
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
 
 def bearer(api_key):
     return {"Authorization": f"Bearer {api_key}"} if api_key else {}
@@ -169,10 +175,7 @@ class Server:
         return self.post(model, json.dumps(document, default=lambda array: array.tolist()), headers)
 
     def metric(self, name, **labels):
-        """The sum of the samples of opserve_NAME that have these labels."""
-        families = text_string_to_metric_families(self.get("/metrics").body.decode())
-        samples = (sample for family in families for sample in family.samples if sample.name == f"opserve_{name}")
-        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+        return self.get("/metrics").metric(name, **labels)
 
     def statuses(self):
         with self.client() as client:

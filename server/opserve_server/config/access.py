@@ -1,5 +1,6 @@
 """Checks the settings that lock the server, so that none is ever half in force."""
 
+import base64
 import re
 from collections.abc import Iterable
 
@@ -9,6 +10,9 @@ from opserve_server.config.schema import HttpSettings, ProxySettings, ServerSett
 from opserve_server.faults import StartupError
 
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+# In DER: the field that opens a certificate, and the identifiers of RSA, P-256 and P-384.
+_VERSION_3 = bytes.fromhex("a003020102")
+_KEY_KINDS = [bytes.fromhex(oid) for oid in ("06092a864886f70d010101", "06082a8648ce3d030107", "06052b81040022")]
 
 
 def check_access(settings: HttpSettings) -> None:
@@ -23,7 +27,8 @@ def check_access(settings: HttpSettings) -> None:
     if settings.tls_client_ca and not settings.tls_cert:
         raise StartupError("--tls-client-ca needs --tls-cert and --tls-key too")
     try:
-        read_identity(settings.tls_cert, settings.tls_key, "--tls-cert", "--tls-key")
+        if identity := read_identity(settings.tls_cert, settings.tls_key, "--tls-cert", "--tls-key"):
+            _check_servable(identity[1], f"--tls-cert: {settings.tls_cert}")
         if settings.tls_client_ca:
             read_certificates(settings.tls_client_ca, "--tls-client-ca")
         if isinstance(settings, ProxySettings):
@@ -32,6 +37,15 @@ def check_access(settings: HttpSettings) -> None:
                 read_certificates(settings.upstream_ca, "--upstream-ca")
     except ValueError as fault:
         raise StartupError(str(fault)) from None
+
+
+def _check_servable(chain: bytes, name: str) -> None:
+    """OpenSSL takes certificates on which granian would panic, or gRPC fail every handshake."""
+    own = base64.b64decode(chain.partition(b"-----BEGIN CERTIFICATE-----")[2].partition(b"-----")[0])
+    if _VERSION_3 not in own[:16]:
+        raise ValueError(f"{name} is a version 1 certificate; make one with a subjectAltName")
+    if not any(kind in own for kind in _KEY_KINDS):
+        raise ValueError(f"{name} has a kind of key that cannot be served; use RSA, or ECDSA on P-256 or P-384")
 
 
 def read_origins(values: Iterable[str], where: str) -> tuple[str, ...]:

@@ -13,6 +13,8 @@ from opserve_server.repository.catalog import Catalog
 from opserve_server.rpc.common import Context, abort
 
 _SERVER_NAMES = ("", pb.DESCRIPTOR.services_by_name["Inference"].full_name)
+# For liveness probes: it is serving whatever the state of the models. No model can have this name.
+_LIVE = "health/live"
 _WATCH_INTERVAL_S = 0.2
 
 
@@ -39,6 +41,8 @@ class HealthServicer(health_pb2_grpc.HealthServicer):
             await asyncio.sleep(_WATCH_INTERVAL_S)
 
     def _health(self, service: str) -> HealthCheckResponse:
+        if service == _LIVE:
+            return HealthCheckResponse(status="SERVING")
         status = self._catalog.status()
         states = [model.state for model in status.models if model.name == service]
         if service not in _SERVER_NAMES and not states:

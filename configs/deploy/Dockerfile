@@ -1,0 +1,19 @@
+# opserve for CPUs. From the repository's root:
+#   docker build --file configs/deploy/Dockerfile --tag opserve .
+FROM python:3.12-slim-bookworm
+
+WORKDIR /src
+COPY pyproject.toml README.md requirements/dev.txt ./
+COPY protos protos
+COPY client client
+COPY web_proxy web_proxy
+COPY server server
+RUN pip install --no-cache-dir --constraint dev.txt . && useradd --uid 10001 --user-group --home-dir /tmp opserve
+
+# Caches go under HOME, and /tmp is the one folder that must be writable.
+ENV HOME=/tmp OPSERVE_HOST=0.0.0.0
+USER 10001:10001
+WORKDIR /tmp
+EXPOSE 9292 9293
+ENTRYPOINT ["opserve"]
+CMD ["serve", "--model-repository", "/mnt/models"]

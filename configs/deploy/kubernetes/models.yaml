@@ -1,0 +1,4 @@
+format: 1
+models:
+  example:
+    source: builtin:example
