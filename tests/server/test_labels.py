@@ -5,6 +5,9 @@ import json
 import numpy as np
 import pytest
 from scipy.special import expit, softmax
+from skl2onnx import to_onnx
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import LogisticRegression
 
 from opserve_protos.errors import InvalidArgument, ServingError
 from opserve_protos.messages import Request
@@ -104,6 +107,60 @@ def test_a_models_own_softmax_is_found_under_any_name_and_behind_steps_that_chan
     model = pipeline(source=".", pipeline=[{"op": "infer", "rename": rename}, {"op": "classify"}])
     expected = softmax(LOGITS, 1) if factor == 1 else softmax(factor * softmax(LOGITS, 1), 1)
     np.testing.assert_allclose(model(x=LOGITS)["scores"][:, 0], expected.max(1), atol=1e-6)
+
+
+_P, _S = softmax(LOGITS, 1), expit(LOGITS)
+_BRANCH = "{0}_branch = {0} () => (float[N, 3] {0}_y) {{ {0}_y = Identity({1}) }}".format
+
+
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [
+        ("q = Mul(p, one)  y = Add(q, zero)", _P),
+        ("y = Dropout(p)", _P),
+        ("y = Clip(p, zero, one)", _P),
+        ("q = QuantizeLinear(p, step)  y = DequantizeLinear(q, step)", np.round(_P * 255) / 255),
+        ("q = Add(p, p)  y = Div(q, two)", _P),
+        ("y = Gather<axis = 1>(p, second)", _P[:, 1:2]),
+        (
+            "c = Gather<axis = 1>(s, second)  d = Sub(one, c)  y = Concat<axis = 1>(d, c)",
+            np.maximum(_S, 1 - _S)[:, 1:2],
+        ),
+        (f"y = If<{_BRANCH('then', 'p')}, {_BRANCH('else', 'p')}>(yes)", _P),
+        # These are not probabilities.
+        (f"y = If<{_BRANCH('then', 'x')}, {_BRANCH('else', 'p')}>(yes)", _P),
+        ("y = Log(p)", _P),
+        ("y = Mul(s, x)", softmax(_S * LOGITS, 1)),
+        ("y = Add(p, s)", softmax(_P + _S, 1)),
+        ("y = Sub(p, one)", softmax(_P, 1)),
+        ("y = Div(p, s)", softmax(_P / _S, 1)),
+        ("y = Clip(x, zero, one)", softmax(LOGITS.clip(0, 1), 1)),
+        ("y = Concat<axis = 1>(p, x)", softmax(np.hstack([_P, LOGITS]), 1)),
+    ],
+)
+def test_probabilities_are_told_from_logits_whatever_follows_the_activation(pipeline, tmp_path, ending, expected):
+    numbers = {"zero": 0, "one": 1, "two": 2, "step": 1 / 255}
+    constants = {name: np.float32(number) for name, number in numbers.items()} | {"second": [1], "yes": True}
+    text = f"(float[N, 3] x) => (float[N, C] y) {{ p = Softmax(x)  s = Sigmoid(x)  {ending} }}"
+    save(build(text, **constants), tmp_path / "model.onnx")
+    model = pipeline(source=".", pipeline=[{"op": "infer"}, {"op": "classify"}])
+    np.testing.assert_allclose(model(x=LOGITS)["scores"][:, 0], expected.max(1), atol=1e-6)
+
+
+def test_a_multi_label_threshold_applies_to_a_models_own_softmax_as_it_is(classifier):
+    result = classifier({"activation": "sigmoid"}, last="Softmax")(x=LOGITS[:1])
+    assert_same({name: result[name] for name in ("labels", "scores")}, {"labels": [["dog"]], "scores": _P[:1, 1:2]})
+
+
+@pytest.mark.parametrize(
+    ("estimator", "classes"),
+    [(LogisticRegression(), 2), (LogisticRegression(), 3), (RandomForestClassifier(5, random_state=0), 3)],
+)
+def test_a_scikit_learn_classifier_keeps_its_probabilities(pipeline, tmp_path, estimator, classes):
+    estimator.fit(LOGITS, np.arange(3) % classes)
+    save(to_onnx(estimator, LOGITS), tmp_path / "model.onnx")
+    model = pipeline(source=".", pipeline=[{"op": "infer"}, {"op": "classify"}])
+    np.testing.assert_allclose(model(X=LOGITS)["scores"][:, 0], estimator.predict_proba(LOGITS).max(1), atol=1e-6)
 
 
 def test_labels_keep_their_shape_when_rows_run_apart(pipeline, tmp_path):

@@ -15,7 +15,7 @@ from opserve_protos.wording import listed, shown
 from opserve_server.config.parsing import fields_of, parse_field
 from opserve_server.config.schema import TensorConfig
 from opserve_server.faults import StartupError
-from opserve_server.labels.endings import last_operator
+from opserve_server.labels.endings import Ending, output_endings
 from opserve_server.labels.names import find_labels
 from opserve_server.ops.base import Context, Setup
 from opserve_server.runtime.graph import read_graph
@@ -51,14 +51,14 @@ class Scores:
         self.name = options.input or ""
         self._activation = options.activation
         self._problem = read_settings(self.folder / "config.json", {}).get("problem_type")
-        # The kind of node that gives each of the model's outputs.
-        self._last_nodes: dict[str, str] = {}
+        # Each of the model's outputs, with the activation that it has had already.
+        self._endings: dict[str, Ending | None] = {}
         if model:
             graph = read_graph(model.onnx_file)
-            settings = tensor_settings(graph, "output", options.outputs)
+            settings, endings = tensor_settings(graph, "output", options.outputs), output_endings(graph)
             for output in graph.model.graph.output:
                 name = settings.get(output.name, TensorConfig()).alias or output.name
-                self._last_nodes[options.rename.get(name, name)] = last_operator(graph, output.name)
+                self._endings[options.rename.get(name, name)] = endings.get(output.name)
 
     def find(self, incoming: Mapping[str, TensorSpec], rank: int) -> TensorSpec:
         if not self.name:
@@ -67,7 +67,7 @@ class Scores:
                 for name, spec in incoming.items()
                 if dtypes.is_float(spec.dtype) and len(spec.shape or ()) == rank and not role_of(name)
             ]
-            fitting = [name for name in fitting if name in self._last_nodes] or fitting
+            fitting = [name for name in fitting if name in self._endings] or fitting
             if len(fitting) != 1 and LOGITS not in fitting:
                 raise StartupError(
                     f"cannot tell which of {listed(incoming)} has the scores, as floats of rank {rank}; "
@@ -81,14 +81,14 @@ class Scores:
     def probabilities(self, scores: Array, activation: Activation | None = None) -> tuple[Array, bool]:
         """The probabilities, and whether they are a sigmoid's, so that any number of classes may apply."""
         self.labels.expect(scores.shape[-1])
-        last_node = self._last_nodes.get(self.name)
         activation = activation or self.activation(scores.shape[-1])
+        needed = "none" if self._endings.get(self.name) else activation
         values = scores.astype(np.float64)
         with np.errstate(over="ignore", invalid="ignore"):
-            if activation == "softmax" and last_node != "Softmax":
+            if needed == "softmax":
                 values = np.exp(values - values.max(-1, keepdims=True))
                 values /= values.sum(-1, keepdims=True)
-            elif activation == "sigmoid" and last_node != "Sigmoid":
+            elif needed == "sigmoid":
                 values = 1 / (1 + np.exp(-values))
         if np.isnan(values).any():
             row = np.argwhere(np.isnan(values))[0, 0]
@@ -100,7 +100,7 @@ class Scores:
             return self._activation
         if self._problem == "regression":
             return "none"
-        independent = self._problem == "multi_label_classification" or self._last_nodes.get(self.name) == "Sigmoid"
+        independent = self._problem == "multi_label_classification" or self._endings.get(self.name) == "sigmoid"
         return "sigmoid" if independent or classes == 1 else "softmax"
 
 
