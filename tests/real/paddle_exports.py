@@ -140,7 +140,8 @@ def main(root):
     paddle.enable_static()
     export_serving(root / "bert_seq20_model", bert, bert_feed())
     export_serving(root / "per_word", per_word, {"words": [[4], [7], [9]]})
-    export_serving(root / "probabilities", probabilities, {"x": [[3, -4]]})
+    scores = json.loads((root / "per_word.expected").read_text())["outputs"]["scores"]
+    export_serving(root / "probabilities", probabilities, {"x": scores})
     export_serving(root / "bag_of_words", bag_of_words, None)
 
 

@@ -122,7 +122,17 @@ def test_a_lod_input_takes_its_steps_as_rows_with_or_without_offsets(server, exp
 
 def test_classify_adds_no_softmax_to_a_models_own(server, exports):
     feed, outputs = paddles_own(exports, "probabilities")
-    assert_same(server.predict("probabilities", feed, "scores").result, {"scores": [[np.max(outputs["score"])]]})
+    assert_same(
+        server.predict("probabilities", feed, "scores").result, {"scores": np.max(outputs["score"], 1, keepdims=True)}
+    )
+
+
+def test_two_serving_folders_chain(server, serve, exports):
+    chain = serve("--model", "per_word", "probabilities", cwd=exports, **server.options)
+    feed, outputs = paddles_own(exports, "per_word")[0], paddles_own(exports, "probabilities")[1]
+    assert_same(chain.predict("per_word", feed).result, outputs)
+    joined = {"words": np.ravel(feed["words"]), "words.lod": [0, 1, 3]}
+    assert_same(chain.predict("per_word", joined).result, outputs | {"score.lod": [0, 1, 3]})
 
 
 def test_an_operator_that_cannot_be_converted_is_named(server):
