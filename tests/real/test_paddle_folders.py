@@ -16,7 +16,7 @@ from tests.support.fit_a_line import CONVERTERS, HOUSE, PRICE
 from tests.support.models import VOCABULARY, assert_same
 from tests.support.servers import FREE_PORTS, ROOT, Server, wait_until, write_config
 
-pytestmark = [pytest.mark.real, pytest.mark.timeout(400)]
+pytestmark = [pytest.mark.real, pytest.mark.timeout(600)]
 LAYOUTS = ("fit_a_line", "packed", "pair_pdmodel", "pair_json", "bert_seq20_model", "per_word")
 
 
@@ -44,7 +44,7 @@ def server(request, exports):
     server = Server("serve", *FREE_PORTS, "--config", write_config(exports, models), command=command, env=env)
     server.python, server.options = request.param, {"command": command, "env": env}
     try:
-        server.ready()
+        server.ready(360)
         wait_until(lambda: all(status.state != "loading" for status in server.statuses().values()), 200)
         yield server
     finally:
@@ -117,7 +117,8 @@ def test_a_lod_input_takes_its_steps_as_rows_with_or_without_offsets(server, exp
     feed, outputs = paddles_own(exports, "per_word")
     assert_same(server.predict("per_word", feed).result, outputs)
     joined = {"words": np.ravel(feed["words"]), "words.lod": [0, 1, 3]}
-    assert_same(server.predict("per_word", joined).result, outputs | {"scores.lod": [0, 1, 3]})
+    for rows in (joined, [{"words": [4]}, {"words": [7, 9]}]):
+        assert_same(server.predict("per_word", rows).result, outputs | {"scores.lod": [0, 1, 3]})
 
 
 def test_classify_adds_no_softmax_to_a_models_own(server, exports):

@@ -1,8 +1,12 @@
 """What comes back for rows that ran apart has one form, whatever their lengths and values."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
+from opserve_client.feed import feed_to_tensors
+from opserve_protos.errors import InvalidArgument
 from tests.support.models import assert_same, build, save
 
 
@@ -13,3 +17,20 @@ def test_each_sequence_has_its_own_entry_and_its_offsets(pipeline, tmp_path, off
     x = np.ones((offsets[-1], 2), np.float32)
     expected = {"y": -x, "y.lod": offsets, "sum": [[length] * 2 for length in np.diff(offsets)]}
     assert_same(model(**{"x": x, "x.lod": np.array(offsets)}), expected)
+
+
+@pytest.mark.parametrize("rows", [[[4, 7]], [[4], [7, 9]], [[4, 5], [7, 9]], [[4, 5, 6], [7]]])
+def test_a_column_of_ids_takes_a_sequence_from_each_sample(pipeline, tmp_path, rows):
+    body = "{ a = Gather(table, ids)  b = ReduceSum<keepdims = 0>(a, first)  y = Mul(b, weight) }"
+    graph = build(
+        f"(int64[T, 1] ids, float[N] weight) => (float[T, 1] a, float[1] y) {body}",
+        table=np.arange(10, dtype=np.float32),
+        first=[0],
+    )
+    model = pipeline(source=str(save(graph, tmp_path / "model.onnx")))
+    metadata = SimpleNamespace(name="model", inputs=model.inputs)
+    result = model(**feed_to_tensors([{"ids": row, "weight": 2} for row in rows], metadata))
+    assert result["y"].ravel().tolist() == [2 * sum(row) for row in rows]
+    assert np.diff(result["a.lod"]).tolist() == list(map(len, rows))
+    with pytest.raises(InvalidArgument, match=r"ids has shape \[2\]"):
+        feed_to_tensors({"ids": [4, 7], "weight": [2]}, metadata, full_rank=True)
