@@ -19,7 +19,7 @@ from opserve_protos.wording import counted, listed, shown
 def feed_to_tensors(feed: Any, model: ModelMetadata, *, full_rank: bool = False) -> dict[str, Array]:
     """`feed` is one sample or a list of them. With `full_rank`, each value must have its batch axis."""
     if isinstance(feed, Mapping):
-        return _read_sample(feed, model, "feed", full_rank, may_be_joined=False)
+        return _read_alone(feed, model, "feed", full_rank)
     if not isinstance(feed, list | tuple):
         raise InvalidArgument(f"feed is {shown(feed)}; expected an object of inputs, or a list of them")
     if not feed:
@@ -27,7 +27,7 @@ def feed_to_tensors(feed: Any, model: ModelMetadata, *, full_rank: bool = False)
     if len(feed) > limits.MAX_ROWS:
         raise InvalidArgument(f"feed has {len(feed)} samples; the limit is {limits.MAX_ROWS} rows")
     if len(feed) == 1:
-        return _read_sample(feed[0], model, "feed[0]", full_rank, may_be_joined=False)
+        return _read_alone(feed[0], model, "feed[0]", full_rank)
     samples = [
         _read_sample(sample, model, f"feed[{index}]", full_rank, may_be_joined=True)
         for index, sample in enumerate(feed)
@@ -42,6 +42,19 @@ def fetch_to_names(fetch: Any) -> tuple[str, ...]:
         if not isinstance(name, str) or not (name.isascii() or name.encode(errors="ignore").decode() == name):
             raise InvalidArgument(f"fetch holds {shown(name)}; expected the name of an output, as a string")
     return tuple(dict.fromkeys(names))
+
+
+def _read_alone(sample: Any, model: ModelMetadata, place: str, full_rank: bool) -> dict[str, Array]:
+    tensors = _read_sample(sample, model, place, full_rank, may_be_joined=False)
+    for name in tensors.keys() & model.inputs.keys():
+        if name + sequences.OFFSETS not in tensors and _is_id_sequence(tensors[name], model.inputs[name]):
+            tensors |= sequences.join(name, [tensors[name].reshape(-1, 1)])
+    return tensors
+
+
+def _is_id_sequence(array: Array, spec: TensorSpec) -> bool:
+    """A column of ids, which is what Paddle's LoD inputs are, takes a flat list as one row's sequence."""
+    return bool(spec.id_limit and spec.batch_axis) and spec.shape == (-1, 1) and array.ndim == 1 and len(array) > 1
 
 
 def _read_sample(
@@ -63,8 +76,9 @@ def _read_sample(
                 raise InvalidArgument(f"{error}; {what_it_takes(model)}{text_hint(model)}") from None
             raise
         # The server checks sequences against their offsets.
-        tensors[name] = array if name in joined else _shaped(array, spec, model.name, where, full_rank)
-        if spec.batch_axis and name not in joined:
+        is_sequence = name in joined or (not full_rank and _is_id_sequence(array, spec))
+        tensors[name] = array if is_sequence else _shaped(array, spec, model.name, where, full_rank)
+        if spec.batch_axis and not is_sequence:
             batched[name] = tensors[name]
     check_rows(batched, f"in {place}, ")
     return tensors
@@ -133,7 +147,9 @@ def _join(samples: list[dict[str, Array]], model: ModelMetadata) -> dict[str, Ar
                 )
     for name in batched[0]:
         parts = [sample[name] for sample in samples]
-        if len({part.shape[1:] for part in parts}) == 1:
+        if any(_is_id_sequence(part, model.inputs[name]) for part in parts):
+            joined |= sequences.join(name, [part.reshape(-1, 1) for part in parts])
+        elif len({part.shape[1:] for part in parts}) == 1:
             joined[name] = np.concatenate(parts)
         else:
             joined |= sequences.join(name, [row for part in parts for row in part])
