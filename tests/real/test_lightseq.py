@@ -10,11 +10,12 @@ import tritonclient.grpc as triton_grpc
 import tritonclient.http as triton_http
 
 from benchmarks.processes import Running
-from tests.support.lightseq import LIGHTSEQ
+from tests.support.docs import code_blocks
 from tests.support.servers import ROOT
 from tests.support.triton import add_model, connect, inputs_for
 
 pytestmark = pytest.mark.real
+[LIGHTSEQ] = code_blocks("docs/triton.md", "pbtxt")
 SENTENCES = ["The house is wonderful.", "Good morning.", "We will meet at the station tomorrow, if it does not rain."]
 END = 1
 # Gives padded source ids, and transformers' translations, which start with a pad.
