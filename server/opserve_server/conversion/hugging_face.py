@@ -52,15 +52,18 @@ def export(source: str, plan: Plan, quantize: str | None, into: Path) -> Path:
     with progress.stage(f"Fetching {source}"):
         original = _fetch(source, whole=True)
     environment, answers = exporters(), into.with_name("answers.npz")
+    variables = {
+        "HF_HUB_OFFLINE": "1",
+        "PYTHONPATH": "" if plan.kind == "decoder" else str(environment.optimum),
+        # The install compiles nothing, so that only the modules that are used cost that time, and only once.
+        "PYTHONDONTWRITEBYTECODE": "",
+    }
     job = asdict(plan) | {"original": original, "out": into, "answers": answers, "quantize": quantize}
     with progress.stage(
         f"Exporting {shown(plan.architecture)} for {plan.task}{f', at {quantize}' if quantize else ''}"
     ):
-        progress.run(
-            [environment.python, "-P", "-u", _CHILD, json.dumps(job, default=str)],
-            "the exporter failed",
-            {"HF_HUB_OFFLINE": "1", "PYTHONPATH": "" if plan.kind == "decoder" else str(environment.optimum)},
-        )
+        command = [environment.python, "-P", "-u", _CHILD, json.dumps(job, default=str)]
+        progress.run(command, "the exporter failed", variables)
     for file in (file for pattern in _SETTINGS for file in original.glob(pattern)):
         (copy := into / file.relative_to(original)).parent.mkdir(exist_ok=True)
         shutil.copyfile(file, copy)
