@@ -1,0 +1,95 @@
+// The same call as curl and as Python. They read the API key from a variable, and never hold it.
+
+import { address, apiKey } from "./api.js";
+import { fill, html, switcher } from "./dom.js";
+import { shortened } from "./results.js";
+
+const VARIABLE = "OPSERVE_API_KEY";
+const MAX_SHOWN = 2000;
+// Linux takes at most 128 KiB in one argument.
+const MAX_ARGUMENT = 30_000;
+const PYTHON_WORDS = { true: "True", false: "False", null: "None" };
+
+/** `snippets()` gives the code by language, or throws if the form has a mistake. */
+export function snippetsView(snippets) {
+  let language = "curl";
+  let text = "";
+  const code = html("pre", { tabindex: 0 });
+  const copy = html("button", { type: "button", "aria-live": "polite", onclick: copyText });
+  const languages = switcher("Language", ["curl", "Python"], (chosen) => {
+    language = chosen;
+    update();
+  });
+
+  function update() {
+    try {
+      text = snippets()[language];
+      fill(code, shortened(text, MAX_SHOWN));
+    } catch (mistake) {
+      text = "";
+      fill(code, html("i", { class: "muted" }, mistake.message));
+    }
+    copy.disabled = !text;
+    fill(copy, "Copy");
+  }
+
+  // navigator.clipboard is missing from a page that came over plain HTTP from another machine.
+  function copyText() {
+    const supply = (event) => {
+      event.clipboardData.setData("text/plain", text);
+      event.preventDefault();
+      fill(copy, "Copied");
+    };
+    document.addEventListener("copy", supply);
+    document.execCommand("copy");
+    document.removeEventListener("copy", supply);
+  }
+
+  const head = html("div", { class: "heading" }, languages, copy);
+  return { element: html("div", { class: "card snippets", role: "group", "aria-label": "The same call" }, head, code), update };
+}
+
+/** `body` is JSON text. */
+export function predictionSnippets(path, body) {
+  const authorization = apiKey.get() ? `, "Authorization": "Bearer " + os.environ["${VARIABLE}"]` : "";
+  const Python = `import json, ${apiKey.get() ? "os, " : ""}urllib.request
+
+url = ${JSON.stringify(address(path))}
+headers = {"Content-Type": "application/json"${authorization}}
+body = ${asPython(body)}
+request = urllib.request.Request(url, json.dumps(body).encode(), headers)
+with urllib.request.urlopen(request) as reply:
+    print(json.load(reply)["result"])
+`;
+  return { curl: curl(path, body, ""), Python };
+}
+
+export function chatSnippets(path, body) {
+  const key = apiKey.get() ? `os.environ["${VARIABLE}"]` : '"unused"';
+  const Python = `${apiKey.get() ? "import os\n" : ""}from openai import OpenAI
+
+client = OpenAI(base_url=${JSON.stringify(address("v1"))}, api_key=${key})
+body = ${asPython(body)}
+for chunk in client.chat.completions.create(**body):
+    print(chunk.choices[0].delta.content or "", end="", flush=True)
+`;
+  return { curl: curl(path, body, "-N "), Python };
+}
+
+function curl(path, body, flags) {
+  const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+  const lines = [
+    // Otherwise curl reads the brackets of an IPv6 address as a pattern.
+    `curl ${flags}${location.host.startsWith("[") ? "-g " : ""}${quoted(address(path))}`,
+    "-H 'Content-Type: application/json'",
+    ...(apiKey.get() ? [`-H "Authorization: Bearer $${VARIABLE}"`] : []),
+    // No line of valid JSON is "END".
+    body.length > MAX_ARGUMENT ? `--data-binary @- <<'END'\n${body}\nEND` : `-d ${quoted(body)}`,
+  ];
+  return `${lines.join(" \\\n  ")}\n`;
+}
+
+/** Numbers keep their spelling. Strings are written again, since Python lacks JSON's escape for a slash. */
+function asPython(jsonText) {
+  return jsonText.replace(/"[^"\\]*(?:\\.[^"\\]*)*"|true|false|null/g, (token) => PYTHON_WORDS[token] ?? JSON.stringify(JSON.parse(token)));
+}
