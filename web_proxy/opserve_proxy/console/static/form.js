@@ -60,8 +60,8 @@ export function formView(model, version, example) {
   }
 
   snippets.update();
-  const result = html("div", { class: "card", role: "group", "aria-label": "Result" }, html("div", { class: "heading" }, html("h3", {}, "Result"), outcome), answer);
-  return html("div", { class: "halves" }, form, html("div", { class: "stack" }, result, snippets.element));
+  const result = html("div", { class: "card result", role: "group", "aria-label": "Result" }, html("div", { class: "heading" }, html("h3", {}, "Result"), outcome), answer);
+  return html("div", { class: "halves" }, form, result, snippets.element);
 }
 
 function submitOnControlEnter(event) {

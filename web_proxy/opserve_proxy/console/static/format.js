@@ -1,8 +1,8 @@
 // Numbers, sizes and tensors as text.
 
-const THREE_DIGITS = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
+const BRIEF = new Intl.NumberFormat("en", { maximumSignificantDigits: 3, maximumFractionDigits: 1, roundingPriority: "lessPrecision" });
 
-export const number = (value) => (Number.isFinite(value) ? THREE_DIGITS.format(value) : "–");
+export const number = (value) => (Number.isFinite(value) ? BRIEF.format(value) : "–");
 export const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 export const shape = (sizes) => (sizes ? `[${sizes.join(", ")}]` : "any shape");
 

@@ -78,7 +78,7 @@ function signatureSection({ inputs, outputs, undeclared_outputs: undeclared }) {
 }
 
 function tensorTable(role, specs) {
-  const head = html("tr", {}, [role, "Type", "Shape", "Notes"].map((text) => html("th", {}, text)));
+  const head = html("tr", {}, [role, "Type", "Shape", specs.some(notes) && "Notes"].map((text) => html("th", {}, text)));
   const row = (spec) =>
     html("tr", {}, [spec.name, spec.dtype, shape(spec.shape)].map((text) => html("td", {}, html("code", {}, text))), html("td", {}, notes(spec)));
   return html("div", { class: "card scrolls" }, html("table", { "aria-label": `${role}s` }, html("thead", {}, head), html("tbody", {}, specs.map(row))));

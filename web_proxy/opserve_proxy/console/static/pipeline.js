@@ -4,6 +4,9 @@ import { html, redraw, section, svg } from "./dom.js";
 import { duration } from "./format.js";
 import { WINDOW_S } from "./traffic.js";
 
+// How much of its stage a box takes.
+const BOX_SHARE = 0.72;
+
 export function pipelineView() {
   const [note, graph] = [html("span", { class: "muted" }), html("div", { class: "card scrolls" })];
   return {
@@ -19,45 +22,54 @@ export function pipelineView() {
   };
 }
 
-/** The queue and then the steps, each a stage after the last that leads to it. `across` runs from 0 to 1. */
+/** The queue and then the steps, in stages. `along` and `across` run from 0 to 1. */
 function placed(steps) {
   const queue = { name: "queue", waits: true, before: [], stage: 0 };
-  const byName = new Map();
+  const [byName, stages] = [new Map(), [[queue]]];
+  const add = (node) => {
+    (stages[node.stage] ??= []).push(node);
+    return node;
+  };
+  // An edge that skips a stage takes a lane of its own there, so that it passes behind no box.
+  const carried = (node, stage) => (node.stage === stage ? node : carried(add({ before: [node], stage: node.stage + 1 }), stage));
   for (const step of steps) {
-    const before = step.after.length ? step.after.map((name) => byName.get(name)) : [queue];
-    byName.set(step.name, { ...step, before, stage: 1 + Math.max(...before.map((node) => node.stage)) });
+    const sources = step.after.length ? step.after.map((name) => byName.get(name)) : [queue];
+    const last = Math.max(...sources.map((node) => node.stage));
+    byName.set(step.name, add({ ...step, before: sources.map((node) => carried(node, last)), stage: last + 1 }));
   }
-  const nodes = [queue, ...byName.values()];
-  const beside = (node) => nodes.filter((other) => other.stage === node.stage);
-  const [stages, lanes] = [1 + Math.max(...nodes.map((node) => node.stage)), Math.max(...nodes.map((node) => beside(node).length))];
-  for (const node of nodes) {
-    node.along = (node.stage + 0.5) / stages;
-    node.across = 0.5 + (beside(node).indexOf(node) - (beside(node).length - 1) / 2) / lanes;
+  const lanes = Math.max(...stages.map((nodes) => nodes.length));
+  const pull = (node) => node.before.reduce((sum, from) => sum + from.across, 0) / node.before.length;
+  for (const nodes of stages) {
+    nodes.sort((a, b) => pull(a) - pull(b));
+    nodes.forEach((node, lane) => {
+      node.along = (node.stage + 0.5) / stages.length;
+      node.across = 0.5 + (lane - (nodes.length - 1) / 2) / lanes;
+    });
   }
-  return { nodes, stages, lanes };
+  return { boxes: [queue, ...byName.values()], stages, lanes };
 }
 
-function draw({ nodes, stages, lanes }, seconds) {
+function draw({ boxes, stages, lanes }, seconds) {
   const total = seconds.reduce((sum, value) => sum + (value || 0), 0);
-  const edges = nodes.flatMap((node) => node.before.map((from) => svg("path", { d: curve(from, node, lanes) })));
+  const edges = stages.flat().flatMap((node) => node.before.map((from) => edge(from, node, BOX_SHARE / stages.length / 2)));
   return html(
     "div",
-    { class: "graph", "--stages": stages, "--lanes": lanes },
+    { class: "graph", "--stages": stages.length, "--lanes": lanes, "--box": `${(100 * BOX_SHARE) / stages.length}%` },
     svg("svg", { viewBox: "0 0 1 1", preserveAspectRatio: "none", "aria-hidden": "true" }, edges),
-    html("ol", {}, nodes.map((node, index) => box(node, seconds[index], total))),
+    html("ol", {}, boxes.map((node, index) => box(node, seconds[index], total))),
   );
 }
 
-/** From centre to centre, behind the boxes. An edge that skips a stage bows around it. */
-function curve(from, to, lanes) {
-  const bow = to.stage - from.stage > 1 ? 0.66 / lanes : 0;
-  const middle = (from.along + to.along) / 2;
-  const [leave, arrive] = bow ? [from.along, to.along] : [middle, middle];
-  return `M${from.along},${from.across}C${leave},${from.across + bow} ${arrive},${to.across + bow} ${to.along},${to.across}`;
+/** Its ends lie under the boxes. It bends in the gap between them, and arrives straight. */
+function edge(from, to, halfBox) {
+  const [start, end] = [from.along + halfBox, to.along - halfBox * 1.1];
+  const middle = (start + end) / 2;
+  const bend = `C${middle},${from.across} ${middle},${to.across} ${end},${to.across}`;
+  return svg("path", { d: `M${from.along},${from.across}H${start}${bend}H${to.along}` });
 }
 
 function box(node, seconds, total) {
-  const title = node.waits ? "Waiting for a worker" : `${node.name}: the op ${node.op}, after ${node.before.map((from) => from.name).join(" and ")}`;
+  const title = node.waits ? "Waiting for a worker" : `${node.name}: the op ${node.op}, after ${node.after.join(" and ") || "the queue"}`;
   return html(
     "li",
     { class: node.waits && "waits", title, "--along": node.along, "--across": node.across },

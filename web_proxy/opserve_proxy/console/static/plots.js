@@ -24,7 +24,7 @@ const PLOTS = [
     second: { name: "p95", value: (growth) => growth.quantile("request_seconds", 0.95) },
   },
   { title: "Errors", unit: "per second", format: number, value: errorRate, tone: "bad" },
-  { title: "Batch size", unit: "requests", format: number, value: (growth) => growth.mean("bundle_requests") },
+  { title: "Batch size", unit: "mean", format: number, value: (growth) => growth.mean("bundle_requests") },
 ];
 
 export function plotsView(model) {

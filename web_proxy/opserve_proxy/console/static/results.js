@@ -1,7 +1,7 @@
 // Shows a prediction's outputs: labels as bars, texts as text, and the rest as JSON.
 
 import { html } from "./dom.js";
-import { counted, json, number, shape } from "./format.js";
+import { counted, json, shape } from "./format.js";
 
 const MAX_ROWS = 8;
 const MAX_BARS = 10;
@@ -52,7 +52,7 @@ function barChart(row) {
       "li",
       {},
       html("span", {}, label),
-      html("data", { value: score, title: score }, typeof score === "number" ? number(score) : `${score}`),
+      html("data", { value: score, title: score }, typeof score === "number" ? score.toFixed(4) : `${score}`),
       html("span", { class: "bar", "--share": Math.max(Number(score) / top, 0) || 0 }),
     );
   return [html("ul", { class: "bars" }, row.slice(0, MAX_BARS).map(bar)), more(row.length - MAX_BARS, "more label")];

@@ -5,7 +5,7 @@ import { fill, html, switcher } from "./dom.js";
 import { shortened } from "./results.js";
 
 const VARIABLE = "OPSERVE_API_KEY";
-const MAX_SHOWN = 2000;
+const MAX_SHOWN = 5000;
 // Linux takes at most 128 KiB in one argument.
 const MAX_ARGUMENT = 30_000;
 const PYTHON_WORDS = { true: "True", false: "False", null: "None" };
@@ -24,7 +24,7 @@ export function snippetsView(snippets) {
   function update() {
     try {
       text = snippets()[language];
-      fill(code, shortened(text, MAX_SHOWN));
+      fill(code, abridged(text));
     } catch (mistake) {
       text = "";
       fill(code, html("i", { class: "muted" }, mistake.message));
@@ -47,6 +47,12 @@ export function snippetsView(snippets) {
 
   const head = html("div", { class: "heading" }, languages, copy);
   return { element: html("div", { class: "card snippets", role: "group", "aria-label": "The same call" }, head, code), update };
+}
+
+/** Files in base64 and long tensors are cut short on the page. Copy gives all of them. */
+function abridged(text) {
+  const parts = text.split(/([\w+/=]{200,}|[-\d.,[\] ]{600,})/);
+  return parts.map((part, index) => shortened(part, index % 2 ? 40 : MAX_SHOWN));
 }
 
 /** `body` is JSON text. */
