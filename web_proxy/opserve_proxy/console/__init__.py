@@ -7,6 +7,7 @@ from flask import Blueprint, Response, request
 from werkzeug.exceptions import NotFound
 
 from opserve_protos.examples import example_body
+from opserve_proxy.access import open_to_all
 from opserve_proxy.replies import json_reply
 from opserve_proxy.upstream import Upstream, quick_deadline
 
@@ -29,6 +30,7 @@ def blueprint(upstream: Upstream) -> Blueprint:
 
     @routes.get("/", provide_automatic_options=False)
     @routes.get(f"{_PREFIX}/static/<file>", provide_automatic_options=False)
+    @open_to_all
     def static_file(file: str = "index.html") -> Response:
         if file not in files:
             raise NotFound
