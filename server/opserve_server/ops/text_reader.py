@@ -26,6 +26,7 @@ from opserve_server.text.sentence_transformers import read_recipe
 from opserve_server.text.tokenizer import load_tokenizer
 
 _PAIR = "text_pair"
+_COUNTS = "prompt_tokens"
 _USUAL_INPUTS = {
     name: TensorSpec(name, "int64", (-1, -1)) for name in ("input_ids", "attention_mask", "token_type_ids")
 }
@@ -48,6 +49,7 @@ class TextReader(Op):
     """Fills the model's inputs by their names, in its own types and shapes. Tokens pass through."""
 
     _built_in = True
+    _reports = (TensorSpec(_COUNTS, "int64", (-1,), optional=True),)
 
     def __init__(self, setup: Setup) -> None:
         options = parse(_Options, setup.options, "")
@@ -97,7 +99,8 @@ class TextReader(Op):
         texts = [name for name in self._text_names if name in inputs]
         tokens = [spec.name for spec in self._targets.values() if spec.name in inputs]
         if not texts:
-            return self._pass_through(inputs, tokens)
+            given = self._pass_through(inputs, tokens)
+            return given | {_COUNTS: self._count(given)} if _COUNTS in ctx.fetch else given
         if len(texts) > 1 or (tokens and not self._follows_tokens):
             raise InvalidArgument(f"the request has {listed(texts + tokens)}; send text under one name, or tokens")
         truncate = ctx.parameters.get("truncate", self._truncate)
@@ -107,7 +110,9 @@ class TextReader(Op):
         if self._lowercase:
             columns = [[text.lower() for text in column] for column in columns]
         rows: list[Any] = columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
-        return self._to_tensors(self._encode(rows, truncate, self._limit(ctx.parameters.get("max_length")), texts[0]))
+        encodings = self._encode(rows, truncate, self._limit(ctx.parameters.get("max_length")), texts[0])
+        lengths = np.array([len(encoding) for encoding in encodings], np.int64)
+        return self._to_tensors(encodings, lengths) | ({_COUNTS: lengths} if _COUNTS in ctx.fetch else {})
 
     def _limit(self, asked: object) -> int:
         """A request may lower the limit, but not raise it."""
@@ -120,7 +125,7 @@ class TextReader(Op):
             )
         return min(asked, self._max_length)
 
-    def _pass_through(self, inputs: Tensors, given: list[str]) -> Tensors:
+    def _pass_through(self, inputs: Tensors, given: list[str]) -> dict[str, Array]:
         needed = [spec.name for spec in self._targets.values() if not spec.optional]
         if _PAIR in inputs or not set(needed) <= set(given):
             raise InvalidArgument(
@@ -128,6 +133,11 @@ class TextReader(Op):
                 f"the request has {listed(inputs)}"
             )
         return {name: inputs[name] for name in given}
+
+    def _count(self, tokens: Tensors) -> Array:
+        mask = tokens.get(self._targets["mask"].name) if "mask" in self._targets else None
+        seen = np.ones(tokens[self._targets["ids"].name].shape[:2]) if mask is None else mask
+        return np.array([np.count_nonzero(row) for row in seen], np.int64)
 
     def _encode(self, rows: list[Any], truncate: bool, limit: int, name: str) -> list[tokenizers.Encoding]:
         if not rows:
@@ -142,8 +152,7 @@ class TextReader(Op):
                 )
         return encodings
 
-    def _to_tensors(self, encodings: list[tokenizers.Encoding]) -> dict[str, Array]:
-        lengths = np.array([len(encoding) for encoding in encodings])
+    def _to_tensors(self, encodings: list[tokenizers.Encoding], lengths: Array) -> dict[str, Array]:
         if "mask" not in self._targets and not self._fixed_length and lengths.min() != lengths.max():
             raise RunRowsApart(
                 f"the texts have from {lengths.min()} to {lengths.max()} tokens, and padding would change "

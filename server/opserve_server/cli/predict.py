@@ -1,0 +1,170 @@
+"""The `opserve predict` command."""
+
+import contextlib
+import functools
+import os
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import click
+import msgspec
+
+from opserve_client import Client, Overloaded, ServingError
+from opserve_protos.json_text import json_line, json_tensor
+from opserve_protos.validation import check_fetch
+from opserve_protos.wording import counted, shown
+from opserve_server.cli.remote import QUICK_CALL_S, CannotRun, Remote, remote_options
+from opserve_server.cli.rows import READERS, Columns, Lines, Row
+
+_FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
+# Rows that are read ahead for each call in flight, so that one slow row does not hold up the rest at once.
+_READ_AHEAD = 4
+_OVERLOAD_PAUSES_S = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2)
+
+_Answer = dict[str, Any]
+
+
+class _Json(click.ParamType):
+    name = "json"
+
+    def __init__(self, kind: Any) -> None:
+        self._kind = kind
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return msgspec.json.decode(os.fsencode(value), type=self._kind)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as fault:
+            self.fail(f'{fault}; expected an object like {{"name": "value"}}', param, ctx)
+
+
+@click.command()
+@click.argument("model", required=False)
+@click.option("--feed", type=_Json(dict | list), help="One request's inputs: a sample, or a list of them.")
+@click.option("--file", type=click.File("rb"), metavar="FILE", help="A request for each row. - is standard input.")
+@click.option("--fetch", multiple=True, metavar="NAME", help="An output to print. Repeat it.  [default: all]")
+@click.option("--parameters", type=_Json(dict), help="Sent with each request.")
+@click.option("--version", metavar="N", help="The model's version.  [default: the newest]")
+@click.option("--timeout-s", type=click.FloatRange(0, min_open=True), metavar="SECONDS", help="For each request.")
+@click.option("--format", "kind", type=click.Choice(list(READERS)), help="The file's format.  [default: by its name]")
+@click.option("--input", "inputs", multiple=True, metavar="NAME=COLUMN,...", help="An input's columns. Repeat it.")
+@click.option("--keep", multiple=True, metavar="COLUMN", help="A column to copy into each result. Repeat it.")
+@click.option("--decimal", type=click.Choice([".", ","]), help="A CSV file's decimal mark, where that is in doubt.")
+@click.option(
+    "--concurrency", type=click.IntRange(1, 256), metavar="N", default=16, show_default=True, help="Requests at once."
+)
+@remote_options
+@click.pass_context
+def predict(
+    ctx: click.Context,
+    /,
+    model: str | None,
+    feed: Any,
+    file: BinaryIO | None,
+    fetch: tuple[str, ...],
+    parameters: dict[str, Any] | None,
+    version: str | None,
+    timeout_s: float | None,
+    kind: str | None,
+    inputs: tuple[str, ...],
+    keep: tuple[str, ...],
+    decimal: str | None,
+    concurrency: int,
+    **flags: Any,
+) -> None:
+    """Call MODEL on a running server, once or for each row of a JSON Lines or CSV file.
+
+    Prints a line of JSON for each request, in order: a result or an error. Exits with 0 if all succeeded, 1 if any
+    failed, and 2 if it could not run. MODEL may be left out when the server has one.
+
+    \b
+    Examples:
+      opserve predict example --feed '{"measurements": [5.1, 3.5, 1.4, 0.2]}'
+      opserve predict bert --file texts.jsonl --fetch pooled_output > vectors.jsonl
+      opserve predict bert --file reviews.csv --input words=review --keep id
+    """
+    if (feed is None) == (file is None):
+        raise click.UsageError("give either --feed or --file")
+    if file is None and (kind or inputs or keep or decimal):
+        raise click.UsageError("--format, --input, --keep and --decimal are for a --file")
+    # The client closes first, which ends the calls that the threads are waiting for.
+    with ThreadPoolExecutor(concurrency) as threads, Remote(**flags).client(model, version) as client:
+        metadata = client.metadata(timeout_s=QUICK_CALL_S)
+        if not metadata.undeclared_outputs:
+            check_fetch(fetch, metadata.outputs)
+        call = functools.partial(_call, client, fetch=fetch, parameters=parameters, timeout_s=timeout_s)
+        if file is None:
+            succeeded = _write(_answer(call, Row(lambda: feed)))
+        else:
+            lines = Lines(file, metadata.max_request_bytes)
+            rows = READERS[kind or _format_of(file.name)](lines, Columns(metadata, inputs, keep, decimal))
+            answers = _in_order(rows, lambda row: threads.submit(_answer, call, row), _READ_AHEAD * concurrency)
+            succeeded = _write_all(answers, lines.size)
+    ctx.exit(0 if succeeded else 1)
+
+
+def _format_of(name: str) -> str:
+    if kind := _FORMATS.get(Path(name).suffix.lower()):
+        return kind
+    raise CannotRun(f"cannot tell the format of {shown(name)}; pass --format jsonl or --format csv")
+
+
+def _call(client: Client, feed: Any, **options: Any) -> _Answer:
+    """An overloaded server did not run the request, and our own other calls may be why."""
+    for pause_s in _OVERLOAD_PAUSES_S:
+        with contextlib.suppress(Overloaded):
+            return client.predict(feed, **options)
+        time.sleep(pause_s)
+    return client.predict(feed, **options)
+
+
+def _answer(call: Callable[[Any], _Answer], row: Row) -> _Answer:
+    answer: _Answer = {"kept": row.kept} if row.kept else {}
+    try:
+        return answer | {"result": {name: json_tensor(name, array) for name, array in call(row.feed()).items()}}
+    except ServingError as error:
+        fields = {"code": error.code, "message": error.message, "request_id": error.request_id, "line": row.line}
+        return answer | {"error": {key: value for key, value in fields.items() if value}}
+
+
+def _in_order(
+    rows: Iterable[Row], start: Callable[[Row], Future[_Answer]], window: int
+) -> Iterator[tuple[Row, _Answer]]:
+    pending: deque[tuple[Row, Future[_Answer]]] = deque()
+    for row in rows:
+        pending.append((row, start(row)))
+        while pending and (len(pending) >= window or pending[0][1].done()):
+            first, answer = pending.popleft()
+            yield first, answer.result()
+    for row, answer in pending:
+        yield row, answer.result()
+
+
+def _write(answer: _Answer) -> bool:
+    click.echo(json_line(answer), nl=False)
+    return "result" in answer
+
+
+def _write_all(answers: Iterator[tuple[Row, _Answer]], size_bytes: int) -> bool:
+    """Whether every row succeeded."""
+    count = failed = 0
+    with click.progressbar(
+        answers,
+        length=size_bytes or None,
+        file=sys.stderr,
+        # Results on the same screen would tear the bar.
+        hidden=not sys.stderr.isatty() or sys.stdout.isatty(),
+        item_show_func=lambda _: f"{counted(count, 'row')}, {failed} failed",
+    ) as bar:
+        for row, answer in answers:
+            count, failed = count + 1, failed + (not _write(answer))
+            bar.update(row.end - bar.pos)
+        bar.update(max(size_bytes - bar.pos, 0))
+    if not count:
+        raise CannotRun("the file has no rows")
+    click.echo(f"{counted(count, 'row')}, {failed} failed", err=True)
+    return not failed

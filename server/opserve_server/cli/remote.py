@@ -1,0 +1,68 @@
+"""What the commands that call a running server share: their flags for reaching it, and their exit codes."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import click
+
+from opserve_client import Client, ServingError
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+_PEM = click.Path(exists=True, dir_okay=False)
+# For calls that run no model, and so should answer at once.
+QUICK_CALL_S = 10.0
+
+_FLAGS: dict[str, dict[str, Any]] = {
+    "server": {
+        "metavar": "HOST:PORT",
+        "default": "127.0.0.1:9293",
+        "show_default": True,
+        "help": "The server's gRPC address.",
+    },
+    "api-key": {"metavar": "KEY", "help": "The server's key, if it has one."},
+    "tls": {"is_flag": True, "help": "Call it over TLS. The next three flags imply it."},
+    "server-ca": {"type": _PEM, "help": "The CA that signed its certificate."},
+    "client-cert": {"type": _PEM, "help": "The client certificate to show it."},
+    "client-key": {"type": _PEM, "help": "That certificate's private key."},
+}
+
+
+class CannotRun(click.ClickException):
+    """Exit code 1 is kept for a command that ran, and has bad news."""
+
+    exit_code = 2
+
+
+@dataclass(frozen=True)
+class Remote:
+    server: str
+    api_key: str | None
+    tls: bool
+    server_ca: str | None
+    client_cert: str | None
+    client_key: str | None
+
+    @contextlib.contextmanager
+    def client(self, model: str | None = None, version: str | None = None) -> Iterator[Client]:
+        """A ServingError that leaves the block ends the command."""
+        if self.server.startswith(("http://", "https://")):
+            raise CannotRun("--server is a URL; expected the server's gRPC address, such as 127.0.0.1:9293")
+        try:
+            client = Client([self.server], model, version=version)
+        except ValueError as fault:
+            raise CannotRun(str(fault)) from None
+        try:
+            with client:
+                yield client
+        except ServingError as error:
+            raise CannotRun(error.message) from None
+
+
+def remote_options(command: _Command) -> _Command:
+    """The command gets the fields of `Remote`."""
+    for flag, settings in reversed(_FLAGS.items()):
+        variable = f"OPSERVE_{flag.upper().replace('-', '_')}"
+        command = click.option(f"--{flag}", envvar=variable, show_envvar=True, **settings)(command)
+    return command

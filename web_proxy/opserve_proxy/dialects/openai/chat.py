@@ -1,0 +1,101 @@
+"""/v1/chat/completions."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from opserve_protos import limits
+from opserve_protos.metadata import ModelMetadata
+from opserve_protos.wording import shown
+from opserve_proxy.dialects.openai.errors import BadParameter
+from opserve_proxy.dialects.openai.fields import Fields, NoOps
+from opserve_proxy.dialects.openai.generation import MAX_LOGPROBS, MAX_TOKENS, NO_OPS, Generation, Piece
+
+# Chat templates know OpenAI's "developer" by its older name.
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_NO_OPS: NoOps = {
+    **NO_OPS,
+    **{key: [...] for key in ("metadata", "safety_identifier", "parallel_tool_calls")},
+    **{key: [...] for key in ("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention")},
+    **{key: [] for key in ("audio", "moderation", "prediction", "web_search_options")},
+    "tools": [[]],
+    "functions": [[]],
+    "tool_choice": ["none", "auto"],
+    "function_call": ["none", "auto"],
+    "response_format": [{"type": "text"}],
+    "modalities": [["text"]],
+    "store": [False],
+    "service_tier": ["auto", "default"],
+    "reasoning_effort": ["none"],
+    "verbosity": ["medium"],
+}
+_MESSAGE_NO_OPS: NoOps = {"name": [...], "tool_calls": [[]], "annotations": [[]], "refusal": [""]}
+
+
+class Chat(Generation):
+    EXAMPLE = '{"model": "smollm2", "messages": [{"role": "user", "content": "Hello"}]}'
+    _ID_PREFIX, _OBJECT, _CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, body: Fields) -> None:
+        messages = body.get("messages")
+        if not isinstance(messages, list) or not 0 < len(messages) <= limits.MAX_ROWS:
+            body.refuse("messages", f'a list of 1 to {limits.MAX_ROWS} like {{"role": "user", "content": "Hello"}}')
+        conversation = [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+        newer, older = (body.integer(key, 1, MAX_TOKENS) for key in ("max_completion_tokens", "max_tokens"))
+        logprobs, top = body.switch("logprobs"), body.integer("top_logprobs", 0, MAX_LOGPROBS) or 0
+        if top and not logprobs:
+            raise BadParameter("top_logprobs", 'top_logprobs needs "logprobs": true')
+        own = {"max_tokens": newer or older, "logprobs": top if logprobs else None}
+        super().__init__(body, "messages", [msgspec.json.encode(conversation).decode()], own)
+        body.finish(_NO_OPS)
+        self._begun: set[int] = set()
+
+    def _lack(self, model: ModelMetadata) -> str:
+        return f"model {shown(model.name)} has no chat template; use /v1/completions"
+
+    def _choice(self, piece: Piece) -> dict[str, Any]:
+        message = {"role": "assistant", "content": piece.text, "refusal": None}
+        return _as_choice(piece.index, piece.tokens, piece.finish_reason, message=message)
+
+    def _deltas(self, piece: Piece) -> Iterator[dict[str, Any]]:
+        """As at OpenAI, the role and the finish reason have chunks of their own."""
+        if piece.index not in self._begun:
+            self._begun.add(piece.index)
+            yield _as_choice(piece.index, delta={"role": "assistant", "content": ""})
+        if piece.text or piece.tokens:
+            yield _as_choice(piece.index, piece.tokens, delta={"content": piece.text})
+        if piece.finish_reason:
+            yield _as_choice(piece.index, finish_reason=piece.finish_reason, delta={})
+
+
+def _message(document: Any, place: str) -> dict[str, str]:
+    message = Fields(document, place)
+    role = _ROLES[message.choice("role", _ROLES)]
+    content = message.get("content", "" if role == "assistant" else None)
+    message.finish(_MESSAGE_NO_OPS)
+    if isinstance(content, list):
+        content = "\n".join(_text(part, f"{place}.content[{index}]") for index, part in enumerate(content))
+    if not isinstance(content, str):
+        message.refuse("content", "a text, or a list of text parts")
+    return {"role": role, "content": content}
+
+
+def _text(document: Any, place: str) -> str:
+    part = Fields(document, place)
+    if part.get("type") != "text":
+        part.refuse("type", '"text", the only kind of content that opserve supports')
+    text = part.get("text")
+    part.finish({"cache_control": [...]})
+    return text if isinstance(text, str) else part.refuse("text", "a text")
+
+
+def _as_choice(
+    index: int, tokens: list[dict[str, Any]] | None = None, finish_reason: str | None = None, **content: Any
+) -> dict[str, Any]:
+    entries = [
+        {key: token[key] for key in ("token", "bytes", "logprob")} | {"top_logprobs": token["top"]}
+        for token in tokens or ()
+    ]
+    logprobs = None if tokens is None else {"content": entries, "refusal": None}
+    return {"index": index, **content, "logprobs": logprobs, "finish_reason": finish_reason}

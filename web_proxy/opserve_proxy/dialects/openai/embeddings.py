@@ -1,0 +1,89 @@
+"""/v1/embeddings, to and from a request for a model's vectors."""
+
+import base64
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from opserve_protos import dtypes, sequences
+from opserve_protos.dtypes import Array
+from opserve_protos.json_text import json_tensor
+from opserve_protos.messages import Request, Response
+from opserve_protos.metadata import ModelMetadata, TensorSpec
+from opserve_protos.validation import TEXT_INPUTS, text_hint, what_it_takes
+from opserve_protos.values import to_array
+from opserve_protos.wording import listed, shown
+from opserve_proxy.dialects.openai.errors import BadParameter, UnsupportedParameter
+from opserve_proxy.dialects.openai.fields import Fields
+
+# Best first: an embedding that the model itself gives comes before the one that the pool op makes.
+_VECTORS = ("sentence_embedding", "text_embeds", "embeddings", "embedding", "pooled_output")
+_COUNTS = "prompt_tokens"
+# OpenAI's limit.
+_MAX_ROWS = 2048
+
+
+class Embedding:
+    EXAMPLE = '{"model": "bert", "input": ["hello"]}'
+
+    def __init__(self, body: Fields) -> None:
+        self._rows = body.rows("input", _MAX_ROWS)
+        self._is_text = isinstance(self._rows[0], str)
+        self._in_base64 = body.choice("encoding_format", ("float", "base64"), "float") == "base64"
+        self._dimensions = body.integer("dimensions", 1, 2**31)
+        body.finish({"user": [...]})
+
+    def request(self, model: ModelMetadata, request_id: str) -> Request:
+        fitting = {name for name, spec in model.outputs.items() if _holds_vectors(spec)}
+        if not (name := next((name for name in _VECTORS if name in fitting), None)):
+            raise BadParameter(
+                "model",
+                f"model {shown(model.name)} gives no embedding; its outputs are {listed(model.outputs)}. If one is a "
+                'vector for each row, give it the alias "embedding"',
+            )
+        fetch = (name, _COUNTS) if self._is_text and _COUNTS in model.outputs else (name,)
+        inputs = self._texts(model) if self._is_text else self._tokens(model)
+        return Request(model.name, "", inputs, fetch, {}, request_id)
+
+    def reply(self, response: Response) -> dict[str, Any]:
+        name = next(name for name in _VECTORS if name in response.outputs)
+        vectors = response.outputs[name]
+        if self._dimensions not in (None, width := vectors.shape[1]):
+            raise UnsupportedParameter(
+                "dimensions", f"dimensions is {self._dimensions}, but model {shown(response.model)} gives only {width}"
+            )
+        data = [
+            {"object": "embedding", "index": index, "embedding": self._written(name, vector)}
+            for index, vector in enumerate(vectors)
+        ]
+        return {"object": "list", "data": data, "model": response.model, "usage": self._usage(response.outputs)}
+
+    def _texts(self, model: ModelMetadata) -> dict[str, Array]:
+        for name in TEXT_INPUTS:
+            if (spec := model.inputs.get(name)) and spec.dtype == "string":
+                return {name: np.array(self._rows, object).reshape(-1, *[1] * (len(spec.shape or ()) - 1))}
+        raise BadParameter("input", f"input is text, but {what_it_takes(model)}{text_hint(model)}")
+
+    def _tokens(self, model: ModelMetadata) -> dict[str, Array]:
+        """Sent with their offsets, from which the server makes the mask and the like."""
+        specs = [spec for spec in model.inputs.values() if dtypes.is_integer(spec.dtype) and spec.batch_axis]
+        if not specs:
+            raise BadParameter("input", f"input is token ids, but {what_it_takes(model)}")
+        ids = max(specs, key=lambda spec: (not spec.from_offsets, spec.id_limit or 0))
+        return sequences.join(ids.name, [to_array(row, ids, f"input[{n}]") for n, row in enumerate(self._rows)])
+
+    def _written(self, name: str, vector: Array) -> Any:
+        if self._in_base64:
+            return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+        return json_tensor(name, vector)
+
+    def _usage(self, outputs: Mapping[str, Array]) -> dict[str, int] | None:
+        if self._is_text and _COUNTS not in outputs:
+            return None
+        count = int(outputs[_COUNTS].sum()) if self._is_text else sum(map(len, self._rows))
+        return {"prompt_tokens": count, "total_tokens": count}
+
+
+def _holds_vectors(spec: TensorSpec) -> bool:
+    return dtypes.is_float(spec.dtype) and len(spec.shape or ()) == 2

@@ -1,0 +1,151 @@
+"""What chat and completions share: the translation to and from the `generate` op."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import msgspec
+import numpy as np
+
+from opserve_protos import limits
+from opserve_protos.errors import TooLarge
+from opserve_protos.messages import Request, Response
+from opserve_protos.metadata import ModelMetadata
+from opserve_protos.wording import shown
+from opserve_proxy.dialects.openai.errors import BadParameter
+from opserve_proxy.dialects.openai.fields import Fields, NoOps
+
+MAX_TOKENS = 2**31 - 1
+MAX_LOGPROBS = 20
+MAX_CHOICES = 2048
+_MAX_N = 128
+_OUTPUTS = ("text", "finish_reason", "prompt_tokens", "completion_tokens")
+NO_OPS: NoOps = {
+    "user": [...],
+    "logit_bias": [{}],
+    # Other servers' additions, which some frameworks always send.
+    "repetition_penalty": [1],
+    "min_p": [0],
+}
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What one part adds to a choice. An answer that is not streamed is one part."""
+
+    index: int
+    text: str
+    # Each has a token, its bytes, its logprob, and the `top` tokens at its place.
+    tokens: list[dict[str, Any]] | None
+    finish_reason: str | None
+
+
+class Generation(ABC):
+    """One call. Each prompt is `n` rows, and a row's number is its choice's index."""
+
+    EXAMPLE: ClassVar[str]
+    _ID_PREFIX: ClassVar[str]
+    _OBJECT: ClassVar[str]
+    _CHUNK_OBJECT: ClassVar[str]
+
+    def __init__(self, body: Fields, input_name: str, prompts: Sequence[Any], own: dict[str, Any]) -> None:
+        """`own` has the op's parameters that each route spells in its own way."""
+        self._input_name, self._prompts = input_name, prompts
+        self.n = body.integer("n", 1, _MAX_N) or 1
+        if len(prompts) * self.n > MAX_CHOICES:
+            raise BadParameter("n", f"the request asks for {len(prompts) * self.n} choices; the limit is {MAX_CHOICES}")
+        self._parameters = {key: value for key, value in (_sampling(body) | own).items() if value is not None}
+        self.streams = body.switch("stream")
+        options = Fields(body.get("stream_options", {}), "stream_options")
+        self._include_usage = options.switch("include_usage")
+        options.finish({"include_obfuscation": [False], "continuous_usage_stats": [False]})
+        self._created = int(time.time())
+        # The prompt's and the completion's tokens so far, for each choice.
+        self._counts = np.zeros((len(prompts) * self.n, 2), np.int64)
+
+    def runs(self) -> list[range]:
+        """The prompts of each request. Rows of token ids can share one only if they have one length."""
+        lengths = [0 if isinstance(prompt, str) else len(prompt) for prompt in self._prompts]
+        starts = [index for index, length in enumerate(lengths) if not index or length != lengths[index - 1]]
+        return list(map(range, starts, [*starts[1:], len(lengths)]))
+
+    def request(self, run: range, model: ModelMetadata, request_id: str) -> Request:
+        if not model.slots:
+            raise BadParameter("model", f"model {shown(model.name)} does not generate text")
+        if self._input_name not in model.inputs:
+            raise BadParameter("model", self._lack(model))
+        prompts = self._prompts[run.start : run.stop]
+        is_text = isinstance(prompts[0], str)
+        # Before the copies are made.
+        if self.n * sum(map(len, prompts)) * (1 if is_text else 8) > model.max_request_bytes:
+            raise TooLarge(
+                f"the prompts, n times each, pass the limit of {model.max_request_bytes} bytes for model "
+                f"{shown(model.name)} (max_body_size)"
+            )
+        rows = np.array(prompts, object if is_text else np.int64).repeat(self.n, axis=0)
+        fetch = (*_OUTPUTS, "logprobs") if "logprobs" in self._parameters else _OUTPUTS
+        return Request(model.name, "", {self._input_name: rows}, fetch, self._parameters, request_id)
+
+    def reply(self, answers: Sequence[tuple[range, Response]]) -> dict[str, Any]:
+        choices = [self._choice(piece) for run, answer in answers for piece in self._pieces(run, answer)]
+        return self._head(self._OBJECT, answers[0][1]) | {"choices": choices, "usage": self._usage()}
+
+    def chunks(self, run: range, part: Response) -> Iterator[dict[str, Any]]:
+        head = self._head(self._CHUNK_OBJECT, part) | ({"usage": None} if self._include_usage else {})
+        for piece in self._pieces(run, part):
+            if piece.text or piece.tokens or piece.finish_reason:
+                yield from (head | {"choices": [choice]} for choice in self._deltas(piece))
+
+    def last_chunks(self, last_part: Response) -> Iterator[dict[str, Any]]:
+        if self._include_usage:
+            yield self._head(self._CHUNK_OBJECT, last_part) | {"choices": [], "usage": self._usage()}
+
+    def _lack(self, model: ModelMetadata) -> str:
+        return f"model {shown(model.name)} has no input {shown(self._input_name)}"
+
+    @abstractmethod
+    def _choice(self, piece: Piece) -> dict[str, Any]:
+        """A whole choice."""
+
+    @abstractmethod
+    def _deltas(self, piece: Piece) -> Iterator[dict[str, Any]]:
+        """The choice in each chunk that carries `piece`."""
+
+    def _pieces(self, run: range, part: Response) -> Iterator[Piece]:
+        outputs, first = part.outputs, run.start * self.n
+        for row, (text, reason) in enumerate(zip(outputs["text"], outputs["finish_reason"], strict=True)):
+            self._counts[first + row] = outputs["prompt_tokens"][row], outputs["completion_tokens"][row]
+            tokens = msgspec.json.decode(outputs["logprobs"][row] or "[]") if "logprobs" in outputs else None
+            yield Piece(first + row, text, tokens, reason or None)
+
+    def _head(self, kind: str, part: Response) -> dict[str, Any]:
+        identity = f"{self._ID_PREFIX}-{part.request_id}"
+        return {"id": identity, "object": kind, "created": self._created, "model": part.model}
+
+    def _usage(self) -> dict[str, int]:
+        """As at OpenAI, a prompt counts once, however many choices it has."""
+        prompt, completion = int(self._counts[:: self.n, 0].sum()), int(self._counts[:, 1].sum())
+        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+
+
+def _sampling(body: Fields) -> dict[str, Any]:
+    """With OpenAI's defaults, whatever the model's own."""
+    temperature, top_p = body.number("temperature", 0, 2, 1), body.number("top_p", 0, 1, 1)
+    seed = body.integer("seed", -(2**63), 2**64 - 1)
+    stop = body.get("stop", [])
+    stops = [stop] if isinstance(stop, str) else stop
+    if not isinstance(stops, list) or len(stops) > limits.MAX_NAMES or not all(isinstance(one, str) for one in stops):
+        body.refuse("stop", f"a text, or a list of up to {limits.MAX_NAMES}")
+    return {
+        # With a top_p of 0, only the likeliest token is left.
+        "temperature": temperature if top_p else 0,
+        "topp": top_p or 1,
+        "topk": max(body.integer("top_k", -1, MAX_TOKENS) or 0, 0) or None,
+        "seed": seed and seed % 2**63,
+        "stop": list(filter(None, stops)) or None,
+        "presence_penalty": body.number("presence_penalty", -2, 2, 0),
+        "frequency_penalty": body.number("frequency_penalty", -2, 2, 0),
+        "ignore_eos": body.switch("ignore_eos") or None,
+    }
