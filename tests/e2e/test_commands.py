@@ -1,6 +1,7 @@
 """`opserve status` and `opserve predict`, and every command's help."""
 
 import json
+import os
 import pty
 import shlex
 import subprocess
@@ -191,5 +192,5 @@ def test_a_pipe_is_read_only_a_little_ahead_and_a_terminal_shows_progress(zoo, t
             process.stdin.write(line)
             assert sent - len(started.read_text().split()) <= 10
         assert (len(process.communicate()[0].splitlines()), process.returncode) == (30, 0)
-    with open(screen, "rb", 0) as shown, open(terminal, "wb"):
+    with os.fdopen(screen, "rb", 0) as shown, os.fdopen(terminal, "wb"):
         assert b"1 row, 0 failed" in shown.read(4096)

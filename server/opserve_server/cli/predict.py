@@ -1,20 +1,20 @@
 """The `opserve predict` command."""
 
 import contextlib
-import functools
 import os
 import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import click
 import msgspec
 
-from opserve_client import Client, Overloaded, ServingError
+from opserve_client import Overloaded, Prediction, ServingError
 from opserve_protos.json_text import json_line, json_tensor
 from opserve_protos.validation import check_fetch
 from opserve_protos.wording import counted, shown
@@ -29,25 +29,19 @@ _OVERLOAD_PAUSES_S = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2)
 _Answer = dict[str, Any]
 
 
-class _Json(click.ParamType):
-    name = "json"
-
-    def __init__(self, kind: Any) -> None:
-        self._kind = kind
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        try:
-            return msgspec.json.decode(os.fsencode(value), type=self._kind)
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as fault:
-            self.fail(f'{fault}; expected an object like {{"name": "value"}}', param, ctx)
+def _json(kind: Any, text: str) -> Any:
+    try:
+        return msgspec.json.decode(os.fsencode(text), type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as fault:
+        raise click.BadParameter(f'{fault}; expected an object like {{"name": "value"}}') from None
 
 
 @click.command()
 @click.argument("model", required=False)
-@click.option("--feed", type=_Json(dict | list), help="One request's inputs: a sample, or a list of them.")
+@click.option("--feed", type=partial(_json, dict | list), metavar="JSON", help="One request: a sample, or a list.")
 @click.option("--file", type=click.File("rb"), metavar="FILE", help="A request for each row. - is standard input.")
 @click.option("--fetch", multiple=True, metavar="NAME", help="An output to print. Repeat it.  [default: all]")
-@click.option("--parameters", type=_Json(dict), help="Sent with each request.")
+@click.option("--parameters", type=partial(_json, dict), metavar="JSON", help="Sent with each request.")
 @click.option("--version", metavar="N", help="The model's version.  [default: the newest]")
 @click.option("--timeout-s", type=click.FloatRange(0, min_open=True), metavar="SECONDS", help="For each request.")
 @click.option("--format", "kind", type=click.Choice(list(READERS)), help="The file's format.  [default: by its name]")
@@ -96,7 +90,7 @@ def predict(
         metadata = client.metadata(timeout_s=QUICK_CALL_S)
         if not metadata.undeclared_outputs:
             check_fetch(fetch, metadata.outputs)
-        call = functools.partial(_call, client, fetch=fetch, parameters=parameters, timeout_s=timeout_s)
+        call = partial(client.predict, fetch=fetch, parameters=parameters, timeout_s=timeout_s)
         if file is None:
             succeeded = _write(_answer(call, Row(lambda: feed)))
         else:
@@ -113,19 +107,20 @@ def _format_of(name: str) -> str:
     raise CannotRun(f"cannot tell the format of {shown(name)}; pass --format jsonl or --format csv")
 
 
-def _call(client: Client, feed: Any, **options: Any) -> _Answer:
+def _patiently(call: Callable[[Any], Prediction], feed: Any) -> Prediction:
     """An overloaded server did not run the request, and our own other calls may be why."""
     for pause_s in _OVERLOAD_PAUSES_S:
         with contextlib.suppress(Overloaded):
-            return client.predict(feed, **options)
+            return call(feed)
         time.sleep(pause_s)
-    return client.predict(feed, **options)
+    return call(feed)
 
 
-def _answer(call: Callable[[Any], _Answer], row: Row) -> _Answer:
+def _answer(call: Callable[[Any], Prediction], row: Row) -> _Answer:
     answer: _Answer = {"kept": row.kept} if row.kept else {}
     try:
-        return answer | {"result": {name: json_tensor(name, array) for name, array in call(row.feed()).items()}}
+        outputs = _patiently(call, row.feed())
+        return answer | {"result": {name: json_tensor(name, array) for name, array in outputs.items()}}
     except ServingError as error:
         fields = {"code": error.code, "message": error.message, "request_id": error.request_id, "line": row.line}
         return answer | {"error": {key: value for key, value in fields.items() if value}}

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import click
 
-from opserve_client import Client, ServingError
+from opserve_client import Client, ServingError, Tls
+from opserve_protos.certificates import read_certificates, read_identity
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
-_PEM = click.Path(exists=True, dir_okay=False)
 # For calls that run no model, and so should answer at once.
 QUICK_CALL_S = 10.0
 
@@ -23,9 +23,9 @@ _FLAGS: dict[str, dict[str, Any]] = {
     },
     "api-key": {"metavar": "KEY", "help": "The server's key, if it has one."},
     "tls": {"is_flag": True, "help": "Call it over TLS. The next three flags imply it."},
-    "server-ca": {"type": _PEM, "help": "The CA that signed its certificate."},
-    "client-cert": {"type": _PEM, "help": "The client certificate to show it."},
-    "client-key": {"type": _PEM, "help": "That certificate's private key."},
+    "server-ca": {"metavar": "FILE", "help": "The CA that signed its certificate."},
+    "client-cert": {"metavar": "FILE", "help": "The client certificate to show it."},
+    "client-key": {"metavar": "FILE", "help": "That certificate's private key."},
 }
 
 
@@ -50,7 +50,7 @@ class Remote:
         if self.server.startswith(("http://", "https://")):
             raise CannotRun("--server is a URL; expected the server's gRPC address, such as 127.0.0.1:9293")
         try:
-            client = Client([self.server], model, version=version)
+            client = Client([self.server], model, version=version, api_key=self.api_key, tls=self._tls())
         except ValueError as fault:
             raise CannotRun(str(fault)) from None
         try:
@@ -58,6 +58,14 @@ class Remote:
                 yield client
         except ServingError as error:
             raise CannotRun(error.message) from None
+
+    def _tls(self) -> Tls | None:
+        # The client reads the files too, but its messages would not name our flags.
+        if self.server_ca:
+            read_certificates(self.server_ca, "--server-ca")
+        read_identity(self.client_cert, self.client_key, "--client-cert", "--client-key")
+        files = Tls(self.server_ca, self.client_cert, self.client_key)
+        return files if self.tls or files != Tls() else None
 
 
 def remote_options(command: _Command) -> _Command:

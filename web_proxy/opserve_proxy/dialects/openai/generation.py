@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 import msgspec
 import numpy as np
 
-from opserve_protos import limits
 from opserve_protos.errors import TooLarge
 from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import ModelMetadata
@@ -21,6 +20,7 @@ MAX_TOKENS = 2**31 - 1
 MAX_LOGPROBS = 20
 MAX_CHOICES = 2048
 _MAX_N = 128
+_MAX_STOPS = 16
 _OUTPUTS = ("text", "finish_reason", "prompt_tokens", "completion_tokens")
 NO_OPS: NoOps = {
     "user": [...],
@@ -133,19 +133,18 @@ class Generation(ABC):
 def _sampling(body: Fields) -> dict[str, Any]:
     """With OpenAI's defaults, whatever the model's own."""
     temperature, top_p = body.number("temperature", 0, 2, 1), body.number("top_p", 0, 1, 1)
-    seed = body.integer("seed", -(2**63), 2**64 - 1)
     stop = body.get("stop", [])
     stops = [stop] if isinstance(stop, str) else stop
-    if not isinstance(stops, list) or len(stops) > limits.MAX_NAMES or not all(isinstance(one, str) for one in stops):
-        body.refuse("stop", f"a text, or a list of up to {limits.MAX_NAMES}")
+    if not isinstance(stops, list) or len(stops) > _MAX_STOPS or not all(isinstance(one, str) for one in stops):
+        body.refuse("stop", f"a text, or a list of up to {_MAX_STOPS}")
     return {
         # With a top_p of 0, only the likeliest token is left.
         "temperature": temperature if top_p else 0,
         "topp": top_p or 1,
-        "topk": max(body.integer("top_k", -1, MAX_TOKENS) or 0, 0) or None,
-        "seed": seed and seed % 2**63,
+        "topk": max(body.integer("top_k", -1, MAX_TOKENS) or 0, 0),
+        "seed": body.integer("seed", -(2**63), 2**64 - 1),
         "stop": list(filter(None, stops)) or None,
         "presence_penalty": body.number("presence_penalty", -2, 2, 0),
         "frequency_penalty": body.number("frequency_penalty", -2, 2, 0),
-        "ignore_eos": body.switch("ignore_eos") or None,
+        "ignore_eos": body.switch("ignore_eos"),
     }

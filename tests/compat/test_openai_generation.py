@@ -1,0 +1,293 @@
+"""/v1/chat/completions and /v1/completions, through the `openai` package. Expected values come from a NumPy twin."""
+
+import json
+
+import numpy as np
+import openai
+import pytest
+
+from tests.support.generators import END, chat_ids, decode, encode, save_decoder
+from tests.support.models import build, direct, random, save, save_encoder
+from tests.support.openai_api import connect, refusal
+from tests.support.servers import FREE_PORTS, Server, write_config
+
+KEY = "a-long-enough-key"
+HELLO = [{"role": "user", "content": "hello"}]
+# The character 你 is split between two tokens.
+PIECES = ["Hel", "lo, ", b"\xe4\xbd", b"\xa0", " world"]
+SAID = "Hello, 你 world"
+OWN_EMBEDDING = build(
+    "(int64[N, L] input_ids) => (float[N, 8] sentence_embedding)"
+    "{ rows = Gather(table, input_ids)  sentence_embedding = ReduceMean<keepdims = 0>(rows, one) }",
+    table=random(39, 8),
+    one=[1],
+)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("generators")
+
+
+@pytest.fixture(scope="module")
+def twin(folder):
+    return save_decoder(folder / "random", end_bias=-100)
+
+
+@pytest.fixture(scope="module")
+def server(folder, twin):
+    save_decoder(folder / "script", says=PIECES)
+    save_decoder(folder / "endless", template=None, end_bias=-100, length=2**17)
+    save(OWN_EMBEDDING, save_encoder(folder / "own") / "model.onnx")
+    models = {name: {"source": name} for name in ("random", "script", "endless", "own")}
+    models["endless"] |= {"max_num_seqs": 1, "max_model_len": 2**17}
+    server = Server("serve", *FREE_PORTS, "--config", write_config(folder, models, api_key=KEY, max_body_size=2**20))
+    try:
+        yield server.ready()
+    finally:
+        server.stop()
+
+
+@pytest.fixture(scope="module")
+def api(server):
+    with connect(server, KEY) as client:
+        yield client
+
+
+def greedy(twin, prompt, count, presence=0, frequency=0):
+    """The ids, and the log-probabilities of all tokens at each place."""
+    ids, logprobs = [], []
+    for _ in range(count):
+        logits = twin(prompt, ids)
+        seen = np.bincount(np.array(ids, int), minlength=len(logits))
+        ids.append(int((logits - presence * (seen > 0) - frequency * seen).argmax()))
+        logprobs.append(logits - np.logaddexp.reduce(logits))
+    return ids, logprobs
+
+
+def usage(reply):
+    assert reply.usage.total_tokens == reply.usage.prompt_tokens + reply.usage.completion_tokens
+    return reply.usage.prompt_tokens, reply.usage.completion_tokens
+
+
+def valid(reply):
+    """The package builds its objects without checking them."""
+    return type(reply).model_validate(reply.to_dict(), strict=True)
+
+
+def test_a_chat_answers_in_openais_form(api):
+    reply = valid(api.chat.completions.create(model="script", messages=HELLO))
+    [choice] = reply.choices
+    assert (choice.message.role, choice.message.content, choice.finish_reason) == ("assistant", SAID, "stop")
+    assert (reply.model, reply.id[:9], choice.logprobs) == ("script", "chatcmpl-", None)
+    assert usage(reply) == (len(chat_ids(HELLO)), len([*PIECES, END]))
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"top_p": 0}, {"top_p": 1e-6}, {"extra_body": {"top_k": 1}}])
+def test_roles_and_text_parts_reach_the_template(api, twin, options):
+    parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+    earlier = api.chat.completions.create(model="script", messages=HELLO).choices[0].message.model_dump()
+    sent = [{"role": "developer", "content": "be brief"}, earlier, {"role": "user", "content": parts, "name": "me"}]
+    meant = [("system", "be brief"), ("assistant", SAID), ("user", "one\ntwo")]
+    prompt = chat_ids([{"role": role, "content": content} for role, content in meant])
+    reply = api.chat.completions.create(model="random", messages=sent, max_completion_tokens=9, **options)
+    assert reply.choices[0].message.content == decode(greedy(twin, prompt, 9)[0])
+    assert (reply.choices[0].finish_reason, usage(reply)) == ("length", (len(prompt), 9))
+
+
+def test_completions_stop_at_16_tokens_and_chat_at_the_models_limit(api):
+    assert usage(api.completions.create(model="random", prompt="a")) == (1, 16)
+    assert sum(usage(api.chat.completions.create(model="random", messages=HELLO))) == 256
+
+
+@pytest.mark.parametrize(("presence", "frequency"), [(2, 0), (0, -0.5)])
+def test_penalties_follow_openais_formula(api, twin, presence, frequency):
+    options = {"presence_penalty": presence, "frequency_penalty": frequency, "temperature": 0}
+    [choice] = api.completions.create(model="random", prompt="abc", **options).choices
+    assert choice.text == decode(greedy(twin, encode("abc"), 16, presence, frequency)[0])
+    assert choice.text != decode(greedy(twin, encode("abc"), 16)[0])
+
+
+def test_it_samples_by_default_and_a_seed_repeats_each_choice_streamed_or_not(api):
+    def texts(**options):
+        reply = api.chat.completions.create(model="random", messages=HELLO, n=3, max_tokens=20, **options)
+        assert usage(reply) == (len(chat_ids(HELLO)), 60)
+        return [choice.message.content for choice in reply.choices]
+
+    seeded = texts(seed=-7)
+    assert len({*seeded, *texts(seed=0), *texts()}) == 9
+    with api.chat.completions.stream(model="random", messages=HELLO, n=3, max_tokens=20, seed=-7) as stream:
+        for _ in stream:
+            pass
+        assert [choice.message.content for choice in stream.current_completion_snapshot.choices] == seeded
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("as_prompt", [str, encode])
+def test_each_prompt_has_n_choices_in_order(api, twin, as_prompt, stream):
+    prompts, texts, reasons = ["ab", "cd", "efg"], [""] * 6, []
+    options = {"n": 2, "temperature": 0, "max_tokens": 5, "stream_options": {"include_usage": True}}
+    reply = api.completions.create(model="random", prompt=list(map(as_prompt, prompts)), stream=stream, **options)
+    chunks = list(reply) if stream else [valid(reply)]
+    for choice in (choice for chunk in chunks for choice in chunk.choices):
+        texts[choice.index] += choice.text
+        reasons += [choice.finish_reason] if choice.finish_reason else []
+    assert texts == [decode(greedy(twin, encode(prompt), 5)[0]) for prompt in prompts for _ in range(2)]
+    assert (reasons, usage(chunks[-1])) == (["length"] * 6, (7, 30))
+
+
+def test_a_stream_has_a_role_then_whole_characters_then_a_reason_then_usage(api):
+    stream = api.chat.completions.create(
+        model="script", messages=HELLO, stream=True, stream_options={"include_usage": True}
+    )
+    first, *middle, last, counts = chunks = list(map(valid, stream))
+    assert stream.response.headers["Content-Type"].startswith("text/event-stream")
+    assert first.choices[0].delta.to_dict() == {"role": "assistant", "content": ""}
+    assert "".join(chunk.choices[0].delta.content for chunk in middle) == SAID
+    assert [chunk.choices[0].finish_reason for chunk in (first, *middle, last)] == [None] * (1 + len(middle)) + ["stop"]
+    assert (counts.choices, usage(counts)) == ([], (len(chat_ids(HELLO)), 6))
+    assert (len({chunk.id for chunk in chunks}), last.to_dict()["usage"]) == (1, None)
+
+
+def test_events_end_with_done_and_have_no_usage_unless_it_is_asked_for(api):
+    with api.completions.with_streaming_response.create(model="script", prompt="a", stream=True) as reply:
+        *events, done, rest = reply.text().split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    chunks = [json.loads(event.removeprefix("data: ")) for event in events]
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == SAID
+    assert not any("usage" in chunk for chunk in chunks)
+
+
+@pytest.mark.parametrize("stop", ["o, 你", ["", "never", "o, 你"]])
+def test_a_stop_string_ends_the_answer_and_is_left_out(api, stop):
+    [choice] = api.completions.create(model="script", prompt="a", stop=stop).choices
+    assert (choice.text, choice.finish_reason) == ("Hell", "stop")
+    chunks = api.chat.completions.create(model="script", messages=HELLO, stop=stop, stream=True)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "Hell"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_chat_logprobs_are_the_models(api, twin, stream):
+    options = {"temperature": 0, "max_tokens": 4, "logprobs": True, "top_logprobs": 3, "stream": stream}
+    reply = api.chat.completions.create(model="random", messages=HELLO, **options)
+    choices = [valid(chunk).choices[0] for chunk in (reply if stream else [reply])]
+    entries = [entry for choice in choices if choice.logprobs for entry in choice.logprobs.content]
+    for entry, id, logprobs in zip(entries, *greedy(twin, chat_ids(HELLO), 4), strict=True):
+        assert (entry.token, bytes(entry.bytes)) == (decode([id]), decode([id]).encode())
+        assert entry.logprob == pytest.approx(logprobs[id], abs=1e-4)
+        best = {decode([other]): logprobs[other] for other in np.argsort(-logprobs)[:3]}
+        assert {top.token: top.logprob for top in entry.top_logprobs} == pytest.approx(best, abs=1e-4)
+
+
+def test_completion_logprobs_have_the_older_form(api, twin):
+    reply = valid(api.completions.create(model="random", prompt="ab", temperature=0, max_tokens=3, logprobs=2))
+    found, (ids, logprobs) = reply.choices[0].logprobs, greedy(twin, encode("ab"), 3)
+    assert found.token_logprobs == pytest.approx([row[id] for id, row in zip(ids, logprobs, strict=True)], abs=1e-4)
+    assert [list(top) for top in found.top_logprobs] == [list(decode(np.argsort(-row)[:2])) for row in logprobs]
+
+    chunks = list(api.completions.create(model="script", prompt="né", logprobs=0, stream=True))
+    tokens, tops, offsets = (
+        [value for chunk in chunks for value in getattr(chunk.choices[0].logprobs, key)]
+        for key in ("tokens", "top_logprobs", "text_offset")
+    )
+    assert tokens == ["Hel", "lo, ", r"bytes:\xe4\xbd", r"bytes:\xa0", " world"]
+    assert [list(top) for top in tops] == [[token] for token in tokens]
+    assert offsets == [2, 5, 9, 10, 10]
+
+
+def test_parameters_that_ask_for_nothing_are_accepted(api):
+    shared = {"user": "u", "logit_bias": {}, "n": 1, "stop": None, "seed": None, "stream": False}
+    shared |= {"extra_body": {"repetition_penalty": 1.0, "top_k": -1, "anything": None}, "max_tokens": 50.0}
+    chat = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": False, "response_format": {"type": "text"}}
+    chat |= {"store": False, "metadata": {"a": "b"}, "logprobs": False, "top_logprobs": 0, "modalities": ["text"]}
+    reply = api.chat.completions.create(model="script", messages=HELLO, **shared, **chat)
+    assert reply.choices[0].message.content == SAID
+    reply = api.completions.create(model="script", prompt=["a"], best_of=1, echo=False, suffix="", **shared)
+    assert reply.choices[0].text == SAID
+
+
+def said(role="user", **message):
+    return {"messages": [*HELLO, {"role": role, **message}]}
+
+
+@pytest.mark.parametrize(
+    ("body", "param", "cause"),
+    [
+        ({"tools": [{"type": "function"}]}, "tools", 'does not support the parameter "tools", except as []'),
+        ({"response_format": {"type": "json_object"}}, "response_format", "does not support"),
+        ({"audio": {}}, "audio", "does not support"),
+        ({"temprature": 0}, "temprature", 'did you mean "temperature"'),
+        ({"stream_options": {"usage": True}}, "stream_options.usage", "does not support"),
+        ({"temperature": 2.5}, "temperature", "temperature is 2.5; expected a number from 0 to 2"),
+        ({"temperature": True}, "temperature", "expected a number"),
+        ({"max_tokens": 0}, "max_tokens", "from 1 to"),
+        ({"n": 1.5}, "n", "a whole number from 1 to 128"),
+        ({"stream": "true"}, "stream", "true or false"),
+        ({"stop": [1]}, "stop", "a text"),
+        ({"top_logprobs": 2}, "top_logprobs", '"logprobs": true'),
+        ({"messages": []}, "messages", "is empty"),
+        ({"messages": ["hello"]}, "messages[0]", "expected an object"),
+        (said(), "messages[1].content", "is missing"),
+        (said("tool", content="4"), "messages[1].role", 'is "tool"'),
+        (said("assistant", tool_calls=[{}]), "messages[1].tool_calls", "does not support"),
+        (said(content=[{"type": "image_url"}]), "messages[1].content[0].type", 'is "image_url"'),
+        ({"model": "endless"}, "model", "has no chat template; use /v1/completions"),
+        ({"model": "own"}, "model", "does not generate text"),
+        ({"prompt": "a", "echo": True}, "echo", "does not support"),
+        ({"prompt": "a", "best_of": 3}, "best_of", "except as 1"),
+        ({"prompt": "a", "logprobs": 21}, "logprobs", "from 0 to 20"),
+        ({"prompt": ["a"] * 17, "n": 128}, "n", "the limit is 2048"),
+        ({"prompt": [5, 999]}, None, "999"),
+        ({"prompt": "a" * 300}, None, "it has 300 tokens, and max_model_len is 256"),
+    ],
+)
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_bad_request_is_a_plain_400_that_names_its_parameter(api, body, param, cause, stream):
+    call, usual = (api.completions, {"prompt": ""}) if "prompt" in body else (api.chat.completions, {"messages": HELLO})
+    error = refusal(openai.BadRequestError, call.create, model="script", stream=stream, extra_body=body, **usual)
+    assert (error["param"], error["type"]) == (param, "invalid_request_error")
+    assert (error["code"] == "unsupported_parameter") == ("does not support" in error["message"])
+    assert cause in error["message"]
+
+
+def test_n_cannot_multiply_a_prompt_past_the_limit_on_bytes(api):
+    error = refusal(openai.APIStatusError, api.completions.create, model="script", prompt="a" * 2**14, n=128)
+    assert (error["code"], "n times each" in error["message"]) == ("too_large", True)
+
+
+def test_an_error_after_the_first_part_is_an_event(api):
+    # Rows of ids that differ in length run one after the other.
+    chunks, texts = api.completions.create(model="script", prompt=[[5], [5] * 300], stream=True), []
+    with pytest.raises(openai.APIError, match="it has 300 tokens") as caught:
+        texts.extend(chunk.choices[0].text for chunk in chunks)
+    assert ("".join(texts), caught.value.code) == (SAID, "invalid_argument")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_caller_that_leaves_frees_the_only_slot(api, stream):
+    """Left to run, the first request would hold it for many minutes."""
+    options = {"model": "endless", "prompt": "a", "max_tokens": 2**17}
+    if stream:
+        with api.completions.create(**options, stream=True) as chunks:
+            assert next(chunks).choices[0].finish_reason is None
+    else:
+        with pytest.raises(openai.APITimeoutError):
+            api.completions.create(**options, timeout=0.3)
+    assert usage(api.completions.create(model="endless", prompt="a", timeout=30)) == (1, 16)
+
+
+def test_a_wrong_or_missing_key_is_openais_401(server):
+    with connect(server, "another-long-key") as stranger:
+        assert refusal(openai.AuthenticationError, stranger.models.list)["code"] == "invalid_api_key"
+    for path in ("/v1/chat/completions", "/v1/nothing"):
+        reply = server.request("POST", path, b"{}")
+        assert (reply.status, reply.json["error"]["code"]) == (401, "invalid_api_key")
+
+
+def test_a_model_that_pools_for_itself_and_has_no_mask_gives_embeddings_and_usage(api):
+    reply = api.embeddings.create(model="own", input=["hello", "hello world"])
+    expected = [
+        direct(OWN_EMBEDDING, {"input_ids": [ids]})["sentence_embedding"][0] for ids in ([2, 5, 3], [2, 5, 6, 3])
+    ]
+    np.testing.assert_allclose([item.embedding for item in reply.data], expected, atol=1e-6)
+    assert reply.usage.prompt_tokens == 7
