@@ -9,8 +9,10 @@ import pytest
 from tests.support.generators import END, chat_ids, decode, encode, save_decoder
 from tests.support.models import build, direct, random, save, save_encoder
 from tests.support.openai_api import connect, refusal
-from tests.support.servers import FREE_PORTS, Server, write_config
+from tests.support.servers import FREE_PORTS, Server, request, wait_until, write_config
 
+# The package's own warning about /v1/completions.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 KEY = "a-long-enough-key"
 HELLO = [{"role": "user", "content": "hello"}]
 # The character 你 is split between two tokens.
@@ -41,7 +43,8 @@ def server(folder, twin):
     save(OWN_EMBEDDING, save_encoder(folder / "own") / "model.onnx")
     models = {name: {"source": name} for name in ("random", "script", "endless", "own")}
     models["endless"] |= {"max_num_seqs": 1, "max_model_len": 2**17}
-    server = Server("serve", *FREE_PORTS, "--config", write_config(folder, models, api_key=KEY, max_body_size=2**20))
+    config = write_config(folder, models, api_key=KEY, max_body_size=2**20, proxy_processes=1)
+    server = Server("serve", *FREE_PORTS, "--config", config, api_key=KEY)
     try:
         yield server.ready()
     finally:
@@ -264,23 +267,33 @@ def test_an_error_after_the_first_part_is_an_event(api):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_caller_that_leaves_frees_the_only_slot(api, stream):
+def test_a_caller_that_leaves_frees_the_only_slot(server, api, stream):
     """Left to run, the first request would hold it for many minutes."""
-    options = {"model": "endless", "prompt": "a", "max_tokens": 2**17}
-    if stream:
-        with api.completions.create(**options, stream=True) as chunks:
-            assert next(chunks).choices[0].finish_reason is None
-    else:
-        with pytest.raises(openai.APITimeoutError):
-            api.completions.create(**options, timeout=0.3)
-    assert usage(api.completions.create(model="endless", prompt="a", timeout=30)) == (1, 16)
+
+    def cancelled():
+        return server.metric("requests_total", model="endless", code="CANCELLED")
+
+    def has_left():
+        options = {"model": "endless", "prompt": "a", "max_tokens": 2**17}
+        if stream:
+            with api.completions.create(**options, stream=True) as chunks:
+                assert next(chunks).choices[0].finish_reason is None
+        else:
+            with pytest.raises(openai.APITimeoutError):
+                api.completions.create(**options, timeout=0.2)
+        assert usage(api.completions.create(model="endless", prompt="a", timeout=30)) == (1, 16)
+        # On a slow machine, a caller can give up before its request reaches the model.
+        return cancelled() > before
+
+    before = cancelled()
+    wait_until(has_left, 60)
 
 
 def test_a_wrong_or_missing_key_is_openais_401(server):
     with connect(server, "another-long-key") as stranger:
         assert refusal(openai.AuthenticationError, stranger.models.list)["code"] == "invalid_api_key"
     for path in ("/v1/chat/completions", "/v1/nothing"):
-        reply = server.request("POST", path, b"{}")
+        reply = request(server.http, "POST", path, b"{}")
         assert (reply.status, reply.json["error"]["code"]) == (401, "invalid_api_key")
 
 

@@ -29,19 +29,23 @@ _OVERLOAD_PAUSES_S = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2)
 _Answer = dict[str, Any]
 
 
-def _json(kind: Any, text: str) -> Any:
+def _json(text: str, kind: Any = dict | list) -> Any:
     try:
         return msgspec.json.decode(os.fsencode(text), type=kind)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as fault:
         raise click.BadParameter(f'{fault}; expected an object like {{"name": "value"}}') from None
 
 
+def _json_object(text: str) -> Any:
+    return _json(text, dict)
+
+
 @click.command()
 @click.argument("model", required=False)
-@click.option("--feed", type=partial(_json, dict | list), metavar="JSON", help="One request: a sample, or a list.")
+@click.option("--feed", type=_json, metavar="JSON", help="One request: a sample, or a list.")
 @click.option("--file", type=click.File("rb"), metavar="FILE", help="A request for each row. - is standard input.")
 @click.option("--fetch", multiple=True, metavar="NAME", help="An output to print. Repeat it.  [default: all]")
-@click.option("--parameters", type=partial(_json, dict), metavar="JSON", help="Sent with each request.")
+@click.option("--parameters", type=_json_object, metavar="JSON", help="Sent with each request.")
 @click.option("--version", metavar="N", help="The model's version.  [default: the newest]")
 @click.option("--timeout-s", type=click.FloatRange(0, min_open=True), metavar="SECONDS", help="For each request.")
 @click.option("--format", "kind", type=click.Choice(list(READERS)), help="The file's format.  [default: by its name]")
