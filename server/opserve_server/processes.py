@@ -63,10 +63,13 @@ class Child:
         code = self._process.wait()
         # Ends whatever the child started.
         os.close(self._lifeline)
-        names = {member.value: member.name for member in signal.Signals}
-        how = f"was killed by {names.get(-code, -code)}" if code < 0 else f"exited with status {code}"
         with contextlib.suppress(RuntimeError):
-            loop.call_soon_threadsafe(self.exited.set_result, how)
+            loop.call_soon_threadsafe(self.exited.set_result, how_it_ended(code))
+
+
+def how_it_ended(code: int) -> str:
+    names = {member.value: member.name for member in signal.Signals}
+    return f"was killed by {names.get(-code, -code)}" if code < 0 else f"exited with status {code}"
 
 
 def kill_group_on_hangup(pipe: int, group: int) -> None:

@@ -12,6 +12,8 @@ _Result = TypeVar("_Result")
 
 # In a Paddle Serving folder: the file that describes its tensors, and the one that is touched to reload it.
 SERVING_CONF, RELOAD_FILE = "serving_server_conf.prototxt", "fluid_time_file"
+# These mark a decoder's folder, and an encoder-decoder's.
+GENAI_CONFIG, STEP_GRAPH = "genai_config.json", "decoder_with_past_model.onnx"
 
 # Differs whenever what a model would read at a path does. None if there is nothing there.
 Stamp: TypeAlias = tuple[int | str, ...] | None
@@ -33,6 +35,12 @@ def graphs_in(folder: Path) -> list[str]:
     """The folder's ONNX files or, if it has none, its Paddle programs."""
     names = {str(file.relative_to(folder)) for glob in ("*", "onnx/*") for file in folder.glob(glob)}
     return graphs_among(names) or paddle_programs_among(names)
+
+
+def generates(source: Path) -> bool:
+    """Whether a model's folder or file looks like an export that generates text."""
+    folder = source if source.is_dir() else source.parent
+    return (folder / GENAI_CONFIG).is_file() or source.name == STEP_GRAPH or (source / STEP_GRAPH).is_file()
 
 
 def graphs_among(names: Iterable[str]) -> list[str]:
