@@ -4,9 +4,10 @@ BIN := $(VENV)/bin
 REFERENCE := .venv-reference
 KSERVE := .venv-kserve
 TOOLS := .tools
-PEERS := $(foreach peer,mosec litserve mlserver,.venv-peers/$(peer)/.installed)
+PEERS := $(foreach peer,mosec litserve mlserver ctranslate2 genai,.venv-peers/$(peer)/.installed)
 PADDLE_CLIENT := $(TOOLS)/paddle-client
 EXPORTS := .exports
+EXPORTERS := $(TOOLS)/exporters/installed
 LOCK := requirements/dev.txt
 PROTOS := $(shell find protos -name '*.proto')
 PROTOC = $(BIN)/python -m grpc_tools.protoc -I protos \
@@ -24,7 +25,7 @@ serve: $(VENV)/.serve
 test: $(VENV)/.dev
 	$(BIN)/pytest -m "not real" --numprocesses 4 --dist loadgroup $(ARGS)
 
-test-real: $(EXPORTS)/.done $(TOOLS)/.redis
+test-real: $(TOOLS)/.redis
 test-real: $(VENV)/.dev $(REFERENCE)/.installed $(TOOLS)/.installed $(PADDLE_CLIENT)/.installed $(TOOLS)/.grpc-cpp
 test-real: $(KSERVE)/.installed $(TOOLS)/.extras
 	$(BIN)/pytest -m real $(ARGS)
@@ -34,7 +35,8 @@ include $(wildcard tests/real/*.mk)
 soak: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
-bench: $(VENV)/.dev $(PEERS)
+bench: $(addprefix $(EXPORTS)/,t5-small t5-small-int8 t5-small-ctranslate2 smollm2 smollm2-int4)
+bench: $(VENV)/.dev $(PEERS) $(TOOLS)/.wrk
 	$(BIN)/python -m benchmarks.bench $(ARGS)
 
 lint: $(VENV)/.dev
@@ -69,10 +71,18 @@ $(VENV)/.dev: $(VENV)/.serve
 	$(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --requirement $(LOCK)
 	@touch $@
 
-# The libraries that give the real-model tests their expected values. They stay out of the server's environment.
-$(REFERENCE)/.installed: requirements/reference.txt
-	$(PYTHON) -m venv $(REFERENCE)
-	$(REFERENCE)/bin/pip install --quiet --requirement $<
+# A link to the environment that `opserve convert` makes, which has torch and transformers.
+$(EXPORTERS): $(wildcard server/opserve_server/conversion/requirements/*.txt) | $(VENV)/.dev
+	@mkdir -p $(TOOLS)
+	folder=$$($(BIN)/python -c 'from opserve_server.conversion.environment import exporters; print(exporters().folder)') && \
+		ln -sfn "$$folder" $(@D)
+	@touch $@
+
+# The libraries that give the real-model tests their expected values: those, and a few more on top.
+$(REFERENCE)/.installed: requirements/reference.txt $(EXPORTERS)
+	$(BIN)/python -m venv --clear $(REFERENCE)
+	realpath $(TOOLS)/exporters/lib/*/site-packages > $$(echo $(REFERENCE)/lib/*/site-packages)/exporters.pth
+	$(REFERENCE)/bin/pip install --quiet --no-compile --requirement $<
 	@touch $@
 
 # KServe's client, which cannot share a process with Triton's and needs older libraries.
@@ -119,12 +129,13 @@ $(TOOLS)/.grpc-cpp:
 		'apt-get update -qq && apt-get install -qq --no-install-recommends g++ pkg-config libgrpc++-dev libprotobuf-dev protobuf-compiler-grpc'
 	@mkdir -p $(TOOLS) && touch $@
 
-# sst-2, bert-base-NER and resnet-50, in ONNX.
-$(EXPORTS)/.done: tests/real/export_tasks.py $(REFERENCE)/.installed
-	$(REFERENCE)/bin/python -W ignore $< $(EXPORTS)
-	@touch $@
+$(EXPORTS)/t5-small-ctranslate2: .venv-peers/ctranslate2/.installed $(EXPORTERS)
+	PYTHONPATH=$(TOOLS)/exporters/optimum:$$(echo $(<D)/lib/*/site-packages) $(TOOLS)/exporters/bin/python \
+		-m ctranslate2.converters.transformers --model google-t5/t5-small --output_dir $@ --force
 
-$(TOOLS)/.redis:
-	command -v redis-server || $(if $(filter 0,$(shell id -u)),,sudo) sh -c \
-		'apt-get update -qq && apt-get install -qq --no-install-recommends redis-server'
+$(TOOLS)/.redis: PROGRAM := redis-server
+$(TOOLS)/.wrk: PROGRAM := wrk
+$(TOOLS)/.redis $(TOOLS)/.wrk:
+	command -v $(PROGRAM) || $(if $(filter 0,$(shell id -u)),,sudo) sh -c \
+		'apt-get update -qq && apt-get install -qq --no-install-recommends $(PROGRAM)'
 	@mkdir -p $(TOOLS) && touch $@

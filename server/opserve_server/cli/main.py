@@ -1,6 +1,5 @@
 """The `opserve` command."""
 
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,13 +9,12 @@ import uvloop
 
 from opserve_server import launcher
 from opserve_server.cli import banner, report
+from opserve_server.cli.convert import convert
 from opserve_server.cli.load_table import load_table
 from opserve_server.cli.options import ModelsCommand, config_option, model_options, settings_options
 from opserve_server.config.loading import load_config, load_proxy_settings
 from opserve_server.config.schema import ModelSettings, ProxySettings, ServerSettings
-from opserve_server.conversion import paddle
 from opserve_server.faults import StartupError
-from opserve_server.locations import anchored, hub_location
 
 
 class _Commands(click.Group):
@@ -36,6 +34,7 @@ def main() -> None:
     """
 
 
+main.add_command(convert)
 main.add_command(load_table)
 
 
@@ -69,24 +68,6 @@ def check(config: Path | None, model: Sequence[Sequence[str]], name: tuple[str, 
       opserve check --model-repository models/
     """
     uvloop.run(launcher.check(load_config(config, model, name, flags), report.report_models))
-
-
-@main.command()
-@click.argument("source")
-@click.argument("out", type=Path)
-def convert(source: str, out: Path) -> None:
-    """Convert the model at SOURCE to ONNX, into the new folder OUT, which then needs no converter to serve.
-
-    SOURCE is a Paddle Serving folder or a Paddle export, and needs the "paddle" extra.
-
-    \b
-    Example:
-      opserve convert uci_housing_model uci_housing_onnx
-    """
-    if hub_location(source):
-        raise StartupError(f"cannot convert {source}; SOURCE is a folder or a file on disk")
-    paddle.save_converted(Path(anchored(source, Path.cwd())), out.expanduser().absolute())
-    click.echo(f"Converted. Serve it with: opserve serve --model {shlex.quote(str(out))}")
 
 
 @main.command()
