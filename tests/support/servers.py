@@ -81,6 +81,12 @@ class Reply:
         assert code in (None, error["code"])
         return error["message"]
 
+    def metric(self, name, **labels):
+        """The sum of the samples of opserve_NAME that have these labels."""
+        families = text_string_to_metric_families(self.body.decode())
+        samples = (sample for family in families for sample in family.samples if sample.name == f"opserve_{name}")
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
 
 def bearer(api_key):
     return {"Authorization": f"Bearer {api_key}"} if api_key else {}
@@ -99,7 +105,7 @@ def request(address, method, path, body=None, headers=None, tls=None):
 
 
 class Server:
-    """One command's process. `http` and `grpc` are known once `ready` has returned.
+    """One command's process. `http`, `grpc` and `metrics` are known once `ready` has returned.
 
     Its requests and clients use `api_key` and `tls`. Neither is given to the command.
     """
@@ -114,7 +120,7 @@ class Server:
             env=os.environ | (env or {}),
             cwd=cwd,
         )
-        self.http = self.grpc = None
+        self.http = self.grpc = self.metrics = None
 
     @property
     def log(self):
@@ -123,9 +129,9 @@ class Server:
     def ready(self, timeout_s=150):
         wait_until(lambda: "opserve is ready" in self.log or self.process.poll() is not None, timeout_s)
         assert self.process.poll() is None, self.log
-        self.http, self.grpc = (
+        self.http, self.grpc, self.metrics = (
             (found := re.search(pattern, self.log)) and found[1]
-            for pattern in (r"  HTTP +https?://(\S+)", r"  gRPC +(\S+)")
+            for pattern in (r"  HTTP +https?://(\S+)", r"  gRPC +(\S+)", r"  stats +https?://(\S+)/")
         )
         return self
 
@@ -169,10 +175,7 @@ class Server:
         return self.post(model, json.dumps(document, default=lambda array: array.tolist()), headers)
 
     def metric(self, name, **labels):
-        """The sum of the samples of opserve_NAME that have these labels."""
-        families = text_string_to_metric_families(self.get("/metrics").body.decode())
-        samples = (sample for family in families for sample in family.samples if sample.name == f"opserve_{name}")
-        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+        return self.get("/metrics").metric(name, **labels)
 
     def statuses(self):
         with self.client() as client:

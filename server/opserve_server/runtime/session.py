@@ -131,15 +131,15 @@ class Session:
         return [_from_value(value) for value in session.run_with_ort_values(self._output_names, values, stop)]
 
 
-def open_plain(file: Path, placement: Placement, *, own_threads: bool = True) -> Any:
+def open_plain(file: Path, placement: Placement, *, own_threads: bool = True, spins: bool = True) -> Any:
     """The runtime's own session, for a caller that binds its tensors itself. Raises StartupError or MemoryError.
 
-    Without `own_threads`, it uses the pool that the process has set up.
+    Without `own_threads`, it uses the pool that the process has set up. If it `spins`, its runs follow one another
+    closely, and its threads stay awake between them.
     """
     options = _options(placement.threads, rewritten=False)
     options.use_per_session_threads = own_threads
-    # Its runs follow one another closely, so the threads had better not sleep between them.
-    options.add_session_config_entry("session.force_spinning_stop", "0")
+    options.add_session_config_entry("session.force_spinning_stop", "0" if spins else "1")
     providers = devices.providers(placement.device, placement.memory_limit)
     try:
         session = ort.InferenceSession(file, options, providers=providers, enable_fallback=0)
