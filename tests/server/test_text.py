@@ -107,7 +107,7 @@ def test_pooling_follows_the_sentence_transformers_files_and_ignores_padding(pip
 
 def test_no_embedding_is_offered_when_its_weights_are_missing(pipeline, tmp_path):
     (tmp_path / "modules.json").write_text(json.dumps([{"type": "sentence_transformers.models.Dense"}]))
-    assert list(pipeline(source=".").outputs) == ["last_hidden_state"]
+    assert list(pipeline(source=".").outputs) == ["last_hidden_state", "prompt_tokens"]
 
 
 def test_pooling_finds_a_mask_that_has_an_alias(pipeline):
@@ -119,7 +119,7 @@ def test_no_embedding_is_offered_if_an_unknown_input_could_be_a_mask(pipeline, t
     text = """(int64[N, L] input_ids, int64[N, L] keep) => (float[N, L, 8] last_hidden_state)
         { ids = Mul(input_ids, keep)  last_hidden_state = Gather(table, ids) }"""
     save(build(text, table=random(39, 8)), tmp_path / "model.onnx")
-    assert list(pipeline(source=".").outputs) == ["last_hidden_state"]
+    assert list(pipeline(source=".").outputs) == ["last_hidden_state", "prompt_tokens"]
 
 
 def test_a_foreign_tokenizer_beside_a_model_is_passed_over_but_a_broken_one_is_not(pipeline, tmp_path):

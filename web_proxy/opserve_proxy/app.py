@@ -14,7 +14,7 @@ from opserve_protos.messages import request_id_from
 from opserve_protos.wording import shown
 from opserve_proxy import health, metrics
 from opserve_proxy.access import Access, has_key
-from opserve_proxy.dialects import feed_fetch, open_inference, paddle, simple_server
+from opserve_proxy.dialects import feed_fetch, open_inference, openai, paddle, simple_server
 from opserve_proxy.origins import is_preflight
 from opserve_proxy.replies import json_reply
 from opserve_proxy.routes import RememberedRoutes
@@ -88,6 +88,7 @@ def create_app(settings: Settings, upstream: Upstream) -> App:
     app.register_blueprint(feed_fetch.blueprint(upstream))
     app.register_blueprint(paddle.blueprint(upstream))
     app.register_blueprint(open_inference.blueprint(upstream))
+    app.register_blueprint(openai.blueprint(upstream))
     app.register_blueprint(simple_server.blueprint(upstream))
     app.register_error_handler(Exception, functools.partial(_error_reply, upstream))
     return app
@@ -123,6 +124,8 @@ def _error_reply(upstream: Upstream, failure: Exception) -> Response:
     body = {"code": error.code, "message": error.message, "request_id": g.request_id}
     if request.blueprint == open_inference.NAME:
         g.error_body = open_inference.error_body
+    elif request.path.split("/")[1] == openai.ROOT:
+        g.error_body = openai.error_body
     reply = json_reply(g.error_body(error) if "error_body" in g else {"error": body}, error.http_status)
     if error.http_status == 503:
         reply.headers["Retry-After"] = _RETRY_AFTER_S

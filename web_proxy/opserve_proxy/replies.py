@@ -1,16 +1,11 @@
-"""Writes JSON replies, straight from NumPy where it can."""
+"""Replies: JSON, or a stream of chunks."""
 
 from collections.abc import AsyncGenerator
-from typing import Any
 
-import numpy as np
-import orjson
 from flask import Response
 
-from opserve_protos import dtypes
-from opserve_protos.dtypes import Array
-from opserve_protos.errors import Unimplemented
-from opserve_protos.wording import shown
+from opserve_protos.json_text import json_line
+from opserve_protos.json_text import json_tensor as json_tensor
 
 
 class StreamedReply(Response):
@@ -27,27 +22,4 @@ def streamed_reply(chunks: AsyncGenerator[bytes, None], content_type: str) -> Re
 
 
 def json_reply(document: object, status: int = 200) -> Response:
-    body = orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE)
-    return Response(body, status, content_type="application/json")
-
-
-def json_tensor(name: str, array: Array) -> Any:
-    """`array` in a form that `json_reply` writes exactly, and as strictly valid JSON."""
-    dtype = dtypes.FROM_NUMPY[array.dtype]
-    if dtype.startswith("complex"):
-        raise Unimplemented(f"output {shown(name)} is {dtype}, which JSON cannot carry; use gRPC")
-    if dtypes.is_float(dtype):
-        array = array.astype(np.float32) if array.itemsize < 4 else array
-        if not np.isfinite(array).all():
-            return _with_non_finite_as_text(array)
-    if dtype == "string" or not array.size:
-        return array.tolist()
-    return array if array.ndim else array[()]
-
-
-def _with_non_finite_as_text(array: Array) -> Any:
-    values = array.astype(object)
-    values[np.isnan(array)] = "NaN"
-    values[array == np.inf] = "Infinity"
-    values[array == -np.inf] = "-Infinity"
-    return values.tolist()
+    return Response(json_line(document), status, content_type="application/json")

@@ -12,6 +12,8 @@ from opserve_server.cli import banner, report
 from opserve_server.cli.convert import convert
 from opserve_server.cli.load_table import load_table
 from opserve_server.cli.options import ModelsCommand, config_option, model_options, settings_options
+from opserve_server.cli.predict import predict
+from opserve_server.cli.status import status
 from opserve_server.config.loading import load_config, load_proxy_settings
 from opserve_server.config.schema import ModelSettings, ProxySettings, ServerSettings
 from opserve_server.faults import StartupError
@@ -30,12 +32,18 @@ class _Commands(click.Group):
 def main() -> None:
     """Serve ONNX models over HTTP and gRPC.
 
-    Each flag is also a variable, such as OPSERVE_GRPC_PORT, and a key in the configuration file.
+    Each flag of a server is also a variable, such as OPSERVE_GRPC_PORT, and a key in the configuration file.
+
+    \b
+    Example:
+      opserve serve --model builtin:example
     """
 
 
 main.add_command(convert)
 main.add_command(load_table)
+main.add_command(predict)
+main.add_command(status)
 
 
 @main.command(cls=ModelsCommand)

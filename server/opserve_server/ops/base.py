@@ -92,6 +92,8 @@ class Op:
     _skippable: ClassVar[bool] = False
     # It reads none of what it takes where the attention mask is 0.
     _ignores_padding: ClassVar[bool] = False
+    # Optional tensors that it gives only when they are fetched. A response offers them wherever the step stands.
+    _reports: ClassVar[Sequence[TensorSpec]] = ()
     # If not 0, the op steps this many requests together on threads of its own. Each blocks in `run` or `stream`.
     _slots: int = 0
     # A sentence on the memory that it has reserved for them.

@@ -182,6 +182,9 @@ def _view(stage: Stage, passage: _Passage) -> dict[str, Array]:
     view = dict(passage.inputs) if stage.sees_request else {}
     for other in stage.sees:
         view.update(results[other])
+    for name, other in stage.reporters.items():
+        if name in results[other]:
+            view.setdefault(name, results[other][name])
     conform(view, stage.unchecked, stage.name)
     if not stage.op._built_in:
         for array in view.values():

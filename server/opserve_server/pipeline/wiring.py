@@ -27,6 +27,8 @@ class Stage:
     # Those whose results it sees, later ones laid over earlier ones.
     sees: list["Stage"] = field(default_factory=list)
     sees_request: bool = True
+    # For a response, the stage that each reported tensor comes from.
+    reporters: dict[str, "Stage"] = field(default_factory=dict)
     declared: bool = True
     takes: Sequence[TensorSpec] = ()
     # What it takes that has not been checked on the way in.
@@ -59,6 +61,11 @@ class Wiring:
             self._narrow_to_outputs(stage)
         produced = {name: spec for other in stage.sees for name, spec in other.gives.items()}
         incoming = (self.inputs if stage.sees_request else {}) | produced
+        if isinstance(stage.op, Response):
+            for other in reversed(stage.earlier):
+                for spec in other.op._reports:
+                    if spec.name not in incoming:
+                        incoming[spec.name], stage.reporters[spec.name] = spec, other
         signature = stage.op.signature(dict(incoming))
         stage.declared = signature is not None
         if not isinstance(signature, Signature | None):
