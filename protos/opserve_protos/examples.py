@@ -25,7 +25,7 @@ _ANSWERS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
     "classify": (("labels", "scores"), {"top_k": 5}),
     "tag": (("spans", "labels", "scores"), {}),
     "pool": (("pooled_output",), {}),
-    "generate": (("text",), {"max_tokens": 16}),
+    "generate": (("text",), {"max_tokens": 32}),
 }
 
 
@@ -70,8 +70,10 @@ def _shape(spec: TensorSpec) -> list[int]:
 
 def _value(spec: TensorSpec, model: ModelMetadata) -> Any:
     elements: list[Any]
-    if spec.dtype == "string":
-        elements = [_image() if spec.base64 else json.dumps(_CHAT) if model.slots and spec.name == "messages" else _TEXT]
+    if spec.base64:
+        elements = [_image()]
+    elif spec.dtype == "string":
+        elements = [json.dumps(_CHAT) if model.slots and spec.name == "messages" else _TEXT]
     elif spec.dtype == "bool":
         elements = [True]
     elif spec.id_limit or dtypes.is_integer(spec.dtype):

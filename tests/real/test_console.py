@@ -24,7 +24,7 @@ expect.set_options(timeout=30_000)
 
 KEY = "sesame-$7c1f'09e2"
 ROW = list(range(13))
-AWKWARD = f"{MARKUP} it's \"$HOME\" `id` \\ true\nEND\n你好 🙂"
+AWKWARD = f'{MARKUP} it\'s "$HOME" `id` \\ true\nEND\n你好 🙂'
 
 
 @pytest.fixture(scope="module")
@@ -270,6 +270,9 @@ def test_a_chat_streams_stops_and_remembers(console):
     page.get_by_role("radio", name="Tensors").check()
     press(page, "Run")
     expect(output(page, "text")).to_have_text("".join(SAYS))
+    field(page, "parameters").fill('{"beam_size": 500}')
+    press(page, "Run")
+    expect(field(page, "parameters")).to_have_accessible_description(re.compile("beam_size"))
 
 
 def test_it_works_by_keyboard_alone(visit, server):

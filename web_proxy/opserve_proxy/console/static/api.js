@@ -26,13 +26,23 @@ export const getJson = async (path) => parseExactly(await (await call(path)).tex
 export async function call(path, body, signal) {
   const headers = new Headers(body && { "Content-Type": "application/json" });
   if (apiKey.get()) headers.set("Authorization", `Bearer ${apiKey.get()}`);
-  const reply = await fetch(address(path), { method: body ? "POST" : "GET", headers, body, signal, cache: "no-store" }).catch(() => {
+  const reply = await fetch(address(path), {
+    method: body ? "POST" : "GET",
+    headers,
+    body,
+    signal,
+    cache: "no-store",
+  }).catch(() => {
     throw new Failure("cannot reach the server");
   });
   if (reply.ok) return reply;
   // A reverse proxy's own error is not our JSON.
   const { error } = await reply.json().catch(() => ({}));
-  throw new Failure(error?.message ?? `the reply was HTTP ${reply.status}`, reply.status, reply.headers.get("X-Request-Id"));
+  throw new Failure(
+    error?.message ?? `the reply was HTTP ${reply.status}`,
+    reply.status,
+    reply.headers.get("X-Request-Id"),
+  );
 }
 
 /** The objects in a reply of server-sent events, up to OpenAI's end mark. */

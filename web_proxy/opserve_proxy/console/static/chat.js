@@ -28,7 +28,9 @@ export function chatView(model, example) {
     if (!messages.length) throw new Mistake(message, "Write a message.");
     const chosen = parseExactly(settings.read() ?? "{}");
     if (chosen?.constructor !== Object) throw new Mistake(settings, 'Expected an object, such as {"max_tokens": 100}.');
-    return jsonObject(Object.entries({ ...chosen, model, messages, stream: true, ...extra }).map(([key, value]) => [key, json(value)]));
+    return jsonObject(
+      Object.entries({ ...chosen, model, messages, stream: true, ...extra }).map(([key, value]) => [key, json(value)]),
+    );
   }
 
   function forget() {
@@ -50,7 +52,8 @@ export function chatView(model, example) {
     } catch (failure) {
       fill(outcome);
       if (failure instanceof Mistake) failure.field.blame(failure.message);
-      else if (failure.status === 400) (/^messages|prompt/.test(failure.message) ? message : settings).blame(failure.message);
+      else if (failure.status === 400)
+        (/^messages|prompt/.test(failure.message) ? message : settings).blame(failure.message);
       else log.append(failureNote(failure));
     }
     running = null;
@@ -76,7 +79,11 @@ export function chatView(model, example) {
         answer.content += text;
         bubble.append(text);
         log.scrollTop = log.scrollHeight;
-        if (usage) fill(outcome, `${counted(usage.completion_tokens, "token")} in ${duration((performance.now() - began) / 1000)}`);
+        if (usage)
+          fill(
+            outcome,
+            `${counted(usage.completion_tokens, "token")} in ${duration((performance.now() - began) / 1000)}`,
+          );
       }
     } catch (failure) {
       if (!signal.aborted) throw failure;
@@ -91,6 +98,13 @@ export function chatView(model, example) {
   });
   snippets.update();
   const actions = html("div", { class: "actions" }, send, restart, outcome);
-  const form = html("form", { class: "card", onsubmit: submit, oninput: snippets.update }, log, message.element, settings.element, actions);
+  const form = html(
+    "form",
+    { class: "card", onsubmit: submit, oninput: snippets.update },
+    log,
+    message.element,
+    settings.element,
+    actions,
+  );
   return html("div", { class: "halves" }, form, snippets.element);
 }

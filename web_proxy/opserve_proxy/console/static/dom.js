@@ -31,14 +31,24 @@ export function redraw(element, data, draw) {
 
 export function section(title, note, ...children) {
   const id = newId();
-  return html("section", { "aria-labelledby": id }, html("div", { class: "heading" }, html("h2", { id }, title), note), children);
+  return html(
+    "section",
+    { "aria-labelledby": id },
+    html("div", { class: "heading" }, html("h2", { id }, title), note),
+    children,
+  );
 }
 
 /** A choice of one of `names`, made of radio buttons so that arrow keys work. */
 export function switcher(label, names, onChoose) {
   const name = newId();
   const option = (text, index) =>
-    html("label", {}, html("input", { type: "radio", name, checked: index === 0, onchange: () => onChoose(text) }), text);
+    html(
+      "label",
+      {},
+      html("input", { type: "radio", name, checked: index === 0, onchange: () => onChoose(text) }),
+      text,
+    );
   return html("div", { class: "switcher", role: "radiogroup", "aria-label": label }, names.map(option));
 }
 

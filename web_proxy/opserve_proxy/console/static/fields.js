@@ -16,7 +16,12 @@ function field(name, hint, control, read, content = control) {
   const error = html("p", { class: "error", id: newId(), role: "alert" });
   control.id = newId();
   control.setAttribute("aria-describedby", error.id);
-  const head = html("div", { class: "heading" }, html("label", { for: control.id }, name), html("code", { class: "muted" }, hint));
+  const head = html(
+    "div",
+    { class: "heading" },
+    html("label", { for: control.id }, name),
+    html("code", { class: "muted" }, hint),
+  );
   return {
     name,
     read,

@@ -25,10 +25,21 @@ export function formView(model, version, example) {
     "form",
     { class: "card", onsubmit: submit, oninput: snippets.update, onkeydown: submitOnControlEnter },
     inputs.filter(isMain).map((field) => field.element),
-    others.length > 0 && html("details", {}, html("summary", {}, "Other inputs"), others.map((field) => field.element)),
+    others.length > 0 &&
+      html(
+        "details",
+        {},
+        html("summary", {}, "Other inputs"),
+        others.map((field) => field.element),
+      ),
     outputs.length > 0 && fetch.element,
     parameters.element,
-    html("div", { class: "actions" }, html("button", { class: "primary" }, "Run"), html("span", { class: "muted" }, "Ctrl + Enter")),
+    html(
+      "div",
+      { class: "actions" },
+      html("button", { class: "primary" }, "Run"),
+      html("span", { class: "muted" }, "Ctrl + Enter"),
+    ),
   );
   let running;
 
@@ -48,11 +59,17 @@ export function formView(model, version, example) {
     try {
       const reply = await call(path, body(), signal);
       const text = await reply.text();
-      fill(outcome, `${duration((performance.now() - began) / 1000)} from version ${reply.headers.get("X-Model-Version")}`);
+      fill(
+        outcome,
+        `${duration((performance.now() - began) / 1000)} from version ${reply.headers.get("X-Model-Version")}`,
+      );
       fill(answer, resultView(parseExactly(text).result, model));
     } catch (failure) {
       if (signal.aborted) return;
-      const field = failure instanceof Mistake ? failure.field : failure.status === 400 && fieldNamed(failure.message, inputs, [fetch, parameters]);
+      const field =
+        failure instanceof Mistake
+          ? failure.field
+          : failure.status === 400 && fieldNamed(failure.message, inputs, fetch, parameters);
       fill(outcome, failure.status ? `HTTP ${failure.status}` : "Not sent");
       fill(answer, field ? html("p", { class: "empty" }, `See the note under ${field.name}.`) : failureNote(failure));
       if (field) field.blame(failure.message);
@@ -60,7 +77,12 @@ export function formView(model, version, example) {
   }
 
   snippets.update();
-  const result = html("div", { class: "card result", role: "group", "aria-label": "Result" }, html("div", { class: "heading" }, html("h3", {}, "Result"), outcome), answer);
+  const result = html(
+    "div",
+    { class: "card result", role: "group", "aria-label": "Result" },
+    html("div", { class: "heading" }, html("h3", {}, "Result"), outcome),
+    answer,
+  );
   return html("div", { class: "halves" }, form, result, snippets.element);
 }
 
@@ -69,19 +91,33 @@ function submitOnControlEnter(event) {
 }
 
 function inputField(spec, example) {
-  const oneString = spec.dtype === "string" && spec.shape?.length === Number(spec.batch_axis) && !Array.isArray(example);
-  if (oneString) return spec.base64 ? imageField(spec.name, example) : textField(spec.name, "text", example, spec.optional);
+  const oneString =
+    spec.dtype === "string" && spec.shape?.length === Number(spec.batch_axis) && !Array.isArray(example);
+  if (oneString)
+    return spec.base64 ? imageField(spec.name, example) : textField(spec.name, "text", example, spec.optional);
   return jsonField(spec.name, `${spec.dtype} ${shape(spec.shape)}`, example === undefined ? null : json(example));
 }
 
 /** The field that a refusal names first. Only its first clause counts, since the rest may list every input. */
-function fieldNamed(message, inputs, others) {
+function fieldNamed(message, inputs, fetch, parameters) {
   const [clause] = message.replace(/model "(?:[^"\\]|\\.)*"/g, "model").split("; ");
   const spellings = [
     ...inputs.flatMap((field) => [`feed.${field.name}`, JSON.stringify(field.name)].map((text) => [field, text])),
-    // A message may speak of one parameter.
-    ...others.map((field) => [field, field.name.replace(/s$/, "")]),
+    [fetch, "fetch"],
+    ...["parameter", ...keysOf(parameters)].map((text) => [parameters, text]),
   ];
-  const found = spellings.map(([field, text]) => ({ field, text, at: clause.indexOf(text) })).filter(({ at }) => at >= 0);
+  const found = spellings
+    .map(([field, text]) => ({ field, text, at: clause.indexOf(text) }))
+    .filter(({ at }) => at >= 0);
   return found.sort((a, b) => a.at - b.at || b.text.length - a.text.length)[0]?.field;
+}
+
+/** None if the field has been edited into something else since it was sent. */
+function keysOf(field) {
+  try {
+    const value = JSON.parse(field.read());
+    return value.constructor === Object ? Object.keys(value).filter(Boolean) : [];
+  } catch {
+    return [];
+  }
 }

@@ -1,6 +1,10 @@
 // Numbers, sizes and tensors as text.
 
-const BRIEF = new Intl.NumberFormat("en", { maximumSignificantDigits: 3, maximumFractionDigits: 1, roundingPriority: "lessPrecision" });
+const BRIEF = new Intl.NumberFormat("en", {
+  maximumSignificantDigits: 3,
+  maximumFractionDigits: 1,
+  roundingPriority: "lessPrecision",
+});
 
 export const number = (value) => (Number.isFinite(value) ? BRIEF.format(value) : "–");
 export const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
@@ -20,12 +24,14 @@ export function bytes(size) {
 /** JSON on one line, with a space after each separator. Unlike JSON.stringify, it writes a BigInt. */
 export function json(value) {
   if (Array.isArray(value)) return `[${value.map(json).join(", ")}]`;
-  if (value === null || typeof value !== "object") return typeof value === "bigint" ? `${value}` : JSON.stringify(value);
+  if (value === null || typeof value !== "object")
+    return typeof value === "bigint" ? `${value}` : JSON.stringify(value);
   return jsonObject(Object.entries(value).map(([key, item]) => [key, json(item)]));
 }
 
 /** Each entry is a key and a value that is JSON already. */
-export const jsonObject = (entries) => `{${entries.map(([key, text]) => `${JSON.stringify(key)}: ${text}`).join(", ")}}`;
+export const jsonObject = (entries) =>
+  `{${entries.map(([key, text]) => `${JSON.stringify(key)}: ${text}`).join(", ")}}`;
 
 /** JSON.parse, except that an integer too large for a float becomes a BigInt. */
 export function parseExactly(text) {

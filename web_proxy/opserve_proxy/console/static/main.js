@@ -7,7 +7,8 @@ import { current, link, modelView } from "./model.js";
 import { HEADLINE_S, requestRate } from "./plots.js";
 import { Traffic } from "./traffic.js";
 
-const POLL_MS = 1000;
+// The server's work for each reading grows with its models, so with many of them the readings come less often.
+const POLL_MS = { least: 1000, perModel: 100, most: 10_000 };
 
 const byId = (id) => document.getElementById(id);
 const traffic = new Traffic();
@@ -15,7 +16,10 @@ let page = null;
 let wake = () => {};
 
 async function refresh() {
-  const [status, metrics] = await Promise.all([getJson("v1/console/status"), call("metrics").then((reply) => reply.text())]);
+  const [status, metrics] = await Promise.all([
+    getJson("v1/console/status"),
+    call("metrics").then((reply) => reply.text()),
+  ]);
   traffic.read(metrics, performance.now() / 1000);
   const models = Map.groupBy(status.models, (model) => model.name);
   const asked = new URLSearchParams(location.hash.slice(1));
@@ -88,9 +92,12 @@ byId("forget").addEventListener("click", () => {
 });
 
 for (;;) {
-  const due = new Promise((resolve) => setTimeout((wake = resolve), POLL_MS));
+  const waitMs = Math.min(Math.max(POLL_MS.least, POLL_MS.perModel * byId("models").children.length), POLL_MS.most);
+  const due = new Promise((resolve) => setTimeout((wake = resolve), waitMs));
   const failure = await refresh().catch((failure) => failure);
   const locked = failure?.status === 401;
   showOutage(locked ? null : failure);
   await (locked ? askForKey() : due);
+  // A tab that is out of sight gets no frames, and so asks nothing.
+  await new Promise(requestAnimationFrame);
 }

@@ -15,7 +15,10 @@ export function pipelineView() {
       const recent = traffic.recent(WINDOW_S).where({ model: name, version });
       const busy = recent.sum("step_seconds_count") > 0;
       const samples = busy ? recent : traffic.now.where({ model: name, version });
-      const seconds = [samples.mean("queue_seconds"), ...pipeline.map((step) => samples.where({ step: step.name }).mean("step_seconds"))];
+      const seconds = [
+        samples.mean("queue_seconds"),
+        ...pipeline.map((step) => samples.where({ step: step.name }).mean("step_seconds")),
+      ];
       redraw(note, busy ? "Mean time, in the last minute" : "Mean time, since it was loaded", String);
       redraw(graph, [pipeline, seconds], () => draw(placed(pipeline), seconds));
     },
@@ -31,7 +34,8 @@ function placed(steps) {
     return node;
   };
   // An edge that skips a stage takes a lane of its own there, so that it passes behind no box.
-  const carried = (node, stage) => (node.stage === stage ? node : carried(add({ before: [node], stage: node.stage + 1 }), stage));
+  const carried = (node, stage) =>
+    node.stage === stage ? node : carried(add({ before: [node], stage: node.stage + 1 }), stage);
   for (const step of steps) {
     const sources = step.after.length ? step.after.map((name) => byName.get(name)) : [queue];
     const last = Math.max(...sources.map((node) => node.stage));
@@ -51,12 +55,18 @@ function placed(steps) {
 
 function draw({ boxes, stages, lanes }, seconds) {
   const total = seconds.reduce((sum, value) => sum + (value || 0), 0);
-  const edges = stages.flat().flatMap((node) => node.before.map((from) => edge(from, node, BOX_SHARE / stages.length / 2)));
+  const edges = stages
+    .flat()
+    .flatMap((node) => node.before.map((from) => edge(from, node, BOX_SHARE / stages.length / 2)));
   return html(
     "div",
     { class: "graph", "--stages": stages.length, "--lanes": lanes, "--box": `${(100 * BOX_SHARE) / stages.length}%` },
     svg("svg", { viewBox: "0 0 1 1", preserveAspectRatio: "none", "aria-hidden": "true" }, edges),
-    html("ol", {}, boxes.map((node, index) => box(node, seconds[index], total))),
+    html(
+      "ol",
+      {},
+      boxes.map((node, index) => box(node, seconds[index], total)),
+    ),
   );
 }
 
@@ -69,7 +79,9 @@ function edge(from, to, halfBox) {
 }
 
 function box(node, seconds, total) {
-  const title = node.waits ? "Waiting for a worker" : `${node.name}: the op ${node.op}, after ${node.after.join(" and ") || "the queue"}`;
+  const title = node.waits
+    ? "Waiting for a worker"
+    : `${node.name}: the op ${node.op}, after ${node.after.join(" and ") || "the queue"}`;
   return html(
     "li",
     { class: node.waits && "waits", title, "--along": node.along, "--across": node.across },

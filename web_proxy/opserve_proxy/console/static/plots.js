@@ -10,7 +10,9 @@ export const HEADLINE_S = 5;
 export const requestRate = (growth) => growth.rate("requests_total");
 
 function errorRate(growth) {
-  const failed = growth.list.filter(({ name, labels }) => name === "requests_total" && !["OK", "CANCELLED"].includes(labels.code));
+  const failed = growth.list.filter(
+    ({ name, labels }) => name === "requests_total" && !["OK", "CANCELLED"].includes(labels.code),
+  );
   return failed.reduce((total, sample) => total + sample.value, 0) / growth.seconds;
 }
 
@@ -34,7 +36,10 @@ export function plotsView(model) {
     element: section("Traffic", note, html("div", { class: "plots" }, figures)),
     update(traffic) {
       const end = traffic.intervals.at(-1)?.at;
-      const history = traffic.intervals.map(({ at, growth }) => [100 + (100 * (at - end)) / WINDOW_S, growth.where({ model })]);
+      const history = traffic.intervals.map(({ at, growth }) => [
+        100 + (100 * (at - end)) / WINDOW_S,
+        growth.where({ model }),
+      ]);
       const latest = traffic.recent(HEADLINE_S).where({ model });
       PLOTS.forEach((plot, index) => fill(figures[index], draw(plot, history, latest)));
     },
@@ -42,18 +47,31 @@ export function plotsView(model) {
 }
 
 function draw({ title, unit, format, value, second, tone }, history, latest) {
-  const [main, other] = [value, second?.value].map((read) => (read ? history.map(([x, growth]) => [x, read(growth)]) : []));
+  const [main, other] = [value, second?.value].map((read) =>
+    read ? history.map(([x, growth]) => [x, read(growth)]) : [],
+  );
   const most = Math.max(0, ...[...main, ...other].map(([, y]) => y).filter(Number.isFinite));
   const top = most ? roundedUp(most) : 1;
   const path = (points, kind, trace) => svg("path", { class: kind, d: runs(points, top).map(trace).join("") });
   return [
-    html("figcaption", {}, title, second && html("span", { class: "legend" }, `${second.name} ${format(second.value(latest))}`)),
+    html(
+      "figcaption",
+      {},
+      title,
+      second && html("span", { class: "legend" }, `${second.name} ${format(second.value(latest))}`),
+    ),
     html("p", {}, html("strong", {}, format(value(latest))), " ", unit),
     html(
       "div",
       { class: `chart ${(most && tone) || ""}`, "aria-hidden": "true" },
       most > 0 && html("span", {}, format(top)),
-      svg("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none" }, path(main, "area", area), path(other, "second", line), path(main, "line", line)),
+      svg(
+        "svg",
+        { viewBox: "0 0 100 100", preserveAspectRatio: "none" },
+        path(main, "area", area),
+        path(other, "second", line),
+        path(main, "line", line),
+      ),
     ),
   ];
 }

@@ -15,22 +15,42 @@ export function resultView(result, model) {
   const { labels, scores, spans } = result;
   const scored = sizes(labels).length === 2 && shape(sizes(labels)) === shape(sizes(scores));
   const shownAsBars = scored ? ["labels", "scores", "spans"] : [];
-  const labelled = (label, row, index) => (spans ? [spans[row]?.[index], " ", html("code", { class: "muted" }, label)] : label);
+  const labelled = (label, row, index) =>
+    spans ? [spans[row]?.[index], " ", html("code", { class: "muted" }, label)] : label;
   // A row with fewer labels than another is padded with empty ones.
-  const rows = scored && labels.map((names, row) => names.flatMap((label, index) => (label === "" ? [] : [[labelled(label, row, index), scores[row][index]]])));
+  const rows =
+    scored &&
+    labels.map((names, row) =>
+      names.flatMap((label, index) => (label === "" ? [] : [[labelled(label, row, index), scores[row][index]]])),
+    );
   const rest = Object.entries(result).filter(([name]) => !shownAsBars.includes(name));
-  return [scored && barCharts(rows), rest.map(([name, value]) => output(name, value, model.outputs.find((spec) => spec.name === name)))];
+  return [
+    scored && barCharts(rows),
+    rest.map(([name, value]) =>
+      output(
+        name,
+        value,
+        model.outputs.find((spec) => spec.name === name),
+      ),
+    ),
+  ];
 }
 
 function output(name, value, spec) {
-  const head = html("div", { class: "heading" }, html("code", {}, name), html("code", { class: "muted" }, shape(sizes(value))));
+  const head = html(
+    "div",
+    { class: "heading" },
+    html("code", {}, name),
+    html("code", { class: "muted" }, shape(sizes(value))),
+  );
   return html("div", { class: "output" }, head, values(value, spec?.labels ?? []));
 }
 
 function values(value, labels) {
   const found = sizes(value);
   if (labels.length && found.length <= 2 && found.at(-1) === labels.length) {
-    const ranked = (row) => row.map((score, index) => [labels[index], score]).sort((a, b) => Number(b[1]) - Number(a[1]));
+    const ranked = (row) =>
+      row.map((score, index) => [labels[index], score]).sort((a, b) => Number(b[1]) - Number(a[1]));
     return barCharts((found.length === 1 ? [value] : value).map(ranked));
   }
   if (found.length === 1 && typeof value[0] === "string" && value.length <= MAX_ROWS) {
@@ -61,7 +81,9 @@ function barChart(row) {
 const more = (count, noun) => count > 0 && html("p", { class: "muted" }, `and ${counted(count, noun)}`);
 
 export function shortened(text, limit) {
-  return text.length > limit ? [text.slice(0, limit), html("i", { class: "muted" }, ` … ${counted(text.length - limit, "more character")}`)] : text;
+  return text.length > limit
+    ? [text.slice(0, limit), html("i", { class: "muted" }, ` … ${counted(text.length - limit, "more character")}`)]
+    : text;
 }
 
 const sizes = (value) => (Array.isArray(value) ? [value.length, ...sizes(value[0])] : []);

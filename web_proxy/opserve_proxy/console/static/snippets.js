@@ -46,7 +46,10 @@ export function snippetsView(snippets) {
   }
 
   const head = html("div", { class: "heading" }, languages, copy);
-  return { element: html("div", { class: "card snippets", role: "group", "aria-label": "The same call" }, head, code), update };
+  return {
+    element: html("div", { class: "card snippets", role: "group", "aria-label": "The same call" }, head, code),
+    update,
+  };
 }
 
 /** Files in base64 and long tensors are cut short on the page. Copy gives all of them. */
@@ -97,5 +100,8 @@ function curl(path, body, flags) {
 
 /** Numbers keep their spelling. Strings are written again, since Python lacks JSON's escape for a slash. */
 function asPython(jsonText) {
-  return jsonText.replace(/"[^"\\]*(?:\\.[^"\\]*)*"|true|false|null/g, (token) => PYTHON_WORDS[token] ?? JSON.stringify(JSON.parse(token)));
+  return jsonText.replace(
+    /"[^"\\]*(?:\\.[^"\\]*)*"|true|false|null/g,
+    (token) => PYTHON_WORDS[token] ?? JSON.stringify(JSON.parse(token)),
+  );
 }

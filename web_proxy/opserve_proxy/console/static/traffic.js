@@ -81,7 +81,10 @@ export class Traffic {
   /** The growth over about the last `seconds`. */
   recent(seconds) {
     const parts = this.intervals.filter(({ at }) => at > this.#at - seconds).map(({ growth }) => growth);
-    return new Samples(parts.flatMap((part) => part.list), parts.reduce((total, part) => total + part.seconds, 0));
+    return new Samples(
+      parts.flatMap((part) => part.list),
+      parts.reduce((total, part) => total + part.seconds, 0),
+    );
   }
 }
 
