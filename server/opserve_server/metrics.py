@@ -83,6 +83,7 @@ class Levels:
     ready: bool
     queue_depth: int
     queue_bytes: int
+    workers: int
     worker_memory_bytes: int
 
 
@@ -90,6 +91,7 @@ _GAUGES = {
     "ready": "Whether the version can answer.",
     "queue_depth": "Requests waiting.",
     "queue_bytes": "Size of their tensors.",
+    "workers": "Workers that take its requests: one for each replica.",
     "worker_memory_bytes": "Resident memory of the version's workers.",
 }
 _HISTOGRAMS = {

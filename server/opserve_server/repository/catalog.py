@@ -15,12 +15,14 @@ from opserve_server.config.schema import Config
 from opserve_server.faults import StartupError
 from opserve_server.machine import granted_cores
 from opserve_server.metrics import Metrics
+from opserve_server.replicas.cluster import Cluster
 from opserve_server.repository.finding import Found, Listing, find_models
 from opserve_server.repository.model import Model
 from opserve_server.repository.scratch import scratch_folder
 from opserve_server.repository.version import Host, Version
 from opserve_server.storage import off_loop
-from opserve_server.workers.cores import Cores
+from opserve_server.workers.local import LocalPlace
+from opserve_server.workers.places import Places
 
 _log = logging.getLogger(__name__)
 # How long optional models that are still loading can keep the server from being ready.
@@ -31,7 +33,7 @@ class Catalog:
     def __init__(self, config: Config, scratch: Path) -> None:
         self.config = config
         self.metrics = Metrics()
-        self._host = Host(config.server, Cores(config.server.thread or granted_cores()), self.metrics, scratch)
+        self._host = Host(config.server, _places_for(config), self.metrics, scratch)
         self.models: dict[str, Model] = {}
         self._turns = asyncio.Semaphore(max(granted_cores(), 2))
         self._retiring: dict[Version, asyncio.Task[None]] = {}
@@ -58,7 +60,10 @@ class Catalog:
         self._started = True
 
     async def watch(self) -> None:
-        """Follow changes in storage until cancelled."""
+        """Follow changes in storage and in the load until cancelled. Raises StartupError if the places are lost."""
+        await asyncio.gather(self._follow_storage(), self._host.places.keep_up(self._demand))
+
+    async def _follow_storage(self) -> None:
         settings = self.config.server
         while settings.reload_interval and settings.model_control_mode == "poll":
             await asyncio.sleep(settings.reload_interval)
@@ -72,6 +77,8 @@ class Catalog:
         listing = await off_loop(lambda: find_models(self.config))
         if listing.outage and not self._started and not listing.empty:
             raise StartupError(listing.outage)
+        if not self._started:
+            await self._host.places.open()
         if listing.outage != self.outage:
             self.outage = listing.outage
             _log.warning("%s", f"{self.outage}; what is loaded keeps serving" if self.outage else "storage is back")
@@ -157,6 +164,10 @@ class Catalog:
         for model in self.models.values():
             model.retire()
         await asyncio.gather(*self._retiring.values())
+        await self._host.places.close()
+
+    def _demand(self) -> float:
+        return sum(version.pool.demand() for version in self._versions())
 
     def _wanted(self, listing: Listing) -> dict[str, Found]:
         """In explicit mode, only the models that were named at start-up."""
@@ -181,6 +192,15 @@ class Catalog:
 
     def _versions(self) -> list[Version]:
         return [*(version for model in self.models.values() for version in model.serving), *self._retiring]
+
+
+def _places_for(config: Config) -> Places:
+    if config.server.ray:
+        return Cluster(config)
+    if config.server.replicas:
+        raise StartupError("--replicas needs --ray ADDRESS, or --ray local; on one machine, --thread uses its cores")
+    threads = config.server.thread or granted_cores()
+    return Places(threads, LocalPlace(threads))
 
 
 @contextlib.asynccontextmanager

@@ -190,16 +190,13 @@ class Model:
         asyncio.get_running_loop().call_later(_TURN_S, turn.close)
         with turn:
             await version.load()
-        worker, settle_s = (
-            version.pool.supervisor.worker,
-            min(_SETTLE_S, self._host.settings.reload_interval or math.inf),
-        )
+        settle_s = min(_SETTLE_S, self._host.settings.reload_interval or math.inf)
         # One that is to replace another always waits, to show that its worker stays up.
         await asyncio.sleep(settle_s - (0 if self.serving else min(await version.still_for_s(), settle_s)))
         if await version.files_changed():
             raise _StillChanging("its files changed while it loaded")
-        if self.serving and worker and worker.ended.done():
-            raise DiedLoading(f"its worker {worker.ended.result()} just after loading")
+        if self.serving and (how := version.pool.crew.early_death()):
+            raise DiedLoading(f"its worker {how} just after loading")
 
     def _abandon_load(self, slot: _Slot) -> None:
         if slot.loading:

@@ -1,7 +1,6 @@
 """One load of one version of a model, from its private copy to its retirement."""
 
 import asyncio
-import contextlib
 import hashlib
 import shutil
 import tempfile
@@ -19,8 +18,7 @@ from opserve_server.config.schema import ServerSettings
 from opserve_server.metrics import Levels, Metrics
 from opserve_server.repository.finding import Found
 from opserve_server.storage import off_loop, stamp_of
-from opserve_server.workers.cores import Cores
-from opserve_server.workers.memory import resident_bytes
+from opserve_server.workers.places import Places
 from opserve_server.workers.pool import Pool
 from opserve_server.workers.protocol import Load, Loaded
 
@@ -30,7 +28,7 @@ class Host:
     """What the server lends to each of its versions."""
 
     settings: ServerSettings
-    cores: Cores
+    places: Places
     metrics: Metrics
     scratch: Path
 
@@ -45,19 +43,19 @@ class Version:
         # A cleaner of temporary files may have taken it.
         host.scratch.mkdir(0o700, exist_ok=True)
         self._private_dir = Path(tempfile.mkdtemp(dir=host.scratch))
-        load = Load(model, host.cores.count, settings.log_format, settings.log_level, self._private_dir)
-        self.pool = Pool(load, str(number), host.cores, self.metrics)
+        load = Load(model, host.places.threads, settings.log_format, settings.log_level, self._private_dir)
+        self.pool = Pool(load, str(number), host.places, self.metrics)
         self._described: tuple[Loaded, ModelMetadata] | None = None
 
     @property
     def fault(self) -> str:
         """Why it has stopped answering, or ""."""
-        return self.pool.supervisor.fault
+        return self.pool.crew.fault
 
     @property
     def metadata(self) -> ModelMetadata:
         """Only once it has loaded. A restarted worker can bring a user's changed op, and so another signature."""
-        loaded = self.pool.supervisor.loaded
+        loaded = self.pool.crew.loaded
         if self._described is None or self._described[0] is not loaded:
             metadata = ModelMetadata(
                 name=self.model.name,
@@ -71,10 +69,10 @@ class Version:
 
     async def load(self) -> None:
         """Raises StartupError."""
-        await self.pool.supervisor.start()
+        await self.pool.crew.start()
 
     async def files_changed(self) -> bool:
-        stamps = self._stamps | self.pool.supervisor.stamps
+        stamps = self._stamps | self.pool.crew.stamps
         try:
             return await off_loop(lambda: any(stamp_of(path) != stamp for path, stamp in stamps.items()))
         except OSError:
@@ -82,7 +80,7 @@ class Version:
 
     async def still_for_s(self) -> float:
         """How long ago the last of its files was written."""
-        paths = [path for path, stamp in self.pool.supervisor.stamps.items() if stamp]
+        paths = [path for path, stamp in self.pool.crew.stamps.items() if stamp]
         try:
             written_at = await off_loop(
                 lambda: max((path.stat().st_ctime for path in paths if path.is_file()), default=0)
@@ -112,15 +110,13 @@ class Version:
                     )
 
     def levels(self) -> Levels:
-        memory_bytes = 0
-        for worker in self.pool.supervisor.alive:
-            with contextlib.suppress(OSError):
-                memory_bytes += resident_bytes(worker.pid)
-        return Levels(not self.fault, len(self.pool.queue), self.pool.queue.bytes, memory_bytes)
+        crew, queue = self.pool.crew, self.pool.queue
+        memory_bytes = sum(worker.resident_bytes() for worker in crew.alive)
+        return Levels(not self.fault, len(queue), queue.bytes, len(crew.workers), memory_bytes)
 
     async def retire(self) -> None:
         """Wait for the requests that it has, then release everything."""
         while self.pool.unanswered:
             await asyncio.wait([job.answer for job in self.pool.unanswered])
-        await self.pool.supervisor.stop()
+        await self.pool.crew.stop()
         await off_loop(lambda: shutil.rmtree(self._private_dir, ignore_errors=True))

@@ -2,7 +2,7 @@
 
 Both ends are our own processes, so pickle is safe here. Nothing from a caller is ever unpickled.
 Each lane has a memory file, which holds its bundle and then the answer. The files have no name, so
-they cannot outlive the two processes.
+they cannot outlive the two processes. Between machines there are none, and all goes on the socket.
 """
 
 import asyncio
@@ -31,7 +31,7 @@ class _Codec:
 
         def stays_inline(buffer: pickle.PickleBuffer) -> bool:
             data = buffer.raw()
-            if lane is None or len(data) < _SHARED_FROM_BYTES:
+            if lane is None or not self._lane_files or len(data) < _SHARED_FROM_BYTES:
                 return True
             offset = sum(sizes)
             sizes.append(len(data))

@@ -21,18 +21,22 @@ from opserve_server.workers.protocol import Load, Loaded, LoadFailed, Read
 
 
 def main(descriptor: int, *lane_files: int) -> None:
-    faulthandler.enable()
-    memory.volunteer_for_oom_killer()
     channel = WorkerEnd(descriptor, lane_files)
     load: Load = channel.receive()
-    start_logging(f"worker {load.model.name}", load.log_format, load.log_level)
     private = PrivateCopy(
         load.private_dir, filling=not load.copied, on_read=lambda path, stamp: channel.send(Read(path, stamp))
     )
+    work(channel, load, private, Files(load.model.base_dir, private))
+
+
+def work(channel: WorkerEnd, load: Load, private: PrivateCopy, files: Files) -> None:
+    faulthandler.enable()
+    memory.volunteer_for_oom_killer()
+    start_logging(f"worker {load.model.name}", load.log_format, load.log_level)
     # Started first, so that the threads' stacks do not count against the limit.
     lanes = Lanes(channel, load.threads)
     try:
-        pipeline, memory_bytes = _load(load, private, lanes)
+        pipeline, memory_bytes = _load(load, files, lanes)
     except Exception as fault:
         cause = str(fault) if isinstance(fault, StartupError) else describe(fault)
         channel.send(LoadFailed(private.as_original(cause)))
@@ -42,9 +46,9 @@ def main(descriptor: int, *lane_files: int) -> None:
     pipeline.close()
 
 
-def _load(load: Load, private: PrivateCopy, lanes: Lanes) -> tuple[Pipeline, int]:
+def _load(load: Load, files: Files, lanes: Lanes) -> tuple[Pipeline, int]:
     before = memory.resident_bytes()
-    pipeline = build_pipeline(load.model, load.threads, Files(load.model.base_dir, private), load.private_dir)
+    pipeline = build_pipeline(load.model, load.threads, files, load.private_dir)
     lanes.widen(pipeline.slots)
     settle_collector()
     memory.give_back()

@@ -1,68 +1,47 @@
-"""Feeds one version's requests to its worker, and answers each of them whatever the worker does."""
+"""Feeds one version's requests to its workers, and answers each of them whatever the workers do."""
 
 import asyncio
 import functools
 import logging
 import time
-from dataclasses import dataclass
 from typing import Any
 
-from opserve_protos.errors import DeadlineExceeded, Internal, ServingError, TooLarge, Unavailable
+from opserve_protos.errors import DeadlineExceeded, Internal, ServingError, Unavailable
 from opserve_protos.messages import Request, Response
 from opserve_protos.tensors import byte_size
 from opserve_protos.wording import shown, sized
 from opserve_server.batching.policy import MAX_BUNDLE, bundle_size
 from opserve_server.faults import without_folders
 from opserve_server.metrics import VersionMetrics
-from opserve_server.workers.cores import Cores
+from opserve_server.workers.blame import PROMPT_S, Blame, Bundle
+from opserve_server.workers.crew import Crew
 from opserve_server.workers.parts import Parts
+from opserve_server.workers.places import Places
 from opserve_server.workers.protocol import Done, Load, OutOfMemory, Pause, Progress, Run, Stop
 from opserve_server.workers.queue import Company, Job, Queue
-from opserve_server.workers.supervisor import Supervisor
-from opserve_server.workers.worker import RAN_OUT_OF_MEMORY, Worker
+from opserve_server.workers.worker import Worker
 
 _log = logging.getLogger(__name__)
 # How long a bundle has to end once it is told to.
 _STOP_S = 1.0
-# A worker that takes longer than this to acknowledge was being held up by one of its requests.
-_PROMPT_S = 0.2
+# A queue counts as the demand that would clear it in this time.
+_CATCH_UP_S = 2.0
 # What JSON can grow to as Python objects.
 _BYTES_PER_JSON_BYTE = 24
-
-
-@dataclass(eq=False, slots=True)
-class _Bundle:
-    worker: Worker
-    lane: int
-    # Emptied once their fate is settled, which can be before the lane is free.
-    jobs: list[Job]
-    started_at: float
-    # When it started, or last made progress. `timeout_s` counts from here.
-    moved_at: float
-    # Whether it is one request that has had the worker to itself.
-    solitary: bool
-    timer: asyncio.TimerHandle | None = None
-    # Whether a caller has been given a part.
-    begun: bool = False
-    overdue: bool = False
-    stuck: bool = False
-
-    @property
-    def repeatable(self) -> bool:
-        return self.worker.loaded.idempotent and not self.begun
 
 
 class Pool:
     """Lives on the event loop. Cancel a request's future to drop the request."""
 
-    def __init__(self, load: Load, version: str, cores: Cores, metrics: VersionMetrics) -> None:
-        self._model, self._version, self._cores, self._metrics = load.model, version, cores, metrics
+    def __init__(self, load: Load, version: str, places: Places, metrics: VersionMetrics) -> None:
+        self._model, self._version, self._threads, self._metrics = load.model, version, load.threads, metrics
         self.label = f"model {shown(load.model.name)} version {version}"
         self.queue = Queue(load.model)
-        self.supervisor = Supervisor(load, self.label, metrics, self)
+        self.crew = Crew(load, places, self.label, metrics, self)
+        self._blame = Blame(load.model, self.label, self.queue)
         # In order of arrival.
         self.unanswered: dict[Job, None] = {}
-        self._bundles: dict[Worker, dict[int, _Bundle]] = {}
+        self._bundles: dict[Worker, dict[int, Bundle]] = {}
         self._seconds_per_request: float | None = None
         self._loop = asyncio.get_running_loop()
         self._dispatch_due = False
@@ -75,7 +54,7 @@ class Pool:
         answer = Parts(self._pause) if request.stream else self._loop.create_future()
         job = Job(request, answer, size, time.monotonic())
         if job.size > (self._model.memory_limit or job.size):
-            raise self._too_large(f"for its {sized(job.size)} of tensors")
+            raise self._blame.too_large(f"for its {sized(job.size)} of tensors")
         self.queue.admit(job)
         self.unanswered[job] = None
         timer = None
@@ -90,10 +69,21 @@ class Pool:
 
     def fail_all(self, error: ServingError) -> None:
         for job in self.unanswered:
-            self._fail(job, error)
+            job.fail(error)
+
+    def demand(self) -> float:
+        """How many places' worth of work it has."""
+        lanes = sum(len(running) / (worker.loaded.slots or self._threads) for worker, running in self._bundles.items())
+        if not self.crew.workers:
+            return lanes
+        waiting_s = len(self.queue) * (self._seconds_per_request or _CATCH_UP_S)
+        return lanes + min(waiting_s / _CATCH_UP_S, len(self.queue)) / (self.crew.loaded.slots or self._threads)
+
+    def is_busy(self, worker: Worker) -> bool:
+        return bool(self._bundles.get(worker))
 
     def on_change(self) -> None:
-        if fault := self.supervisor.fault:
+        if fault := self.crew.fault:
             self.fail_all(Unavailable(f"model {shown(self._model.name)} failed: {without_folders(fault)}"))
         self._dispatch()
 
@@ -102,7 +92,8 @@ class Pool:
         if bundle is None:
             return
         if bundle.overdue:
-            self._settle_overdue(bundle)
+            self._blame.settle_overdue(bundle)
+            self._dispatch()
         if isinstance(message, Done):
             self._finish(bundle, message)
         elif isinstance(message, Progress) and not bundle.overdue:
@@ -113,7 +104,7 @@ class Pool:
         for bundle in bundles:
             self._free(bundle)
             for job in bundle.jobs:
-                self._settle_death(job, bundle, how)
+                self._blame.settle_death(job, bundle, how)
         self._bundles.pop(worker, None)
         self.queue.excuse_waits(time.monotonic())
         self._dispatch()
@@ -121,27 +112,36 @@ class Pool:
 
     def _dispatch(self) -> None:
         self._dispatch_due = False
-        while (worker := self.supervisor.worker) and self.queue:
-            running = self._bundles.setdefault(worker, {})
-            if running and (
-                self.queue.first().company is Company.NOTHING
-                or any(job.company is Company.NOTHING for job in next(iter(running.values())).jobs[:1])
-            ):
+        while self.queue:
+            chosen, most_idle, idle = None, 0, 0
+            for worker in self.crew.workers:
+                idle += (lanes := self._idle_lanes(worker))
+                if lanes > most_idle:
+                    chosen, most_idle = worker, lanes
+            if not chosen:
                 break
-            slots = worker.loaded.slots
-            if slots and len(running) == slots:
-                break
-            idle = slots or self._cores.idle or int(not running)
-            if not idle:
-                self._cores.call_when_idle(self._dispatch)
-                break
-            most = self._bundle_size(worker, idle)
+            most = self._bundle_size(chosen, idle)
             if not most:
                 break
             if jobs := [job for job in self.queue.take(most) if not job.answer.done()]:
-                self._start(worker, running, jobs)
+                self._start(chosen, jobs)
         if self._expiry_timer is None and (expiry := self.queue.next_expiry()) is not None:
             self._expiry_timer = self._loop.call_later(expiry - time.monotonic(), self._expire)
+
+    def _idle_lanes(self, worker: Worker) -> int:
+        """How many bundles it could start now, with the request that is first in the queue."""
+        running, cores = self._bundles.get(worker), worker.place.cores
+        if not running:
+            return worker.loaded.slots or cores.idle or 1
+        if self.queue.first().company is Company.NOTHING or any(
+            job.company is Company.NOTHING for job in next(iter(running.values())).jobs[:1]
+        ):
+            return 0
+        if worker.loaded.slots:
+            return worker.loaded.slots - len(running)
+        if not cores.idle:
+            cores.call_when_idle(self._dispatch)
+        return cores.idle
 
     def _bundle_size(self, worker: Worker, idle: int) -> int:
         """0 if the requests are to wait for company."""
@@ -162,19 +162,20 @@ class Pool:
         self._gathering = self._loop.call_later(left_s, self._dispatch)
         return 0
 
-    def _start(self, worker: Worker, running: dict[int, _Bundle], jobs: list[Job]) -> None:
+    def _start(self, worker: Worker, jobs: list[Job]) -> None:
+        running, cores = self._bundles.setdefault(worker, {}), worker.place.cores
         for other in running.values():
             other.solitary = False
         slots, now = worker.loaded.slots, time.monotonic()
         # Requests in slots share their op's threads, so together they count as one.
-        self._cores.busy += not (slots and running)
-        lane = next(lane for lane in range(slots or self._cores.count) if lane not in running)
-        bundle = running[lane] = _Bundle(worker, lane, jobs, now, now, len(jobs) == 1 and not running)
+        cores.busy += not (slots and running)
+        lane = next(lane for lane in range(slots or cores.count) if lane not in running)
+        bundle = running[lane] = Bundle(worker, lane, jobs, now, now, len(jobs) == 1 and not running)
         bundle.timer = self._loop.call_later(self._model.timeout_s, self._time_out, bundle)
-        wide = 2 * (self._cores.busy + len(self.queue) + len(jobs) - 1) <= self._cores.count
-        worker.send(Run(lane, [job.request for job in jobs], wide), None if slots else lane)
+        wide = 2 * (cores.busy + len(self.queue) // len(self.crew.workers) + len(jobs) - 1) <= cores.count
+        worker.send(Run(lane, [job.request for job in jobs], wide, now), None if slots else lane)
 
-    def _advance(self, bundle: _Bundle, progress: Progress) -> None:
+    def _advance(self, bundle: Bundle, progress: Progress) -> None:
         bundle.moved_at = time.monotonic()
         for job in bundle.jobs:
             if progress.part is not None and isinstance(job.answer, Parts) and not job.answer.done():
@@ -187,15 +188,15 @@ class Pool:
                 if any(job.answer is answer for job in bundle.jobs):
                     bundle.worker.send(Pause(bundle.lane, on))
 
-    def _free(self, bundle: _Bundle) -> None:
+    def _free(self, bundle: Bundle) -> None:
         running = self._bundles[bundle.worker]
         del running[bundle.lane]
         if bundle.timer:
             bundle.timer.cancel()
         if not (bundle.worker.loaded.slots and running):
-            self._cores.release()
+            bundle.worker.place.cores.release()
 
-    def _finish(self, bundle: _Bundle, done: Done) -> None:
+    def _finish(self, bundle: Bundle, done: Done) -> None:
         self._free(bundle)
         steps = dict(zip((step.name for step in bundle.worker.loaded.pipeline), done.step_seconds, strict=True))
         if bundle.jobs:
@@ -206,9 +207,9 @@ class Pool:
             waited_s = bundle.started_at - job.arrived_at
             self._metrics.queue_seconds.observe(waited_s)
             if isinstance(outcome, OutOfMemory):
-                self._settle_shortage(job, bundle, outcome.message)
+                self._blame.settle_shortage(job, bundle, outcome.message)
             elif isinstance(outcome, ServingError):
-                self._fail(job, outcome)
+                job.fail(outcome)
             elif not job.answer.done():
                 response = Response(self._model.name, self._version, outcome, job.request.request_id)
                 if job.request.timings:
@@ -234,29 +235,21 @@ class Pool:
                         bundle.worker.send(Stop(bundle.lane))
             self._dispatch()
 
-    def _fail(self, job: Job, error: ServingError) -> None:
-        if not job.answer.done():
-            job.answer.set_exception(type(error)(error.message))
-
-    def _rerun(self, job: Job, company: Company) -> None:
-        if not job.answer.done():
-            self.queue.rerun(job, company)
-
     def _miss_deadline(self, job: Job) -> None:
-        self._fail(job, DeadlineExceeded(f"the request's timeout passed before {self.label} answered"))
+        job.fail(DeadlineExceeded(f"the request's timeout passed before {self.label} answered"))
 
     def _expire(self) -> None:
         self._expiry_timer, now, timeout_s = None, time.monotonic(), self._model.timeout_s
         # A run that is past half its time may be hanging, and then the waits are not the load's doing.
         ages = [now - bundle.moved_at for running in self._bundles.values() for bundle in running.values()]
         if ages and min(ages) > timeout_s / 2 and min(ages) < timeout_s:
-            self._expiry_timer = self._loop.call_later(_PROMPT_S, self._expire)
+            self._expiry_timer = self._loop.call_later(PROMPT_S, self._expire)
             return
         for job, error in self.queue.expire(now):
-            self._fail(job, error)
+            job.fail(error)
         self._dispatch()
 
-    def _time_out(self, bundle: _Bundle) -> None:
+    def _time_out(self, bundle: Bundle) -> None:
         """Blame waits for the worker's reply: if it cannot reply, another request may be holding it up."""
         if (left_s := bundle.moved_at + self._model.timeout_s - time.monotonic()) > 0:
             bundle.timer = self._loop.call_later(left_s, self._time_out, bundle)
@@ -266,64 +259,17 @@ class Pool:
         bundle.worker.send(Stop(bundle.lane))
         self.queue.excuse_waits(time.monotonic())
 
-    def _settle_overdue(self, bundle: _Bundle) -> None:
-        jobs, bundle.jobs = bundle.jobs, []
-        late = time.monotonic() - bundle.moved_at > self._model.timeout_s + _PROMPT_S
-        held_up = late and not bundle.solitary and bundle.repeatable
-        if len(jobs) == 1 and not held_up:
-            self._fail_as_overdue(jobs[0])
-        else:
-            for job in jobs:
-                self._rerun(job, Company.NOTHING if held_up else Company.WORKER)
-        self._dispatch()
-
-    def _fail_as_overdue(self, job: Job) -> None:
-        message = f"the request ran for longer than the timeout_s of {self.label}, {self._model.timeout_s:g} s"
-        _log.warning("%s", message, extra={"request_id": job.request.request_id})
-        self._fail(job, DeadlineExceeded(message))
-
-    def _give_up_on(self, bundle: _Bundle) -> None:
+    def _give_up_on(self, bundle: Bundle) -> None:
         bundle.stuck = True
-        self.supervisor.dismiss(bundle.worker)
+        self.crew.dismiss(bundle.worker)
         if bundle.jobs:
             # The whole process is frozen, so its other bundles will not end either.
             bundle.worker.kill()
         self._kill_if_spent(bundle.worker)
 
     def _kill_if_spent(self, worker: Worker) -> None:
-        if worker is not self.supervisor.worker and all(bundle.stuck for bundle in self._bundles[worker].values()):
+        if worker.dismissed and all(bundle.stuck for bundle in self._bundles[worker].values()):
             worker.kill()
-
-    def _settle_death(self, job: Job, bundle: _Bundle, how: str) -> None:
-        job.deaths += 1
-        # SIGKILL may have come from outside, so it takes one more to blame the request.
-        guilty = bundle.solitary and job.deaths >= (3 if "SIGKILL" in how else 2)
-        if bundle.overdue and (bundle.solitary or not bundle.repeatable):
-            self._fail_as_overdue(job)
-        elif bundle.begun:
-            self._fail(
-                job, Internal(f"the worker of {self.label} {how} after the stream had begun; send the request again")
-            )
-        elif not bundle.worker.loaded.idempotent:
-            cause = f"the worker of {self.label} {how} while it ran the request, which may or may not have taken effect"
-            self._fail(job, Internal(f"{cause}; it was not run again, since one of its ops is not idempotent"))
-        elif guilty and how == RAN_OUT_OF_MEMORY:
-            self._fail(job, self._too_large("for its tensors"))
-        elif guilty:
-            self._fail(job, Internal(f"the request crashes {self.label}: running it alone, the worker {how}"))
-        else:
-            self._rerun(job, Company.NOTHING)
-
-    def _settle_shortage(self, job: Job, bundle: _Bundle, where: str) -> None:
-        if bundle.solitary or not bundle.repeatable:
-            self._fail(job, self._too_large(where))
-        else:
-            self._rerun(job, Company.NOTHING)
-
-    def _too_large(self, where: str) -> TooLarge:
-        limit = self._model.memory_limit
-        allowed = f"the memory_limit of {self.label}, {sized(limit)}" if limit else f"{self.label} could get"
-        return TooLarge(f"the request needs more memory {where} than {allowed}; send fewer or smaller rows")
 
 
 def _code_of(job: Job) -> str:

@@ -74,6 +74,8 @@ class Run:
     requests: list[Request]
     # Whether cores are to spare, so that each run may use them all.
     wide: bool
+    # On the server's clock, as the requests' deadlines are.
+    sent_at: float
 
 
 @dataclass(slots=True)

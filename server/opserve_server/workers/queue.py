@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from opserve_protos.errors import Overloaded
+from opserve_protos.errors import Overloaded, ServingError
 from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import TensorSpec
 from opserve_protos.wording import counted, shown, sized
@@ -37,6 +37,10 @@ class Job:
     deaths: int = 0
     # How often its wait has begun anew.
     excuses: int = 0
+
+    def fail(self, error: ServingError) -> None:
+        if not self.answer.done():
+            self.answer.set_exception(type(error)(error.message))
 
 
 class Queue:

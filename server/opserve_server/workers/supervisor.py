@@ -1,16 +1,15 @@
-"""Keeps one version supplied with a worker."""
+"""Keeps one version supplied with a worker in one place."""
 
 import asyncio
 import logging
 import time
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Protocol
 
 from opserve_server.faults import StartupError, describe
 from opserve_server.metrics import VersionMetrics
-from opserve_server.storage import Stamp
-from opserve_server.workers.protocol import Load, Loaded, Read
+from opserve_server.workers.places import Place
+from opserve_server.workers.protocol import Load
 from opserve_server.workers.worker import Worker
 
 _log = logging.getLogger(__name__)
@@ -28,82 +27,76 @@ def restart_delay_s(restarts: int, out_of_service: bool) -> float:
 
 
 class Listener(Protocol):
+    def on_load(self, worker: Worker) -> None: ...
+
     def on_message(self, worker: Worker, message: Any) -> None: ...
 
     def on_exit(self, worker: Worker, how: str) -> bool:
         """Returns whether the worker was running any request."""
 
     def on_change(self) -> None:
-        """The supervisor's `worker` or `fault` has changed."""
+        """A worker has come into service or left it, or a `fault` has changed."""
 
 
 class Supervisor:
-    # What the newest worker said of itself. Set by `start`.
-    loaded: Loaded
-    _load_timeout_s: float
-
-    def __init__(self, load: Load, label: str, metrics: VersionMetrics, listener: Listener) -> None:
-        self._load, self._label, self._metrics, self._listener = load, label, metrics, listener
+    def __init__(self, load: Load, place: Place, label: str, metrics: VersionMetrics, listener: Listener) -> None:
+        self._load, self._place, self._label, self._metrics, self._listener = load, place, label, metrics, listener
         # The one that takes requests, if there is one.
         self.worker: Worker | None = None
-        # Why the version is out of service, or "".
+        # Why the version is out of service here, or "".
         self.fault = ""
-        # How each path that the first worker read looked then.
-        self.stamps: dict[Path, Stamp] = {}
         self.alive: set[Worker] = set()
+        # The first load that works shows how long one should take.
+        self._load_timeout_s: float | None = None
+        self._restarts = self._failures = 0
         self._dismissed = asyncio.Event()
-        self._task: asyncio.Task[None] | None = None
 
-    async def start(self) -> None:
-        """Raises StartupError."""
-        began = time.monotonic()
-        self.worker = await self._new_worker()
-        self._load_timeout_s = max(5 * (time.monotonic() - began), self._load.model.max_queue_wait_s, _STABLE_S)
-        self._load = replace(self._load, copied=True)
-        self._task = asyncio.create_task(self._supervise(self.worker))
-
-    def dismiss(self, worker: Worker) -> None:
-        """Give `worker` no more requests, and start another. The caller kills it when it has ended its work."""
-        if worker is self.worker:
-            self.worker = None
-            self._dismissed.set()
-
-    async def stop(self) -> None:
-        self.worker = None
-        if self._task:
-            self._task.cancel()
-            await asyncio.wait([self._task])
-        await asyncio.gather(*(worker.stop() for worker in self.alive))
-
-    async def _supervise(self, worker: Worker) -> None:
-        restarts = failures = 0
+    async def run(self, *, insist: bool) -> None:
+        """Runs until cancelled. Raises StartupError if the first worker does not load, unless it is to `insist`."""
+        try:
+            worker = await self._new_worker()
+        except StartupError as fault:
+            if not insist:
+                raise
+            worker = await self._replace(str(fault), failed=True)
         while True:
             cause, idle = await self._serve(worker)
             if time.monotonic() - worker.loaded_at > _STABLE_S:
-                restarts = failures = 0
-            failures = failures + 1 if idle else 0
-            while True:
-                if failures >= _MAX_FAILURES or self.fault:
-                    self.fault = f"it cannot stay up: {cause}"
-                    self._listener.on_change()
-                delay_s = restart_delay_s(restarts, bool(self.fault))
-                _log.error("%s: %s; starting another worker in %.1f s", self._label, cause, delay_s)
-                await asyncio.sleep(delay_s)
-                restarts += 1
-                self._metrics.restarts += 1
-                try:
-                    worker = await asyncio.wait_for(self._new_worker(), self._load_timeout_s)
-                    break
-                except TimeoutError:
-                    cause, failures = f"a new worker did not load in {self._load_timeout_s:.0f} s", _MAX_FAILURES
-                except StartupError as fault:
-                    cause, failures = str(fault), failures + 1
+                self._restarts = self._failures = 0
+            worker = await self._replace(cause, failed=idle)
+
+    def dismiss(self, worker: Worker) -> None:
+        """Give `worker` no more requests, and start another. The caller kills it when it has ended its work."""
+        worker.dismissed = True
+        if worker is self.worker:
+            self.worker = None
+            self._dismissed.set()
+            self._listener.on_change()
+
+    async def _replace(self, cause: str, *, failed: bool) -> Worker:
+        self._failures = self._failures + 1 if failed else 0
+        while True:
+            if self._failures >= _MAX_FAILURES or self.fault:
+                self.fault = f"it cannot stay up: {cause}"
+                self._listener.on_change()
+            delay_s = restart_delay_s(self._restarts, bool(self.fault))
+            _log.error("%s: %s; starting another worker in %.1f s", self._label, cause, delay_s)
+            await asyncio.sleep(delay_s)
+            self._restarts += 1
+            self._metrics.restarts += 1
+            try:
+                async with asyncio.timeout(self._load_timeout_s):
+                    return await self._new_worker()
+            except TimeoutError:
+                cause, self._failures = f"a new worker did not load in {self._load_timeout_s:.0f} s", _MAX_FAILURES
+            except StartupError as fault:
+                cause, self._failures = str(fault), self._failures + 1
 
     async def _serve(self, worker: Worker) -> tuple[str, bool]:
         """Keep `worker` in service while it lasts. Returns why it left, and whether it died idle."""
         if self.fault and not (await asyncio.wait([worker.ended], timeout=_PROBATION_S))[0]:
             self.fault = ""
-            _log.info("%s is back in service", self._label)
+            _log.info("%s is back in service%s", self._label, self._place.where)
         self._dismissed.clear()
         if not worker.ended.done():
             self.worker = worker
@@ -114,18 +107,22 @@ class Supervisor:
         finally:
             dismissed.cancel()
         if self._dismissed.is_set():
-            return "its worker is stuck in a request", False
-        return f"its worker {worker.ended.result()}", worker.died_idle
+            return f"its worker{self._place.where} is stuck in a request", False
+        return f"its worker{self._place.where} {worker.ended.result()}", worker.died_idle
 
     async def _new_worker(self) -> Worker:
+        began = time.monotonic()
         try:
-            worker = Worker(self._load, self._receive)
+            worker = Worker(self._load, self._place, self._listener.on_message)
         except OSError as fault:
             raise StartupError(f"cannot start a worker: {describe(fault)}") from None
         await worker.load()
-        self.loaded = worker.loaded
+        if self._load_timeout_s is None:
+            self._load_timeout_s = max(5 * (time.monotonic() - began), self._load.model.max_queue_wait_s, _STABLE_S)
+            self._load = replace(self._load, copied=True)
         self.alive.add(worker)
         worker.ended.add_done_callback(lambda ended: None if ended.cancelled() else self._bury(worker, ended.result()))
+        self._listener.on_load(worker)
         return worker
 
     def _bury(self, worker: Worker, how: str) -> None:
@@ -134,9 +131,3 @@ class Supervisor:
         if worker is self.worker:
             self.worker = None
         worker.died_idle = not self._listener.on_exit(worker, how)
-
-    def _receive(self, worker: Worker, message: Any) -> None:
-        if isinstance(message, Read):
-            self.stamps[message.path] = message.stamp
-        else:
-            self._listener.on_message(worker, message)

@@ -1,0 +1,102 @@
+"""After a fault, decides which of a bundle's requests run again and which are told that it was theirs."""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass
+
+from opserve_protos.errors import DeadlineExceeded, Internal, TooLarge
+from opserve_protos.wording import sized
+from opserve_server.config.schema import ModelConfig
+from opserve_server.workers.places import LOST
+from opserve_server.workers.queue import Company, Job, Queue
+from opserve_server.workers.worker import RAN_OUT_OF_MEMORY, Worker
+
+_log = logging.getLogger(__name__)
+# A worker that takes longer than this to acknowledge was being held up by one of its requests.
+PROMPT_S = 0.2
+
+
+@dataclass(eq=False, slots=True)
+class Bundle:
+    worker: Worker
+    lane: int
+    # Emptied once their fate is settled, which can be before the lane is free.
+    jobs: list[Job]
+    started_at: float
+    # When it started, or last made progress. `timeout_s` counts from here.
+    moved_at: float
+    # Whether it is one request that has had the worker to itself.
+    solitary: bool
+    timer: asyncio.TimerHandle | None = None
+    # Whether a caller has been given a part.
+    begun: bool = False
+    overdue: bool = False
+    stuck: bool = False
+
+    @property
+    def repeatable(self) -> bool:
+        return self.worker.loaded.idempotent and not self.begun
+
+
+class Blame:
+    """Each method fails a job, or puts it back in `queue`."""
+
+    def __init__(self, model: ModelConfig, label: str, queue: Queue) -> None:
+        self._model, self._label, self._queue = model, label, queue
+
+    def settle_overdue(self, bundle: Bundle) -> None:
+        """Its worker has been heard from, after `timeout_s`."""
+        jobs, bundle.jobs = bundle.jobs, []
+        late = time.monotonic() - bundle.moved_at > self._model.timeout_s + PROMPT_S
+        held_up = late and not bundle.solitary and bundle.repeatable
+        if len(jobs) == 1 and not held_up:
+            self._fail_as_overdue(jobs[0])
+        else:
+            for job in jobs:
+                self._rerun(job, Company.NOTHING if held_up else Company.WORKER)
+
+    def settle_death(self, job: Job, bundle: Bundle, how: str) -> None:
+        job.deaths += 1
+        # These may have come from outside, so it takes one more to blame the request.
+        guilty = bundle.solitary and job.deaths >= (3 if "SIGKILL" in how or how == LOST else 2)
+        if how == LOST and job.deaths == 1 and bundle.repeatable:
+            # Nothing points to the request yet, not even being overdue, so other workers need not stop for it.
+            self._rerun(job, Company.WORKER)
+        elif bundle.overdue and (bundle.solitary or not bundle.repeatable):
+            self._fail_as_overdue(job)
+        elif bundle.begun:
+            job.fail(Internal(f"the worker of {self._label} {how} after the stream had begun; send the request again"))
+        elif not bundle.worker.loaded.idempotent:
+            job.fail(
+                Internal(
+                    f"the worker of {self._label} {how} while it ran the request, which may or may not have taken "
+                    "effect; it was not run again, since one of its ops is not idempotent"
+                )
+            )
+        elif guilty and how == RAN_OUT_OF_MEMORY:
+            job.fail(self.too_large("for its tensors"))
+        elif guilty:
+            job.fail(Internal(f"the request crashes {self._label}: running it alone, the worker {how}"))
+        else:
+            self._rerun(job, Company.NOTHING)
+
+    def settle_shortage(self, job: Job, bundle: Bundle, where: str) -> None:
+        if bundle.solitary or not bundle.repeatable:
+            job.fail(self.too_large(where))
+        else:
+            self._rerun(job, Company.NOTHING)
+
+    def too_large(self, where: str) -> TooLarge:
+        limit = self._model.memory_limit
+        allowed = f"the memory_limit of {self._label}, {sized(limit)}" if limit else f"{self._label} could get"
+        return TooLarge(f"the request needs more memory {where} than {allowed}; send fewer or smaller rows")
+
+    def _fail_as_overdue(self, job: Job) -> None:
+        message = f"the request ran for longer than the timeout_s of {self._label}, {self._model.timeout_s:g} s"
+        _log.warning("%s", message, extra={"request_id": job.request.request_id})
+        job.fail(DeadlineExceeded(message))
+
+    def _rerun(self, job: Job, company: Company) -> None:
+        if not job.answer.done():
+            self._queue.rerun(job, company)

@@ -1,0 +1,75 @@
+"""Where workers run. Every version has a worker in every place: this machine, or each replica on Ray."""
+
+import asyncio
+import socket
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from opserve_server.workers.cores import Cores
+from opserve_server.workers.protocol import Load
+
+# How a process ends if its place vanishes under it.
+LOST = "was lost with its replica"
+
+
+class Process(Protocol):
+    """A worker's process, which speaks `protocol` over its connection."""
+
+    # Memory that it shares with the server, for each lane. Empty if there is none.
+    lane_files: Sequence[int]
+
+    async def connection(self) -> socket.socket | None:
+        """None if it ended first. The caller closes the socket and `lane_files`."""
+
+    async def wait(self, patience_s: float | None = None) -> str:
+        """How it ended, such as "was killed by SIGSEGV". It is killed if that takes longer than `patience_s`."""
+
+    def kill(self) -> None: ...
+
+    def resident_bytes(self) -> int: ...
+
+
+class Place(Protocol):
+    # Words to follow "its worker", such as " on 10.0.0.7". May be empty.
+    where: str
+    cores: Cores
+
+    def start(self, load: Load) -> Process:
+        """Raises OSError."""
+
+    def release(self, load: Load) -> None:
+        """No more workers of `load` will start here, and none is left."""
+
+
+class Places:
+    """The places that take work now. One that is taken out may still finish what it has."""
+
+    def __init__(self, threads: int, *present: Place) -> None:
+        # How many each place has.
+        self.threads = threads
+        self.present = list(present)
+        # Called after each change to `present`.
+        self.watchers: set[Callable[[], None]] = set()
+
+    async def open(self) -> None:
+        """Returns when there are places to load models in. Raises StartupError."""
+
+    async def keep_up(self, demand: Callable[[], float]) -> None:
+        """Runs until cancelled. `demand` gives how many places' worth of work there is. Raises StartupError."""
+        await asyncio.Future()
+
+    async def close(self) -> None:
+        """Call it once every worker has stopped."""
+
+    def add(self, place: Place) -> None:
+        self.present.append(place)
+        self._announce()
+
+    def remove(self, place: Place) -> None:
+        if place in self.present:
+            self.present.remove(place)
+            self._announce()
+
+    def _announce(self) -> None:
+        for watcher in list(self.watchers):
+            watcher()
