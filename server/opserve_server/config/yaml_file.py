@@ -23,7 +23,12 @@ class _Loader(yaml.SafeLoader):
                 key.tag = self.DEFAULT_SCALAR_TAG
         return super().construct_mapping(node, deep)
 
+    def _construct_int(self, node: yaml.ScalarNode) -> int | str:
+        """YAML 1.1 reads the range 1:4 as 64, in base 60."""
+        return str(node.value) if ":" in node.value else self.construct_yaml_int(node)
 
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader._construct_int)
 # YAML 1.1 reads 1e-5 as text.
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
