@@ -100,7 +100,8 @@ class Plan:
         grain = math.gcd(_row_grain(closing), width)
         if width < self.size * grain:
             self.refuse(f"its MLP is {width} wide, in units of {grain}; {_sizes_up_to(width // grain)}")
-        self._close(closing, (Units(width // grain, grain),), f"an MLP that is {width} wide")
+        purpose = f"the MLP of width {width} that ends in {shown(closing.input[1])}"
+        self._close(closing, (Units(width // grain, grain),), purpose)
 
     def _close(self, node: onnx.NodeProto, layout: Layout, purpose: str) -> None:
         if not self._is_projection(node):

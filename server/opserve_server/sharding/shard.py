@@ -7,8 +7,6 @@ import onnx
 import onnxruntime as ort
 
 from opserve_protos.dtypes import Array
-from opserve_protos.wording import sized
-from opserve_server.faults import StartupError
 from opserve_server.generation.cache import Cache
 from opserve_server.runtime.devices import choose_device
 from opserve_server.runtime.graph import Graph
@@ -55,12 +53,9 @@ class Shard:
             if piece.stage.planes:
                 piece.cache = Cache(piece.stage.planes, shape, dtype, device, commit=wanted.commit)
         memory.give_back()
-        if (limit := self._placement.memory_limit) and device == "cpu":
-            if (taken := memory.resident_bytes() - self._before) >= limit:
-                raise StartupError(
-                    f"its weights and cache take {sized(taken)}, and the memory_limit is {sized(limit)}; "
-                    "raise that, or use more ranks"
-                )
+        # The worker checks that all the ranks fit together. On a GPU, the limit is CUDA's to keep.
+        limit, taken = self._placement.memory_limit, memory.resident_bytes() - self._before
+        if limit and limit > taken and device == "cpu":
             memory.allow_only(limit - taken)
 
     def _forward(self, run: Forward) -> dict[str, Array]:
