@@ -13,7 +13,9 @@ from opserve_server.generation.settings import Plan
 
 # The sequences that go on: for each, the place of its parent among the last step's, and its new token.
 Children: TypeAlias = list[tuple[int, int]]
-_COLUMNS = 256
+_COLUMNS = 512
+# Further below the peak, exp gives numbers too small to count, and is several times slower.
+_NEGLIGIBLE = -80.0
 
 
 class Token(NamedTuple):
@@ -123,20 +125,22 @@ class BeamSearch:
 
 def _log_total(logits: Array) -> float:
     """What to subtract from logits to get log-probabilities."""
-    peak = float(logits.max())
+    peak = float(logits[logits.argmax()])
     if not math.isfinite(peak):
         raise Internal(f"the model gave a logit of {peak}")
     shifted = logits - peak
-    return peak + math.log(np.exp(shifted, out=shifted).sum())
+    shifted.clip(_NEGLIGIBLE, 0, out=shifted)
+    return peak + math.log(np.einsum("i->", np.exp(shifted, out=shifted)))
 
 
 def _best(values: Array, count: int) -> Array:
     """The places of the largest values, largest first. Of equals, the earlier comes first."""
-    if count <= _COLUMNS <= len(values):
-        # `count` columns reach this floor, so no value below it is wanted. That spares sorting nearly all.
-        peaks = values[: len(values) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS).max(0)
-        peaks.sort()
-        places = (values >= peaks[-count]).nonzero()[0]
+    whole = len(values) // _COLUMNS * _COLUMNS
+    if whole and count < _COLUMNS:
+        # They lie in the `count` columns with the highest peaks, or in the last part of a row. That spares sorting all.
+        peaks = values[:whole].reshape(-1, _COLUMNS).max(0)
+        columns = (peaks >= np.sort(peaks)[-count]).nonzero()[0]
+        places = np.append(np.arange(0, whole, _COLUMNS)[:, np.newaxis] + columns, np.arange(whole, len(values)))
     else:
         places = np.arange(len(values))
     best: Array = places[(-values[places]).argsort(kind="stable")[:count]]

@@ -25,7 +25,10 @@ class Stepper(Protocol):
         """Make the cache, once, before any run. Unless told to `commit`, it may take its pages only as it uses them."""
 
     def prefill(self, slot: int, tokens: Sequence[int], start: int) -> Array:
-        """Read part of a prompt into a slot that holds `start` tokens. Gives the next token's logits, [vocabulary]."""
+        """Read part of a prompt into a slot that holds `start` tokens. Gives the next token's logits, [vocabulary].
+
+        A model that encodes its prompt gives none: its first `step` is given the token that output starts from.
+        """
 
     def step(self, tokens: Sequence[int], lengths: Sequence[int]) -> Array:
         """Add a token to each of the first slots, which hold `lengths` tokens. Gives logits, [slots, vocabulary]."""
