@@ -31,8 +31,12 @@ def keep_heap() -> None:
 
 
 def resident_bytes(pid: int | str = "self") -> int:
-    """A page that is mapped twice, or by other processes too, counts only for its share."""
-    return _field(f"/proc/{pid}/smaps_rollup", "Pss")
+    """With the processes that it started. A page that is mapped twice, or by others too, counts only for its share."""
+    total = _field(f"/proc/{pid}/smaps_rollup", "Pss")
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            total += sum(map(resident_bytes, listing.read_text().split()))
+    return total
 
 
 def allow_only(more_bytes: int) -> None:
