@@ -19,6 +19,7 @@ from opserve_server.sharding.protocol import Forward, Load, Reserve
 from opserve_server.sharding.shard import Shard
 from opserve_server.sharding.stages import Stages
 from tests.support import generators, models
+from tests.support.translators import save_translator
 
 # Six heads of size 16, which share three key-value heads.
 HEAD = 16
@@ -228,6 +229,18 @@ def test_a_model_that_is_no_decoder_is_refused(pipeline, tmp_path):
     models.save(models.house(), tmp_path / "house.onnx")
     with pytest.raises(StartupError, match="tensor_parallel_size is 2, but only a decoder"):
         pipeline(source="house.onnx", tensor_parallel_size=2)
+
+
+def test_an_encoder_decoder_is_refused(pipeline, tmp_path):
+    save_translator(tmp_path / "translator")
+    with pytest.raises(StartupError, match="only a decoder can be sharded, not an encoder-decoder"):
+        pipeline(source="translator", tensor_parallel_size=2)
+
+
+def test_a_rank_with_no_gpu_of_its_own_is_refused(tmp_path):
+    load = Load(tmp_path / "model.onnx", HEAD, (Placement("gpu:98", 1), Placement("gpu:99", 1)))
+    with pytest.raises(StartupError, match="each rank needs a GPU of its own, and device gpu:99 is not usable"):
+        Shard(load, 1, print)
 
 
 def test_a_missing_extra_is_named(monkeypatch):

@@ -16,7 +16,7 @@ from typing import cast
 
 from opserve_protos.dtypes import Array
 from opserve_server.faults import StartupError
-from opserve_server.processes import kill_group_on_hangup
+from opserve_server.processes import how_it_ended, kill_group_on_hangup
 from opserve_server.sharding.layout import Rank
 from opserve_server.sharding.protocol import Failed, Forward, Load, Move, Reserve
 
@@ -116,4 +116,4 @@ class Group:
                     deaths[f"{Rank(int(report[1]), len(self._connections))} {how}"] = name in _CLEANING_UP
                 elif line.strip():
                     _log.warning("MPI: %s", line.rstrip())
-        self.end(min(deaths, key=deaths.__getitem__, default=f"mpiexec ended with status {launcher.returncode}"))
+        self.end(min(deaths, key=deaths.__getitem__, default=f"mpiexec {how_it_ended(launcher.returncode)}"))

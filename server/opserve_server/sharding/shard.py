@@ -7,6 +7,7 @@ import onnx
 import onnxruntime as ort
 
 from opserve_protos.dtypes import Array
+from opserve_server.faults import StartupError
 from opserve_server.generation.cache import Cache
 from opserve_server.runtime.devices import choose_device
 from opserve_server.runtime.graph import Graph
@@ -24,7 +25,10 @@ class Shard:
     def __init__(self, load: Load, number: int, add_up: Callable[[Array], None]) -> None:
         self._rank, self._add_up = Rank(number, len(load.placements)), add_up
         self._placement, self._head_size = load.placements[self._rank.number], load.head_size
-        choose_device(self._placement.device)
+        try:
+            choose_device(self._placement.device)
+        except StartupError as fault:
+            raise StartupError(f"each rank needs a GPU of its own, and {fault}") from None
         # A pool for each piece would leave its threads spinning while the next piece runs.
         if pooled := self._placement.threads > 1:
             ort.set_global_thread_pool_sizes(self._placement.threads, 1)
