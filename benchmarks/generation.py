@@ -6,6 +6,7 @@ import json
 import re
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -70,9 +71,8 @@ def continuing() -> Job:
 
 
 @contextlib.contextmanager
-def served(name: str) -> Iterator[Engine]:
-    """At default settings."""
-    with opserve("--model", EXPORTS / name) as (server, address):
+def served(name: str, *flags: object, python: object = sys.executable) -> Iterator[Engine]:
+    with opserve("--model", EXPORTS / name, *flags, python=python) as (server, address):
         yield Engine(server, lambda job: uvloop.run(_call(address, job)))
 
 

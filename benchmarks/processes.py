@@ -1,6 +1,7 @@
 """Runs a server under test on loopback, and measures its memory."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import socket
@@ -16,6 +17,14 @@ import psutil
 
 _NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 _START_S = 180
+_CLONE_NEWNET = 0x40000000
+
+
+def leave_the_network() -> None:
+    """For Ray and MPI, which may listen on every interface or probe an outside address. It needs root."""
+    if ctypes.CDLL(None, use_errno=True).unshare(_CLONE_NEWNET) != 0:
+        sys.exit(f"cannot make a network namespace: {os.strerror(ctypes.get_errno())}")
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
 
 def free_port() -> int:
@@ -82,10 +91,10 @@ def running(command: Sequence[object], port: int, ready_path: str, env: Mapping[
 
 
 @contextlib.contextmanager
-def opserve(*arguments: object) -> Iterator[tuple[Running, str]]:
+def opserve(*arguments: object, python: object = sys.executable) -> Iterator[tuple[Running, str]]:
     """The server, and its gRPC address."""
     port, grpc_port = free_port(), free_port()
-    command = [sys.executable, "-m", "opserve_server", "serve", "--port", port, "--grpc-port", grpc_port, *arguments]
+    command = [python, "-m", "opserve_server", "serve", "--port", port, "--grpc-port", grpc_port, *arguments]
     with running(command, port, "/health/ready", {}) as server:
         yield server, f"127.0.0.1:{grpc_port}"
 

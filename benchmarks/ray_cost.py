@@ -2,10 +2,7 @@
 
 import argparse
 import contextlib
-import ctypes
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -17,10 +14,9 @@ import psutil
 
 from benchmarks import workloads
 from benchmarks.contenders import CORES, Contender
-from benchmarks.processes import Running, free_port, running
+from benchmarks.processes import Running, free_port, leave_the_network, running
 from benchmarks.workloads import Workload
 
-_CLONE_NEWNET = 0x40000000
 _PLACEMENTS = {"local": (), "on Ray": ("--ray", "local")}
 _ROLES = ("Proxy", "Server", "Worker")
 
@@ -33,7 +29,7 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         works = [workloads.tiny(Path(folder)), workloads.text()]
-        _leave_the_network()
+        leave_the_network()
         servers = {
             name: stack.enter_context(_serving(Path(options.python).absolute(), works, flags))
             for name, flags in _PLACEMENTS.items()
@@ -49,13 +45,6 @@ def main() -> None:
             cores = (sum(_cpu_seconds(server).values()) - sum(before.values())) / options.seconds
             memory = f"{len(server.family())} processes, {server.memory_mb():.0f} MB"
             print(f"{name}: ready in {server.ready_s:.0f} s; {memory}; {cores:.2f} cores when idle")
-
-
-def _leave_the_network() -> None:
-    """Ray listens on every interface, and probes an outside address."""
-    if ctypes.CDLL(None, use_errno=True).unshare(_CLONE_NEWNET) != 0:
-        sys.exit(f"cannot make a network namespace: {os.strerror(ctypes.get_errno())}")
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
 
 def _serving(python: Path, works: list[Workload], flags: tuple[str, ...]) -> contextlib.AbstractContextManager[Running]:
