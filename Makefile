@@ -16,6 +16,8 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -I protos \
 
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
+# The tests start hundreds of Python processes, and each would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve test test-real soak bench lint format protos lock
 
