@@ -172,7 +172,7 @@ def test_a_bad_body_is_an_error_that_names_the_cause(server, body, status, cause
 
 
 def test_only_a_loaded_name_is_a_route(server):
-    for path in ("/", "/models", f"/{ROUTE}/more", "/models/other", "/%ff%00"):
+    for path in ("/models", f"/{ROUTE}/more", "/models/other", "/%ff%00"):
         for method in ("GET", "POST", "OPTIONS"):
             assert "there is nothing at" in server.request(method, path, "not JSON").error(404), (method, path)
     reply = server.get(f"/{ROUTE}")

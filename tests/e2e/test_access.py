@@ -29,7 +29,7 @@ KEY = "sesame-7c1f09e2"
 FRIEND, STRANGER = "https://friend.example", "https://stranger.example"
 X = random(1, 13)
 BODY = json.dumps({"feed": {"x": X.tolist()}})
-OPEN_ROUTES = {"/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready"}
+OPEN_ROUTES = {"/health/live", "/health/ready", "/v2/health/live", "/v2/health/ready", "/", "/v1/console/static/<file>"}
 OPEN_RPCS = {
     *("/grpc.health.v1.Health/Check", "/grpc.health.v1.Health/Watch"),
     *("/inference.GRPCInferenceService/ServerLive", "/inference.GRPCInferenceService/ServerReady"),

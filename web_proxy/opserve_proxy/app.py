@@ -12,7 +12,7 @@ from werkzeug import exceptions
 from opserve_protos import errors
 from opserve_protos.messages import request_id_from
 from opserve_protos.wording import shown
-from opserve_proxy import health, metrics
+from opserve_proxy import console, health, metrics, openapi
 from opserve_proxy.access import Access, has_key
 from opserve_proxy.dialects import feed_fetch, open_inference, openai, paddle, simple_server
 from opserve_proxy.origins import is_preflight
@@ -84,6 +84,8 @@ class App(Flask):
 def create_app(settings: Settings, upstream: Upstream) -> App:
     app = App(settings, simple_server.FALLBACK)
     app.register_blueprint(health.blueprint(upstream))
+    app.register_blueprint(console.blueprint(upstream))
+    app.register_blueprint(openapi.blueprint(upstream))
     app.register_blueprint(metrics.blueprint(upstream))
     app.register_blueprint(feed_fetch.blueprint(upstream))
     app.register_blueprint(paddle.blueprint(upstream))

@@ -1,20 +1,18 @@
 """What the commands print once they are ready."""
 
 import json
-import math
 import shlex
-from typing import Any
 from urllib.parse import quote
 
 import click
 
-from opserve_protos import dtypes
-from opserve_protos.metadata import ModelMetadata, TensorSpec
+from opserve_protos.examples import example_body
+from opserve_protos.metadata import ModelMetadata
 from opserve_server.addresses import address, reachable
 from opserve_server.config.schema import HttpSettings, ProxySettings, ServerSettings
 from opserve_server.repository.catalog import Catalog
 
-_MAX_EXAMPLE_VALUES = 32
+_MAX_EXAMPLE_CHARS = 300
 
 
 def announce_server(settings: ServerSettings, catalog: Catalog) -> None:
@@ -29,7 +27,8 @@ def announce_server(settings: ServerSettings, catalog: Catalog) -> None:
         lines += [f"  model  {model.name} (version {model.version}, on {model.device})"]
         lines += [f"  cache  {model.cache}"] if model.cache else []
     if ready and not settings.no_proxy:
-        lines += ["Try it:", "  " + _curl_line(settings, ready[0])]
+        console = _url(settings, reachable(settings.host), settings.port)
+        lines += ["Try it:", f"  open {console}/ for the console, or", "  " + _curl_line(settings, ready[0])]
     click.echo("\n".join(lines))
 
 
@@ -45,24 +44,7 @@ def _url(settings: HttpSettings, host: str, port: int) -> str:
 def _curl_line(settings: HttpSettings, model: ModelMetadata) -> str:
     url = f"{_url(settings, reachable(settings.host), settings.port)}/{quote(model.name)}"
     curl = 'curl -H "Authorization: Bearer $OPSERVE_API_KEY"' if settings.api_key else "curl"
-    required = [spec for spec in model.inputs.values() if not spec.optional]
-    if sum(abs(math.prod(_row_shape(spec))) for spec in required) > _MAX_EXAMPLE_VALUES:
+    example = example_body(model)
+    if example is None or len(body := json.dumps(example)) > _MAX_EXAMPLE_CHARS:
         return f"{curl} {shlex.quote(url + '/metadata')}"
-    sample = {spec.name: _example(spec) for spec in required}
-    sample |= {"words": "hello"} if "words" in model.inputs and "words" not in sample else {}
-    body: dict[str, Any] = {"feed": [sample]} | (
-        {"fetch": ["pooled_output"]} if "pooled_output" in model.outputs else {}
-    )
-    body |= {"parameters": {"max_tokens": 32}} if any(step.op == "generate" for step in model.pipeline) else {}
-    return f"{curl} -d {shlex.quote(json.dumps(body))} {shlex.quote(url + '/prediction')}"
-
-
-def _row_shape(spec: TensorSpec) -> tuple[int, ...]:
-    return (spec.shape or ())[1 if spec.batch_axis else 0 :]
-
-
-def _example(spec: TensorSpec) -> Any:
-    value: Any = {"string": "hello", "bool": True}.get(spec.dtype, 1.0 if dtypes.is_float(spec.dtype) else 1)
-    for size in reversed(_row_shape(spec)):
-        value = [value] * abs(size)
-    return value
+    return f"{curl} -d {shlex.quote(body)} {shlex.quote(url + '/prediction')}"

@@ -10,7 +10,7 @@ from msgspec import Meta
 from opserve_protos.limits import MAX_MESSAGE_BYTES
 
 FORMAT = 1
-RESERVED_NAMES = ("v1", "v2", "health", "metrics", "stats", "GeneralModelService")
+RESERVED_NAMES = ("v1", "v2", "health", "metrics", "stats", "openapi.json", "GeneralModelService")
 
 Count: TypeAlias = Annotated[int, Meta(ge=1)]
 Bytes: TypeAlias = Annotated[int, Meta(ge=1, le=2**60)]
