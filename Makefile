@@ -84,7 +84,7 @@ $(EXPORTERS): $(wildcard server/opserve_server/conversion/requirements/*.txt) | 
 $(REFERENCE)/.installed: requirements/reference.txt $(EXPORTERS)
 	$(BIN)/python -m venv --clear $(REFERENCE)
 	realpath $(TOOLS)/exporters/lib/*/site-packages > $$(echo $(REFERENCE)/lib/*/site-packages)/exporters.pth
-	$(REFERENCE)/bin/pip install --quiet --no-compile --requirement $<
+	$(REFERENCE)/bin/pip install --quiet --requirement $<
 	@touch $@
 
 # KServe's client, which cannot share a process with Triton's and needs older libraries.
