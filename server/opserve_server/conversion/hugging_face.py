@@ -59,9 +59,7 @@ def export(source: str, plan: Plan, quantize: str | None, into: Path) -> Path:
         "PYTHONDONTWRITEBYTECODE": "",
     }
     job = asdict(plan) | {"original": original, "out": into, "answers": answers, "quantize": quantize}
-    with progress.stage(
-        f"Exporting {shown(plan.architecture)} for {plan.task}{f', at {quantize}' if quantize else ''}"
-    ):
+    with progress.stage(f"Exporting {shown(plan.architecture)} for {plan.task}, at {quantize or 'fp32'}"):
         command = [environment.python, "-P", "-u", _CHILD, json.dumps(job, default=str)]
         progress.run(command, "the exporter failed", variables)
     for file in (file for pattern in _SETTINGS for file in original.glob(pattern)):
