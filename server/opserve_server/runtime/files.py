@@ -13,12 +13,11 @@ from opserve_server.repository.layout import advice_for
 from opserve_server.runtime import hub
 from opserve_server.runtime.graph import read_graph
 from opserve_server.runtime.private_copy import PrivateCopy
-from opserve_server.storage import RELOAD_FILE, SERVING_CONF, graphs_among, graphs_in
+from opserve_server.storage import GENAI_CONFIG, RELOAD_FILE, SERVING_CONF, STEP_GRAPH, graphs_among, graphs_in
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.txt")
-_GENAI_CONFIG = "genai_config.json"
 # An encoder-decoder's graphs, as optimum names them. The one that takes each step stands for the model.
-_ENCODER, _FIRST_STEP, _STEP = "encoder_model.onnx", "decoder_model.onnx", "decoder_with_past_model.onnx"
+_ENCODER, _FIRST_STEP, _STEP = "encoder_model.onnx", "decoder_model.onnx", STEP_GRAPH
 # What is read from a model's folder besides its graph and weights.
 _COMPANIONS = (
     *TOKENIZER_FILES,
@@ -27,7 +26,7 @@ _COMPANIONS = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "generation_config.json",
-    _GENAI_CONFIG,
+    GENAI_CONFIG,
     "modules.json",
     "sentence_bert_config.json",
     "*_Pooling/config.json",
@@ -55,7 +54,7 @@ class LocalModel:
 
     @property
     def generates(self) -> bool:
-        return bool(self.encoder_files) or (self.folder / _GENAI_CONFIG).is_file()
+        return bool(self.encoder_files) or (self.folder / GENAI_CONFIG).is_file()
 
 
 class Files:
