@@ -50,8 +50,9 @@ def test_an_installed_opserve_serves(launch, repository, wheel, tmp_path, python
 def test_the_readme_works_in_a_fresh_clone(launch, repository, reference, tmp_path):
     subprocess.run(["git", "clone", "--quiet", repository, tmp_path], check=True)
     start, curl, *_ = code_blocks("README.md", "sh")
-    free_ports = {"OPSERVE_PORT": "0", "OPSERVE_GRPC_PORT": "0"}
-    server = launch(command=start.split(), cwd=tmp_path, env=free_ports).ready(timeout_s=500)
+    # The make that runs these tests would pass its ARGS on.
+    env = {"OPSERVE_PORT": "0", "OPSERVE_GRPC_PORT": "0", "MAKEFLAGS": "", "ARGS": ""}
+    server = launch(command=start.split(), cwd=tmp_path, env=env).ready(timeout_s=500)
     assert not (tmp_path / ".venv/bin/pytest").exists()
 
     vectors = json.loads(run_block(["sh", "-c"], curl, server))["result"]["pooled_output"]
