@@ -20,7 +20,7 @@ IMAGE_MODELS = (
     *("mobilevit", "regnet", "resnet", "swin", "vit"),
 )
 ENCODER_DECODERS = ("bart", "mt5", "t5")
-DECODERS = ("gemma", "gemma2", "gemma3_text", "granite", "llama", "mistral", "phi", "phi3", "qwen2", "qwen3", "smollm3")
+DECODERS = ("gemma", "gemma2", "granite", "llama", "mistral", "phi", "phi3", "qwen2", "qwen3", "smollm3")
 
 _EMBEDDING = "feature-extraction"
 _CLASSIFIER = {"ForSequenceClassification": "text-classification"}
