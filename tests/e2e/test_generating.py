@@ -45,7 +45,7 @@ def test_start_up_prints_each_cache_which_max_batch_size_does_not_size(server):
 
 def test_a_generation_outlasts_timeout_s_and_a_caller_that_leaves_frees_the_slot(server):
     with server.client("endless") as client:
-        with pytest.raises(DeadlineExceeded, match="the request's timeout|eadline"):
+        with pytest.raises(DeadlineExceeded, match=r"the request's timeout|eadline"):
             client.predict({"words": "a"}, timeout_s=TIMEOUT_S + 0.5)
         parts = client.stream({"words": "a"})
         assert next(parts)["finish_reason"][0] == ""

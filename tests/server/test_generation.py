@@ -261,7 +261,6 @@ def test_parameters_lie_over_options_over_the_models_own_defaults(tmp_path):
 @pytest.mark.parametrize(
     ("config", "file", "text", "cause"),
     [
-        ({"max_model_len": 257}, "", "", "--max-model-len is 257, but the model takes at most 256"),
         ({"precision": "int8"}, "", "", "opserve convert"),
         ({"pipeline": [{"op": "generate", "beams": 2}]}, "", "", 'unknown key "beams"'),
         ({"max_num_seqs": 10**4, "max_model_len": 256, "memory_limit": "1GiB"}, "", "", "memory_limit has"),
@@ -276,6 +275,12 @@ def test_what_cannot_generate_does_not_start(tmp_path, config, file, text, cause
 
     with pytest.raises(StartupError, match=cause):
         Model(tmp_path, save, **config)
+
+
+@pytest.mark.parametrize(("save", "limit"), [(save_decoder, 256), (save_translator, 128)])
+def test_max_model_len_cannot_pass_the_models_positions(tmp_path, save, limit):
+    with pytest.raises(StartupError, match=f"--max-model-len is 257, but the model takes at most {limit}"):
+        Model(tmp_path, save, max_model_len=257)
 
 
 @pytest.mark.parametrize(

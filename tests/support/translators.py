@@ -46,7 +46,7 @@ def save_translator(folder, *, length=128, seed=0, end_bias=1.0):
         models.save(models.build(text, **weights), folder / f"{name}_model.onnx")
     write_json(
         folder,
-        config={"is_encoder_decoder": True, "n_positions": length},
+        config={"is_encoder_decoder": True, "max_position_embeddings": length},
         generation_config={"decoder_start_token_id": PAD, "eos_token_id": END, "pad_token_id": PAD},
     )
     return lambda source, output: _logits(weights, source, [PAD, *output])

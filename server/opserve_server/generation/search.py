@@ -135,12 +135,11 @@ def _log_total(logits: Array) -> float:
 
 def _best(values: Array, count: int) -> Array:
     """The places of the largest values, largest first. Of equals, the earlier comes first."""
-    whole = len(values) // _COLUMNS * _COLUMNS
-    if whole and count < _COLUMNS:
-        # They lie in the `count` columns with the highest peaks, or in the last part of a row. That spares sorting all.
-        peaks = values[:whole].reshape(-1, _COLUMNS).max(0)
-        columns = (peaks >= np.sort(peaks)[-count]).nonzero()[0]
-        places = np.append(np.arange(0, whole, _COLUMNS)[:, np.newaxis] + columns, np.arange(whole, len(values)))
+    if count <= _COLUMNS <= len(values):
+        # `count` columns reach this floor, so no value below it is wanted. That spares sorting nearly all.
+        peaks = values[: len(values) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS).max(0)
+        peaks.sort()
+        places = (values >= peaks[-count]).nonzero()[0]
     else:
         places = np.arange(len(values))
     best: Array = places[(-values[places]).argsort(kind="stable")[:count]]

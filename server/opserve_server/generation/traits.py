@@ -34,6 +34,8 @@ class Traits:
     start: int | None
     # The longest sequence that it was made for.
     length: int | None
+    # Whether it has no positions past that. T5's are relative.
+    bounded: bool
     plan: Plan
 
 
@@ -69,5 +71,6 @@ def read_traits(folder: Path, vocabulary: int, *, encodes: bool) -> Traits:
         None if pad in ends or (pad == stated.get("bos_token_id") and not encodes) else pad,
         ids("decoder_start_token_id")[0] if encodes else None,
         next((stated[key] for key in _LENGTH_KEYS if type(stated.get(key)) is int), None),
+        not encodes or "max_position_embeddings" in stated,
         plan,
     )

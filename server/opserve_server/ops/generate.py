@@ -64,7 +64,7 @@ class Generate(Op):
         self._encodes = bool(model.encoder_files)
         self._traits = traits = read_traits(model.folder, stepper.vocabulary, encodes=self._encodes)
         self._plan = traits.plan.under(settings)
-        if traits.length and not self._encodes and (config.max_model_len or 0) > traits.length:
+        if traits.length and traits.bounded and (config.max_model_len or 0) > traits.length:
             raise StartupError(
                 f"--max-model-len is {config.max_model_len}, but the model takes at most {traits.length} tokens"
             )
