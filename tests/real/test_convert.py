@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -9,11 +10,19 @@ import psutil
 import pytest
 from huggingface_hub import snapshot_download
 
-from tests.support.servers import FREE_PORTS, wait_until
+from tests.support.servers import FREE_PORTS, ROOT, wait_until
 from tests.support.texts import TEXTS
 
 pytestmark = pytest.mark.real
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+# Its window is shorter than the prompts that an export is compared on.
+SAVE_MISTRAL = """
+import sys, transformers
+transformers.set_seed(0)
+sizes = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+config = transformers.MistralConfig(**sizes, num_hidden_layers=2, sliding_window=8, initializer_range=0.1)
+transformers.MistralForCausalLM(config).save_pretrained(sys.argv[1])
+"""
 
 
 @pytest.fixture
@@ -39,6 +48,13 @@ def test_an_encoder_gives_the_vectors_of_sentence_transformers(launch, serve, re
     with serve("--no-proxy", "--model", tmp_path / "new/minilm").client() as client:
         vectors = client.predict({"words": TEXTS}, "pooled_output")["pooled_output"]
     np.testing.assert_allclose(vectors, reference["vectors"], rtol=0, atol=1e-5)
+
+
+def test_a_decoder_keeps_its_sliding_window(launch, original, tmp_path):
+    subprocess.run([ROOT / ".venv-reference/bin/python", "-c", SAVE_MISTRAL, original], check=True)
+    command = launch("convert", original, tmp_path / "out")
+    assert command.process.wait(170) == 0, command.log
+    assert "It chose the original's token at 32 of 32 steps" in command.log
 
 
 def test_serving_a_repository_with_no_onnx_names_the_command(launch):

@@ -4,7 +4,6 @@ The answers' file has an array "CASE/input/NAME" or "CASE/output/NAME" for each 
 """
 
 import json
-import runpy
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -121,13 +120,17 @@ def _generation_cases(model: Any, tokenizer: Any) -> Iterator[Case]:
 
 
 def _build_decoder(original: str, out: Path, precision: str) -> None:
+    from onnxruntime_genai.models import builder
+
+    job = (None, original, str(out), precision, "cpu", str(out.with_name("cache")))
     # The server keeps a cache of full length for every layer, and reads only the last position's logits.
-    options = ["prune_lm_head=true", "windowed_kv_cache=false", "hf_remote=false", "hf_token=false"]
-    sys.argv[1:] = [
-        *("--input", original, "--output", str(out), "--cache_dir", str(out.with_name("cache"))),
-        *("--precision", precision, "--execution_provider", "cpu", "--extra_options", *options),
-    ]
-    runpy.run_module("onnxruntime_genai.models.builder", run_name="__main__")
+    wanted = ["prune_lm_head=true", "windowed_kv_cache=false", "hf_remote=false", "hf_token=false"]
+    options = builder.parse_extra_options(*job, wanted)
+    config = options["hf_details"]["hf_config"]
+    # The builder drops a window unless each layer is said to have it, as Mistral's and Phi-3's files do not say.
+    if getattr(config, "sliding_window", None) and not getattr(config, "layer_types", None):
+        config.layer_types = ["sliding_attention"] * config.num_hidden_layers
+    builder.create_model(*job, **options)
 
 
 def _quantize(graph: Path, bits: int) -> None:
