@@ -77,10 +77,15 @@ def test_results_keep_their_order_and_a_bad_row_fails_alone(predict):
     rows = random(200, 13)
     lines = [json.dumps({"id": number, "x": row.tolist()}).encode() for number, row in enumerate(rows)]
     bad = {3: (b'{"x": [1], "id": 3}', "expects 13"), 50: (b"{oops", "cannot read"), 51: (b"[1]", "is a list")}
-    bad |= {70: (b'{"x": "\xe9"}', "not UTF-8"), 199: (b'{"y": 1}', 'no column for "x"')}
+    bad |= {
+        9: (b'{"x": [NaN]}', "in quotes"),
+        70: (b'{"x": "\xe9"}', "not UTF-8"),
+        199: (b'{"y": 1}', 'no column for "x"'),
+    }
     content = b"\n".join(bad[number][0] if number in bad else line for number, line in enumerate(lines))
     result = predict("house", content, "--fetch", "y", "--keep", "id", name="rows.jsonl")
-    assert (result.exit_code, result.stderr) == (1, "200 rows, 5 failed\n")
+    assert result.exit_code == 1
+    assert result.stderr.startswith("200 rows, 6 failed; the first, on line 4: feed.x has 1 value")
     expected = direct(house(), {"x": rows})["y"]
     for number, (answer, y) in enumerate(zip(answers(result), expected, strict=True)):
         if number in bad:
@@ -101,6 +106,7 @@ def test_results_keep_their_order_and_a_bad_row_fails_alone(predict):
         TABLE.replace("\n", ",\n") + ",,,,\n \n",
         "sep=;\n" + TABLE.replace(",", ";").replace("0.25", "0,25").replace("1234.5", "1.234,5"),
         "Export\nmade by,me\n\n" + TABLE.replace("string", "STRING ").replace("1234.5", '"1,234.5"'),
+        TABLE.replace("1200", '"1,200"'),
         f"```csv\n{TABLE.replace('1200', '1.2E3').replace('-3', '-3.0')}```\n",
     ],
 )
@@ -108,6 +114,12 @@ def test_a_table_as_people_save_it_gives_the_same_values(predict, saved):
     result = predict("echo", saved)
     assert (result.exit_code, echoed(result)) == (0, VALUES)
     assert 'no such input: "id"' in result.stderr
+
+
+def test_json_lines_as_people_save_them_give_the_same_values(predict):
+    lines = [json.dumps(dict(zip(("String", "int64", "float64"), row, strict=True))) for row in VALUES]
+    saved = "\r\n".join(["```json", "// a note", lines[0], "  ", lines[1], "```"]).encode("utf-8-sig")
+    assert echoed(predict("echo", saved, name="rows.JSONL")) == VALUES
 
 
 def test_a_number_in_doubt_is_refused_until_the_decimal_mark_is_given(predict):

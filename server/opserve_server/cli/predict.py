@@ -150,7 +150,7 @@ def _write(answer: _Answer) -> bool:
 
 def _write_all(answers: Iterator[tuple[Row, _Answer]], size_bytes: int) -> bool:
     """Whether every row succeeded."""
-    count = failed = 0
+    count, failed, first_fault = 0, 0, ""
     with click.progressbar(
         answers,
         length=size_bytes or None,
@@ -160,10 +160,13 @@ def _write_all(answers: Iterator[tuple[Row, _Answer]], size_bytes: int) -> bool:
         item_show_func=lambda _: f"{counted(count, 'row')}, {failed} failed",
     ) as bar:
         for row, answer in answers:
-            count, failed = count + 1, failed + (not _write(answer))
+            count += 1
+            if not _write(answer):
+                failed += 1
+                first_fault = first_fault or f"; the first, on line {row.line}: {answer['error']['message']}"
             bar.update(row.end - bar.pos)
         bar.update(max(size_bytes - bar.pos, 0))
     if not count:
         raise CannotRun("the file has no rows")
-    click.echo(f"{counted(count, 'row')}, {failed} failed", err=True)
+    click.echo(f"{counted(count, 'row')}, {failed} failed{first_fault}", err=True)
     return not failed

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from opserve_protos import dtypes
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import TensorSpec
 from opserve_protos.wording import shown
@@ -43,6 +44,8 @@ def read_cell(cell: str, column: str, spec: TensorSpec, *, alone: bool, decimal:
             raise InvalidArgument(f"{found}; expected true or false")
         return _TRUTHS[plain]
     values = _readings(plain, decimal, separator)
+    if dtypes.is_integer(spec.dtype):
+        values = {value for value in values if value % 1 == 0} or values
     if len(values) > 1:
         raise InvalidArgument(
             f"{found}, which could be {' or '.join(map(str, sorted(values)))}; "

@@ -13,12 +13,13 @@ from opserve_server.cli.rows.columns import Columns
 from opserve_server.cli.rows.lines import FENCE, Line, Lines, Row, bad_row
 
 _EXPECTED = 'expected an object on each line, such as {"name": "value"}'
+_BARE_NON_FINITE = r"[:,\[]\s*(NaN|-?Infinity)\s*[,\]}]"
 
 
 def json_rows(lines: Lines, columns: Columns) -> Iterator[Row]:
     first = True
     for line in lines:
-        if not line.fault and (not line.text.strip() or FENCE.fullmatch(line.text)):
+        if not line.fault and (re.match(r"\s*(//|$)", line.text) or FENCE.fullmatch(line.text)):
             continue
         if first and re.match(r"\s*\[\s*(\{|$)", line.text):
             raise CannotRun(f"the file is one JSON array; {_EXPECTED}, as jq -c '.[]' would write it")
@@ -35,7 +36,8 @@ def _row(line: Line, columns: Columns) -> Row:
     try:
         record = msgspec.json.decode(line.text)
     except (msgspec.DecodeError, RecursionError) as fault:
-        raise InvalidArgument(f"cannot read {shown(line.text.strip())}: {fault}; {_EXPECTED}") from None
+        hint = 'write "NaN" and "Infinity" in quotes' if re.search(_BARE_NON_FINITE, line.text) else _EXPECTED
+        raise InvalidArgument(f"cannot read {shown(line.text.strip())}: {fault}; {hint}") from None
     if not isinstance(record, dict):
         raise InvalidArgument(f"the line is {shown(record)}; {_EXPECTED}")
     layout, values = columns.layout(tuple(record)), list(record.values())

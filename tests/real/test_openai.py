@@ -1,0 +1,44 @@
+"""The `openai` package on SmolLM2 and MiniLM."""
+
+import sys
+
+import numpy as np
+import pytest
+
+from tests.support.docs import code_blocks, run_block
+from tests.support.openai_api import connect
+from tests.support.servers import ROOT
+from tests.support.texts import TEXTS
+
+pytestmark = [pytest.mark.real, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
+
+
+def test_smollm2_chats_and_completes(serve):
+    server = serve("--model", ROOT / ".exports/smollm2", "--max-model-len", 256)
+    printed = run_block([sys.executable, "-c"], code_blocks("docs/openai.md", "python")[0], server)
+    assert "Paris" in printed
+    with connect(server) as api:
+        messages = [{"role": "user", "content": [{"type": "text", "text": "What is the capital of France?"}]}]
+        reply = api.chat.completions.create(model="smollm2", messages=messages, temperature=0, logprobs=True)
+        [choice] = reply.choices
+        assert (choice.message.content, choice.finish_reason) == (printed, "stop")
+        assert b"".join(bytes(entry.bytes) for entry in choice.logprobs.content).decode() == printed
+
+        [choice] = api.completions.create(model="smollm2", prompt="1, 2, 3, 4,", temperature=0, stop=" 8").choices
+        assert (choice.text, choice.finish_reason) == (" 5, 6, 7,", "stop")
+
+        # Each of these characters takes several tokens.
+        options = {"model": "smollm2", "prompt": "龘🦀" * 8, "temperature": 0, "max_tokens": 24, "logprobs": 0}
+        choices = [chunk.choices[0] for chunk in api.completions.create(**options, stream=True)]
+        assert "".join(choice.text for choice in choices).startswith("龘🦀龘🦀")
+        assert choices[0].logprobs.tokens[0].startswith("bytes:")
+
+
+def test_minilm_gives_sentence_transformers_vectors_and_true_usage(bert, reference):
+    with connect(bert) as api:
+        reply = api.embeddings.create(model="bert", input=TEXTS)
+        np.testing.assert_allclose([item.embedding for item in reply.data], reference["vectors"], atol=1e-5)
+        # [CLS] hello [SEP], and a text that is cut to the model's 256 tokens.
+        assert api.embeddings.create(model="bert", input=["hello", TEXTS[-1]]).usage.prompt_tokens == 3 + 256
+        [item] = api.embeddings.create(model="bert", input=[101, 7592, 102], encoding_format="float").data
+        np.testing.assert_allclose(item.embedding, reference["vectors"][0], atol=1e-5)
