@@ -59,10 +59,8 @@ export function formView(model, version, example) {
     try {
       const reply = await call(path, body(), signal);
       const text = await reply.text();
-      fill(
-        outcome,
-        `${duration((performance.now() - began) / 1000)} from version ${reply.headers.get("X-Model-Version")}`,
-      );
+      const took = duration((performance.now() - began) / 1000);
+      fill(outcome, `${took} from version ${reply.headers.get("X-Model-Version")}`);
       fill(answer, resultView(parseExactly(text).result, model));
     } catch (failure) {
       if (signal.aborted) return;
@@ -70,7 +68,7 @@ export function formView(model, version, example) {
         failure instanceof Mistake
           ? failure.field
           : failure.status === 400 && fieldNamed(failure.message, inputs, fetch, parameters);
-      fill(outcome, failure.status ? `HTTP ${failure.status}` : "Not sent");
+      fill(outcome, failure.status ? `HTTP ${failure.status}` : field ? "Not sent" : "No answer");
       fill(answer, field ? html("p", { class: "empty" }, `See the note under ${field.name}.`) : failureNote(failure));
       if (field) field.blame(failure.message);
     }
@@ -91,10 +89,10 @@ function submitOnControlEnter(event) {
 }
 
 function inputField(spec, example) {
-  const oneString =
-    spec.dtype === "string" && spec.shape?.length === Number(spec.batch_axis) && !Array.isArray(example);
-  if (oneString)
+  const oneForEachRow = spec.shape?.length === Number(spec.batch_axis) && !Array.isArray(example);
+  if (spec.dtype === "string" && oneForEachRow) {
     return spec.base64 ? imageField(spec.name, example) : textField(spec.name, "text", example, spec.optional);
+  }
   return jsonField(spec.name, `${spec.dtype} ${shape(spec.shape)}`, example === undefined ? null : json(example));
 }
 
