@@ -5,7 +5,7 @@ import { duration } from "./format.js";
 import { WINDOW_S } from "./traffic.js";
 
 // How much of its stage a box takes.
-const BOX_SHARE = 0.72;
+const BOX_SHARE = 0.78;
 
 export function pipelineView() {
   const [note, graph] = [html("span", { class: "muted" }), html("div", { class: "card scrolls" })];

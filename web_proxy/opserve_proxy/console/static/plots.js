@@ -76,8 +76,8 @@ function draw({ title, unit, format, value, second, tone }, history, latest) {
   ];
 }
 
-// "h0" shows a lone point as a dot.
-const line = (run) => `M${run.join("L")}h0`;
+// A lone point becomes a short dash.
+const line = (run) => (run.length > 1 ? `M${run.join("L")}` : `M${run[0]}h-2`);
 const area = (run) => `M${run[0][0]},100L${run.join("L")}V100Z`;
 
 /** The points in the plot's units, split wherever there was nothing to measure. */
