@@ -32,10 +32,17 @@ def numeric_host(host: str) -> str:
 
 
 def reserve(host: str, port: int, flag: str) -> socket.socket:
-    """Bind a port, to learn that it is free. granian would share one that is in use, and say nothing."""
+    """Bind a port, to learn that it is free. granian would share one that is in use, and say nothing.
+
+    While the socket is open, we can listen on the port, and Linux gives it to nobody who asks for any.
+    """
+    held = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.bind((host, port))
+        return held
     except OSError as fault:
+        held.close()
         if fault.errno == errno.EADDRINUSE:
             raise StartupError(f"{address(host, port)} is already in use; choose another with {flag}") from None
         raise StartupError(f"cannot listen on {address(host, port)}: {fault.strerror}") from None

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import signal
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -30,9 +30,10 @@ _FLUSH_S = 3.0
 async def serve(config: Config, on_ready: Callable[[ServerSettings, Catalog], None]) -> None:
     """`on_ready` gets the settings with the ports that were chosen. Raises StartupError."""
     start_logging("server", config.server.log_format, config.server.log_level)
-    settings = _with_ports(config.server)
-    warn_if_open(settings)
-    async with open_catalog(config) as catalog, contextlib.AsyncExitStack() as running:
+    async with contextlib.AsyncExitStack() as running:
+        settings = running.enter_context(_with_ports(config.server))
+        warn_if_open(settings)
+        catalog = await running.enter_async_context(open_catalog(config))
         stopping = asyncio.Event()
         server = make_server(catalog, settings, stopping)
         listen(server, settings)
@@ -64,9 +65,8 @@ async def serve(config: Config, on_ready: Callable[[ServerSettings, Catalog], No
             settle_collector()
             keep_heap()
             on_ready(settings, catalog)
-            await asyncio.gather(
-                catalog.watch(), asyncio.Future[None](), *(each.keep_up(count_restart) for each in proxies)
-            )
+            kept_up = (each.keep_up(count_restart) for each in proxies)
+            await asyncio.gather(catalog.watch(), *kept_up, asyncio.Future[None]())
 
         await _until_signal(run())
         _log.info("stopping: requests have %g s to finish, or until a second signal", settings.drain_timeout_s)
@@ -86,8 +86,8 @@ async def _drain(catalog: Catalog, proxy: ProxyProcess | None) -> None:
 async def serve_proxy(settings: ProxySettings, on_ready: Callable[[ProxySettings], None]) -> None:
     start_logging("server", settings.log_format, settings.log_level)
     host = numeric_host(settings.host)
-    with reserve(host, settings.port, "--port") as http:
-        settings = replace(settings, host=host, port=http.getsockname()[1])
+    reserved = reserve(host, settings.port, "--port")
+    settings = replace(settings, host=host, port=reserved.getsockname()[1])
     warn_if_open(settings)
     proxy = ProxyProcess(settings)
 
@@ -102,6 +102,7 @@ async def serve_proxy(settings: ProxySettings, on_ready: Callable[[ProxySettings
     finally:
         proxy.abandon()
         await proxy.stop(_FLUSH_S)
+        reserved.close()
 
 
 async def check(config: Config, report: Callable[[Catalog], None]) -> None:
@@ -114,7 +115,8 @@ async def check(config: Config, report: Callable[[Catalog], None]) -> None:
         report(catalog)
 
 
-def _with_ports(settings: ServerSettings) -> ServerSettings:
+@contextlib.contextmanager
+def _with_ports(settings: ServerSettings) -> Iterator[ServerSettings]:
     host = numeric_host(settings.host)
     wanted = {"grpc_port": settings.grpc_port, "port": None if settings.no_proxy else settings.port}
     chosen: dict[str, Any] = {}
@@ -126,7 +128,7 @@ def _with_ports(settings: ServerSettings) -> ServerSettings:
                 )
             if port is not None:
                 chosen[key] = reserved.enter_context(reserve(host, port, flag_name(key))).getsockname()[1]
-    return replace(settings, host=host, **chosen)
+        yield replace(settings, host=host, **chosen)
 
 
 def warn_if_open(settings: HttpSettings) -> None:

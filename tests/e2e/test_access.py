@@ -1,4 +1,4 @@
-"""The API key, and what pages from other origins may do."""
+"""The API key, and the origins that a server lists."""
 
 import asyncio
 import json
@@ -6,22 +6,20 @@ import logging
 import re
 import socket
 import threading
-from dataclasses import asdict
 from unittest import mock
 
 import grpc
-import msgspec
 import pytest
 
 import opserve_client as opserve
 from opserve_proxy.app import create_app
-from opserve_proxy.settings import Settings
 from opserve_proxy.upstream import Upstream
 from opserve_server import launcher
 from opserve_server.config.loading import load_config, load_proxy_settings
-from opserve_server.config.schema import ProxySettings, ServerSettings
+from opserve_server.config.schema import ServerSettings
 from opserve_server.faults import StartupError
 from opserve_server.rpc.server import make_server
+from tests.support.access import cors_headers, preflight, proxy_settings
 from tests.support.models import assert_same, direct, house, random, save
 from tests.support.servers import FREE_PORTS, Server, bearer, read_reply, request
 
@@ -48,10 +46,6 @@ def locked(tmp_path_factory):
         yield server.ready()
     finally:
         server.stop()
-
-
-def proxy_settings(**settings):
-    return msgspec.convert(asdict(ProxySettings(proxy_processes=1, **settings)) | {"only_metrics": False}, Settings)
 
 
 def every_rule():
@@ -222,26 +216,6 @@ def test_listening_beyond_loopback_with_no_key_is_warned_of(caplog, settings, wa
     assert ("with no --api-key" in caplog.text) == warns
 
 
-def preflight(server, path, origin):
-    headers = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization,content-type"}
-    return request(server.http, "OPTIONS", path, None, {"Origin": origin, **headers})
-
-
-def cors_headers(reply):
-    return {name.lower(): value for name, value in reply.headers.items() if name.lower().startswith("access-control")}
-
-
-def test_cors_is_off_by_default(zoo):
-    replies = [preflight(zoo, "/house/prediction", FRIEND), zoo.post("house", BODY, {"Origin": FRIEND})]
-    for reply in replies:
-        assert "--cors-origin" in reply.error(403, "PERMISSION_DENIED")
-    replies += [zoo.request("GET", "/house/metadata", None, {"Origin": FRIEND})]
-    assert [cors_headers(reply) for reply in replies] == [{}] * 3
-    assert zoo.post("house", BODY, {"Origin": f"http://{zoo.http}"}).status == 200
-    # As behind a reverse proxy that rewrites Host.
-    assert zoo.post("house", BODY, {"Origin": FRIEND, "Sec-Fetch-Site": "same-origin"}).status == 200
-
-
 def test_a_listed_origin_may_call_and_read_errors(locked):
     asked = preflight(locked, "/house/prediction", FRIEND)
     assert (asked.status, asked.headers["Access-Control-Allow-Headers"]) == (204, "authorization, content-type")
@@ -257,19 +231,11 @@ def test_a_listed_origin_may_call_and_read_errors(locked):
 
 
 @pytest.mark.parametrize("verb", ["load", "unload"])
-def test_no_page_from_another_origin_loads_or_unloads(locked, zoo, verb):
+def test_not_even_a_listed_origin_with_the_key_loads_or_unloads(locked, verb):
     path = f"/v2/repository/models/house/{verb}"
-    for server, headers in (
-        *((server, {"Origin": origin}) for server in (locked, zoo) for origin in (FRIEND, STRANGER, "null")),
-        (zoo, {"Origin": "http://127.0.0.1:1", "Sec-Fetch-Site": "same-site"}),
-        # A page whose own name has been pointed at the server.
-        (zoo, {"Origin": "http://stranger.example", "Host": "stranger.example"}),
-    ):
-        reply = server.request("POST", path, "{}", {"Content-Type": "text/plain", **headers})
+    for reply in (locked.request("POST", path, "{}", {"Origin": FRIEND}), preflight(locked, path, FRIEND)):
         assert reply.status == 403
         assert "cannot load or unload" in reply.json["error"]
-    assert preflight(locked, path, FRIEND).status == 403
-    assert locked.request("GET", path).status == 405
     assert locked.post("house", BODY).status == 200
 
 

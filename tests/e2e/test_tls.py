@@ -6,10 +6,12 @@ import re
 import socket
 import ssl
 import stat
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, replace
 from datetime import datetime
 from pathlib import Path
 
+import grpc
 import psutil
 import pytest
 import trustme
@@ -89,19 +91,36 @@ def test_the_metrics_port_has_only_metrics_under_the_same_locks(secure):
         assert "only GET /metrics" in get(path).error(404)
 
 
-def test_a_client_is_told_why_the_handshake_failed(secure, zoo, outsider):
+def test_a_client_is_told_why_the_handshake_failed(secure, outsider):
     other_name = {"channel_options": {"grpc.default_authority": "other.example"}}
-    for server, options, cause in (
-        (secure, {"tls": replace(secure.tls, ca=outsider.ca)}, "not signed by a CA that this caller trusts"),
-        (secure, {"tls": Tls()}, "not signed by a CA that this caller trusts"),
-        (secure, {"tls": Tls(secure.tls.ca)}, "wants a client certificate"),
-        (secure, {"tls": replace(outsider, ca=secure.tls.ca)}, "wants a client certificate from a CA that it trusts"),
-        (secure, {"tls": None}, "takes only TLS"),
-        (secure, other_name, "certificate is for another name"),
-        (zoo, {"tls": secure.tls}, "does not speak TLS"),
+    for options, cause in (
+        ({"tls": replace(secure.tls, ca=outsider.ca)}, "not signed by a CA that this caller trusts"),
+        ({"tls": Tls()}, "not signed by a CA that this caller trusts"),
+        ({"tls": Tls(secure.tls.ca)}, "wants a client certificate"),
+        ({"tls": replace(outsider, ca=secure.tls.ca)}, "wants a client certificate from a CA that it trusts"),
+        ({"tls": None}, "takes only TLS"),
+        (other_name, "certificate is for another name"),
     ):
-        with server.client(**options) as client, pytest.raises(opserve.Unavailable, match=cause):
+        with secure.client(**options) as client, pytest.raises(opserve.Unavailable, match=cause):
             client.status()
+
+
+def test_a_client_is_told_of_a_server_with_no_certificate_or_an_old_one(authority):
+    old = authority.issue("localhost", not_after=datetime(2020, 1, 1))
+    server = grpc.server(ThreadPoolExecutor(1))
+    credentials = grpc.ssl_server_credentials([(old.key.read_bytes(), old.cert.read_bytes())])
+    causes = {
+        server.add_insecure_port("127.0.0.1:0"): "does not speak TLS",
+        server.add_secure_port("127.0.0.1:0", credentials): "its certificate is out of date",
+    }
+    server.start()
+    try:
+        for port, cause in causes.items():
+            client = opserve.Client(f"127.0.0.1:{port}", tls=Tls(authority.ca))
+            with client, pytest.raises(opserve.Unavailable, match=cause):
+                client.status()
+    finally:
+        server.stop(0)
 
 
 def test_https_refuses_a_certificate_from_another_ca(secure, outsider):

@@ -1,13 +1,19 @@
 """A separate proxy in front of the servers behind one name, over TLS."""
 
+import asyncio
 import contextlib
 import socket
 from concurrent import futures
+from dataclasses import astuple
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
+from opserve_client import AsyncClient, Unavailable
 from opserve_proxy.discovery import Discovery
+from opserve_proxy.upstream import Upstream
+from tests.support.access import proxy_settings
 from tests.support.certificates import Authority, serving
 from tests.support.servers import Server, bearer, free_port, request, wait_until
 from tests.support.traffic import ask, assert_right, good_traffic, obedient_config, runs
@@ -30,7 +36,7 @@ socket.getaddrinfo = getaddrinfo
 
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
-    """The tests below run in order, and the last two stop parts of it."""
+    """The tests below run in order, and some stop parts of it."""
     folder, port = tmp_path_factory.mktemp("fleet"), free_port()
     authority, config = Authority(folder), obedient_config(folder, server={"api_key": KEY})
     files, caller = authority.issue(NAME, HOSTS[0]), authority.issue("proxy")
@@ -57,6 +63,17 @@ def fleet(tmp_path_factory):
         yield SimpleNamespace(servers=servers, proxy=proxy, point_at=point_at, caller=caller)
 
 
+def stub_dns(monkeypatch, found):
+    def getaddrinfo(host, *_, **__):
+        if host not in found:
+            raise socket.gaierror
+        return [(0, 0, 0, "", (each, 0)) for each in found[host]]
+
+    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+    # The thread that looks again would outlive the stub.
+    monkeypatch.setattr("opserve_proxy.discovery.threading", mock.Mock())
+
+
 def answered(fleet, server):
     return fleet.proxy.metric("requests_total", code="OK", upstream=server.grpc)
 
@@ -66,6 +83,25 @@ def hold(proxy, background, folder):
     reply = background(ask, proxy, wait_for=str(folder / "gate"), started=str(folder / "started"))
     wait_until(lambda: runs(folder / "started") or reply.done())
     return reply
+
+
+def test_a_proxy_verifies_the_name_and_not_the_address(fleet, monkeypatch):
+    async def status(name):
+        port = fleet.servers[0].grpc.partition(":")[2]
+        files = dict(
+            zip(("upstream_ca", "upstream_cert", "upstream_key"), map(str, astuple(fleet.caller)), strict=True)
+        )
+        upstream = Upstream(proxy_settings(upstream=f"{name}:{port}", api_key=KEY, **files))
+        try:
+            return await upstream.router.status(None)
+        finally:
+            await upstream.abandon()
+
+    stub_dns(monkeypatch, {NAME: HOSTS[:1], "other.test": HOSTS[:1]})
+    assert asyncio.run(status(NAME)).ready
+    # The certificate is for this address too.
+    with pytest.raises(Unavailable, match="its certificate is for another name"):
+        asyncio.run(status("other.test"))
 
 
 def test_a_server_without_a_proxy_has_a_metrics_port(fleet):
@@ -98,6 +134,20 @@ def test_two_servers_share_the_load_and_stopping_one_fails_no_call(fleet):
         traffic.flow()
 
 
+def test_closing_a_client_ends_its_open_stream_with_an_error(fleet, tmp_path):
+    async def call():
+        options = {"api_key": KEY, "tls": fleet.caller, "channel_options": {"grpc.default_authority": NAME}}
+        parameters = {"wait_for": str(tmp_path / "gate"), "started": str(tmp_path / "started")}
+        async with AsyncClient(fleet.servers[1].grpc, **options) as client:
+            part = asyncio.ensure_future(anext(client.stream({"x": [0] * 13}, parameters=parameters)))
+            await asyncio.to_thread(wait_until, lambda: runs(tmp_path / "started") or part.done())
+        (tmp_path / "gate").touch()
+        await part
+
+    with pytest.raises(Unavailable, match="the client was closed"):
+        asyncio.run(call())
+
+
 def test_at_its_drain_timeout_the_proxy_answers_what_is_left(fleet, background, tmp_path):
     held = hold(fleet.proxy, background, tmp_path)
     fleet.proxy.process.terminate()
@@ -108,15 +158,7 @@ def test_at_its_drain_timeout_the_proxy_answers_what_is_left(fleet, background, 
 
 
 def test_which_endpoints_are_looked_up(monkeypatch):
-    def getaddrinfo(host, *_, **__):
-        found = {"both.test": ["::1", "127.0.0.3", "127.0.0.2"], "six.test": ["::1"]}
-        if host not in found:
-            raise socket.gaierror
-        return [(0, 0, 0, "", (each, 0)) for each in found[host]]
-
-    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
-    # The thread would outlive the stand-in for DNS.
-    monkeypatch.setattr("threading.Thread.start", lambda _: None)
+    stub_dns(monkeypatch, {"both.test": ["::1", "127.0.0.3", "127.0.0.2"], "six.test": ["::1"]})
     as_given = ["127.0.0.1:3", "[::1]:4", "unix:/run/grpc", "dns:///both.test:5", "unknown.test:6"]
     assert Discovery(["both.test:1", "six.test:2", *as_given]).targets == (
         *(("127.0.0.2:1", "both.test:1"), ("127.0.0.3:1", "both.test:1"), ("[::1]:2", "six.test:2")),

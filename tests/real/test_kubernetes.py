@@ -234,7 +234,7 @@ def test_an_images_own_command_runs(launch, tmp_path, dockerfile, device):
         server = start_container(launch, node, tmp_path, {}, dockerfile).ready()
         server.http = "127.0.0.1:9292"
         if device == "gpu" and ask(server).status != 200:
-            assert "CUDA" in ask(server).error(503)
+            assert "device gpu is not usable" in ask(server).error(503)
         else:
             assert server.get("/house/metadata").json["device"].startswith(device)
             assert_right(ask(server))
