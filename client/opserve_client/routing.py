@@ -103,7 +103,7 @@ class Router:
     def replace(self, connections: Sequence[Connection]) -> None:
         """Send new calls to these servers. What is known of those that stay is kept."""
         before = {server.connection: server for server in self._servers}
-        self._servers = [before.pop(connection, None) or _Server(connection) for connection in connections]
+        self._servers = [before.pop(each) if each in before else _Server(each) for each in connections]
         for gone in before.values():
             gone.models.clear()
 

@@ -42,8 +42,8 @@ class Access:
 
     def admit(self, view: Callable[..., Any] | None) -> ServingError | None:
         """Why the current request may not reach `view`, if it may not. A preflight never has the key."""
-        if refusal := self.origins.refusal(request.environ, hasattr(view, "own_pages_only")):
-            return refusal
+        if denial := self.origins.refusal(request.environ, hasattr(view, "own_pages_only")):
+            return denial
         if refusal := self._key_refusal(request.environ):
             request.environ[_LACKS_KEY] = True
         return None if hasattr(view, "open_to_all") or is_preflight(request.environ) else refusal

@@ -26,7 +26,7 @@ class Discovery:
 
     def __init__(self, endpoints: Sequence[str]) -> None:
         # Until a name resolves, gRPC gets it as it is, and tells callers what is wrong with it.
-        self._found = {endpoint: (Target(endpoint),) for endpoint in endpoints}
+        self._found: dict[str, tuple[Target, ...]] = {endpoint: (Target(endpoint),) for endpoint in endpoints}
         self._names = [named for endpoint in self._found if (named := _NAMED.fullmatch(endpoint))]
         self.targets: tuple[Target, ...] = ()
         self._look()

@@ -100,7 +100,7 @@ class Upstream:
             return
         self._targets, before = self._discovery.targets, self._current
         self._current = {
-            target: before.pop(target, None) or _Connection(target.address, self._dialer, target.name)
+            target: before.pop(target) if target in before else _Connection(target.address, self._dialer, target.name)
             for target in self._targets
         }
         self._router.replace(list(self._current.values()))
