@@ -15,12 +15,7 @@ from tests.support.servers import FREE_PORTS, ROOT, Server
 
 BIN = ROOT / ".tools/extras-3.11/bin"
 _ENVIRONMENT = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-# Left to choose its ports, Ray's agent has 15 s to report them, which a busy machine misses.
-_NODE = (
-    *("--num-cpus=2", f"--object-store-memory={80 * 2**20}", "--disable-usage-stats"),
-    *("--metrics-export-port=7001", "--dashboard-agent-grpc-port=7002"),
-    *("--dashboard-agent-listen-port=7003", "--runtime-env-agent-port=7004"),
-)
+_NODE = ("--num-cpus=2", f"--object-store-memory={80 * 2**20}", "--disable-usage-stats")
 _STATUS = """
 import sys, ray
 from ray import serve

@@ -1,12 +1,18 @@
 """Replicas on Ray Serve. The tests share one cluster and run in order, since the last ones take it apart."""
 
+import filecmp
 import time
 from collections import Counter
 
 import numpy as np
 import pytest
+from huggingface_hub import hf_hub_download
 
 from opserve_client import Client
+from opserve_server.replicas.child import FetchedFiles
+from opserve_server.replicas.depot import Depot
+from opserve_server.replicas.doors import open_door
+from opserve_server.runtime.private_copy import PrivateCopy
 from tests.real.ray_cluster import processes_in, serve_in, two_nodes
 from tests.support.models import assert_same, direct, embedding, house, random, save, save_encoder
 from tests.support.namespaces import loopback_namespace
@@ -15,6 +21,7 @@ from tests.support.traffic import Traffic, ask, assert_right, obedient_config, r
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(900)]
 PATIENCE_S = 300
+HUB = "Xenova/all-MiniLM-L6-v2"
 
 LOCATE = """
 import os
@@ -80,9 +87,9 @@ def shared(cluster):
     steps = [{"op": "infer"}, {"op": "sample_ops:Obey"}, {"op": "locating:Locate", "folder": str(folder)}]
     reader = {"op": "reader", "inputs": {"x": {"dtype": "int64"}}}
     models = {
-        "house": {"source": "house", "pipeline": steps, "max_queue_wait_s": PATIENCE_S},
+        "house": {"source": "house", "pipeline": steps, "timeout_s": 5, "max_queue_wait_s": PATIENCE_S},
         "text": {"source": save_encoder(folder / "text").name},
-        "count": {"pipeline": [reader, {"op": "sample_ops:Count"}], "timeout_s": 3},
+        "count": {"pipeline": [reader, {"op": "sample_ops:Count"}]},
     }
     server = cluster.serve("--config", write_config(folder, models, reload_interval=0.5), "--replicas", "2")
     try:
@@ -166,13 +173,10 @@ def test_parts_stream_from_both_nodes_and_stop_when_the_caller_leaves(cluster, s
 
 
 def test_a_request_that_hangs_or_crashes_is_blamed_and_its_worker_replaced(server):
-    def count(**told):
-        return server.predict("count", {"x": 1}, parameters={"to": 2, **told})
-
-    assert "timeout_s" in count(do="hang").error(504)
-    assert "SIGSEGV" in count(do="crash").error(500)
-    assert count().result["n"] == [0, 1]
-    wait_until(lambda: time.sleep(0.2) or server.metric("workers", model="count") == 2)
+    assert "timeout_s" in ask(server, do="hang").error(504)
+    assert "SIGSEGV" in ask(server, do="crash").error(500)
+    checked(server)
+    wait_until(lambda: time.sleep(0.2) or server.metric("workers", model="house") == 2)
 
 
 def test_a_broken_version_is_refused_and_a_sound_one_rolls_out_with_no_failed_call(cluster, server):
@@ -237,3 +241,15 @@ def test_a_local_cluster_comes_and_goes_with_the_server_and_a_wrong_address_is_o
         finally:
             wrong.stop()
             server.stop()
+
+
+def test_a_model_and_a_tokenizer_from_the_hub_come_through_the_server(tmp_path):
+    (tmp_path / "server").mkdir()
+    with open_door("127.0.0.1", Depot().serve).enter() as depot:
+        depot.send((tmp_path / "server", tmp_path))
+        private = PrivateCopy(tmp_path / "node", filling=False, on_read=print)
+        files = FetchedFiles(tmp_path, private, depot, print)
+        copies = {"onnx/model.onnx": files.model(f"hf:{HUB}").onnx_file, "tokenizer.json": files.tokenizer(f"hf:{HUB}")}
+    for name, copy in copies.items():
+        assert copy.is_relative_to(tmp_path / "node")
+        assert filecmp.cmp(copy, hf_hub_download(HUB, name), shallow=False)

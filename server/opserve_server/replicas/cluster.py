@@ -80,12 +80,12 @@ class Cluster(Places):
                 await asyncio.sleep(_SAMPLE_S)
                 samples.append(demand())
             self._check_driver()
-            for replica in self._replicas:
+            for replica in self._replicas.keys() & self.present:
                 replica.send(Demand(statistics.fmean(samples)))
 
     async def close(self) -> None:
         self._closing = True
-        for replica in self._replicas:
+        for replica in self._replicas.keys() & self.present:
             replica.leave()
         if self._driver:
             if self._joined:

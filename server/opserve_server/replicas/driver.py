@@ -125,10 +125,13 @@ def _watch(name: str, channel: WorkerEnd) -> None:
 
     hung_up = threading.Thread(target=channel.receive, daemon=True)
     hung_up.start()
+    has_run = False
     while hung_up.is_alive():
         if not (application := serve.status().applications.get(name)):
             raise StartupError(f"its application on Ray Serve, {name}, was deleted")
-        if application.status == "DEPLOY_FAILED":
+        # Once a replica has run, Ray Serve keeps trying, whatever it calls the application's state.
+        has_run |= any(status.replica_states.get("RUNNING") for status in application.deployments.values())
+        if application.status == "DEPLOY_FAILED" and not has_run:
             report = "\n".join(status.message for status in application.deployments.values()) or application.message
             last_line = report.strip().splitlines()[-1]
             raise StartupError(f"Ray cannot start a replica: {last_line}; every node needs this opserve, with Ray")
