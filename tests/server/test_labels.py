@@ -5,6 +5,9 @@ import json
 import numpy as np
 import pytest
 from scipy.special import expit, softmax
+from skl2onnx import to_onnx
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import LogisticRegression
 
 from opserve_protos.errors import InvalidArgument, ServingError
 from opserve_protos.messages import Request
@@ -91,6 +94,83 @@ def test_a_bad_parameter_or_a_nan_is_a_400_but_the_raw_scores_can_be_fetched(cla
 )
 def test_the_activation_suits_the_model_and_is_applied_once(classifier, model, expected):
     assert classifier(**model)(x=LOGITS[:1, : model.get("classes")])["scores"][0, 0] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("factor", "rename"), [(1, {}), (1, {"score": "other"}), (2, {})])
+def test_a_models_own_softmax_is_found_under_any_name_and_behind_steps_that_change_nothing(
+    pipeline, tmp_path, factor, rename
+):
+    body = "{ p = Softmax(x)  k = Identity(factor)  q = Mul(p, k)  y = Flatten(q) }"
+    save(build(f"(float[N, 3] x) => (float[N, 3] y) {body}", factor=np.float32([factor])), tmp_path / "model.onnx")
+    conf = 'feed_var { name: "x" } fetch_var { name: "y" alias_name: "score" }'
+    (tmp_path / "serving_server_conf.prototxt").write_text(conf)
+    model = pipeline(source=".", pipeline=[{"op": "infer", "rename": rename}, {"op": "classify"}])
+    expected = softmax(LOGITS, 1) if factor == 1 else softmax(factor * softmax(LOGITS, 1), 1)
+    np.testing.assert_allclose(model(x=LOGITS)["scores"][:, 0], expected.max(1), atol=1e-6)
+
+
+_P, _S = softmax(LOGITS, 1), expit(LOGITS)
+_BRANCH = "{0}_branch = {0} () => (float[N, 3] {0}_y) {{ {0}_y = Identity({1}) }}".format
+
+
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [
+        ("q = Mul(p, one)  y = Add(q, zero)", _P),
+        ("y = Dropout(p)", _P),
+        ("y = Clip(p, zero, one)", _P),
+        ("q = QuantizeLinear(p, step)  y = DequantizeLinear(q, step)", np.round(_P * 255) / 255),
+        ("q = Add(p, p)  y = Div(q, two)", _P),
+        ("y = Gather<axis = 1>(p, second)", _P[:, 1:2]),
+        (
+            "c = Gather<axis = 1>(s, second)  d = Sub(one, c)  y = Concat<axis = 1>(d, c)",
+            np.maximum(_S, 1 - _S)[:, 1:2],
+        ),
+        (f"y = If<{_BRANCH('then', 'p')}, {_BRANCH('else', 'p')}>(yes)", _P),
+        # These are not probabilities.
+        (f"y = If<{_BRANCH('then', 'x')}, {_BRANCH('else', 'p')}>(yes)", _P),
+        ("y = Log(p)", _P),
+        ("y = Mul(s, x)", softmax(_S * LOGITS, 1)),
+        ("y = Add(p, s)", softmax(_P + _S, 1)),
+        ("y = Sub(p, one)", softmax(_P, 1)),
+        ("y = Div(p, s)", softmax(_P / _S, 1)),
+        ("y = Clip(x, zero, one)", softmax(LOGITS.clip(0, 1), 1)),
+        ("y = Concat<axis = 1>(p, x)", softmax(np.hstack([_P, LOGITS]), 1)),
+    ],
+)
+def test_probabilities_are_told_from_logits_whatever_follows_the_activation(pipeline, tmp_path, ending, expected):
+    numbers = {"zero": 0, "one": 1, "two": 2, "step": 1 / 255}
+    constants = {name: np.float32(number) for name, number in numbers.items()} | {"second": [1], "yes": True}
+    text = f"(float[N, 3] x) => (float[N, C] y) {{ p = Softmax(x)  s = Sigmoid(x)  {ending} }}"
+    save(build(text, **constants), tmp_path / "model.onnx")
+    model = pipeline(source=".", pipeline=[{"op": "infer"}, {"op": "classify"}])
+    np.testing.assert_allclose(model(x=LOGITS)["scores"][:, 0], expected.max(1), atol=1e-6)
+
+
+def test_a_multi_label_threshold_applies_to_a_models_own_softmax_as_it_is(classifier):
+    result = classifier({"activation": "sigmoid"}, last="Softmax")(x=LOGITS[:1])
+    assert_same({name: result[name] for name in ("labels", "scores")}, {"labels": [["dog"]], "scores": _P[:1, 1:2]})
+
+
+@pytest.mark.parametrize(
+    ("estimator", "classes"),
+    [(LogisticRegression(), 2), (LogisticRegression(), 3), (RandomForestClassifier(5, random_state=0), 3)],
+)
+def test_a_scikit_learn_classifier_keeps_its_probabilities(pipeline, tmp_path, estimator, classes):
+    estimator.fit(LOGITS, np.arange(3) % classes)
+    save(to_onnx(estimator, LOGITS), tmp_path / "model.onnx")
+    model = pipeline(source=".", pipeline=[{"op": "infer"}, {"op": "classify"}])
+    np.testing.assert_allclose(model(X=LOGITS)["scores"][:, 0], estimator.predict_proba(LOGITS).max(1), atol=1e-6)
+
+
+def test_labels_keep_their_shape_when_rows_run_apart(pipeline, tmp_path):
+    text = "(int64[N, L] ids) => (float[N, 3] y) { a = Gather(table, ids)  y = ReduceMax<keepdims = 0>(a, one) }"
+    save(build(text, table=LOGITS, one=[1]), tmp_path / "model.onnx")
+    step = {"op": "classify", "activation": "sigmoid", "labels": ["a", "a##b", "c"]}
+    model = pipeline(source=".", pipeline=[{"op": "infer"}, step])
+    apart = model(**{"ids": np.array([0, 0, 1, 2]), "ids.lod": np.array([0, 2, 3, 4])})
+    assert_same(apart, model(ids=np.array([[0], [1], [2]])))
+    assert apart["label_ids"].tolist() == [[1, 0], [-1, -1], [0, 2]]
 
 
 @pytest.mark.parametrize("saved", ["体育\n体育##篮球\nnews\n", "\ufeff体育 \r\n体育##篮球\r\nnews\r\n\r\n"])

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -80,11 +81,37 @@ class Reply:
         assert code in (None, error["code"])
         return error["message"]
 
+    def metric(self, name, **labels):
+        """The sum of the samples of opserve_NAME that have these labels."""
+        families = text_string_to_metric_families(self.body.decode())
+        samples = (sample for family in families for sample in family.samples if sample.name == f"opserve_{name}")
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+
+def bearer(api_key):
+    return {"Authorization": f"Bearer {api_key}"} if api_key else {}
+
+
+def request(address, method, path, body=None, headers=None, tls=None):
+    connection = http.client.HTTPConnection(address, timeout=90)
+    if tls:
+        context = ssl.create_default_context(cafile=tls.ca)
+        if tls.cert:
+            context.load_cert_chain(tls.cert, tls.key)
+        connection = http.client.HTTPSConnection(address, timeout=90, context=context)
+    with contextlib.closing(connection):
+        connection.request(method, path, body, headers or {})
+        return Reply.read(connection.getresponse())
+
 
 class Server:
-    """One command's process. `http` and `grpc` are known once `ready` has returned."""
+    """One command's process. `http`, `grpc` and `metrics` are known once `ready` has returned.
 
-    def __init__(self, *arguments, command=OPSERVE, env=None, cwd=None):
+    Its requests and clients use `api_key` and `tls`. Neither is given to the command.
+    """
+
+    def __init__(self, *arguments, command=OPSERVE, env=None, cwd=None, api_key=None, tls=None):
+        self.api_key, self.tls = api_key, tls
         self._output = tempfile.NamedTemporaryFile()  # noqa: SIM115  (closed by stop)
         self.process = subprocess.Popen(
             [*map(str, (*command, *arguments))],
@@ -93,7 +120,7 @@ class Server:
             env=os.environ | (env or {}),
             cwd=cwd,
         )
-        self.http = self.grpc = None
+        self.http = self.grpc = self.metrics = None
 
     @property
     def log(self):
@@ -102,9 +129,9 @@ class Server:
     def ready(self, timeout_s=150):
         wait_until(lambda: "opserve is ready" in self.log or self.process.poll() is not None, timeout_s)
         assert self.process.poll() is None, self.log
-        self.http, self.grpc = (
+        self.http, self.grpc, self.metrics = (
             (found := re.search(pattern, self.log)) and found[1]
-            for pattern in (r"  HTTP +http://(\S+)", r"  gRPC +(\S+)")
+            for pattern in (r"  HTTP +https?://(\S+)", r"  gRPC +(\S+)", r"  stats +https?://(\S+)/")
         )
         return self
 
@@ -131,12 +158,10 @@ class Server:
         return found
 
     def client(self, model=None, **options):
-        return Client(self.grpc, model, **options)
+        return Client(self.grpc, model, **{"api_key": self.api_key, "tls": self.tls} | options)
 
     def request(self, method, path, body=None, headers=None):
-        with contextlib.closing(http.client.HTTPConnection(self.http, timeout=90)) as connection:
-            connection.request(method, path, body, headers or {})
-            return Reply.read(connection.getresponse())
+        return request(self.http, method, path, body, bearer(self.api_key) | (headers or {}), self.tls)
 
     def get(self, path):
         return self.request("GET", path)
@@ -150,10 +175,7 @@ class Server:
         return self.post(model, json.dumps(document, default=lambda array: array.tolist()), headers)
 
     def metric(self, name, **labels):
-        """The sum of the samples of opserve_NAME that have these labels."""
-        families = text_string_to_metric_families(self.get("/metrics").body.decode())
-        samples = (sample for family in families for sample in family.samples if sample.name == f"opserve_{name}")
-        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+        return self.get("/metrics").metric(name, **labels)
 
     def statuses(self):
         with self.client() as client:

@@ -121,9 +121,9 @@ class Pipeline:
     def _outcome(self, passage: _Passage, seconds: list[float]) -> Outcome:
         if not isinstance(passage.error, RunRowsApart):
             return passage.error or dict(passage.results[self.stages[-1]])
-        with_offsets = not passage.results
+        joined = [self.wiring.inputs[name] for name in joined_names(passage.inputs, self.wiring.inputs)]
         try:
-            if not with_offsets and not self.idempotent:
+            if not joined and not self.idempotent:
                 raise passage.error
             rows = [_begin(row, passage.ctx) for row in split_rows(passage.inputs, self.wiring.inputs)]
             self._pass(rows, seconds)
@@ -131,7 +131,7 @@ class Pipeline:
                 if row.error:
                     raise type(row.error)(f"in row {number}: {row.error.message}")
             results = [row.results[self.stages[-1]] for row in rows]
-            return join_rows(results, self.wiring.outputs, with_offsets=with_offsets)
+            return join_rows(results, self.wiring.outputs, joined)
         except Exception as failure:
             return _as_error(failure, "the joining of its rows", passage.ctx)
 
@@ -182,6 +182,9 @@ def _view(stage: Stage, passage: _Passage) -> dict[str, Array]:
     view = dict(passage.inputs) if stage.sees_request else {}
     for other in stage.sees:
         view.update(results[other])
+    for name, other in stage.reporters.items():
+        if name in results[other]:
+            view.setdefault(name, results[other][name])
     conform(view, stage.unchecked, stage.name)
     if not stage.op._built_in:
         for array in view.values():
