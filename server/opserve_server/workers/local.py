@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import socket
+from collections.abc import Sequence
 
 from opserve_server.processes import Child
 from opserve_server.workers.cores import Cores
@@ -35,7 +36,7 @@ class LocalPlace:
 class _LocalProcess(Child):
     def __init__(self, load: Load) -> None:
         self._socket, theirs = socket.socketpair()
-        self.lane_files = [_memory_file() for _ in range(load.threads)]
+        self.lane_files: Sequence[int] = [_memory_file() for _ in range(load.threads)]
         with theirs:
             passed = [theirs.fileno(), *self.lane_files]
             super().__init__(

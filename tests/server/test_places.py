@@ -1,0 +1,130 @@
+"""A version's workers as places come and go. The test plays each worker."""
+
+import asyncio
+import socket
+from pathlib import Path
+
+import pytest
+
+from opserve_protos.errors import Unavailable
+from opserve_protos.messages import Request
+from opserve_server.config.schema import ModelConfig
+from opserve_server.metrics import VersionMetrics
+from opserve_server.workers.channel import ServerEnd
+from opserve_server.workers.cores import Cores
+from opserve_server.workers.places import LOST, Places
+from opserve_server.workers.pool import Pool
+from opserve_server.workers.protocol import Done, Load, Loaded, LoadFailed, Run
+
+LOADED = Loaded({}, {}, True, (), "cpu", True, 0, "fp32", False, "", False, 0, "")
+
+
+class Stage:
+    """A place, and the one process in it. It loads at once, and answers with its name when told to."""
+
+    lane_files = ()
+
+    def __init__(self, name, answer=LOADED):
+        self.where, self.cores = f" on {name}", Cores(1)
+        self.runs, self.released = asyncio.Queue(), asyncio.Event()
+        self._name, self._answer = name, answer
+
+    def start(self, load):
+        self._ended = asyncio.Future()
+        return self
+
+    def release(self, load):
+        self.released.set()
+
+    async def connection(self):
+        ours, theirs = socket.socketpair()
+        self._channel = ServerEnd((), self._hear)
+        await asyncio.get_running_loop().connect_accepted_socket(lambda: self._channel, ours)
+        return theirs
+
+    async def wait(self, patience_s=None):
+        if patience_s is not None:
+            self.kill()
+        return await self._ended
+
+    def kill(self, how="was killed by SIGKILL"):
+        if not self._ended.done():
+            self._channel.hang_up()
+            self._ended.set_result(how)
+
+    def resident_bytes(self):
+        return 0
+
+    def answer(self, run):
+        self._channel.send(Done(run.lane, [{"from": self._name}], [], []))
+
+    def _hear(self, message):
+        if isinstance(message, Load):
+            self._channel.send(self._answer)
+        elif isinstance(message, Run):
+            self.runs.put_nowait(message)
+
+
+def play(script, *present, **settings):
+    async def main():
+        places = Places(1, *present)
+        load = Load(ModelConfig(name="m", base_dir=Path(), **settings), 1, "text", "info", Path())
+        pool = Pool(load, "1", places, VersionMetrics())
+        await pool.crew.start()
+        await script(places, pool)
+        await pool.crew.stop()
+
+    asyncio.run(asyncio.wait_for(main(), 60))
+
+
+def test_a_place_that_leaves_finishes_its_request_and_gets_no_other():
+    a, b = Stage("a"), Stage("b")
+
+    async def script(places, pool):
+        first = pool.submit(Request("m"))
+        run = await a.runs.get()
+        places.remove(a)
+        second = pool.submit(Request("m"))
+        b.answer(await b.runs.get())
+        assert (await second).outputs == {"from": "b"}
+        assert not a.released.is_set()
+        a.answer(run)
+        assert (await first).outputs == {"from": "a"}
+        await a.released.wait()
+
+    play(script, a, b)
+
+
+def test_requests_are_told_when_every_place_is_lost_and_a_new_place_ends_that():
+    a, b = Stage("a"), Stage("b")
+
+    async def script(places, pool):
+        stranded = pool.submit(Request("m"))
+        await a.runs.get()
+        places.remove(a)
+        a.kill(LOST)
+        with pytest.raises(Unavailable, match="its replicas are gone"):
+            await stranded
+        places.add(b)
+        while pool.crew.fault:
+            await asyncio.sleep(0.01)
+        answer = pool.submit(Request("m"))
+        b.answer(await b.runs.get())
+        assert (await answer).outputs == {"from": "b"}
+
+    play(script, a, max_queue_wait_s=0.1)
+
+
+def test_a_later_place_that_cannot_load_is_reported_and_the_others_serve(caplog):
+    a = Stage("a")
+
+    async def script(places, pool):
+        places.add(Stage("b", LoadFailed("no module named x")))
+        while caplog.text.count("no module named x (its worker on b)") < 3:
+            await asyncio.sleep(0.01)
+        assert not pool.crew.fault
+        answer = pool.submit(Request("m"))
+        a.answer(await a.runs.get())
+        assert (await answer).outputs == {"from": "a"}
+
+    play(script, a)
