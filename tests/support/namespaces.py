@@ -10,6 +10,8 @@ import uuid
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 
+import psutil
+
 _CLONE_NEWNET = 0x40000000
 
 
@@ -46,10 +48,12 @@ class Namespace:
 
     def pids(self):
         """The processes that were started in here. Not ours, even while it has entered."""
-        return [pid for pid in map(int, _ip("netns", "pids", self.name).split()) if pid != os.getpid()]
+        listed = map(int, _ip("netns", "pids", self.name).split())
+        # The list may hold the command that made it.
+        return [pid for pid in listed if pid != os.getpid() and psutil.pid_exists(pid)]
 
     def kill_all(self):
-        """As when a machine loses power. Call it from outside."""
+        """As when a machine loses power."""
         while pids := self.pids():
             for pid in pids:
                 with contextlib.suppress(ProcessLookupError):
