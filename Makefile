@@ -16,6 +16,8 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -I protos \
 
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
+# The tests start hundreds of Python processes, and each would compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve test test-real soak bench lint format protos lock
 
@@ -82,7 +84,7 @@ $(EXPORTERS): $(wildcard server/opserve_server/conversion/requirements/*.txt) | 
 $(REFERENCE)/.installed: requirements/reference.txt $(EXPORTERS)
 	$(BIN)/python -m venv --clear $(REFERENCE)
 	realpath $(TOOLS)/exporters/lib/*/site-packages > $$(echo $(REFERENCE)/lib/*/site-packages)/exporters.pth
-	$(REFERENCE)/bin/pip install --quiet --no-compile --requirement $<
+	$(REFERENCE)/bin/pip install --quiet --requirement $<
 	@touch $@
 
 # KServe's client, which cannot share a process with Triton's and needs older libraries.
