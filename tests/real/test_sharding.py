@@ -1,7 +1,6 @@
 """Decoders on real MPI ranks. Every server runs in a network namespace with no route out."""
 
 import contextlib
-import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,7 +10,7 @@ import onnxruntime as ort
 import psutil
 import pytest
 
-from opserve_client import Client, Internal
+from opserve_client import Client, Internal, Unavailable
 from tests.support import generators
 from tests.support.namespaces import loopback_namespace
 from tests.support.servers import FREE_PORTS, ROOT, Server, wait_until
@@ -48,7 +47,7 @@ def sharded(namespace):
 
 @pytest.fixture(scope="module")
 def unsharded_tokens():
-    return greedy_tokens(SMOLLM2)
+    return greedy_tokens(SMOLLM2, PROMPTS, LENGTHS)
 
 
 @pytest.fixture(scope="module")
@@ -61,13 +60,13 @@ def tiny(tmp_path_factory):
     return folder, tokens
 
 
-def greedy_tokens(folder):
+def greedy_tokens(folder, prompts, lengths):
     """From the runtime alone, on the whole model."""
     session = ort.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
     pasts = [port.name for port in session.get_inputs() if port.name.startswith("past")]
     wanted = ["logits", *(name.replace("past_key_values", "present") for name in pasts)]
     answers = []
-    for prompt, length in zip(PROMPTS, LENGTHS, strict=True):
+    for prompt, length in zip(prompts, lengths, strict=True):
         tokens, cache = [], [np.zeros((1, 3, 0, 64), np.float32)] * len(pasts)
         while len(tokens) < length:
             mask = np.ones((1, len(prompt) + len(tokens)), np.int64)
@@ -79,8 +78,11 @@ def greedy_tokens(folder):
 
 
 def ranks_of(server):
-    ranks = [child for child in server.children("sharding.rank") if "mpiexec" not in child.name()]
-    return sorted(ranks, key=lambda rank: rank.environ()["PMI_RANK"])
+    ranks = {}
+    for child in server.children("sharding.rank"):
+        with contextlib.suppress(psutil.Error, KeyError):
+            ranks[child.environ()["PMI_RANK"]] = child
+    return [ranks[number] for number in sorted(ranks)]
 
 
 def have_ended(processes):
@@ -108,15 +110,20 @@ def stream_together(address):
         return list(callers.map(parts, PROMPTS, LENGTHS))
 
 
-def signal_during_streams(address, pid, number):
+def kill_during_streams(address, pid):
     """The error that each of two callers gets."""
     with Client(address) as client:
         endless = GREEDY | {"max_tokens": 19_000}
         streams = [client.stream({"input_ids": [id]}, "ids", parameters=endless) for id in (5, 6)]
         for stream in streams:
             next(stream)
-        psutil.Process(pid).send_signal(number)
-        return [pytest.raises(Internal, list, stream).value.message for stream in streams]
+        psutil.Process(pid).kill()
+        messages = []
+        for stream in streams:
+            with pytest.raises(Internal) as failure:
+                list(stream)
+            messages.append(failure.value.message)
+        return messages
 
 
 @pytest.mark.parametrize("minor", ["3.11", "3.12"])
@@ -138,19 +145,20 @@ def test_four_ranks_are_refused(sharded, minor):
 
 
 def test_a_quantised_export_is_sharded_too(sharded, namespace):
-    folder = ROOT / ".exports/smollm2-int4"
+    """Its runs round to 8 bits, which can swap two close tokens, so the prompt is one that leaves no doubt."""
+    folder, repetitive = ROOT / ".exports/smollm2-int4", PROMPTS[2]
+    [expected] = greedy_tokens(folder, [repetitive], [7])
     with sharded(folder, 2) as server:
-        assert namespace.call(generate, server.ready(500).grpc, PROMPTS[0], LENGTHS[0]) == greedy_tokens(folder)[0]
+        assert namespace.call(generate, server.ready(500).grpc, repetitive, 7) == expected
 
 
 def test_a_dead_rank_fails_its_callers_with_the_cause_and_the_group_comes_back(sharded, namespace, tiny):
     folder, tokens = tiny
     with sharded(folder, 2, "--timeout-s", 200) as server:
         ranks, [worker] = ranks_of(server.ready()), server.workers()
-        errors = namespace.call(signal_during_streams, server.grpc, ranks[1].pid, signal.SIGKILL)
-        assert (
-            errors == ["the generation was lost, because rank 1 of 2 was killed by SIGKILL; send the request again"] * 2
-        )
+        errors = namespace.call(kill_during_streams, server.grpc, ranks[1].pid)
+        cause = "rank 1 of 2 was killed by SIGKILL"
+        assert errors == [f"the generation was lost, because {cause}; send the request again"] * 2
         assert namespace.call(generate, server.grpc, [5, 6, 7], 8) == tokens
         assert have_ended(ranks)
 
@@ -188,3 +196,23 @@ def test_ranks_sleep_when_idle_listen_nowhere_and_leave_nothing_behind(sharded, 
         ranks_of(server)[0].suspend()
         worker.kill()
         wait_until(lambda: have_ended(family))
+
+
+def test_a_slow_restart_is_a_503_and_a_failed_one_replaces_the_worker(sharded, namespace, tiny):
+    folder, tokens = tiny
+    with sharded(folder, 2, "--timeout-s", 6) as server:
+        old, [worker] = ranks_of(server.ready()), server.workers()
+        old[0].kill()
+        [loading, *_] = wait_until(lambda: [rank for rank in ranks_of(server) if rank not in old])
+        loading.suspend()
+        with pytest.raises(Unavailable, match="being restarted, because rank 0 of 2 was killed by SIGKILL"):
+            namespace.call(generate, server.grpc, [5, 6, 7], 8)
+        loading.kill()
+        wait_until(lambda: have_ended([worker]))
+        assert namespace.call(generate, server.grpc, [5, 6, 7], 8) == tokens
+
+
+def test_the_memory_limit_counts_the_ranks(sharded):
+    """The worker's own part would fit, and so would each rank."""
+    with sharded(SMOLLM2, 2, "--memory-limit", 500 * 2**20) as server:
+        assert "memory_limit" in server.failure()
