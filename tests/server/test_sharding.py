@@ -194,13 +194,20 @@ def test_a_weight_of_the_wrong_shape_is_named_with_both_shapes(refusal, kind, we
     assert f'the weight "{weight}" has shape {list(shape)}; expected {expected}, for ' in message
 
 
-def test_a_weight_with_too_few_bytes_for_its_shape_is_named(refusal, tmp_path):
+@pytest.mark.parametrize(
+    ("key", "value", "cause"),
+    [
+        ("length", "1000", 'the weight "o" has 1000 bytes; its shape, [96, 32], needs 12288'),
+        ("location", "../other.data", 'its weights file "../other.data" lies outside its folder'),
+    ],
+)
+def test_a_weight_that_is_stored_wrongly_is_refused(refusal, tmp_path, key, value, cause):
     model = decoder()
     models.save(model, tmp_path / "stored.onnx", save_as_external_data=True)
     [weight] = [tensor for tensor in model.graph.initializer if tensor.name == "o"]
-    [length] = [entry for entry in weight.external_data if entry.key == "length"]
-    length.value = "1000"
-    assert 'the weight "o" has 1000 bytes; its shape, [96, 32], needs 12288' in refusal(model)
+    [entry] = [entry for entry in weight.external_data if entry.key == key]
+    entry.value = value
+    assert cause in refusal(model)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import cast
 
 from opserve_protos.dtypes import Array
-from opserve_server.faults import StartupError
+from opserve_server.faults import StartupError, describe
 from opserve_server.processes import how_it_ended, kill_group_on_hangup
 from opserve_server.sharding.layout import Rank
 from opserve_server.sharding.protocol import Failed, Forward, Load, Move, Reserve
@@ -81,19 +81,14 @@ class Group:
 
     def ask(self, message: Load | Reserve | Forward | Move) -> dict[str, Array]:
         """The first rank's answer, once all have answered. Raises GroupEnded."""
-        answers: dict[Connection, dict[str, Array]] = {}
-        with contextlib.suppress(EOFError, OSError):
-            for connection in self._connections:
-                connection.send(message)
-            while waiting := [connection for connection in self._connections if connection not in answers]:
-                for connection in cast(list[Connection], wait(waiting)):
-                    answers[connection] = answer = connection.recv()
-                    if isinstance(answer, Failed):
-                        rank = Rank(self._connections.index(connection), len(self._connections))
-                        self.end(f"{rank} failed: {answer.cause}")
-                        raise GroupEnded(self.cause)
-            return answers[self._connections[0]]
-        raise GroupEnded(self.wait())
+        try:
+            return self._exchange(message)
+        except (EOFError, OSError):
+            raise GroupEnded(self.wait()) from None
+        except Exception as fault:
+            # What is still unread would be taken for the next answer.
+            self.end(str(fault) if isinstance(fault, GroupEnded) else f"the worker failed: {describe(fault)}")
+            raise GroupEnded(self.cause) from None
 
     def wait(self) -> str:
         """Returns the cause, once the group has ended."""
@@ -105,6 +100,18 @@ class Group:
             if not self.cause:
                 self.ended_at, self.cause = time.monotonic(), cause
             self._lifeline.close()
+
+    def _exchange(self, message: object) -> dict[str, Array]:
+        answers: dict[Connection, dict[str, Array]] = {}
+        for connection in self._connections:
+            connection.send(message)
+        while waiting := [connection for connection in self._connections if connection not in answers]:
+            for connection in cast(list[Connection], wait(waiting)):
+                answers[connection] = answer = connection.recv()
+                if isinstance(answer, Failed):
+                    rank = Rank(self._connections.index(connection), len(self._connections))
+                    raise GroupEnded(f"{rank} failed: {answer.cause}")
+        return answers[self._connections[0]]
 
     def _watch(self) -> None:
         deaths = {}

@@ -7,6 +7,7 @@ divided by rows. In between, a rank needs nothing from the others. The closing p
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from pathlib import PurePath
 from typing import NoReturn
 
 import onnx
@@ -40,6 +41,10 @@ class Plan:
         self._wanted: dict[str, dict[str, Layout]] = defaultdict(dict)
         self._purpose: dict[str, str] = {}
 
+        # The runtime would refuse these itself, but here it is not the one that reads them.
+        for file in map(PurePath, graph.weight_files()):
+            if file.is_absolute() or ".." in file.parts:
+                self.refuse(f"its weights file {shown(str(file))} lies outside its folder")
         attention = attention_nodes(graph)
         self.float_type = graph.types[attention[0].input[3]].tensor_type.elem_type
         if self.float_type not in (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16):
