@@ -10,7 +10,7 @@ import onnxruntime as ort
 import psutil
 import pytest
 
-from opserve_client import Client, Internal, Unavailable
+from opserve_client import Client, DeadlineExceeded, Internal, Unavailable
 from tests.support import generators
 from tests.support.namespaces import loopback_namespace
 from tests.support.servers import FREE_PORTS, ROOT, Server, wait_until
@@ -209,6 +209,17 @@ def test_a_slow_restart_is_a_503_and_a_failed_one_replaces_the_worker(sharded, n
             namespace.call(generate, server.grpc, [5, 6, 7], 8)
         loading.kill()
         wait_until(lambda: have_ended([worker]))
+        assert namespace.call(generate, server.grpc, [5, 6, 7], 8) == tokens
+
+
+def test_a_rank_that_hangs_is_a_timeout_and_its_worker_is_replaced(sharded, namespace, tiny):
+    folder, tokens = tiny
+    with sharded(folder, 2, "--timeout-s", 3) as server:
+        ranks = ranks_of(server.ready())
+        ranks[1].suspend()
+        with pytest.raises(DeadlineExceeded, match="timeout_s"):
+            namespace.call(generate, server.grpc, [5, 6, 7], 8)
+        wait_until(lambda: have_ended(ranks))
         assert namespace.call(generate, server.grpc, [5, 6, 7], 8) == tokens
 
 

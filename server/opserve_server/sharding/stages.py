@@ -42,7 +42,8 @@ class Stages:
             for node in attention_nodes(graph)
         }
         self._known = {name for node in graph.model.graph.node for name in node.output}
-        self._known |= {value.name for value in (*graph.model.graph.input, *graph.model.graph.initializer)}
+        self._known |= {value.name for value in graph.model.graph.input}
+        self._known |= {tensor.name for tensor in graph.model.graph.initializer}
         # The stage after which each value is whole. Those that follow from constants alone have none.
         self._ready = {value.name: 0 for value in graph.model.graph.input if value.name not in graph.constants}
         members = self._assign()
