@@ -223,7 +223,7 @@ def test_a_rank_that_hangs_is_a_timeout_and_its_worker_is_replaced(sharded, name
         assert namespace.call(generate, server.grpc, [5, 6, 7], 8) == tokens
 
 
-def test_the_memory_limit_counts_the_ranks(sharded):
+def test_the_memory_limit_counts_the_ranks(sharded, tiny):
     """The worker's own part would fit, and so would each rank."""
-    with sharded(SMOLLM2, 2, "--memory-limit", 500 * 2**20) as server:
+    with sharded(tiny[0], 2, "--memory-limit", 64 * 2**20) as server:
         assert "memory_limit" in server.failure()
