@@ -65,8 +65,10 @@ async def serve(config: Config, on_ready: Callable[[ServerSettings, Catalog], No
             settle_collector()
             keep_heap()
             on_ready(settings, catalog)
-            kept_up = (each.keep_up(count_restart) for each in proxies)
-            await asyncio.gather(catalog.watch(), *kept_up, asyncio.Future[None]())
+            with contextlib.ExitStack() as keeping:
+                for each in proxies:
+                    keeping.callback(asyncio.create_task(each.keep_up(count_restart)).cancel)
+                await catalog.watch()
 
         await _until_signal(run())
         _log.info("stopping: requests have %g s to finish, or until a second signal", settings.drain_timeout_s)
