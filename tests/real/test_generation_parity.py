@@ -11,7 +11,7 @@ import pytest
 from tests.support.searches import unpadded
 from tests.support.servers import ROOT
 
-pytestmark = pytest.mark.real
+pytestmark = [pytest.mark.real, pytest.mark.timeout(600)]
 SENTENCES = [
     "Hello.",
     "Thank you very much!",
