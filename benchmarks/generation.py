@@ -25,6 +25,8 @@ from opserve_client import AsyncClient
 _ROOT = Path(__file__).parents[1]
 EXPORTS = _ROOT / ".exports"
 _CALLERS = 8
+# One for every run, since gRPC goes on waking a loop that it has used.
+_LOOP = uvloop.new_event_loop()
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ def continuing() -> Job:
 @contextlib.contextmanager
 def served(name: str, *flags: object, python: object = sys.executable) -> Iterator[Engine]:
     with opserve("--model", EXPORTS / name, *flags, python=python) as (server, address):
-        yield Engine(server, lambda job: uvloop.run(_call(address, job)))
+        yield Engine(server, lambda job: _LOOP.run_until_complete(_call(address, job)))
 
 
 @contextlib.contextmanager

@@ -23,7 +23,8 @@ REFERENCE = """
 import json, sys, transformers
 tokenizer = transformers.AutoTokenizer.from_pretrained("google-t5/t5-small")
 model = transformers.AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small")
-sources = tokenizer([f"translate English to German: {text}" for text in sys.argv[1:]], padding=True, return_tensors="pt")
+texts = [f"translate English to German: {text}" for text in sys.argv[1:]]
+sources = tokenizer(texts, padding=True, return_tensors="pt")
 best = model.generate(**sources, num_beams=4, length_penalty=0.0, early_stopping="never", max_new_tokens=50)
 print(json.dumps([sources.input_ids.tolist(), best.tolist(), tokenizer.batch_decode(best, skip_special_tokens=True)]))
 """
