@@ -102,7 +102,7 @@ class Cluster(Places):
         if self._failure:
             raise StartupError(self._failure)
         if self._driver and self._driver.exited.done() and self._channel.closed.is_set():
-            raise StartupError(f"Ray at {self._plan.address} is gone: its driver {self._driver.exited.result()}")
+            raise StartupError(f"Ray ({self._plan.address}) is gone: the driver {self._driver.exited.result()}")
 
     def _receive(self, message: Joined | Failed) -> None:
         if isinstance(message, Joined):

@@ -61,7 +61,11 @@ class Catalog:
 
     async def watch(self) -> None:
         """Follow changes in storage and in the load until cancelled. Raises StartupError if the places are lost."""
-        await asyncio.gather(self._follow_storage(), self._host.places.keep_up(self._demand))
+        following = asyncio.create_task(self._follow_storage())
+        try:
+            await self._host.places.keep_up(self._demand)
+        finally:
+            following.cancel()
 
     async def _follow_storage(self) -> None:
         settings = self.config.server
