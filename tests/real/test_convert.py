@@ -1,4 +1,4 @@
-"""`opserve convert` on real repositories. The other real tests serve the exports that exports.mk has it make."""
+"""`opserve convert` on real repositories. The other real tests serve the exports that tools.mk has it make."""
 
 import json
 import shutil
