@@ -64,7 +64,7 @@ $(EXPORTERS): $(wildcard server/opserve_server/conversion/requirements/*.txt) | 
 $(REFERENCE)/.installed: requirements/reference.txt $(EXPORTERS)
 	$(BIN)/python -m venv --clear $(REFERENCE)
 	realpath $(TOOLS)/exporters/lib/*/site-packages > $$(echo $(REFERENCE)/lib/*/site-packages)/exporters.pth
-	$(REFERENCE)/bin/pip install --quiet --no-compile --requirement $<
+	$(REFERENCE)/bin/pip install --quiet --requirement $<
 	@touch $@
 
 CONVERT_sst2 := hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english
