@@ -38,7 +38,6 @@ _TRIALS: dict[tuple[str, str], list[Mapping[str, object]]] = {
 _CTRANSLATE2_TRIALS = [
     {"workers": 1, "threads": CORES, "batch": 8},
     {"workers": CORES, "threads": 1, "batch": 4},
-    {"workers": CORES, "threads": 1, "batch": 2},
 ]
 
 
@@ -218,7 +217,7 @@ def bench_translation(bench: Bench, folder: Path) -> None:
         def trial(settings: Mapping[str, object]) -> float:
             with ctranslate2(precision, settings) as engine:
                 engine.generate(dataclasses.replace(job, prompts=job.prompts[:1]))
-                return float(engine.time(dataclasses.replace(job, prompts=job.prompts[:16])).per_second)
+                return float(engine.time(dataclasses.replace(job, prompts=job.prompts[: job.callers])).per_second)
 
         best = max(_CTRANSLATE2_TRIALS, key=trial)
         bench.results.facts[f"{name}'s best settings"] = ", ".join(f"{key} {value}" for key, value in best.items())
@@ -257,6 +256,7 @@ _BLOCKS = {
     "serving": {"text": bench_text, "tiny": bench_tiny, "image": bench_image, "growth": bench_growth},
     "generation": {"translation": bench_translation, "chat": bench_chat},
 }
+_ROUNDS = {"serving": 5, "generation": 3}
 
 
 def main() -> None:
@@ -267,12 +267,12 @@ def main() -> None:
         action="append",
         help="run some blocks or parts; only a whole block is written into the docs",
     )
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, help="5 for serving and 3 for generation, unless given")
     parser.add_argument("--seconds", type=int, default=3, help="how long each run under wrk lasts")
     arguments = parser.parse_args()
     for block, parts in _BLOCKS.items():
         chosen = [part for name, part in parts.items() if not arguments.only or {block, name} & {*arguments.only}]
-        bench = Bench(arguments.rounds, arguments.seconds, Results(block))
+        bench = Bench(arguments.rounds or _ROUNDS[block], arguments.seconds, Results(block))
         for part in chosen:
             with tempfile.TemporaryDirectory() as folder, bench.workload():
                 part(bench, Path(folder))

@@ -60,7 +60,7 @@ class Engine:
 
 def translating() -> Job:
     """Sentences of Python's documentation. With no length penalty, every engine looks for the same translation."""
-    texts = [f"translate English to German: {sentence}" for sentence in _sentences()[:24]]
+    texts = [f"translate English to German: {sentence}" for sentence in _sentences()[:16]]
     return Job(texts, _CALLERS, {"beam_size": 4, "length_penalty": 0})
 
 
@@ -69,7 +69,7 @@ def continuing() -> Job:
     encode = tokenizers.Tokenizer.from_file(str(EXPORTS / "smollm2/tokenizer.json")).compile().encode
     sentences = _sentences()
     prompts = [list(encode(" ".join(sentences[4 * row : 4 * row + 4])).ids)[:32] for row in range(_CALLERS)]
-    return Job(prompts, _CALLERS, {"temperature": 0, "max_tokens": 128, "ignore_eos": True})
+    return Job(prompts, _CALLERS, {"temperature": 0, "max_tokens": 96, "ignore_eos": True})
 
 
 @contextlib.contextmanager
