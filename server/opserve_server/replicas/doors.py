@@ -37,6 +37,7 @@ class Door:
 def open_door(host: str, on_entry: Callable[[Link], None]) -> Door:
     """For as long as this process lasts, `on_entry` gets whoever knows the secret, on a thread of its own."""
     listener = reserve(host, 0, "--ray")
+    listener.listen(socket.SOMAXCONN)
     door = Door(host, listener.getsockname()[1], secrets.token_bytes(32))
 
     def admit(connection: socket.socket) -> None:
