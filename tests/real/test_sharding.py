@@ -162,10 +162,13 @@ def test_a_dead_rank_fails_its_callers_with_the_cause_and_the_group_comes_back(s
         assert namespace.call(generate, server.grpc, [5, 6, 7], 8) == tokens
         assert have_ended(ranks)
 
-        # With no caller to notice.
+        # With no caller to notice, and the worker capped as `memory_limit` caps it.
+        uncapped = worker.rlimit(psutil.RLIMIT_DATA)
+        worker.rlimit(psutil.RLIMIT_DATA, (2**36, uncapped[1]))
         ranks_of(server)[0].terminate()
         wait_until(lambda: server.log.count("the ranks are back") == 2)
         assert "rank 0 of 2 was killed by SIGTERM" in server.log
+        assert [rank.rlimit(psutil.RLIMIT_DATA) for rank in ranks_of(server)] == [uncapped] * 2
         assert namespace.call(generate, server.grpc, [5, 6, 7], 8) == tokens
         assert server.workers() == [worker]
 

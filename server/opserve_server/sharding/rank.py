@@ -13,10 +13,13 @@ from mpi4py import MPI
 
 from opserve_protos.errors import ServingError
 from opserve_server.faults import StartupError, describe
+from opserve_server.workers.memory import allow_any
 
 
 def main(*descriptors: int) -> None:
     faulthandler.enable()
+    # A worker that restarts its ranks is held to what was left of `memory_limit` with them loaded.
+    allow_any()
     # This is how mpiexec ends the others when one rank dies.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     MPI.COMM_WORLD.Barrier()

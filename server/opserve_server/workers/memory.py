@@ -46,6 +46,12 @@ def allow_only(more_bytes: int) -> None:
     resource.setrlimit(resource.RLIMIT_DATA, (soft if hard == resource.RLIM_INFINITY else min(soft, hard), hard))
 
 
+def allow_any() -> None:
+    """Lift a limit that a parent's `allow_only` has passed on."""
+    hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
+    resource.setrlimit(resource.RLIMIT_DATA, (hard, hard))
+
+
 def give_back() -> None:
     """Return the heap's free pages to the system."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
