@@ -111,9 +111,7 @@ async def check(config: Config, report: Callable[[Catalog], None]) -> None:
     """Load and warm every model, and call `report` while they are loaded."""
     start_logging("server", config.server.log_format, "error")
     async with open_catalog(config) as catalog:
-        await catalog.look()
-        while any(model.loading for model in catalog.models.values()):
-            await asyncio.sleep(0.02)
+        await catalog.try_all()
         report(catalog)
 
 

@@ -4,6 +4,7 @@ import asyncio
 import socket
 from pathlib import Path
 
+import psutil
 import pytest
 
 from opserve_protos.errors import Unavailable
@@ -12,9 +13,11 @@ from opserve_server.config.schema import ModelConfig
 from opserve_server.metrics import VersionMetrics
 from opserve_server.workers.channel import ServerEnd
 from opserve_server.workers.cores import Cores
+from opserve_server.workers.local import LocalPlace
 from opserve_server.workers.places import LOST, Places
 from opserve_server.workers.pool import Pool
 from opserve_server.workers.protocol import Done, Load, Loaded, LoadFailed, Run
+from opserve_server.workers.worker import DiedLoading
 
 LOADED = Loaded({}, {}, True, (), "cpu", True, 0, "fp32", False, "", False, 0, "")
 
@@ -65,11 +68,14 @@ class Stage:
             self.runs.put_nowait(message)
 
 
+def load_of(**settings):
+    return Load(ModelConfig(name="m", base_dir=Path(), **settings), 1, "text", "info", Path())
+
+
 def play(script, *present, **settings):
     async def main():
         places = Places(1, *present)
-        load = Load(ModelConfig(name="m", base_dir=Path(), **settings), 1, "text", "info", Path())
-        pool = Pool(load, "1", places, VersionMetrics())
+        pool = Pool(load_of(**settings), "1", places, VersionMetrics())
         await pool.crew.start()
         await script(places, pool)
         await pool.crew.stop()
@@ -128,3 +134,32 @@ def test_a_later_place_that_cannot_load_is_reported_and_the_others_serve(caplog)
         assert (await answer).outputs == {"from": "a"}
 
     play(script, a)
+
+
+def test_a_version_that_takes_down_every_place_as_it_loads_fails_in_the_end():
+    places = Places(1)
+
+    class Doomed(Stage):
+        async def connection(self):
+            places.remove(self)
+            self._ended.set_result(LOST)
+            places.add(Doomed("successor"))
+
+    async def main():
+        places.add(Doomed("first"))
+        crew = Pool(load_of(), "1", places, VersionMetrics()).crew
+        with pytest.raises(DiedLoading, match="replicas were lost while it loaded"):
+            await crew.start()
+        await crew.stop()
+
+    asyncio.run(asyncio.wait_for(main(), 60))
+
+
+def test_a_local_worker_that_cannot_start_leaves_no_file_open(monkeypatch):
+    monkeypatch.setattr("sys.executable", "/no/such/python")
+    before = psutil.Process().num_fds()
+    for _ in range(20):
+        with pytest.raises(FileNotFoundError):
+            LocalPlace(1).start(load_of())
+    # Other tests' threads may hold a few.
+    assert psutil.Process().num_fds() < before + 20

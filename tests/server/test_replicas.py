@@ -1,5 +1,6 @@
 """What `--ray` decides without Ray, and how its machines know each other."""
 
+import asyncio
 import queue
 import socket
 from dataclasses import replace
@@ -9,9 +10,10 @@ import pytest
 
 from opserve_server.config.loading import load_config
 from opserve_server.faults import StartupError
-from opserve_server.replicas.doors import open_door
+from opserve_server.replicas.doors import open_door, socket_of
 from opserve_server.replicas.scaling import DEMAND, follow_demand, plan_for, room_for
-from opserve_server.repository.catalog import Catalog
+from opserve_server.repository.catalog import Catalog, open_catalog
+from opserve_server.workers.places import Places
 
 
 def config(**flags):
@@ -53,6 +55,21 @@ def test_a_mistake_is_named_before_anything_starts(flags, message, tmp_path):
         Catalog(config(**flags), tmp_path)
 
 
+@pytest.mark.parametrize("start", [Catalog.load, Catalog.try_all])
+def test_start_up_ends_with_the_cause_if_the_cluster_is_lost_while_models_load(start, monkeypatch):
+    class Lost(Places):
+        def check(self):
+            raise StartupError("Ray is gone")
+
+    async def main():
+        async with open_catalog(config(ray="local")) as catalog:
+            await start(catalog)
+
+    monkeypatch.setattr("opserve_server.repository.catalog.Cluster", lambda config: Lost(1))
+    with pytest.raises(StartupError, match="Ray is gone"):
+        asyncio.run(asyncio.wait_for(main(), 60))
+
+
 def test_a_replica_must_fit_on_one_node():
     nodes = [{"CPU": 3.0}, {"CPU": 5.0, "GPU": 1.0}, {}]
     assert [room_for({"CPU": cpus, "GPU": gpus}, nodes) for cpus, gpus in ((2, 0), (2, 1), (6, 0))] == [3, 1, 0]
@@ -73,4 +90,6 @@ def test_a_door_opens_only_to_its_secret():
         with door.enter() as link:
             link.send("hello")
             assert heard.get(timeout=60) == "hello"
+            with socket_of(link) as connection:
+                assert connection.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
     assert heard.empty()

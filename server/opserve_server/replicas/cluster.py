@@ -73,13 +73,19 @@ class Cluster(Places):
             raise StartupError(f"Ray started no replica with {joined.needs} in {_FIRST_S:.0f} s; see `ray status`")
         await self._until(lambda: len(self.present) >= min(plan.fewest, joined.room), _REST_S)
 
+    def check(self) -> None:
+        if self._failure:
+            raise StartupError(self._failure)
+        if self._driver and self._driver.exited.done() and self._channel.closed.is_set():
+            raise StartupError(f"Ray ({self._plan.address}) is gone: the driver {self._driver.exited.result()}")
+
     async def keep_up(self, demand: Callable[[], float]) -> None:
         while True:
             samples = []
             for _ in range(_SAMPLES_PER_REPORT):
                 await asyncio.sleep(_SAMPLE_S)
                 samples.append(demand())
-            self._check_driver()
+            self.check()
             for replica in self._replicas.keys() & self.present:
                 replica.send(Demand(statistics.fmean(samples)))
 
@@ -95,14 +101,8 @@ class Cluster(Places):
     async def _until(self, condition: Callable[[], bool], timeout_s: float) -> None:
         deadline = time.monotonic() + timeout_s
         while not condition() and time.monotonic() < deadline:
-            self._check_driver()
+            self.check()
             await asyncio.sleep(_SAMPLE_S)
-
-    def _check_driver(self) -> None:
-        if self._failure:
-            raise StartupError(self._failure)
-        if self._driver and self._driver.exited.done() and self._channel.closed.is_set():
-            raise StartupError(f"Ray ({self._plan.address}) is gone: the driver {self._driver.exited.result()}")
 
     def _receive(self, message: Joined | Failed) -> None:
         if isinstance(message, Joined):

@@ -17,6 +17,8 @@ from opserve_server.addresses import address, reserve
 Link: TypeAlias = "Connection[object, object]"
 # A machine that is silent for this long is taken for dead.
 _SILENCE_S = 10
+# Firewalls and NAT forget a connection that is quiet for a few minutes, and tell neither end.
+_QUIET_S = 60
 
 
 @dataclass(frozen=True)
@@ -63,10 +65,14 @@ def socket_of(link: Link) -> socket.socket:
 
 def break_on_silence(connection: socket.socket) -> None:
     """A machine that loses power or its network closes nothing. Only for a connection whose ends always read."""
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
+    _probe_after(connection, 1)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _SILENCE_S)
+
+
+def _probe_after(connection: socket.socket, quiet_s: int) -> None:
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, quiet_s)
 
 
 def _shake_hands(connection: socket.socket, secret: bytes, *steps: Callable[[Link, bytes], None]) -> Link:
@@ -75,6 +81,7 @@ def _shake_hands(connection: socket.socket, secret: bytes, *steps: Callable[[Lin
 
     connection.setblocking(True)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    _probe_after(connection, _QUIET_S)
     wait_at_most(_SILENCE_S)
     link: Link = Connection(os.dup(connection.fileno()))
     try:

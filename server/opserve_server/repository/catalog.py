@@ -56,8 +56,18 @@ class Catalog:
             awaited = self.models.values() if time.monotonic() < patience else required
             if not any(model.loading for model in awaited):
                 break
-            await asyncio.sleep(0.02)
+            await self._pause()
         self._started = True
+
+    async def try_all(self) -> None:
+        """Returns when every model has loaded or failed. Raises StartupError if none can be tried."""
+        await self.look()
+        while any(model.loading for model in self.models.values()):
+            await self._pause()
+
+    async def _pause(self) -> None:
+        self._host.places.check()
+        await asyncio.sleep(0.02)
 
     async def watch(self) -> None:
         """Follow changes in storage and in the load until cancelled. Raises StartupError if the places are lost."""

@@ -4,16 +4,19 @@ import asyncio
 from pathlib import Path
 from typing import Any, Protocol
 
+from opserve_protos.wording import counted
 from opserve_server.metrics import VersionMetrics
 from opserve_server.storage import Stamp
 from opserve_server.workers.places import Place, Places
 from opserve_server.workers.protocol import Load, Loaded, Read
 from opserve_server.workers.supervisor import Supervisor
-from opserve_server.workers.worker import Worker
+from opserve_server.workers.worker import DiedLoading, Worker
 
 # The part of `max_queue_wait_s` for which requests wait for a lost place's successor. They then get the true cause.
 _PATIENCE = 0.9
 _POLL_S = 0.05
+# While it first loads, it may lose every place that there was, and this many more. After that it is the likely cause.
+_SPARE_LOSSES = 2
 
 
 class Employer(Protocol):
@@ -47,6 +50,7 @@ class Crew:
         self._supervisors: dict[Place, Supervisor] = {}
         self._winding_up: set[asyncio.Task[None]] = set()
         self._started = self._stopping = self._stranded = False
+        self._losses = 0
         self._stranding: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
 
@@ -58,7 +62,12 @@ class Crew:
         """Returns once it has loaded in every place, and there is one. Raises StartupError. Call `stop` either way."""
         self._places.watchers.add(self._follow_places)
         self._follow_places()
+        bearable = len(self._running) + _SPARE_LOSSES
         while not self._running or self._running.keys() - self._first.keys():
+            if self._losses > bearable:
+                raise DiedLoading(
+                    f"{counted(self._losses, 'replica')} were lost while it loaded; their nodes may lack the memory"
+                )
             self._changed.clear()
             await self._changed.wait()
             for task in filter(asyncio.Task.done, self._running.values()):
@@ -113,6 +122,7 @@ class Crew:
 
     def _follow_places(self) -> None:
         gone = self._running.keys() - set(self._places.present)
+        self._losses += len(gone)
         for place in gone:
             self._leave(place)
         for place in self._places.present:

@@ -36,12 +36,17 @@ class LocalPlace:
 class _LocalProcess(Child):
     def __init__(self, load: Load) -> None:
         self._socket, theirs = socket.socketpair()
-        self.lane_files: Sequence[int] = [_memory_file() for _ in range(load.threads)]
-        with theirs:
+        self.lane_files: Sequence[int] = ()
+        with theirs, contextlib.ExitStack() as on_failure:
+            on_failure.callback(self._socket.close)
+            for _ in range(load.threads):
+                self.lane_files = (*self.lane_files, _memory_file())
+                on_failure.callback(os.close, self.lane_files[-1])
             passed = [theirs.fileno(), *self.lane_files]
             super().__init__(
                 "opserve_server.workers.child", *map(str, passed), keep=passed, env=worker_environment(load)
             )
+            on_failure.pop_all()
 
     async def connection(self) -> socket.socket:
         return self._socket

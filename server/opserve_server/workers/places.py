@@ -54,6 +54,9 @@ class Places:
     async def open(self) -> None:
         """Returns when there are places to load models in. Raises StartupError."""
 
+    def check(self) -> None:
+        """Raises StartupError if no place will ever come again."""
+
     async def keep_up(self, demand: Callable[[], float]) -> None:
         """Runs until cancelled. `demand` gives how many places' worth of work there is. Raises StartupError."""
         await asyncio.Future()
