@@ -41,7 +41,7 @@ class Upstream:
     def __init__(self, settings: Settings) -> None:
         tls = Tls(settings.upstream_ca, settings.upstream_cert, settings.upstream_key)
         self._dialer = Dialer({}, settings.api_key, tls if settings.upstream_tls or tls != Tls() else None)
-        self._discovery = Discovery([endpoint.strip() for endpoint in settings.upstream.split(",")])
+        self._discovery = Discovery([endpoint.strip() for endpoint in settings.upstream.strip(", ").split(",")])
         self._targets: tuple[Target, ...] = ()
         self._current: dict[Target, _Connection] = {}
         self._retiring: dict[_Connection, asyncio.Task[None]] = {}
