@@ -20,7 +20,7 @@ from opserve_proxy.upstream import Upstream
 _MAX_CONNECTIONS = 65_536
 
 
-def load_gate(*_: Any) -> Gate:
+def _load_gate(*_: Any) -> Gate:
     """Called in each of granian's worker processes."""
     settings = Settings.from_environment()
     start_logging("proxy", settings.log_format, settings.log_level)
@@ -61,7 +61,7 @@ def main() -> None:
         ssl_protocol_min=SSLProtocols.tls12,
         log_level=LogLevels.error,
         log_dictconfig={"loggers": {"_granian": {"propagate": True}}},
-    ).serve(target_loader=load_gate)
+    ).serve(target_loader=_load_gate)
 
 
 if __name__ == "__main__":

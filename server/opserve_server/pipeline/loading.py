@@ -13,7 +13,7 @@ from opserve_server.faults import StartupError, describe
 from opserve_server.ops.base import Op, Setup
 from opserve_server.pipeline.paddle_names import PADDLE_NAMES
 
-BUILT_IN = {
+_BUILT_IN = {
     "reader": "opserve_server.ops.reader:Reader",
     "text_reader": "opserve_server.ops.text_reader:TextReader",
     "id_reader": "opserve_server.ops.id_reader:IdReader",
@@ -32,11 +32,11 @@ _STEP_KEYS = ("op", "name", "after", "rename")
 
 
 def find_op(name: str) -> type[Op]:
-    module_name, _, class_name = BUILT_IN.get(name, name).partition(":")
+    module_name, _, class_name = _BUILT_IN.get(name, name).partition(":")
     if not class_name:
         raise StartupError(
-            f"unknown op {shown(name)}{suggestion(name, [*BUILT_IN, *PADDLE_NAMES])}; "
-            f"the built-in ops are {listed(BUILT_IN)}, and your own is written module:Class"
+            f"unknown op {shown(name)}{suggestion(name, [*_BUILT_IN, *PADDLE_NAMES])}; "
+            f"the built-in ops are {listed(_BUILT_IN)}, and your own is written module:Class"
         )
     module_name = module_name.removesuffix(".py")
     try:

@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 _numbers = itertools.count()
 
 
-class RemoteProcess:
+class _RemoteProcess:
     lane_files: Sequence[int] = ()
 
     def __init__(self, kill: Callable[[], None]) -> None:
@@ -50,7 +50,7 @@ class RemotePlace:
     def __init__(self, host: str, places: Places) -> None:
         self.where = f" on {host}"
         self.cores = Cores(places.threads)
-        self.processes: dict[int, RemoteProcess] = {}
+        self.processes: dict[int, _RemoteProcess] = {}
         self._places = places
         self._channel = ServerEnd((), self._receive)
         self.send = self._channel.send
@@ -69,9 +69,9 @@ class RemotePlace:
         while self.processes:
             self.processes.popitem()[1].end(LOST)
 
-    def start(self, load: Load) -> RemoteProcess:
+    def start(self, load: Load) -> _RemoteProcess:
         number = next(_numbers)
-        self.processes[number] = RemoteProcess(lambda: self.send(Kill(number)))
+        self.processes[number] = _RemoteProcess(lambda: self.send(Kill(number)))
         self.send(Start(number, load.private_dir, worker_environment(load)))
         return self.processes[number]
 

@@ -15,12 +15,12 @@ from opserve_server.runtime.graph import read_graph
 from opserve_server.runtime.private_copy import PrivateCopy
 from opserve_server.storage import GENAI_CONFIG, RELOAD_FILE, SERVING_CONF, STEP_GRAPH, graphs_among, graphs_in
 
-TOKENIZER_FILES = ("tokenizer.json", "vocab.txt")
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.txt")
 # An encoder-decoder's graphs, as optimum names them. The one that takes each step stands for the model.
 _ENCODER, _FIRST_STEP, _STEP = "encoder_model.onnx", "decoder_model.onnx", STEP_GRAPH
 # What is read from a model's folder besides its graph and weights.
 _COMPANIONS = (
-    *TOKENIZER_FILES,
+    *_TOKENIZER_FILES,
     "config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -141,7 +141,7 @@ class Files:
 
 
 def tokenizer_in(folder: Path) -> Path | None:
-    return next((folder / name for name in TOKENIZER_FILES if (folder / name).is_file()), None)
+    return next((folder / name for name in _TOKENIZER_FILES if (folder / name).is_file()), None)
 
 
 def _disk_model(path: Path) -> LocalModel:

@@ -21,7 +21,7 @@ _MAX_FAILURES = 3
 _PROBATION_S = 3.0
 
 
-def restart_delay_s(restarts: int, out_of_service: bool) -> float:
+def _restart_delay_s(restarts: int, out_of_service: bool) -> float:
     """While in service the pause stays short, since callers are waiting."""
     return min(0.1 * (2.0 ** min(restarts, 20) - 1), 30.0 if out_of_service else 0.3)
 
@@ -79,7 +79,7 @@ class Supervisor:
             if self._failures >= _MAX_FAILURES or self.fault:
                 self.fault = f"it cannot stay up: {cause}"
                 self._listener.on_change()
-            delay_s = restart_delay_s(self._restarts, bool(self.fault))
+            delay_s = _restart_delay_s(self._restarts, bool(self.fault))
             _log.error("%s: %s; starting another worker in %.1f s", self._label, cause, delay_s)
             await asyncio.sleep(delay_s)
             self._restarts += 1

@@ -24,7 +24,7 @@ from opserve_protos.wording import counted, shown, suggestion
 from opserve_proxy.bodies import parse_object
 from opserve_proxy.replies import json_tensor
 
-JSON_LENGTH = "Inference-Header-Content-Length"
+_JSON_LENGTH = "Inference-Header-Content-Length"
 _EXAMPLE = '{"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [1, 2]}]}'
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 ENCODINGS = tuple(_WINDOW_BITS)
@@ -68,9 +68,9 @@ def json_length(header: str | None, body: bytes) -> int | None:
     if header is None:
         return None
     if not (header.isascii() and header.isdigit() and len(header) < 20):
-        raise InvalidArgument(f"{JSON_LENGTH} is {shown(header)}; expected the size in bytes of the body's JSON")
+        raise InvalidArgument(f"{_JSON_LENGTH} is {shown(header)}; expected the size in bytes of the body's JSON")
     if int(header) > len(body):
-        raise InvalidArgument(f"{JSON_LENGTH} is {int(header)}, but the body has only {counted(len(body), 'byte')}")
+        raise InvalidArgument(f"{_JSON_LENGTH} is {int(header)}, but the body has only {counted(len(body), 'byte')}")
     return int(header)
 
 
@@ -105,7 +105,7 @@ def read_bare_call(body: bytes, model: ModelMetadata) -> tuple[Call, Framing]:
         shape[0] = 1
     if not shape or shape.count(-1) > 1:
         raise InvalidArgument(
-            f"{JSON_LENGTH} of 0 needs a model with one input, and at most one open size in a row; "
+            f"{_JSON_LENGTH} of 0 needs a model with one input, and at most one open size in a row; "
             + what_it_takes(model)
         )
     spec, open_size = required[0], 1
@@ -131,7 +131,7 @@ def write_reply(response: messages.Response, outputs: list[Output], framing: Fra
     head = orjson.dumps(document | ({"id": framing.id} if framing.id else {}), option=orjson.OPT_SERIALIZE_NUMPY)
     body, headers = b"".join([head, *pieces]), {"X-Model-Version": response.version}
     if pieces:
-        headers[JSON_LENGTH] = str(len(head))
+        headers[_JSON_LENGTH] = str(len(head))
     if encoding and len(body) >= _SMALLEST_COMPRESSED_BYTES:
         body, headers["Content-Encoding"] = zlib.compress(body, 1, _WINDOW_BITS[encoding]), encoding
     return Response(body, headers=headers, content_type="application/octet-stream" if pieces else "application/json")
@@ -160,7 +160,7 @@ def _checked_size(tensor: _Input, size: object, left: int, length: int | None) -
     if tensor.data is not None:
         raise InvalidArgument(f'{label}, and "data" too; give one of them')
     if size > left:
-        cause = f"the header {JSON_LENGTH} is missing" if length is None else f"only {left} bytes of the body are left"
+        cause = f"the header {_JSON_LENGTH} is missing" if length is None else f"only {left} bytes of the body are left"
         raise InvalidArgument(f"{label}, but {cause}")
     return size
 
