@@ -4,10 +4,11 @@ import asyncio
 import socket
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
-from opserve_protos.errors import Unavailable
+from opserve_protos.errors import DeadlineExceeded, Unavailable
 from opserve_protos.messages import Request
 from opserve_server.config.schema import ModelConfig
 from opserve_server.metrics import VersionMetrics
@@ -16,7 +17,7 @@ from opserve_server.workers.cores import Cores
 from opserve_server.workers.local import LocalPlace
 from opserve_server.workers.places import LOST, Places
 from opserve_server.workers.pool import Pool
-from opserve_server.workers.protocol import Done, Load, Loaded, LoadFailed, Run
+from opserve_server.workers.protocol import Done, Load, Loaded, LoadFailed, Progress, Run, Stop
 from opserve_server.workers.worker import DiedLoading
 
 LOADED = Loaded({}, {}, True, (), "cpu", True, 0, "fp32", False, "", False, 0, "")
@@ -61,11 +62,16 @@ class Stage:
     def answer(self, run):
         self._channel.send(Done(run.lane, [{"from": self._name}], [], []))
 
+    def give_part(self, run, size):
+        self._channel.send(Progress(run.lane, {"y": np.zeros(size, np.uint8)}))
+
     def _hear(self, message):
         if isinstance(message, Load):
             self._channel.send(self._answer)
         elif isinstance(message, Run):
             self.runs.put_nowait(message)
+        elif isinstance(message, Stop):
+            self._channel.send(message)
 
 
 def load_of(**settings):
@@ -134,6 +140,19 @@ def test_a_later_place_that_cannot_load_is_reported_and_the_others_serve(caplog)
         assert (await answer).outputs == {"from": "a"}
 
     play(script, a)
+
+
+@pytest.mark.parametrize(("size", "cause"), [(1, "the request ran"), (2**20, "the caller left the stream unread")])
+def test_a_stream_that_times_out_says_who_held_it_up(size, cause):
+    a = Stage("a")
+
+    async def script(places, pool):
+        parts = pool.submit(Request("m", stream=True))
+        a.give_part(await a.runs.get(), size)
+        with pytest.raises(DeadlineExceeded, match=f"{cause} for longer than the timeout_s"):
+            await parts
+
+    play(script, a, timeout_s=1)
 
 
 def test_a_version_that_takes_down_every_place_as_it_loads_fails_in_the_end():

@@ -31,6 +31,8 @@ class Bundle:
     timer: asyncio.TimerHandle | None = None
     # Whether a caller has been given a part.
     begun: bool = False
+    # Whether that caller is so far behind that the op has been told to wait.
+    paused: bool = False
     overdue: bool = False
     stuck: bool = False
 
@@ -51,7 +53,7 @@ class Blame:
         late = time.monotonic() - bundle.moved_at > self._model.timeout_s + PROMPT_S
         held_up = late and not bundle.solitary and bundle.repeatable
         if len(jobs) == 1 and not held_up:
-            self._fail_as_overdue(jobs[0])
+            self._fail_as_overdue(jobs[0], bundle)
         else:
             for job in jobs:
                 self._rerun(job, Company.NOTHING if held_up else Company.WORKER)
@@ -64,7 +66,7 @@ class Blame:
             # Nothing points to the request yet, not even being overdue, so other workers need not stop for it.
             self._rerun(job, Company.WORKER)
         elif bundle.overdue and (bundle.solitary or not bundle.repeatable):
-            self._fail_as_overdue(job)
+            self._fail_as_overdue(job, bundle)
         elif bundle.begun:
             job.fail(Internal(f"the worker of {self._label} {how} after the stream had begun; send the request again"))
         elif not bundle.worker.loaded.idempotent:
@@ -92,8 +94,9 @@ class Blame:
         allowed = f"the memory_limit of {self._label}, {sized(limit)}" if limit else f"{self._label} could get"
         return TooLarge(f"the request needs more memory {where} than {allowed}; send fewer or smaller rows")
 
-    def _fail_as_overdue(self, job: Job) -> None:
-        message = f"the request ran for longer than the timeout_s of {self._label}, {self._model.timeout_s:g} s"
+    def _fail_as_overdue(self, job: Job, bundle: Bundle) -> None:
+        what = "the caller left the stream unread" if bundle.paused else "the request ran"
+        message = f"{what} for longer than the timeout_s of {self._label}, {self._model.timeout_s:g} s"
         _log.warning("%s", message, extra={"request_id": job.request.request_id})
         job.fail(DeadlineExceeded(message))
 

@@ -186,6 +186,7 @@ class Pool:
         for running in self._bundles.values():
             for bundle in running.values():
                 if any(job.answer is answer for job in bundle.jobs):
+                    bundle.paused = on
                     bundle.worker.send(Pause(bundle.lane, on))
 
     def _free(self, bundle: Bundle) -> None:
