@@ -14,6 +14,10 @@ def describe(exception: BaseException) -> str:
     return f"{type(exception).__name__}: {text}" if text else type(exception).__name__
 
 
+def cause_of(exception: BaseException) -> str:
+    return str(exception) if isinstance(exception, StartupError) else describe(exception)
+
+
 def without_folders(text: str) -> str:
     """`text` for a caller's eyes: each absolute path is cut down to its file's name."""
     return _FOLDERS.sub("", text)

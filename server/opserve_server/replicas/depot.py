@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeAlias, cast
 
-from opserve_server.faults import StartupError, describe
+from opserve_server.faults import cause_of
 from opserve_server.locations import anchored, hub_location
 from opserve_server.replicas.doors import Link
 from opserve_server.runtime.files import Files
@@ -68,8 +68,7 @@ class _Shelf:
                 try:
                     self._answers[kind, location] = self._take(kind, location), ""
                 except Exception as fault:
-                    cause = str(fault) if isinstance(fault, StartupError) else describe(fault)
-                    self._answers[kind, location] = "", self.private.as_original(cause)
+                    self._answers[kind, location] = "", self.private.as_original(cause_of(fault))
             originals = [self.private.original_of(copy) for copy in self._root.rglob("*") if copy.is_file()]
             return Stocked(*self._answers[kind, location], originals, dict(self._stamps))
 

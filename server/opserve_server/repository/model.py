@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from opserve_protos.errors import NotFound, Unavailable
 from opserve_protos.metadata import ModelStatus, State
 from opserve_protos.wording import listed, shown
-from opserve_server.faults import StartupError, describe, without_folders
+from opserve_server.faults import StartupError, cause_of, without_folders
 from opserve_server.repository.finding import Found
 from opserve_server.repository.policy import versions_to_keep
 from opserve_server.repository.version import Host, Version
@@ -166,7 +166,7 @@ class Model:
             if isinstance(fault, _StillChanging) and version.number in self._found.versions:
                 self._load_anew(slot)
                 return
-            slot.fault = str(fault) if isinstance(fault, StartupError) else describe(fault)
+            slot.fault = cause_of(fault)
             slot.deaths = slot.deaths + 1 if isinstance(fault, DiedLoading) else 0
             slot.retry_at = time.monotonic() + (
                 min(4.0 ** min(slot.deaths - 1, 9), _MAX_RETRY_S) if slot.deaths else math.inf

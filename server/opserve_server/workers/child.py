@@ -8,7 +8,7 @@ from opserve_protos.collector import settle_collector
 from opserve_protos.logs import start_logging
 from opserve_protos.metadata import Step
 from opserve_protos.wording import sized
-from opserve_server.faults import StartupError, describe
+from opserve_server.faults import StartupError, cause_of
 from opserve_server.ops.infer import Infer
 from opserve_server.pipeline.building import build_pipeline
 from opserve_server.pipeline.running import Pipeline
@@ -38,8 +38,7 @@ def work(channel: WorkerEnd, load: Load, private: PrivateCopy, files: Files) -> 
     try:
         pipeline, memory_bytes = _load(load, files, lanes)
     except Exception as fault:
-        cause = str(fault) if isinstance(fault, StartupError) else describe(fault)
-        channel.send(LoadFailed(private.as_original(cause)))
+        channel.send(LoadFailed(private.as_original(cause_of(fault))))
         return
     channel.send(_describe(pipeline, memory_bytes, load.model.precision))
     lanes.serve(pipeline)

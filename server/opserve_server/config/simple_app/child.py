@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from opserve_protos.wording import listed, shown
-from opserve_server.faults import StartupError, describe
+from opserve_server.faults import StartupError, cause_of
 from opserve_server.simple_server import SimpleServer
 
 _CHANGE_IMPORTS = "import SimpleServer and its handlers from opserve_server.simple_server"
@@ -35,7 +35,7 @@ def _explain(fault: Exception) -> str:
         for frame in traceback.extract_tb(fault.__traceback__)
         if "importlib" not in frame.filename and not frame.filename.startswith(ours)
     ]
-    text = str(fault) if isinstance(fault, StartupError) else describe(fault)
+    text = cause_of(fault)
     text += f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     return f"{text}; {_CHANGE_IMPORTS}" if isinstance(fault, ImportError) and fault.name == "paddlenlp" else text
 
