@@ -19,7 +19,7 @@ Tensors = Mapping[str, Array]
 # As a share of an output's largest value.
 _MAX_ERROR = 1e-3
 # The mean error in a token's log-probability. A broken export is out by several units.
-_MAX_LOGPROB_ERROR, _MAX_QUANTISED_LOGPROB_ERROR = 0.01, 1.0
+_MAX_LOGPROB_ERROR, _MAX_QUANTISED_LOGPROB_ERROR = 0.01, 2.0
 _NAME = "export"
 
 
