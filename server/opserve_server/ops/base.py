@@ -92,6 +92,8 @@ class Op:
     _skippable: ClassVar[bool] = False
     # It reads none of what it takes where the attention mask is 0.
     _ignores_padding: ClassVar[bool] = False
+    # Inputs that it also takes joined, with their offsets, so that their rows need not run apart.
+    _takes_offsets: ClassVar[frozenset[str]] = frozenset()
     # Optional tensors that it gives only when they are fetched. A response offers them wherever the step stands.
     _reports: ClassVar[Sequence[TensorSpec]] = ()
     # If not 0, the op steps this many requests together on threads of its own. Each blocks in `run` or `stream`.

@@ -156,10 +156,12 @@ def run_bound(session: Any, binding: Any, feed: Mapping[str, Array], output: str
     with own_faults():
         for name, array in feed.items():
             binding.bind_cpu_input(name, array)
-        # Otherwise it would keep the last run's shape.
-        binding.bind_output(output)
-        session.run_with_iobinding(binding)
-        return np.asarray(binding.get_outputs_as_ortvaluevector()[0].numpy(), np.float32)
+        try:
+            session.run_with_iobinding(binding)
+            return np.asarray(binding.get_outputs_as_ortvaluevector()[0].numpy(), np.float32)
+        finally:
+            # Otherwise the binding would hold on to this run's output, and expect its shape of the next.
+            binding.bind_output(output)
 
 
 @contextlib.contextmanager

@@ -40,12 +40,14 @@ class Piece:
             binding = self._binding(first, count)
             for name in self.stage.takes:
                 binding.bind_cpu_input(name, values[name])
-            # Otherwise they would keep the last run's shapes.
-            for name in self.stage.gives:
-                binding.bind_output(name)
-            self._session.run_with_iobinding(binding)
-            outputs = binding.get_outputs_as_ortvaluevector()
-            return {name: outputs[place].numpy() for place, name in enumerate(self.stage.gives)}
+            try:
+                self._session.run_with_iobinding(binding)
+                outputs = binding.get_outputs_as_ortvaluevector()
+                return {name: outputs[place].numpy() for place, name in enumerate(self.stage.gives)}
+            finally:
+                # Otherwise the binding would hold on to this run's outputs, and expect their shapes of the next.
+                for name in self.stage.gives:
+                    binding.bind_output(name)
 
     def _bind(self, first: int, count: int) -> Any:
         binding = self._session.io_binding()
