@@ -18,6 +18,16 @@ HELLO = [{"role": "user", "content": "hello"}]
 # The character 你 is split between two tokens.
 PIECES = ["Hel", "lo, ", b"\xe4\xbd", b"\xa0", " world"]
 SAID = "Hello, 你 world"
+UNLUCKY = 13
+UNLUCKY_OP = f"""
+from opserve_server.ops.base import Op
+
+class Unlucky(Op):
+    def run(self, inputs, ctx):
+        if ctx.parameters.get("seed") == {UNLUCKY} and inputs["completion_tokens"][0] > inputs["ids"].size:
+            raise RuntimeError("no second part")
+        return {{}}
+"""
 OWN_EMBEDDING = build(
     "(int64[N, L] input_ids) => (float[N, 8] sentence_embedding)"
     "{ rows = Gather(table, input_ids)  sentence_embedding = ReduceMean<keepdims = 0>(rows, one) }",
@@ -43,6 +53,8 @@ def server(folder, twin):
     save(OWN_EMBEDDING, save_encoder(folder / "own") / "model.onnx")
     models = {name: {"source": name} for name in ("random", "script", "endless", "own")}
     models["endless"] |= {"max_num_seqs": 1, "max_model_len": 2**17}
+    models["endless"]["pipeline"] = [{"op": "generate"}, {"op": "unlucky:Unlucky"}]
+    (folder / "unlucky.py").write_text(UNLUCKY_OP)
     config = write_config(folder, models, api_key=KEY, max_body_size=2**20, proxy_processes=1)
     server = Server("serve", *FREE_PORTS, "--config", config, api_key=KEY)
     try:
@@ -258,12 +270,16 @@ def test_n_cannot_multiply_a_prompt_past_the_limit_on_bytes(api):
     assert (error["code"], "n times each" in error["message"]) == ("too_large", True)
 
 
+def test_any_prompt_that_is_too_long_is_refused_before_the_stream_begins(api):
+    with pytest.raises(openai.BadRequestError, match=r"row 1 .* it has 300 tokens, and max_model_len is 256"):
+        api.completions.create(model="script", prompt=[[5], [5] * 300], stream=True)
+
+
 def test_an_error_after_the_first_part_is_an_event(api):
-    # Rows of ids that differ in length run one after the other.
-    chunks, texts = api.completions.create(model="script", prompt=[[5], [5] * 300], stream=True), []
-    with pytest.raises(openai.APIError, match="it has 300 tokens") as caught:
-        texts.extend(chunk.choices[0].text for chunk in chunks)
-    assert ("".join(texts), caught.value.code) == (SAID, "invalid_argument")
+    chunks = api.completions.create(model="endless", prompt="a", max_tokens=2**17, seed=UNLUCKY, stream=True)
+    with pytest.raises(openai.APIError, match="no second part") as caught:
+        list(chunks)
+    assert (type(caught.value), caught.value.code) == (openai.APIError, "internal")
 
 
 @pytest.mark.parametrize("stream", [False, True])

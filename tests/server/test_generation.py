@@ -10,6 +10,7 @@ import pytest
 
 from opserve_protos.errors import Internal, InvalidArgument, ServingError
 from opserve_protos.messages import Request
+from opserve_protos.sequences import join
 from opserve_server.faults import StartupError
 from opserve_server.runtime.session import StopSignal
 from tests.server.conftest import LocalPipeline
@@ -20,6 +21,12 @@ from tests.support.translators import save_translator
 WORDS = ["a", "hello", "the quick brown fox", "今天", "one more, please", "long " * 20]
 KINDS = ["decoder", "translator"]
 PIECES = ["Hel", "lo", " wor", b"ld \xf0\x9f", b"\x99", b"\x82!", " <b>", "END"]
+# As in Phi-3.5's config.json.
+LONG_ROPE = {
+    "max_position_embeddings": 256,
+    "original_max_position_embeddings": 64,
+    "rope_scaling": {"long_factor": [2]},
+}
 
 
 class Model:
@@ -33,7 +40,7 @@ class Model:
 
     def parts(self, feed, fetch=(), *, stream=True, **parameters):
         feed = feed if isinstance(feed, dict) else {"words": feed}
-        inputs = {name: np.array(rows, np.int64 if name == "input_ids" else object) for name, rows in feed.items()}
+        inputs = {name: np.array(rows, np.int64 if "input_ids" in name else object) for name, rows in feed.items()}
         request, parts = Request("model", inputs=inputs, fetch=fetch, parameters=parameters, stream=stream), []
         [outcome], _, _ = self.local.pipeline.run([request], StopSignal(), report=parts.append)
         if isinstance(outcome, ServingError):
@@ -209,6 +216,21 @@ def test_padding_around_ids_is_dropped(models, kind):
     assert padded["ids"].tolist() == model(["hello"] * 2, max_tokens=8)["ids"].tolist()
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("settings", [{"beam_size": 2}, {"temperature": 2, "seed": 3}])
+def test_rows_of_ids_that_differ_in_length_are_answered_as_one_batch(models, kind, settings):
+    model, words = models[kind], [*WORDS, "a"]
+    joined = join("input_ids", [model.prompt(text) for text in words])
+    result, expected = (model(feed, max_tokens=12, **settings) for feed in (joined, words))
+    assert result.keys() == expected.keys()
+    assert result["ids"].tolist() == expected["ids"].tolist()
+
+
+def test_to_fetch_logprobs_is_to_ask_for_them(models):
+    [entries] = models["script"](["x"], ("logprobs",), max_tokens=2)["logprobs"]
+    assert [(entry["token"], entry["top"]) for entry in json.loads(entries)] == [("Hel", []), ("lo", [])]
+
+
 @pytest.mark.parametrize(
     ("feed", "parameters", "cause"),
     [
@@ -216,6 +238,7 @@ def test_padding_around_ids_is_dropped(models, kind):
         ({"input_ids": [[5], [-1]]}, {}, 'row 1 of "input_ids" has the id -1'),
         ({"input_ids": [[2**32 + 5]]}, {}, "id 4294967301"),
         ({"input_ids": [[PAD]]}, {}, "has no tokens"),
+        ({"input_ids": [5, 6], "input_ids.lod": [0, 2, 2]}, {}, 'row 1 of "input_ids" has no tokens'),
         ([""], {}, "has no tokens"),
         ([], {}, "has no rows"),
         ({}, {}, 'takes one of "words", "messages", "input_ids"; the request has none'),
@@ -240,10 +263,27 @@ def test_a_bad_request_is_refused_with_the_cause(models, feed, parameters, cause
         models["decoder"](feed, **parameters)
 
 
-def test_a_template_cannot_leave_its_sandbox(tmp_path):
-    model = Model(tmp_path, lambda folder: save_decoder(folder, template="{{ messages.__class__.__mro__ }}"))
-    with pytest.raises(Internal, match="sandbox forbids"):
-        model({"messages": ['[{"role": "user", "content": ""}]']})
+def test_a_template_that_misbehaves_is_named_as_the_cause(tmp_path):
+    loop = "{% for _ in range(10**5) %}"
+    faults = [
+        ("{{ messages.__class__.__mro__ }}", Internal, "sandbox forbids"),
+        ("{{ 1 // 0 }}", Internal, "chat template fails .* ZeroDivisionError"),
+        ("{{ range(10**6) }}", Internal, "chat template fails .* Range too big"),
+        ("{{ '{x}'.format() }}", Internal, "chat template fails .* KeyError"),
+        ("{% macro m() %}{{ m() }}{% endmacro %}{{ m() }}", Internal, "chat template fails .* RecursionError"),
+        (
+            loop * 2 + "words " * 9 + "{% endfor %}" * 2,
+            InvalidArgument,
+            "characters once the chat template has written",
+        ),
+    ]
+    template = "".join(
+        f"{{% if messages[0].role == '{n}' %}}{code}{{% endif %}}" for n, (code, *_) in enumerate(faults)
+    )
+    model = Model(tmp_path, lambda folder: save_decoder(folder, template=template))
+    for number, (_, kind, cause) in enumerate(faults):
+        with pytest.raises(kind, match=cause):
+            model({"messages": [json.dumps([{"role": str(number), "content": ""}])]})
 
 
 def test_parameters_lie_over_options_over_the_models_own_defaults(tmp_path):
@@ -264,13 +304,16 @@ def test_parameters_lie_over_options_over_the_models_own_defaults(tmp_path):
         ({"precision": "int8"}, "", "", "opserve convert"),
         ({"pipeline": [{"op": "generate", "beams": 2}]}, "", "", 'unknown key "beams"'),
         ({"max_num_seqs": 10**4, "max_model_len": 256, "memory_limit": "1GiB"}, "", "", "memory_limit has"),
-        ({}, "chat_template.jinja", "{% if %}", "cannot read the chat template"),
+        ({}, "chat_template.jinja", "\n{% if %}", "cannot read the chat template .* at its line 2"),
+        ({}, "chat_template.jinja", "{% break %}", "cannot read the chat template"),
+        ({}, "tokenizer_config.json", '{"chat_template": {"default": "x"}}', "chat_template .* expected a text"),
+        ({"max_model_len": 65}, "config.json", json.dumps(LONG_ROPE), "at most 64 tokens: past that, LongRoPE"),
         ({}, "generation_config.json", '{"eos_token_id": 999}', "eos_token_id is 999"),
     ],
 )
 def test_what_cannot_generate_does_not_start(tmp_path, config, file, text, cause):
     def save(folder):
-        save_decoder(folder)
+        save_decoder(folder, template=None)
         (folder / (file or "notes")).write_text(text)
 
     with pytest.raises(StartupError, match=cause):

@@ -15,8 +15,10 @@ from opserve_server.generation.settings import Plan
 from opserve_server.generation.sizing import size_cache
 from opserve_server.generation.transcript import Transcript
 from opserve_server.machine import free_memory
+from opserve_server.runtime.session import Placement, open_plain, run_bound
 from opserve_server.text.tokenizer import load_tokenizer
 from tests.support.generators import write_json
+from tests.support.models import build, save
 
 GIB, POISON = 2**30, -1
 
@@ -166,6 +168,19 @@ def test_text_is_given_as_soon_as_it_is_certain(tmp_path, context, stops, pieces
     assert given == pieces
     assert transcript.stopped == (len(pieces) == 5)
     assert [tokenizer.bytes_of(id) for id in (2, 3)] == [b" be", b"\xc3"]
+
+
+def test_a_binding_keeps_no_logits_between_steps(tmp_path):
+    """There is one for each number of rows, so what they kept would grow with the square of the slots."""
+    save(build("(float[N] x) => (float[N] y) { y = Neg(x) }"), tmp_path / "model.onnx")
+    session = open_plain(tmp_path / "model.onnx", Placement("cpu", 1, None, tmp_path))
+    binding = session.io_binding()
+    binding.bind_output("y")
+    results = [
+        run_bound(session, binding, {"x": np.full(size, n, np.float32)}, "y") for n, size in enumerate((2, 2, 1))
+    ]
+    assert [result.tolist() for result in results] == [[0, 0], [-1, -1], [-2]]
+    assert not binding.get_outputs()[0].has_value()
 
 
 def sized(sequences, length, free_bytes, beams=1):

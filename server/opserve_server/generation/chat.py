@@ -1,6 +1,7 @@
 """Renders a conversation with the model's chat template. A template is a stranger's code, so it runs in a sandbox."""
 
 import datetime
+import io
 import json
 import re
 from pathlib import Path
@@ -37,7 +38,8 @@ class ChatTemplate:
         settings = read_settings(folder / "special_tokens_map.json", {}) | read_settings(file, {})
         source = settings.get("chat_template")
         if isinstance(source, list):
-            source = next((entry.get("template") for entry in source if entry.get("name") == "default"), None)
+            named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
+            source = next(named, {}).get("template")
         tokens = {
             key: value.get("content") if isinstance(value, dict) else value
             for key, value in settings.items()
@@ -47,20 +49,35 @@ class ChatTemplate:
             if (folder / "chat_template.jinja").is_file():
                 file = folder / "chat_template.jinja"
                 source = file.read_text("utf-8-sig")
+            if source and not isinstance(source, str):
+                raise StartupError(f"the chat_template in {file} is {shown(source)}; expected a text")
             return cls(source, tokens) if source else None
-        except (jinja2.TemplateSyntaxError, UnicodeDecodeError) as fault:
+        except jinja2.TemplateSyntaxError as fault:
+            raise StartupError(
+                f"cannot read the chat template in {file}, at its line {fault.lineno}: {fault}"
+            ) from None
+        # Python's own compiler refuses a `break` outside a loop, and nesting that is too deep.
+        except (UnicodeDecodeError, SyntaxError, RecursionError) as fault:
             raise StartupError(f"cannot read the chat template in {file}: {fault}") from None
 
-    def render(self, conversation: str, place: str) -> str:
-        """`conversation` is JSON, and `place` names it in messages."""
-        messages = _messages(conversation, place)
+    def render(self, conversation: str, place: str, most_chars: int) -> str:
+        """`conversation` is JSON, and `place` names it in messages. The text breaks off once it passes `most_chars`."""
+        messages, text = _messages(conversation, place), io.StringIO()
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+            for piece in self._template.generate(
+                messages=messages, add_generation_prompt=True, tools=None, documents=None
+            ):
+                text.write(piece)
+                if text.tell() > most_chars:
+                    break
         except SecurityError as fault:
             raise Internal(f"the model's chat template does what the sandbox forbids: {fault}") from None
         except (jinja2.TemplateError, TypeError, ValueError) as fault:
             reason = fault.message if isinstance(fault, jinja2.TemplateError) else describe(fault)
             raise InvalidArgument(f"the model's chat template refuses {place}: {reason}") from None
+        except (ArithmeticError, AttributeError, LookupError, RecursionError) as fault:
+            raise Internal(f"the model's chat template fails on {place}: {describe(fault)}") from None
+        return text.getvalue()
 
 
 def _messages(conversation: str, place: str) -> list[dict[str, Any]]:

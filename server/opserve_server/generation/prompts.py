@@ -8,6 +8,7 @@ import numpy as np
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import TensorSpec
+from opserve_protos.sequences import OFFSETS
 from opserve_protos.wording import listed, shown
 from opserve_server.generation.chat import ChatTemplate
 from opserve_server.text.tokenizer import Tokenizer
@@ -40,9 +41,11 @@ class Prompts:
         if len(given) != 1:
             raise InvalidArgument(f"the model takes one of {listed(names)}; the request has {listed(given)}")
         [name] = given
-        if not len(inputs[name]):
+        offsets = inputs.get(name + OFFSETS)
+        rows = inputs[name] if offsets is None else np.split(inputs[name].ravel(), offsets[1:-1])
+        if not len(rows):
             raise InvalidArgument(f"input {shown(name)} has no rows")
-        return name, [self._ids(name, row, f"row {number} of {shown(name)}") for number, row in enumerate(inputs[name])]
+        return name, [self._ids(name, row, f"row {number} of {shown(name)}") for number, row in enumerate(rows)]
 
     def _ids(self, name: str, row: str | Array, place: str) -> list[int]:
         ids = self._encode(name, row, place) if isinstance(row, str) else self._unpadded(row)
@@ -57,10 +60,11 @@ class Prompts:
         return list(ids.tolist())
 
     def _encode(self, name: str, text: str, place: str) -> Array:
-        if len(text) > max(_MANY_CHARS, _MANY_CHARS_PER_TOKEN * self.max_model_len):
+        most = max(_MANY_CHARS, _MANY_CHARS_PER_TOKEN * self.max_model_len)
+        if len(text) > most:
             raise self._too_long(place, f"{len(text)} characters")
-        if self.template and name == MESSAGES:
-            text = self.template.render(text, place)
+        if self.template and name == MESSAGES and len(text := self.template.render(text, place, most)) > most:
+            raise self._too_long(place, f"over {most} characters once the chat template has written it")
         # A template writes the special tokens itself.
         return np.array(self.tokenizer.compiled.encode(text, add_special_tokens=name != MESSAGES).ids, np.int64)
 

@@ -34,8 +34,8 @@ class Traits:
     start: int | None
     # The longest sequence that it was made for.
     length: int | None
-    # Whether it has no positions past that. T5's are relative.
-    bounded: bool
+    # Why it can go no further, or "" if it can. T5's positions are relative.
+    bound: str
     plan: Plan
 
 
@@ -70,7 +70,15 @@ def read_traits(folder: Path, vocabulary: int, *, encodes: bool) -> Traits:
         ends,
         None if pad in ends or (pad == stated.get("bos_token_id") and not encodes) else pad,
         ids("decoder_start_token_id")[0] if encodes else None,
-        next((stated[key] for key in _LENGTH_KEYS if type(stated.get(key)) is int), None),
-        not encodes or "max_position_embeddings" in stated,
+        *_length(stated, encodes=encodes),
         plan,
     )
+
+
+def _length(stated: dict[str, Any], *, encodes: bool) -> tuple[int | None, str]:
+    rope, short = stated.get("rope_scaling") or stated.get("rope_parameters"), "original_max_position_embeddings"
+    # Its graph picks one table of positions for a whole step, by the longest sequence.
+    if isinstance(rope, dict) and "long_factor" in rope and type(length := (rope | stated).get(short)) is int:
+        return length, "past that, LongRoPE would change the positions of every sequence in the batch"
+    length = next((stated[key] for key in _LENGTH_KEYS if type(stated.get(key)) is int), None)
+    return length, "it has no more positions" if not encodes or "max_position_embeddings" in stated else ""

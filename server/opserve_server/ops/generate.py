@@ -4,6 +4,7 @@ import queue
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from opserve_server.config.parsing import check_keys, fields_of, parse
 from opserve_server.faults import StartupError
 from opserve_server.generation.chat import ChatTemplate
 from opserve_server.generation.opening import free_memory, open_stepper
-from opserve_server.generation.prompts import MESSAGES, Prompts
+from opserve_server.generation.prompts import INPUT_IDS, MESSAGES, Prompts
 from opserve_server.generation.rows import OUTPUTS, News, SampledRow, SearchedRow, logprobs_json, to_tensors
 from opserve_server.generation.scheduler import Job, Row, Scheduler
 from opserve_server.generation.search import BeamSearch, Sampler
@@ -39,6 +40,7 @@ class Generate(Op):
     """Each request waits on its own thread, while the scheduler's runs the model for them all."""
 
     _built_in = _runs_model = True
+    _takes_offsets = frozenset({INPUT_IDS})
 
     def __init__(self, setup: Setup) -> None:
         options, config = dict(setup.options), setup._settings
@@ -64,9 +66,10 @@ class Generate(Op):
         self._encodes = bool(model.encoder_files)
         self._traits = traits = read_traits(model.folder, stepper.vocabulary, encodes=self._encodes)
         self._plan = traits.plan.under(settings)
-        if traits.length and traits.bounded and (config.max_model_len or 0) > traits.length:
+        if traits.length and traits.bound and (config.max_model_len or 0) > traits.length:
             raise StartupError(
-                f"--max-model-len is {config.max_model_len}, but the model takes at most {traits.length} tokens"
+                f"--max-model-len is {config.max_model_len}, but the model takes at most {traits.length} tokens: "
+                f"{traits.bound}"
             )
         self._size = size = size_cache(
             config.max_num_seqs,
@@ -169,7 +172,7 @@ class Generate(Op):
                 f"beam_size is {plan.beams}, but the model's cache holds {self._size.slots} beams in all; "
                 "the server's --max-num-seqs can raise that"
             )
-        return plan
+        return replace(plan, logprobs=plan.logprobs or 0) if "logprobs" in ctx.fetch else plan
 
     def _outputs(self, news: Sequence[News], plan: Plan) -> dict[str, Array]:
         outputs = to_tensors(news, plan.beams, self._traits.ends[0])

@@ -36,6 +36,8 @@ class _Alias:
 
 
 class MappedGenerate(Generate):
+    _takes_offsets = frozenset()
+
     def __init__(self, setup: Setup) -> None:
         options = parse(_Options, setup.options, "")
         super().__init__(replace(setup, options=options.generate))

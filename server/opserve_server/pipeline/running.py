@@ -50,6 +50,9 @@ class Pipeline:
             (n for n, stage in enumerate(stages) if type(stage.op).stream is not Op.stream), default=None
         )
         self.streams = self._streaming is not None
+        # Every step between the reader and the response has to take them. `conform` knows only plain tensors.
+        taken = [stage.op._takes_offsets - {spec.name for spec in stage.unchecked} for stage in stages[1:-1]]
+        self._takes_offsets = frozenset.intersection(*taken or [frozenset()])
         for stage in stages:
             stage.op._demand = functools.lru_cache(64)(functools.partial(demand_on, stage, stages))
 
@@ -68,7 +71,7 @@ class Pipeline:
                 request.request_id, request.parameters, fetch, request.deadline, stop, batch_rows, wide, progress
             )
             passages.append(_begin(request.inputs, ctx))
-            if joined_names(request.inputs, self.wiring.inputs):
+            if not self._takes_offsets.issuperset(joined_names(request.inputs, self.wiring.inputs)):
                 passages[-1].error = RunRowsApart("")
         if self._streaming is not None and requests[0].stream:
             return [self._stream(passages[0], self._streaming, seconds, report)], seconds, batch_rows

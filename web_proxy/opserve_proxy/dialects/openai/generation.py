@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import msgspec
 import numpy as np
 
+from opserve_protos import sequences
 from opserve_protos.errors import TooLarge
 from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import ModelMetadata
@@ -65,18 +66,12 @@ class Generation(ABC):
         # The prompt's and the completion's tokens so far, for each choice.
         self._counts = np.zeros((len(prompts) * self.n, 2), np.int64)
 
-    def runs(self) -> list[range]:
-        """The prompts of each request. Rows of token ids can share one only if they have one length."""
-        lengths = [0 if isinstance(prompt, str) else len(prompt) for prompt in self._prompts]
-        starts = [index for index, length in enumerate(lengths) if not index or length != lengths[index - 1]]
-        return list(map(range, starts, [*starts[1:], len(lengths)]))
-
-    def request(self, run: range, model: ModelMetadata, request_id: str) -> Request:
+    def request(self, model: ModelMetadata, request_id: str) -> Request:
         if not model.slots:
             raise BadParameter("model", f"model {shown(model.name)} does not generate text")
         if self._input_name not in model.inputs:
             raise BadParameter("model", self._lack(model))
-        prompts = self._prompts[run.start : run.stop]
+        prompts = self._prompts
         is_text = isinstance(prompts[0], str)
         # Before the copies are made.
         if self.n * sum(map(len, prompts)) * (1 if is_text else 8) > model.max_request_bytes:
@@ -84,17 +79,21 @@ class Generation(ABC):
                 f"the prompts, n times each, pass the limit of {model.max_request_bytes} bytes for model "
                 f"{shown(model.name)} (max_body_size)"
             )
-        rows = np.array(prompts, object if is_text else np.int64).repeat(self.n, axis=0)
+        rows = [prompt for prompt in prompts for _ in range(self.n)]
+        if is_text or len(set(map(len, prompts))) == 1:
+            inputs = {self._input_name: np.array(rows, object if is_text else np.int64)}
+        else:
+            inputs = sequences.join(self._input_name, rows)
         fetch = (*_OUTPUTS, "logprobs") if "logprobs" in self._parameters else _OUTPUTS
-        return Request(model.name, "", {self._input_name: rows}, fetch, self._parameters, request_id)
+        return Request(model.name, "", inputs, fetch, self._parameters, request_id)
 
-    def reply(self, answers: Sequence[tuple[range, Response]]) -> dict[str, Any]:
-        choices = [self._choice(piece) for run, answer in answers for piece in self._pieces(run, answer)]
-        return self._head(self._OBJECT, answers[0][1]) | {"choices": choices, "usage": self._usage()}
+    def reply(self, answer: Response) -> dict[str, Any]:
+        choices = [self._choice(piece) for piece in self._pieces(answer)]
+        return self._head(self._OBJECT, answer) | {"choices": choices, "usage": self._usage()}
 
-    def chunks(self, run: range, part: Response) -> Iterator[dict[str, Any]]:
+    def chunks(self, part: Response) -> Iterator[dict[str, Any]]:
         head = self._head(self._CHUNK_OBJECT, part) | ({"usage": None} if self._include_usage else {})
-        for piece in self._pieces(run, part):
+        for piece in self._pieces(part):
             if piece.text or piece.tokens or piece.finish_reason:
                 yield from (head | {"choices": [choice]} for choice in self._deltas(piece))
 
@@ -113,12 +112,12 @@ class Generation(ABC):
     def _deltas(self, piece: Piece) -> Iterator[dict[str, Any]]:
         """The choice in each chunk that carries `piece`."""
 
-    def _pieces(self, run: range, part: Response) -> Iterator[Piece]:
-        outputs, first = part.outputs, run.start * self.n
+    def _pieces(self, part: Response) -> Iterator[Piece]:
+        outputs = part.outputs
         for row, (text, reason) in enumerate(zip(outputs["text"], outputs["finish_reason"], strict=True)):
-            self._counts[first + row] = outputs["prompt_tokens"][row], outputs["completion_tokens"][row]
+            self._counts[row] = outputs["prompt_tokens"][row], outputs["completion_tokens"][row]
             tokens = msgspec.json.decode(outputs["logprobs"][row] or "[]") if "logprobs" in outputs else None
-            yield Piece(first + row, text, tokens, reason or None)
+            yield Piece(row, text, tokens, reason or None)
 
     def _head(self, kind: str, part: Response) -> dict[str, Any]:
         identity = f"{self._ID_PREFIX}-{part.request_id}"

@@ -106,9 +106,9 @@ async def _generate(model: _Model, call: Generation) -> Response:
         reply = streamed_reply(events, "text/event-stream; charset=utf-8")
         reply.headers["X-Model-Version"] = version.decode()
         return reply
-    answers = [(run, await model.predict(functools.partial(call.request, run))) for run in call.runs()]
-    size = sum(len(row) for _, answer in answers for row in answer.outputs.get("logprobs", ()))
-    return _versioned(await off_loop_if_large(size, lambda: json_reply(call.reply(answers))), answers[0][1])
+    answer = await model.predict(call.request)
+    size = sum(map(len, answer.outputs.get("logprobs", ())))
+    return _versioned(await off_loop_if_large(size, lambda: json_reply(call.reply(answer))), answer)
 
 
 async def _events(model: _Model, call: Generation) -> AsyncGenerator[bytes, None]:
@@ -118,14 +118,13 @@ async def _events(model: _Model, call: Generation) -> AsyncGenerator[bytes, None
     """
     part = None
     try:
-        for run in call.runs():
-            async with contextlib.aclosing(model.stream(functools.partial(call.request, run))) as parts:
-                async for newest in parts:
-                    if part is None:
-                        yield newest.version.encode()
-                    part = newest
-                    if events := _as_events(call.chunks(run, part)):
-                        yield events
+        async with contextlib.aclosing(model.stream(call.request)) as parts:
+            async for newest in parts:
+                if part is None:
+                    yield newest.version.encode()
+                part = newest
+                if events := _as_events(call.chunks(part)):
+                    yield events
     except ServingError as error:
         if part is None:
             raise
