@@ -134,6 +134,31 @@ def test_a_model_that_mixes_rows_is_not_merged(load, body):
     assert served.batch_rows == [2, 2, 2]
 
 
+@pytest.mark.parametrize(
+    ("change", "runs"),
+    [
+        (("", ""), [6]),
+        (("Mul(rows, length)", "Mul(rows, first)"), [2, 2, 2]),
+        (("Range(first, length, second)", "Range(back, length, second)"), [2, 2, 2]),
+        (("Range(first, count, second)", "Range(first, count, count)"), [2, 2, 2]),
+    ],
+    ids=["its own row", "the first row", "a column of the row before", "only one row"],
+)
+def test_a_mask_spread_by_index_is_merged_only_if_each_row_reads_itself(load, change, runs):
+    """The probe's masks are all ones, so only the graph can tell these apart."""
+    text = """(int64[N, L] mask) => (int64[N, M, 1] y) {
+        shape = Shape(mask)  count = Gather(shape, first)  length = Gather(shape, second)
+        down = Range(first, count, second)  across = Range(first, length, second)
+        rows = Unsqueeze(down, one)  columns = Unsqueeze(across, zero)
+        starts = Mul(rows, length)  places = Add(columns, starts)
+        flat = Flatten<axis = 2>(mask)  y = Gather(flat, places)
+    }""".replace(*change)
+    model = build(text, first=0, second=1, back=-1, zero=[0], one=[1])
+    served = load(model)
+    assert_each_gets_its_own(served, model, [{"mask": np.arange(8).reshape(2, 4) + 8 * n} for n in range(3)])
+    assert served.batch_rows == runs
+
+
 def test_callers_that_fetch_different_outputs_get_their_own_lists(load):
     served, fetches = load(house()), [("y",), ("z",), ("z", "y")]
     assert [tuple(outcome) for outcome in served.run_bundle([{"x": random(1, 13)}] * 3, fetches)] == fetches

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from opserve_server.batching.indexing import reads_own_rows
 from opserve_server.runtime.graph import Graph, attribute, node_label, subgraphs
 
 
@@ -53,7 +54,8 @@ def batch_axes(graph: Graph, batched_inputs: Collection[str]) -> dict[str, int]:
     for node in graph.model.graph.node:
         if node.op_type in ("Shape", "Size") or not any(name in axes for name in _reads(node)):
             continue
-        axis = _Step(graph, node, axes).output_axis()
+        by_own_place = node.op_type == "Gather" and reads_own_rows(graph, node, axes)
+        axis = 0 if by_own_place else _Step(graph, node, axes).output_axis()
         if axis is None:
             raise RowsMayMix(f"the {node_label(node)} may let one row affect another")
         axes.update(dict.fromkeys(filter(None, node.output), axis))
