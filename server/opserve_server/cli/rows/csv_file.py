@@ -73,7 +73,20 @@ def _find_header(head: list[Line], columns: Columns) -> tuple[int, str]:
 
 
 def _records(lines: Iterable[Line], separator: str) -> Iterator[_Record]:
-    """A quoted cell can span lines."""
+    """A quoted cell can span lines. One that is not closed fails its own line, and the others are read again."""
+    rest = iter(lines)
+    again: list[Line] = []
+    while record := _next_record(itertools.chain(again, rest), separator):
+        own, swallowed = (record.lines[:1], record.lines[1:]) if record.fault else (record.lines, [])
+        fault = next((line.fault for line in own if line.fault), record.fault)
+        yield _Record(record.cells, own, fault)
+        # Only the last can start a cell that spans lines, since its quote would have ended this one.
+        for line in swallowed[:-1]:
+            yield from _records([line], separator)
+        again = swallowed[-1:]
+
+
+def _next_record(lines: Iterable[Line], separator: str) -> _Record | None:
     taken: list[Line] = []
 
     def texts() -> Iterator[str]:
@@ -81,20 +94,12 @@ def _records(lines: Iterable[Line], separator: str) -> Iterator[_Record]:
             taken.append(line)
             yield line.text
 
-    reader = csv.reader(texts(), delimiter=separator, skipinitialspace=True, strict=True)
-    while True:
-        cells, fault = [], ""
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            fault = (
-                f"cannot read the row that ends on line {taken[-1].number}: {error}; a cell that starts with a quote "
-                "must end with one, and have those inside it doubled"
-            )
-        yield _Record(cells, taken.copy(), next((line.fault for line in taken if line.fault), fault))
-        taken.clear()
+    try:
+        cells = next(csv.reader(texts(), delimiter=separator, skipinitialspace=True, strict=True), None)
+    except csv.Error as error:
+        advice = "a cell that starts with a quote must end with one, and have those inside it doubled"
+        return _Record([], taken, f"cannot read the row: {error}; {advice}")
+    return None if cells is None else _Record(cells, taken, "")
 
 
 def _is_filler(record: _Record, width: int) -> bool:
