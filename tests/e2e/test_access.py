@@ -9,6 +9,7 @@ import threading
 from unittest import mock
 
 import grpc
+import jsonschema_rs
 import pytest
 
 import opserve_client as opserve
@@ -106,6 +107,13 @@ def test_a_caller_without_the_key_cannot_tell_what_exists(locked, method, path):
 def test_readiness_names_no_model_without_the_key(locked):
     assert request(locked.http, "GET", "/health/ready").json == {"ready": True}
     assert [model["name"] for model in locked.get("/health/ready").json["models"]] == ["house"]
+
+
+def test_readiness_fits_its_schema_with_the_key_and_without(locked):
+    document = locked.get("/openapi.json").json
+    schema = document["paths"]["/health/ready"]["get"]["responses"]["200"]["content"]["application/json"]["schema"]
+    for reply in (request(locked.http, "GET", "/health/ready"), locked.get("/health/ready")):
+        jsonschema_rs.validate(schema | {"components": document["components"]}, reply.json)
 
 
 def test_a_request_is_refused_before_its_body_is_sent(locked):

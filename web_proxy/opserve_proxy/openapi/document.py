@@ -106,6 +106,8 @@ def _shared_schemas() -> dict[str, Schema]:
     # Over HTTP these are lists, to keep their order.
     tensors = {"type": "array", "items": _ref(TensorSpec.__name__)}
     schemas[ModelMetadata.__name__]["properties"] |= {"inputs": tensors, "outputs": tensors}
+    # A caller without the key is told no model's name.
+    schemas[ServerStatus.__name__]["required"] = ["ready"]
     error = _object(code=_STRING | {"enum": list(errors.KINDS)}, message=_STRING, request_id=_STRING)
     return SHARED | schemas | {"Error": _object(error=error)}
 
