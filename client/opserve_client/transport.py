@@ -29,12 +29,16 @@ CHANNEL_OPTIONS: dict[str, Any] = {
 _HUNG_UP = r"failed to connect.*(Socket closed|Connection reset|Broken pipe|End of TCP)"
 # What gRPC's words mean, without TLS and with it.
 _CAUSES = {
-    False: {_HUNG_UP: "it hung up, as it does if it takes only TLS"},
+    False: {
+        "http1.x server": "that is the HTTP port",
+        _HUNG_UP: "it hung up, as it does if it takes only TLS, or if that is the HTTP port",
+    },
     True: {
         "certificate has expired|not yet valid": "its certificate is out of date",
         "CERTIFICATE_VERIFY_FAILED": "its certificate is not signed by a CA that this caller trusts",
         "Hostname Verification|not in peer certificate": "its certificate is for another name",
         "WRONG_VERSION_NUMBER": "it does not speak TLS",
+        "NO_APPLICATION_PROTOCOL": "that is the HTTP port",
         f"{_HUNG_UP}|_ALERT_": "it hung up, as it does if it wants a client certificate from a CA that it trusts",
     },
 }

@@ -65,6 +65,11 @@ def test_a_server_that_is_not_there_is_exit_code_2(command):
     assert f"cannot reach the opserve gRPC server at {address}" in result.stderr
 
 
+def test_the_http_port_is_named_as_a_cause(zoo):
+    result = run("status", "--server", zoo.http)
+    assert (result.exit_code, "is the HTTP port" in result.stderr) == (2, True)
+
+
 def test_one_request_prints_what_http_gives(zoo):
     feed = [{"a": [[1, 0, -1]] * 2, "b": [[0, 0, 4]] * 2}] * 2
     result = run("predict", "ratio", "--server", zoo.grpc, "--feed", json.dumps(feed))
@@ -156,6 +161,13 @@ def test_a_bad_csv_row_gives_its_line_and_cause(predict, row, cause):
     bad, good = answers(predict("echo", f"string,int64,float64\n{row}\nb,2,3\n"))
     assert (bad["error"]["line"], good["result"]["out_int64"]) == (2, 2)
     assert cause in bad["error"]["message"]
+
+
+@pytest.mark.parametrize(("last", "text"), [("d", "d"), ('"d\ne"', "d\ne")])
+def test_a_quote_that_is_not_closed_fails_only_its_own_row(predict, last, text):
+    bad, *good = answers(predict("echo", f'int64,string\n1,"a\n2,b\n3,c\n4,{last}\n5,f\n'))
+    assert (bad["error"]["line"], "must end with one" in bad["error"]["message"]) == (2, True)
+    assert [line["result"]["out_string"] for line in good] == ["b", "c", text, "f"]
 
 
 def test_an_input_can_come_from_other_columns(predict):

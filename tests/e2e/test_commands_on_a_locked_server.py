@@ -52,8 +52,8 @@ def test_flags_do_what_the_variables_do(locked):
 @pytest.mark.parametrize(
     ("changed", "cause"),
     [
-        ({"API_KEY": None}, "API key"),
-        ({"API_KEY": "another-long-key"}, "API key"),
+        ({"API_KEY": None}, "needs an API key; give its key with --api-key"),
+        ({"API_KEY": "another-long-key"}, "refused the API key"),
         ({"SERVER_CA": None}, "certificate"),
         ({"SERVER_CA": "missing.pem"}, "--server-ca"),
         ({"CLIENT_KEY": None}, "--client-key"),

@@ -105,6 +105,12 @@ def test_a_client_is_told_why_the_handshake_failed(secure, outsider):
             client.status()
 
 
+def test_a_client_is_told_that_it_called_the_https_port(secure):
+    client = opserve.Client(secure.http, tls=secure.tls)
+    with client, pytest.raises(opserve.Unavailable, match="that is the HTTP port"):
+        client.status()
+
+
 def test_a_client_is_told_of_a_server_with_no_certificate_or_an_old_one(authority):
     old = authority.issue("localhost", not_after=datetime(2020, 1, 1))
     server = grpc.server(ThreadPoolExecutor(1))

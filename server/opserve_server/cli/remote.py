@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
-from opserve_client import Client, ServingError, Tls
+from opserve_client import Client, ServingError, Tls, Unauthenticated
 from opserve_protos.certificates import read_certificates, read_identity
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
@@ -56,6 +56,9 @@ class Remote:
         try:
             with client:
                 yield client
+        except Unauthenticated:
+            fault = "refused the API key" if self.api_key else "needs an API key"
+            raise CannotRun(f"{self.server} {fault}; give its key with --api-key or OPSERVE_API_KEY") from None
         except ServingError as error:
             raise CannotRun(error.message) from None
 
