@@ -26,9 +26,9 @@ def reads_own_rows(graph: Graph, gather: onnx.NodeProto, batch_axes: Mapping[str
     down, across = graph.shape(rows), graph.shape(columns)
     if not (down and across and len(down) == len(across) and (down[0], across[0]) == (-1, 1)):
         return False
-    return (
-        _size(graph, stride) == _counted(graph, columns) == (matrix, 1) and _counted(graph, rows) in batch_axes.items()
-    )
+    if (counted := _counted(graph, rows)) is None or counted not in batch_axes.items():
+        return False
+    return _size(graph, stride) == _counted(graph, columns) == (matrix, 1)
 
 
 def _counted(graph: Graph, name: str) -> tuple[str, int] | None:

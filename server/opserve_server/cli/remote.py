@@ -57,8 +57,8 @@ class Remote:
             with client:
                 yield client
         except Unauthenticated:
-            fault = "refused the API key" if self.api_key else "needs an API key"
-            raise CannotRun(f"{self.server} {fault}; give its key with --api-key or OPSERVE_API_KEY") from None
+            cause = "refused the API key" if self.api_key else "needs an API key"
+            raise CannotRun(f"{self.server} {cause}; give its key with --api-key or OPSERVE_API_KEY") from None
         except ServingError as error:
             raise CannotRun(error.message) from None
 

@@ -14,7 +14,7 @@ Schema: TypeAlias = dict[str, Any]
 
 _FLOAT = {"$ref": "#/components/schemas/Float"}
 _OFFSETS = {"$ref": "#/components/schemas/Offsets"}
-SHARED = {
+SHARED: dict[str, Schema] = {
     "Float": {"anyOf": [{"type": "number"}, {"type": "string", "enum": ["NaN", "Infinity", "-Infinity"]}]},
     "Offsets": {
         "description": "Where each row starts, and where the last ends, in rows that are joined end to end.",
