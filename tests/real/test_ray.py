@@ -205,15 +205,17 @@ def test_a_killed_server_leaves_no_deployment_and_none_had_an_ingress(cluster, e
 def test_no_request_is_wrong_or_lost_as_a_replica_and_then_its_node_is_killed(cluster, server):
     with Checking(server) as traffic:
         traffic.reach((3, "head"), (3, "other"))
-        [replica] = processes_in(cluster.other, "ServeReplica")
+        # The head's, so that the other node has one to lose wherever Ray puts the successor.
+        [replica] = processes_in(cluster.head, "ServeReplica")
         replica.kill()
         wait_until(lambda: server.log.count("is lost") == 1)
-        traffic.flow()
-        traffic.reach((3, "head"), (3, "other"))
+        wait_until(lambda: traffic.flow() or server.metric("workers", model="house") == 2, PATIENCE_S)
+        traffic.reach((3, "other"))
+        lost = 1 + len(processes_in(cluster.other, "ServeReplica"))
         # The cable goes first, so that no connection is closed, as when a machine loses power.
         cluster.other.ip("link", "set", "eth0", "down")
         cluster.other.kill_all()
-        wait_until(lambda: server.log.count("is lost") == 2)
+        wait_until(lambda: server.log.count("is lost") == lost)
         wait_until(lambda: traffic.flow() or server.metric("workers", model="house") == 2, PATIENCE_S)
     assert len(processes_in(cluster.head, "ServeReplica")) == 2
 
