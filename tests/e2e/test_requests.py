@@ -343,7 +343,7 @@ def test_metadata_and_health(zoo):
         "base64": False,
         "labels": [],
     }
-    assert [output["name"] for output in metadata["outputs"]] == ["last_hidden_state", "pooled_output", "prompt_tokens"]
+    assert [output["name"] for output in metadata["outputs"]] == ["last_hidden_state", "pooled_output"]
     assert [step["op"] for step in metadata["pipeline"]] == ["reader", "infer", "pool", "response"]
     assert zoo.get("/health/live").json == {"live": True}
     assert zoo.get("/health/ready").json["ready"] is True

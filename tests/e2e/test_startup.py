@@ -140,3 +140,9 @@ def test_only_a_worker_loads_the_runtime_and_it_loads_no_cuda_or_telemetry(serve
         assert not re.search("libcu|providers_cuda", libraries)
     assert {child.environ()["ORT_DISABLE_TELEMETRY"] for child in server.children()} == {"1"}
     assert not list(home.iterdir())
+
+
+def test_a_signal_stops_proxy_processes_that_are_still_starting(launch):
+    proxy = launch("proxy", "--port", "0", "--proxy-processes", "12", "--drain-timeout-s", "600").ready()
+    proxy.process.terminate()
+    assert proxy.process.wait(60) == 0

@@ -308,7 +308,7 @@ def test_a_bad_ensemble_names_the_cause(repository, config, cause):
     assert cause in fault_of(repository, "whole")
 
 
-@pytest.mark.parametrize(("mode", "names"), [("none", ["house"]), ("explicit", [])])
+@pytest.mark.parametrize(("mode", "names"), [("poll", ["house", "simple"]), ("none", ["house"]), ("explicit", [])])
 def test_only_poll_follows_storage(repository, mode, names):
     add_house(repository, 'backend: "python"')
     flags = {"model_repository": str(repository), "model_control_mode": mode, "reload_interval": 0.01}
@@ -316,7 +316,12 @@ def test_only_poll_follows_storage(repository, mode, names):
     async def start_and_watch():
         async with open_catalog(load_config(None, (), (), flags)) as catalog:
             await catalog.load()
-            await catalog.watch()
+            watching = asyncio.create_task(catalog.watch())
+            add_model(repository, "simple", 'backend: "python"', house())
+            await asyncio.sleep(0.2)
+            while len(catalog.models) < len(names):
+                await asyncio.sleep(0.01)
+            watching.cancel()
             return list(catalog.models), catalog.outage
 
     assert asyncio.run(start_and_watch()) == (names, "")

@@ -1,6 +1,7 @@
 """Runs the proxy on granian."""
 
 import asyncio
+import os
 import signal
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,8 @@ def main() -> None:
     start_logging("proxy", settings.log_format, settings.log_level)
     # That signal reaches this process too.
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    # A worker would inherit granian's handler, and so lose a SIGTERM that came before it had set its own.
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     cert, key, ca = (
         Path(file) if file else None for file in (settings.tls_cert, settings.tls_key, settings.tls_client_ca)
     )
