@@ -22,6 +22,8 @@ test: $(VENV)/.dev
 
 include tests/real/tools.mk benchmarks/tools.mk
 
+# Several jobs share the cores, and torch's threads would spin while they wait for one another.
+test-real: export OMP_NUM_THREADS := 1
 test-real: $(VENV)/.dev
 	$(MAKE) --jobs 3 --output-sync real-tools
 	$(BIN)/pytest -m real --numprocesses 3 --dist loadgroup $(ARGS)

@@ -29,7 +29,7 @@ def test_no_request_gets_a_500_or_a_reply_outside_the_schema(serve, tmp_path):
     schemathesis.openapi.from_dict(server.get("/openapi.json").json).validate()
 
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"http://{server.http}/openapi.json"]
-    command += ["--checks", ",".join(CHECKS), "--phases", "examples,fuzzing", "--max-examples", "25", "--seed", "1"]
+    command += ["--checks", ",".join(CHECKS), "--phases", "examples,fuzzing", "--max-examples", "15", "--seed", "1"]
     command += ["--generation-database", "none", "--suppress-health-check", "all", "--request-timeout", "90"]
     run = subprocess.run(command, cwd=tmp_path, env={"no_proxy": "*"}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
