@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import secrets
 import subprocess
 import tempfile
@@ -20,7 +21,8 @@ _STATUS = """
 import sys, ray
 from ray import serve
 ray.init(sys.argv[1], logging_level="error")
-print(len(serve.status().applications), len(serve.status().proxies))
+status = serve.status()
+print(f"counted {len(status.applications)} and {len(status.proxies)}")
 """
 
 
@@ -52,7 +54,9 @@ class Cluster:
         return serve_in(self.head, "--ray", self.address, *arguments, TMPDIR=str(self.folder))
 
     def applications_and_proxies(self):
-        return tuple(map(int, _run(self.head, BIN / "python", "-c", _STATUS, self.address).split()[-2:]))
+        # Ray may print its own lines around ours.
+        printed = _run(self.head, BIN / "python", "-c", _STATUS, self.address)
+        return tuple(map(int, re.search(r"counted (\d+) and (\d+)", printed).groups()))
 
 
 @contextlib.contextmanager
