@@ -5,6 +5,7 @@ import re
 import shlex
 import socket
 import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
@@ -142,7 +143,36 @@ def test_only_a_worker_loads_the_runtime_and_it_loads_no_cuda_or_telemetry(serve
     assert not list(home.iterdir())
 
 
-def test_a_signal_stops_proxy_processes_that_are_still_starting(launch):
-    proxy = launch("proxy", "--port", "0", "--proxy-processes", "12", "--drain-timeout-s", "600").ready()
+# As sitecustomize, this holds a forked process at one moment of its start, until the test lets it go.
+HOLD = """
+import os, pathlib, signal, time
+
+def hold(moment):
+    if moment == os.environ["MOMENT"] and os.getpid() != first:
+        held = pathlib.Path(__file__).with_name("held")
+        held.touch()
+        while held.exists():
+            time.sleep(0.01)
+
+def set_handler(number, handler, original=signal.signal):
+    before = original(number, handler)
+    if number == signal.SIGTERM and callable(handler):
+        hold("handler")
+    return before
+
+first, signal.signal = os.getpid(), set_handler
+os.register_at_fork(after_in_child=lambda: hold("fork"))
+"""
+
+
+@pytest.mark.parametrize("moment", ["fork", "handler"])
+def test_a_signal_stops_a_proxy_process_that_is_still_starting(launch, tmp_path, moment):
+    (tmp_path / "sitecustomize.py").write_text(HOLD)
+    flags = ["--port", "0", "--proxy-processes", "1", "--drain-timeout-s", "600"]
+    proxy = launch("proxy", *flags, env={"PYTHONPATH": str(tmp_path), "MOMENT": moment})
+    wait_until((tmp_path / "held").exists)
     proxy.process.terminate()
+    # For the signal to be passed on. If it takes longer, the test is only easier.
+    time.sleep(0.5)
+    (tmp_path / "held").unlink()
     assert proxy.process.wait(60) == 0

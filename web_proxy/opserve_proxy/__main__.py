@@ -1,6 +1,7 @@
 """Runs the proxy on granian."""
 
 import asyncio
+import functools
 import os
 import signal
 from pathlib import Path
@@ -19,6 +20,10 @@ from opserve_proxy.upstream import Upstream
 
 # granian makes connections past this number wait, idle ones included. Refusing is the server's job.
 _MAX_CONNECTIONS = 65_536
+# A worker loses any signal that comes between its fork and its loop's first turn, so the kernel holds these till then.
+_STOPPING = {signal.SIGTERM, signal.SIGUSR1}
+_hold_signals = functools.partial(signal.pthread_sigmask, signal.SIG_BLOCK, _STOPPING)
+_release_signals = functools.partial(signal.pthread_sigmask, signal.SIG_UNBLOCK, _STOPPING)
 
 
 def _load_gate(*_: Any) -> Gate:
@@ -30,6 +35,7 @@ def _load_gate(*_: Any) -> Gate:
     # The launcher sends it when the time to drain is up.
     loop = asyncio.get_event_loop()
     loop.add_signal_handler(signal.SIGUSR1, lambda: loop.create_task(upstream.abandon()))
+    loop.call_soon(_release_signals)
     settle_collector()
     return gate
 
@@ -39,8 +45,7 @@ def main() -> None:
     start_logging("proxy", settings.log_format, settings.log_level)
     # That signal reaches this process too.
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-    # A worker would inherit granian's handler, and so lose a SIGTERM that came before it had set its own.
-    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    os.register_at_fork(before=_hold_signals, after_in_parent=_release_signals)
     cert, key, ca = (
         Path(file) if file else None for file in (settings.tls_cert, settings.tls_key, settings.tls_client_ca)
     )
