@@ -92,6 +92,14 @@ def test_out_is_whole_or_as_it_was(tmp_path, exists):
     assert set(tmp_path.rglob("*")) == {out.parent, out, out / "config.json"}
 
 
+def test_whoever_may_read_a_new_file_may_read_converted_weights(tmp_path):
+    (tmp_path / "plain").touch()
+    with staged(tmp_path / "out") as folder:
+        folder.mkdir()
+        (folder / "model.onnx.data").touch(0o400)
+    assert (tmp_path / "out/model.onnx.data").stat().st_mode == (tmp_path / "plain").stat().st_mode
+
+
 def test_a_program_that_fails_is_quoted():
     program = "import os; print('\\x1b[31mno room', flush=True); os.kill(os.getpid(), 9)"
     with pytest.raises(StartupError, match=r"^the exporter failed: it was killed by SIGKILL\n  \[31mno room$"):

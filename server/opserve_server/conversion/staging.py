@@ -21,6 +21,9 @@ def staged(out: Path) -> Iterator[Path]:
     nearest = next(folder for folder in (out, *out.parents) if folder.exists())
     with tempfile.TemporaryDirectory(dir=nearest, prefix=_PREFIX) as scratch:
         yield (folder := Path(scratch, "model"))
+        # The quantiser saves weights for their owner alone, whatever the umask, and a server may be another user.
+        for file in filter(Path.is_file, folder.rglob("*")):
+            file.chmod(folder.stat().st_mode & 0o666)
         if not existed:
             out.parent.mkdir(parents=True, exist_ok=True)
             folder.rename(out)
