@@ -14,12 +14,13 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import aiohttp
 import numpy as np
 import onnx
+import orjson
 import psutil
 import uvloop
 
+from benchmarks.plain_http import Poster
 from benchmarks.processes import Running, opserve
 from opserve_client import AsyncClient, ServingError
 
@@ -52,8 +53,8 @@ def publish(folder: Path, version: int) -> None:
 class Callers:
     """Sends requests that are all different, and counts how each ended."""
 
-    def __init__(self, session: aiohttp.ClientSession, client: AsyncClient) -> None:
-        self._session, self._client = session, client
+    def __init__(self, poster: Poster, client: AsyncClient) -> None:
+        self._poster, self._client = poster, client
         self._random = np.random.default_rng(0)
         self._weights: dict[str, Any] = {}
         self.counts: Counter[str] = Counter()
@@ -76,14 +77,14 @@ class Callers:
             print(f"{outcome}: {action or 'a good request'} got {status}: {str(y)[:300]}", file=sys.stderr)
 
     async def _by_http(self, x: Any, action: str) -> tuple[int, str, Any]:
-        body = {"feed": {"x": x.tolist()}, "parameters": {"do": action}}
+        body = orjson.dumps({"feed": {"x": x}, "parameters": {"do": action}}, option=orjson.OPT_SERIALIZE_NUMPY)
         try:
-            async with self._session.post("/soak/prediction", json=body) as reply:
-                document = await reply.json()
-                y = document["result"]["y"] if reply.ok else document["error"]
-                return reply.status, reply.headers.get("X-Model-Version", ""), y
-        except (aiohttp.ClientError, TimeoutError) as failure:
+            reply = await self._poster.post(body)
+        except (OSError, EOFError) as failure:
             return 0, "", repr(failure)
+        document = orjson.loads(reply.body)
+        y = document["result"]["y"] if reply.status == 200 else document["error"]
+        return reply.status, reply.headers.get("x-model-version", ""), y
 
     async def _by_grpc(self, x: Any, action: str) -> tuple[int, str, Any]:
         try:
@@ -137,9 +138,9 @@ async def send_at_rate(callers: Callers, per_second: float, seconds: float) -> t
 
 
 async def soak(server: Running, grpc_address: str, folder: Path, seconds: float) -> bool:
-    connector = aiohttp.TCPConnector(limit=0)
-    async with aiohttp.ClientSession(server.url, connector=connector) as session, AsyncClient(grpc_address) as client:
-        callers = Callers(session, client)
+    async with AsyncClient(grpc_address) as client, contextlib.AsyncExitStack() as stack:
+        poster = stack.enter_context(contextlib.closing(Poster(f"{server.url}/soak/prediction")))
+        callers = Callers(poster, client)
         await keep_calling(callers, 10)
         start_mb = server.memory_mb()
         faults, _ = await asyncio.gather(

@@ -28,6 +28,7 @@ def test_a_full_queue_refuses_at_once_while_health_and_other_models_answer(serve
         assert next(iter(bound)) in refusal.error(503, "OVERLOADED")
         assert refusal.headers["Retry-After"] == "1"
     assert server.metric("queue_depth", model="house") == 3
+    wait_until(lambda: server.metric("requests_total", model="house", version="1", code="OVERLOADED") == 37)
     assert server.get("/health/ready").status == 200
     assert server.predict("other", {"x": [0] * 13}).status == 200
 
