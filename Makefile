@@ -12,13 +12,16 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 # The tests start hundreds of Python processes, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-real soak bench bench-ray bench-shards lint format protos lock
+.PHONY: serve test test-faults test-real soak bench bench-ray bench-shards lint format protos lock
 
 serve: $(VENV)/.serve
 	@exec $(BIN)/opserve serve $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -m "not real" --numprocesses 4 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -m "not real" --ignore tests/faults --numprocesses 4 --dist loadgroup $(ARGS)
+
+test-faults: $(VENV)/.dev
+	$(BIN)/pytest tests/faults --numprocesses 4 $(ARGS)
 
 include tests/real/tools.mk benchmarks/tools.mk
 
