@@ -53,8 +53,8 @@ class SharedStream:
             if self._waiting.pop(call_id, None) is not None:
                 self._outbox.room_for(0).cancel.append(call_id)
 
-    def report_refusal(self, refusal: pb.StreamRequest.Refusal) -> None:
-        self._outbox.room_for(refusal.ByteSize()).refusals.append(refusal)
+    def report_refusal(self, model: str, code: str) -> None:
+        self._outbox.room_for(4 * len(model) + len(code)).refusals.add(model=model, code=code)
 
     async def close(self, why: str) -> None:
         self._reader.cancel()

@@ -120,7 +120,7 @@ def _deadline(header: str | None, arrived_at: float) -> float | None:
 
 def _error_reply(upstream: Upstream, failure: Exception) -> Response:
     error = _as_serving_error(failure)
-    # An error that has an id has been counted.
+    # An error has an id if its request reached a server.
     if request.method == "POST" and not error.request_id and (name := (request.view_args or {}).get("name")):
         upstream.report_refusal(name, error.code)
     body = {"code": error.code, "message": error.message, "request_id": g.request_id}

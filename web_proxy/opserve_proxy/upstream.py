@@ -14,16 +14,12 @@ from opserve_client.dialing import Dialer, Tls
 from opserve_client.routing import Router
 from opserve_protos.errors import DeadlineExceeded, ServingError, Unauthenticated, Unavailable
 from opserve_protos.open_inference.service import METHODS, SERVICE
-from opserve_protos.v1 import inference_pb2 as pb
 from opserve_proxy.discovery import Discovery, Target
 from opserve_proxy.settings import Settings
-from opserve_proxy.shedding import SheddingRouter
 
 # For calls that run no model, and so should answer at once.
 _QUICK_CALL_S = 5.0
 _RETIRE_POLL_S = 1.0
-# Refusals are counted in batches, or each would wake a server that is already overloaded.
-_REPORT_AFTER_S = 0.1
 
 
 class _Connection(StreamingConnection):
@@ -49,8 +45,7 @@ class Upstream:
         self._targets: tuple[Target, ...] = ()
         self._current: dict[Target, _Connection] = {}
         self._retiring: dict[_Connection, asyncio.Task[None]] = {}
-        self._router = SheddingRouter(self.report_refusal)
-        self._refusals: list[pb.StreamRequest.Refusal] = []
+        self._router = Router([])
 
     @property
     def router(self) -> Router:
@@ -85,11 +80,10 @@ class Upstream:
             if isinstance(answer, BaseException):
                 raise answer
 
-    def report_refusal(self, model: str, code: str, version: str = "") -> None:
+    def report_refusal(self, model: str, code: str) -> None:
         """Have a server count a request that none of them saw. The count is lost if that server is down."""
-        if not self._refusals:
-            asyncio.get_running_loop().call_later(_REPORT_AFTER_S, self._report_refusals)
-        self._refusals.append(pb.StreamRequest.Refusal(model=model, code=code, version=version))
+        with contextlib.suppress(Unavailable):
+            random.choice(self._connections).stream().report_refusal(model, code)
 
     async def abandon(self) -> None:
         """Have every call that is open raise Unavailable."""
@@ -100,13 +94,6 @@ class Upstream:
     def _connections(self) -> list[_Connection]:
         self._follow()
         return list(self._current.values())
-
-    def _report_refusals(self) -> None:
-        refusals, self._refusals = self._refusals, []
-        with contextlib.suppress(Unavailable):
-            stream = random.choice(self._connections).stream()
-            for refusal in refusals:
-                stream.report_refusal(refusal)
 
     def _follow(self) -> None:
         if self._targets is self._discovery.targets:

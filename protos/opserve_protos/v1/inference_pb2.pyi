@@ -280,21 +280,17 @@ class StreamRequest(_message.Message):
 
         MODEL_FIELD_NUMBER: _builtins.int
         CODE_FIELD_NUMBER: _builtins.int
-        VERSION_FIELD_NUMBER: _builtins.int
         model: _builtins.str
         code: _builtins.str
-        version: _builtins.str
-        """Empty for the newest."""
         def __init__(
             self,
             *,
             model: _builtins.str = ...,
             code: _builtins.str = ...,
-            version: _builtins.str = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "model", b"model", "version", b"version"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "model", b"model"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

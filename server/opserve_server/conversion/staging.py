@@ -22,8 +22,10 @@ def staged(out: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(dir=nearest, prefix=_PREFIX) as scratch:
         yield (folder := Path(scratch, "model"))
         # The quantiser saves weights for their owner alone, whatever the umask, and a server may be another user.
-        for file in filter(Path.is_file, folder.rglob("*")):
-            file.chmod(folder.stat().st_mode & 0o666)
+        usual = folder.stat().st_mode & 0o666
+        for file in folder.rglob("*"):
+            if file.is_file() and file.stat().st_mode & usual != usual:
+                file.chmod(usual)
         if not existed:
             out.parent.mkdir(parents=True, exist_ok=True)
             folder.rename(out)

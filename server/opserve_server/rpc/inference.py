@@ -107,7 +107,7 @@ class _Stream:
                     if answer := self._unanswered.pop(call_id, None):
                         answer.cancel()
                 for refusal in message.refusals:
-                    self._count_refusal(refusal.model, refusal.version, refusal.code)
+                    self._count_refusal(refusal.model, "", refusal.code)
                 await self.outbox.until_short()
             if self._unanswered:
                 await asyncio.wait(self._unanswered.values())
