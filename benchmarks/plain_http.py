@@ -4,8 +4,6 @@ import asyncio
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-_TIMEOUT_S = 300
-
 
 class Reply(NamedTuple):
     status: int
@@ -26,12 +24,11 @@ class Poster:
 
     async def post(self, body: bytes) -> Reply:
         """Raises OSError or EOFError."""
-        async with asyncio.timeout(_TIMEOUT_S):
-            reader, writer = await self._connection()
-            writer.write(self._head % len(body) + body)
-            status, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
-            headers = {name.lower(): value for name, _, value in (line.partition(": ") for line in lines)}
-            reply = Reply(int(status.split()[1]), headers, await reader.readexactly(int(headers["content-length"])))
+        reader, writer = await self._connection()
+        writer.write(self._head % len(body) + body)
+        status, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
+        headers = {name.lower(): value for name, _, value in (line.partition(": ") for line in lines)}
+        reply = Reply(int(status.split()[1]), headers, await reader.readexactly(int(headers["content-length"])))
         if headers.get("connection") == "close":
             writer.close()
         else:

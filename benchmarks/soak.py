@@ -60,7 +60,7 @@ class Callers:
         self.counts: Counter[str] = Counter()
 
     async def call(self, action: str = "", *, grpc: bool = False, may_refuse: bool = False) -> None:
-        x = self._random.standard_normal((self._random.integers(1, 4), WIDTH - (action == "short"))).astype("f")
+        x = self._random.standard_normal((1 + self.counts["sent"] % 3, WIDTH - (action == "short")), np.float32)
         self.counts["sent"] += 1
         status, version, y = await (self._by_grpc if grpc else self._by_http)(x, action)
         if action in BAD:
@@ -176,7 +176,7 @@ def main() -> None:
         model = {"source": "soak", "pipeline": pipeline, "timeout_s": 2, "max_queue_size": 128}
         (folder / "config.yaml").write_text(json.dumps({"format": 1, "models": {"soak": model}}))
         with opserve("--config", folder / "config.yaml", "--reload-interval", 0.5) as (server, grpc_address):
-            passed = uvloop.run(soak(server, grpc_address, folder / "soak", seconds))
+            passed = uvloop.run(asyncio.wait_for(soak(server, grpc_address, folder / "soak", seconds), seconds + 300))
     sys.exit(0 if passed else "The soak test failed.")
 
 

@@ -1,5 +1,6 @@
 """More requests than a model can run, and stopping under load."""
 
+import json
 import signal
 from concurrent.futures import as_completed
 
@@ -36,6 +37,46 @@ def test_a_full_queue_refuses_at_once_while_health_and_other_models_answer(serve
     assert_right(held.result())
     for call in finished:
         assert_right(call.result(), calls[call])
+
+
+ROW = [0] * 13
+# For each dialect: its path, a good body, and one that is a 400 if it is read.
+FLOODS = {
+    "feed": ("/house/prediction", {"feed": {"x": ROW}}, {"feed": {"x": [0]}}),
+    "v2": (
+        "/v2/models/house/infer",
+        {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 13], "data": ROW}]},
+        {},
+    ),
+}
+
+
+@pytest.mark.parametrize("dialect", FLOODS)
+def test_a_flood_is_refused_unread_with_the_same_reply_and_is_counted(serve, background, tmp_path, dialect):
+    config = obedient_config(tmp_path, server={"thread": 1}, max_queue_size=1)
+    server, (path, good, bad), replies = serve("--config", config, "--proxy-processes", 1), FLOODS[dialect], []
+
+    def post(body, request_id="flood"):
+        replies.append(server.request("POST", path, json.dumps(body).encode(), {"X-Request-Id": request_id}))
+        return replies[-1]
+
+    def bad_one_is_refused_unread():
+        assert all(post(good).status == 503 for _ in range(20))
+        assert server.predict("house", {"x": [0]}, version=1).status == 400
+        return post(bad, "unread").status == 503
+
+    held, queued = hold(server, background, tmp_path), background(post, good)
+    wait_until(lambda: server.metric("queue_depth", model="house") == 1)
+    wait_until(bad_one_is_refused_unread)
+    first, unread = replies[0], replies[-1]
+    assert unread.body == first.body.replace(b"flood", b"unread")
+    assert (unread.headers["X-Request-Id"], unread.headers["Retry-After"]) == ("unread", "1")
+    refused = sum(reply.status == 503 for reply in replies)
+    wait_until(lambda: server.metric("requests_total", model="house", version="1", code="OVERLOADED") == refused)
+
+    (tmp_path / "gate").touch()
+    assert_right(held.result())
+    assert (queued.result().status, post(good).status) == (200, 200)
 
 
 def test_a_request_waits_only_so_long(serve, background, tmp_path):

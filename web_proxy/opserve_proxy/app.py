@@ -3,11 +3,11 @@
 import functools
 import inspect
 import logging
+import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from flask import Flask, Request, Response, g, request
-from werkzeug import exceptions
 
 from opserve_protos import errors
 from opserve_protos.messages import request_id_from
@@ -15,14 +15,14 @@ from opserve_protos.wording import shown
 from opserve_proxy import console, health, metrics, openapi
 from opserve_proxy.access import Access, has_key
 from opserve_proxy.dialects import feed_fetch, open_inference, openai, paddle, simple_server
+from opserve_proxy.failures import error_reply
+from opserve_proxy.floods import Floods
 from opserve_proxy.origins import is_preflight
-from opserve_proxy.replies import json_reply
 from opserve_proxy.routes import RememberedRoutes
 from opserve_proxy.settings import Settings
 from opserve_proxy.upstream import Upstream
 
 _log = logging.getLogger(__name__)
-_RETRY_AFTER_S = "1"
 _LONGEST_TIMEOUT_S = 1e7
 
 
@@ -36,6 +36,7 @@ class App(Flask):
         self.url_map.merge_slashes = False
         self._access = Access(settings)
         self._fallback = fallback
+        self.floods = Floods()
 
     def ensure_sync(self, func: Callable[..., Any]) -> Callable[..., Any]:
         return func
@@ -57,8 +58,31 @@ class App(Flask):
 
     async def respond(self, environ: dict[str, Any], body: bytes | errors.ServingError, arrived_at: float) -> Response:
         """What `wsgi_app` does, for views that are coroutines. `body` may be why there is none."""
+        request_id = request_id_from(environ.get("HTTP_X_REQUEST_ID", ""))
+        if (
+            isinstance(body, bytes)
+            and environ["REQUEST_METHOD"] == "POST"
+            and (refusal := self.floods.refusal_for(environ["PATH_INFO"], body, time.monotonic()))
+        ):
+            response = refusal.repeat(request_id)
+        else:
+            with self.floods.answering(environ["PATH_INFO"]):
+                response = await self._dispatch(environ, body, request_id, arrived_at)
+        response.headers.add("X-Request-Id", request_id)
+        if self._access.origins.listed:
+            response.headers.extend(self._access.origins.headers(environ))
+        status = response.status_code
+        level = logging.WARNING if status == 500 else logging.DEBUG
+        _log.log(
+            level, "%s %s %d", environ["REQUEST_METHOD"], environ["PATH_INFO"], status, extra={"request_id": request_id}
+        )
+        return response
+
+    async def _dispatch(
+        self, environ: dict[str, Any], body: bytes | errors.ServingError, request_id: str, arrived_at: float
+    ) -> Response:
         with self.request_context(environ):
-            g.request_id = request_id = request_id_from(environ.get("HTTP_X_REQUEST_ID", ""))
+            g.request_id = request_id
             try:
                 if isinstance(body, errors.ServingError):
                     raise body
@@ -69,16 +93,7 @@ class App(Flask):
                     result = await result
             except Exception as failure:
                 result = self.handle_user_exception(failure)
-            response = self.make_response(result)
-        response.headers.add("X-Request-Id", request_id)
-        if self._access.origins.listed:
-            response.headers.extend(self._access.origins.headers(environ))
-        status = response.status_code
-        level = logging.WARNING if status == 500 else logging.DEBUG
-        _log.log(
-            level, "%s %s %d", environ["REQUEST_METHOD"], environ["PATH_INFO"], status, extra={"request_id": request_id}
-        )
-        return response
+            return self.make_response(result)
 
 
 def create_app(settings: Settings, upstream: Upstream) -> App:
@@ -92,7 +107,7 @@ def create_app(settings: Settings, upstream: Upstream) -> App:
     app.register_blueprint(open_inference.blueprint(upstream))
     app.register_blueprint(openai.blueprint(upstream))
     app.register_blueprint(simple_server.blueprint(upstream))
-    app.register_error_handler(Exception, functools.partial(_error_reply, upstream))
+    app.register_error_handler(Exception, functools.partial(error_reply, upstream, app.floods))
     return app
 
 
@@ -103,7 +118,7 @@ def create_metrics_app(settings: Settings, upstream: Upstream) -> App:
     app = App(settings, "elsewhere")
     app.add_url_rule("/<path:path>", view_func=elsewhere, build_only=True, provide_automatic_options=False)
     app.register_blueprint(metrics.blueprint(upstream))
-    app.register_error_handler(Exception, functools.partial(_error_reply, upstream))
+    app.register_error_handler(Exception, functools.partial(error_reply, upstream, app.floods))
     return app
 
 
@@ -116,40 +131,3 @@ def _deadline(header: str | None, arrived_at: float) -> float | None:
     except ValueError:
         pass
     raise errors.InvalidArgument(f"X-Request-Timeout is {shown(header)}; expected a number of seconds, such as 2.5")
-
-
-def _error_reply(upstream: Upstream, failure: Exception) -> Response:
-    error = _as_serving_error(failure)
-    # An error has an id if its request reached a server.
-    if request.method == "POST" and not error.request_id and (name := (request.view_args or {}).get("name")):
-        upstream.report_refusal(name, error.code)
-    body = {"code": error.code, "message": error.message, "request_id": g.request_id}
-    if request.blueprint == open_inference.NAME:
-        g.error_body = open_inference.error_body
-    elif request.path.split("/")[1] == openai.ROOT:
-        g.error_body = openai.error_body
-    reply = json_reply(g.error_body(error) if "error_body" in g else {"error": body}, error.http_status)
-    if error.http_status == 503:
-        reply.headers["Retry-After"] = _RETRY_AFTER_S
-    if error.http_status == 401:
-        reply.headers["WWW-Authenticate"] = "Bearer"
-    if isinstance(failure, exceptions.MethodNotAllowed):
-        reply.headers["Allow"] = ", ".join(sorted(failure.valid_methods or ()))
-    return reply
-
-
-def _as_serving_error(failure: Exception) -> errors.ServingError:
-    if isinstance(failure, errors.ServingError):
-        return failure
-    if isinstance(failure, exceptions.NotFound):
-        return errors.NotFound(
-            f"there is nothing at {shown(request.path)}; try POST /<model>/prediction, GET /<model>/metadata "
-            "or GET /health/ready"
-        )
-    if isinstance(failure, exceptions.MethodNotAllowed):
-        allowed = " or ".join(sorted(set(failure.valid_methods or ()) - {"HEAD", "OPTIONS"}))
-        return errors.MethodNotAllowed(f"{shown(request.path)} takes {allowed}, not {shown(request.method)}")
-    if isinstance(failure, exceptions.HTTPException):
-        return errors.InvalidArgument(failure.description or failure.name)
-    _log.error("unexpected failure", exc_info=failure, extra={"request_id": g.request_id})
-    return errors.Internal(f"the proxy failed with {type(failure).__name__}; its log has the details")

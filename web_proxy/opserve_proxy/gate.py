@@ -15,7 +15,7 @@ from opserve_proxy.settings import Settings
 from opserve_proxy.uploads import BodyBudget, Receive, discard, read_body
 
 # Most requests are answered sooner, and never pay for a task that watches their connection.
-_WATCH_AFTER_S = 0.02
+_WATCH_AFTER_S = 0.1
 
 
 class Gate:

@@ -20,6 +20,8 @@ from opserve_proxy.settings import Settings
 # For calls that run no model, and so should answer at once.
 _QUICK_CALL_S = 5.0
 _RETIRE_POLL_S = 1.0
+# Refusals are counted in batches, or each would wake a server that is already overloaded.
+_REPORT_AFTER_S = 0.1
 
 
 class _Connection(StreamingConnection):
@@ -46,6 +48,7 @@ class Upstream:
         self._current: dict[Target, _Connection] = {}
         self._retiring: dict[_Connection, asyncio.Task[None]] = {}
         self._router = Router([])
+        self._refusals: list[tuple[str, str]] = []
 
     @property
     def router(self) -> Router:
@@ -82,8 +85,9 @@ class Upstream:
 
     def report_refusal(self, model: str, code: str) -> None:
         """Have a server count a request that none of them saw. The count is lost if that server is down."""
-        with contextlib.suppress(Unavailable):
-            random.choice(self._connections).stream().report_refusal(model, code)
+        if not self._refusals:
+            asyncio.get_running_loop().call_later(_REPORT_AFTER_S, self._report_refusals)
+        self._refusals.append((model, code))
 
     async def abandon(self) -> None:
         """Have every call that is open raise Unavailable."""
@@ -94,6 +98,13 @@ class Upstream:
     def _connections(self) -> list[_Connection]:
         self._follow()
         return list(self._current.values())
+
+    def _report_refusals(self) -> None:
+        refusals, self._refusals = self._refusals, []
+        with contextlib.suppress(Unavailable):
+            stream = random.choice(self._connections).stream()
+            for model, code in refusals:
+                stream.report_refusal(model, code)
 
     def _follow(self) -> None:
         if self._targets is self._discovery.targets:
