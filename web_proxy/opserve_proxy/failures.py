@@ -20,7 +20,7 @@ _ErrorBody = Callable[[errors.ServingError], object]
 
 
 def error_reply(upstream: Upstream, floods: Floods, failure: Exception) -> Response:
-    """A view may set `g.error_body`. One that sets `g.for_newest`, a Refusal's `covers`, is spared floods."""
+    """A view may set `g.error_body`; and `g.for_newest`, a Refusal's `covers`, to have floods refused unparsed."""
     error, name = _as_serving_error(failure), (request.view_args or {}).get("name", "")
     if request.blueprint == open_inference.NAME:
         g.error_body = open_inference.error_body
