@@ -19,7 +19,7 @@ from benchmarks.peers.model import Model
 from benchmarks.workloads import Workload
 from opserve_client import AsyncClient
 from opserve_protos.messages import Request, Response
-from opserve_protos.v1.inference_pb2_grpc import InferenceStub
+from opserve_protos.v1.inference_pb2 import PredictResponse
 from opserve_server.batching.policy import CPU, padded_lengths
 
 CALLERS = 32
@@ -84,14 +84,14 @@ def by_async_client(server: Contender, value: Any, seconds: float, callers: int 
 
 
 def by_unary_calls(server: Contender, value: Any, seconds: float) -> Sample:
-    """grpc.aio and the bare stub, with none of the client's checks."""
+    """Bare grpc.aio, with none of the client's checks."""
 
     async def run() -> Sample:
         async with grpc.aio.insecure_channel(server.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel:
-            stub: Any = InferenceStub(channel)
+            predict: Any = channel.unary_unary("/opserve.v1.Inference/Predict", b"".join, PredictResponse.FromString)
 
             async def call() -> None:
-                Response.from_proto(await stub.Predict(Request("", inputs={"x": value[np.newaxis]}).to_proto()))
+                Response.from_proto(await predict(Request("", inputs={"x": value[np.newaxis]}).to_pieces()))
 
             return await closed_loop(call, seconds)
 

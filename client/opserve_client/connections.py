@@ -15,8 +15,11 @@ from opserve_client.stream import SharedStream
 from opserve_client.transport import deadline_passed, error_from_rpc
 from opserve_protos.errors import ServingError, Unavailable
 from opserve_protos.metadata import ModelMetadata, ServerStatus
+from opserve_protos.pieces import Pieces
 from opserve_protos.v1 import inference_pb2 as pb
 from opserve_protos.v1.inference_pb2_grpc import InferenceStub
+
+_SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 
 
 class Connection(ABC):
@@ -27,16 +30,17 @@ class Connection(ABC):
         self._dialer = dialer
         self._channel = channel
         self._stub: Any = InferenceStub(channel)
+        # The stub takes only whole messages.
+        self._predict = channel.unary_unary(f"/{_SERVICE}/Predict", b"".join, pb.PredictResponse.FromString)
+        self._predict_parts = channel.unary_stream(f"/{_SERVICE}/PredictParts", b"".join, pb.PredictResponse.FromString)
 
-    async def predict(self, request: pb.PredictRequest, deadline: float | None) -> pb.PredictResponse:
-        response: pb.PredictResponse = await self._call(self._stub.Predict, request, deadline)
+    async def predict(self, request: Pieces, deadline: float | None) -> pb.PredictResponse:
+        response: pb.PredictResponse = await self._call(self._predict, request, deadline)
         return response
 
-    async def parts(
-        self, request: pb.PredictRequest, deadline: float | None
-    ) -> AsyncGenerator[pb.PredictResponse, None]:
+    async def parts(self, request: Pieces, deadline: float | None) -> AsyncGenerator[pb.PredictResponse, None]:
         """Close it to cancel the call."""
-        call = self._stub.PredictParts(request, timeout=self._time_left(deadline), metadata=self._dialer.metadata)
+        call = self._predict_parts(request, timeout=self._time_left(deadline), metadata=self._dialer.metadata)
         try:
             async with contextlib.aclosing(self._read(call)) as parts:
                 async for part in parts:
@@ -130,14 +134,14 @@ class StreamingConnection(Connection):
     def idle(self) -> bool:
         return not self._calls and (self._stream is None or self._stream.idle)
 
-    async def predict(self, request: pb.PredictRequest, deadline: float | None) -> pb.PredictResponse:
+    async def predict(self, request: Pieces, deadline: float | None) -> pb.PredictResponse:
         return await self.stream().predict(request, deadline)
 
     def stream(self) -> SharedStream:
         if self._stream is None or self._stream.ended:
             self._check_open()
-            call = self._stub.PredictStream(metadata=self._dialer.metadata)
-            self._stream = SharedStream(call, self.endpoint, self._error)
+            method = self._channel.stream_stream(f"/{_SERVICE}/PredictStream", None, pb.StreamResponse.FromString)
+            self._stream = SharedStream(method(metadata=self._dialer.metadata), self.endpoint, self._error)
         return self._stream
 
     async def close(self, why: str = "the client was closed") -> None:

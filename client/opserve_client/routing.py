@@ -10,15 +10,16 @@ from typing import TypeVar
 from opserve_client.balancing import Pace, draw_order
 from opserve_client.connections import Connection
 from opserve_client.hedging import Race
-from opserve_protos.errors import InvalidArgument, Overloaded, TooLarge, Unavailable
+from opserve_protos.errors import DeadlineExceeded, InvalidArgument, Overloaded, TooLarge, Unavailable
 from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import ModelMetadata, ServerStatus
+from opserve_protos.pieces import Pieces, size_of
 from opserve_protos.v1 import inference_pb2 as pb
 from opserve_protos.wording import shown
 
 _Result = TypeVar("_Result")
 Translate = Callable[[ModelMetadata], Awaitable[Request]]
-_Send = Callable[[Connection, pb.PredictRequest, float | None], Awaitable[_Result]]
+_Send = Callable[[Connection, Pieces, float | None], Awaitable[_Result]]
 _Parts = AsyncGenerator[pb.PredictResponse, None]
 
 # How long a server that was unavailable goes to the back of the line.
@@ -179,12 +180,12 @@ async def _ask(
     return await _send(send, server, current, version, translate, deadline)
 
 
-async def _whole(connection: Connection, message: pb.PredictRequest, deadline: float | None) -> Response:
+async def _whole(connection: Connection, message: Pieces, deadline: float | None) -> Response:
     return Response.from_proto(await connection.predict(message, deadline))
 
 
 async def _first_part(
-    connection: Connection, message: pb.PredictRequest, deadline: float | None
+    connection: Connection, message: Pieces, deadline: float | None
 ) -> tuple[pb.PredictResponse | None, _Parts]:
     parts = connection.parts(message, deadline)
     return await anext(parts, None), parts
@@ -200,14 +201,17 @@ async def _send(
 ) -> _Result:
     request = await translate(model)
     request.version, request.signature_id = version, model.signature_id
-    message = request.to_proto()
+    message = request.to_pieces()
     # Checked here because an oversize message would end the stream that other requests share.
-    if (size := message.ByteSize()) > model.max_request_bytes:
+    if (size := size_of(message)) > model.max_request_bytes:
         raise TooLarge(
             f"the request takes {size} bytes as tensors; the limit for model {shown(model.name)} is "
             f"{model.max_request_bytes} (max_body_size)"
         )
     try:
         return await send(server.connection, message, deadline)
+    except DeadlineExceeded as failure:
+        failure.request_id = failure.request_id or request.request_id
+        raise
     except Unavailable as failure:
         raise failure if model.idempotent else _MayHaveRun(failure) from None

@@ -12,6 +12,7 @@ import grpc
 from opserve_client.transport import deadline_passed
 from opserve_protos.errors import ServingError, Unavailable, error_from_code
 from opserve_protos.outbox import Outbox
+from opserve_protos.pieces import Pieces, extended, nested
 from opserve_protos.v1 import inference_pb2 as pb
 
 
@@ -25,7 +26,7 @@ class SharedStream:
         self._as_error = as_error
         self._ids = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[pb.PredictResponse]] = {}
-        self._outbox = Outbox(pb.StreamRequest)
+        self._outbox = Outbox()
         self._writer = asyncio.create_task(self._write())
         self._reader = asyncio.create_task(self._read())
 
@@ -33,7 +34,7 @@ class SharedStream:
     def idle(self) -> bool:
         return not self._waiting
 
-    async def predict(self, request: pb.PredictRequest, deadline: float | None) -> pb.PredictResponse:
+    async def predict(self, request: Pieces, deadline: float | None) -> pb.PredictResponse:
         loop = asyncio.get_running_loop()
         call_id = next(self._ids)
         timeout_s, timer = 0.0, None
@@ -41,29 +42,33 @@ class SharedStream:
             timeout_s = deadline - time.monotonic()
             if timeout_s <= 0:
                 raise deadline_passed(self._endpoint)
-            timer = loop.call_later(timeout_s, self._expire, call_id, request.request_id)
+            timer = loop.call_later(timeout_s, self._expire, call_id)
         reply: asyncio.Future[pb.PredictResponse] = loop.create_future()
         self._waiting[call_id] = reply
-        self._outbox.room_for(request.ByteSize()).calls.add(id=call_id, request=request, timeout_s=timeout_s)
+        call = pb.StreamRequest.Call(id=call_id, timeout_s=timeout_s)
+        self._outbox.put(
+            nested(pb.StreamRequest.CALLS_FIELD_NUMBER, extended(call, call.REQUEST_FIELD_NUMBER, request))
+        )
         try:
             return await reply
         finally:
             if timer is not None:
                 timer.cancel()
             if self._waiting.pop(call_id, None) is not None:
-                self._outbox.room_for(0).cancel.append(call_id)
+                self._outbox.put([pb.StreamRequest(cancel=[call_id]).SerializeToString()])
 
     def report_refusal(self, model: str, code: str) -> None:
-        self._outbox.room_for(4 * len(model) + len(code)).refusals.add(model=model, code=code)
+        refusal = pb.StreamRequest.Refusal(model=model, code=code)
+        self._outbox.put([pb.StreamRequest(refusals=[refusal]).SerializeToString()])
 
     async def close(self, why: str) -> None:
         self._reader.cancel()
         self._end(Unavailable(why))
         await asyncio.wait([self._reader])
 
-    def _expire(self, call_id: int, request_id: str) -> None:
+    def _expire(self, call_id: int) -> None:
         if (reply := self._waiting.get(call_id)) and not reply.done():
-            reply.set_exception(deadline_passed(self._endpoint, request_id))
+            reply.set_exception(deadline_passed(self._endpoint))
 
     async def _write(self) -> None:
         # The reader reports why the stream broke.

@@ -60,5 +60,5 @@ def error_from_rpc(failure: Any, endpoint: str, *, secure: bool) -> errors.Servi
     return errors.Unavailable(f"cannot reach the opserve gRPC server at {endpoint}: {hint}{details}")
 
 
-def deadline_passed(endpoint: str, request_id: str = "") -> errors.DeadlineExceeded:
-    return errors.DeadlineExceeded(f"the request's timeout passed before {endpoint} answered", request_id)
+def deadline_passed(endpoint: str) -> errors.DeadlineExceeded:
+    return errors.DeadlineExceeded(f"the request's timeout passed before {endpoint} answered")

@@ -12,6 +12,7 @@ import msgspec
 from opserve_protos import limits
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument, TooLarge
+from opserve_protos.pieces import Pieces
 from opserve_protos.tensors import decode_tensors, encode_tensors
 from opserve_protos.v1 import inference_pb2 as pb
 from opserve_protos.wording import shown
@@ -41,7 +42,8 @@ class Request:
     # Whether the caller takes its answer in parts.
     stream: bool = False
 
-    def to_proto(self) -> pb.PredictRequest:
+    def to_pieces(self) -> Pieces:
+        """A PredictRequest."""
         message = pb.PredictRequest(
             model=self.model,
             version=self.version,
@@ -51,8 +53,7 @@ class Request:
             signature_id=self.signature_id,
             timings=self.timings,
         )
-        encode_tensors(self.inputs, message.inputs)
-        return message
+        return [message.SerializeToString(), *encode_tensors(self.inputs, message.INPUTS_FIELD_NUMBER)]
 
     @classmethod
     def from_proto(
@@ -83,12 +84,12 @@ class Response:
     # The time spent in the queue and in each step, if the request asked for it.
     timings_ms: dict[str, float] = field(default_factory=dict)
 
-    def to_proto(self) -> pb.PredictResponse:
+    def to_pieces(self) -> Pieces:
+        """A PredictResponse."""
         message = pb.PredictResponse(model=self.model, version=self.version, request_id=self.request_id)
-        encode_tensors(self.outputs, message.outputs)
         for name, ms in self.timings_ms.items():
             message.timings.add(name=name, ms=ms)
-        return message
+        return [message.SerializeToString(), *encode_tensors(self.outputs, message.OUTPUTS_FIELD_NUMBER)]
 
     @classmethod
     def from_proto(cls, message: pb.PredictResponse) -> Self:

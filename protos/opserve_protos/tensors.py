@@ -5,25 +5,29 @@ import struct
 from collections.abc import Iterable, Mapping
 
 import numpy as np
-from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
 
 from opserve_protos import dtypes, limits
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
+from opserve_protos.pieces import Pieces, extended, nested
 from opserve_protos.v1 import inference_pb2 as pb
 from opserve_protos.wording import shown
 
 _LENGTH = struct.Struct("<I")
 
 
-def encode_tensors(arrays: Mapping[str, Array], into: "RepeatedCompositeFieldContainer[pb.Tensor]") -> None:
+def encode_tensors(arrays: Mapping[str, Array], number: int) -> Pieces:
+    """As the repeated field with that number."""
+    pieces = []
     for name, array in arrays.items():
-        dtype = dtypes.FROM_NUMPY[array.dtype]
-        into.add(name=name, dtype=dtypes.TO_WIRE[dtype], shape=array.shape, data=array_to_bytes(array))
+        head = pb.Tensor(name=name, dtype=dtypes.TO_WIRE[dtypes.FROM_NUMPY[array.dtype]], shape=array.shape)
+        pieces += nested(number, extended(head, pb.Tensor.DATA_FIELD_NUMBER, [array_data(array)]))
+    return pieces
 
 
-def array_to_bytes(array: Array) -> bytes:
-    return _encode_strings(array) if array.dtype.hasobject else array.tobytes()
+def array_data(array: Array) -> bytes | memoryview:
+    """Numbers that are already in row-major order are not copied."""
+    return _encode_strings(array) if array.dtype.hasobject else array.ravel().view(np.uint8).data
 
 
 def decode_tensors(tensors: Iterable[pb.Tensor]) -> dict[str, Array]:

@@ -74,6 +74,21 @@ def test_a_stream_carries_many_calls_and_outlives_a_bad_one(channel):
     assert outcomes == dict.fromkeys(range(8), "response") | {3: "error"}
 
 
+def test_the_size_limit_is_for_each_call_and_not_for_the_message_that_carries_it(serve):
+    server = serve("--model", "builtin:example", "--max-body-size", "10000")
+    small, large = (request("", {"measurements": random(rows, 4)}) for rows in (500, 700))
+    calls = [{"id": n, "request": message} for n, message in enumerate([small, large, small])]
+    with grpc.insecure_channel(server.grpc, [("grpc.enable_http_proxy", 0)]) as opened:
+        stub = InferenceStub(opened)
+        messages = stub.PredictStream(iter([pb.StreamRequest(calls=calls)]))
+        errors = {reply.id: reply.error.message for message in messages for reply in message.replies}
+        refusal = f"the request has {large.ByteSize()} bytes; the limit is 10000 (max_body_size)"
+        assert errors == {0: "", 1: refusal, 2: ""}
+        with pytest.raises(grpc.RpcError) as failure:
+            stub.Predict(large)
+        assert failure.value.details() == refusal
+
+
 def test_a_stream_can_cancel_one_call(channel, tmp_path):
     started, gate = tmp_path / "started", tmp_path / "gate"
     held = request("obey", {"x": X}, parameters_json=f'{{"started": "{started}", "wait_for": "{gate}"}}')

@@ -10,6 +10,10 @@ from opserve_protos.v1 import inference_pb2 as pb
 from tests.support.tensors import any_tensor
 
 
+def encode(inputs):
+    return pb.PredictRequest.FromString(b"".join(Request("model", inputs=inputs).to_pieces())).inputs
+
+
 def decode(*tensors):
     return Request.from_proto(pb.PredictRequest(inputs=tensors), "", None).inputs
 
@@ -20,15 +24,14 @@ def test_any_tensor_survives_the_codec_exactly(dtype):
     for _ in range(100):
         # Transposed, since the wire is row-major whatever the array's layout.
         array = any_tensor(dtype, random).T
-        wire = Request("model", inputs={"x": array}).to_proto().SerializeToString()
-        back = decode(*pb.PredictRequest.FromString(wire).inputs)["x"]
+        back = decode(*encode({"x": array}))["x"]
         assert (back.dtype, back.shape) == (array.dtype, array.shape)
         assert back.tolist() == array.tolist() if dtype == "string" else back.tobytes() == array.tobytes()
 
 
 def test_the_bytes_are_as_the_proto_file_says():
     inputs = {"n": np.array([[1, 2]], np.int16), "s": np.array(["é", ""], object)}
-    numbers, strings = Request("model", inputs=inputs).to_proto().inputs
+    numbers, strings = encode(inputs)
     assert numbers.data == struct.pack("<2h", 1, 2)
     assert strings.data == b"\2\0\0\0\xc3\xa9\0\0\0\0"
 

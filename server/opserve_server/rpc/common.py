@@ -2,7 +2,8 @@
 
 import logging
 import time
-from typing import Any, NoReturn, TypeAlias
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import grpc
 from google.protobuf.message import Message
@@ -13,6 +14,7 @@ from opserve_protos.tensors import byte_size
 from opserve_server.faults import describe, without_folders
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+_Message = TypeVar("_Message", bound=Message)
 
 _log = logging.getLogger(__name__)
 # gRPC reports a call with no deadline as having centuries.
@@ -23,8 +25,13 @@ def deadline_after(timeout_s: float | None) -> float | None:
     return time.monotonic() + timeout_s if timeout_s is not None and timeout_s < _FOREVER_S else None
 
 
-def check_request_size(message: Message, limit: int) -> None:
-    if (size := message.ByteSize()) > limit:
+def with_size(kind: type[_Message]) -> Callable[[bytes], tuple[_Message, int]]:
+    """A deserializer that also gives the size, since protobuf can measure a message only by writing it."""
+    return lambda data: (kind.FromString(data), len(data))
+
+
+def check_request_size(size: int, limit: int) -> None:
+    if size > limit:
         raise errors.TooLarge(f"the request has {size} bytes; the limit is {limit} (max_body_size)")
 
 

@@ -3,11 +3,14 @@
 import asyncio
 import functools
 from collections.abc import AsyncIterator, Callable
-from typing import cast
+from typing import Any, cast
+
+import grpc
 
 from opserve_protos.errors import InvalidArgument, ServingError
 from opserve_protos.messages import Request, Response, request_id_from
 from opserve_protos.outbox import Outbox
+from opserve_protos.pieces import extended, nested
 from opserve_protos.v1 import inference_pb2 as pb
 from opserve_server.repository.catalog import Catalog
 from opserve_server.rpc.common import (
@@ -17,10 +20,11 @@ from opserve_server.rpc.common import (
     check_request_size,
     deadline_after,
     response_size,
+    with_size,
 )
 from opserve_server.workers.parts import Parts
 
-_Submit = Callable[[pb.PredictRequest, str, float | None], asyncio.Future[Response]]
+_Submit = Callable[[pb.PredictRequest, int, str, float | None], asyncio.Future[Response]]
 
 
 class InferenceServicer:
@@ -29,20 +33,34 @@ class InferenceServicer:
         self._catalog = catalog
         self._max_request_bytes = max_request_bytes
 
-    async def Predict(self, message: pb.PredictRequest, context: Context) -> pb.PredictResponse:
+    def handler(self) -> Any:
+        """The generated one takes and gives only whole messages."""
+        unary, sized = grpc.unary_unary_rpc_method_handler, with_size(pb.PredictRequest)
+        handlers: dict[str, Any] = {
+            "Predict": unary(self.Predict, sized),
+            "PredictStream": grpc.stream_stream_rpc_method_handler(self.PredictStream, with_size(pb.StreamRequest)),
+            "PredictParts": grpc.unary_stream_rpc_method_handler(self.PredictParts, sized),
+            "GetMetadata": unary(self.GetMetadata, pb.MetadataRequest.FromString, pb.ModelMetadata.SerializeToString),
+            "GetStatus": unary(self.GetStatus, pb.StatusRequest.FromString, pb.ServerStatus.SerializeToString),
+            "GetMetrics": unary(self.GetMetrics, pb.MetricsRequest.FromString, pb.Metrics.SerializeToString),
+        }
+        return grpc.method_handlers_generic_handler(pb.DESCRIPTOR.services_by_name["Inference"].full_name, handlers)
+
+    async def Predict(self, received: tuple[pb.PredictRequest, int], context: Context) -> bytes:
+        message, size = received
         request_id = request_id_from(message.request_id)
         try:
-            response = await self._submit(message, request_id, context.time_remaining())
+            response = await self._submit(message, size, request_id, context.time_remaining())
             response_size(response)
-            return response.to_proto()
+            return b"".join(response.to_pieces())
         except Exception as failure:
             await abort(context, failure, request_id)
 
     async def PredictStream(
-        self, messages: AsyncIterator[pb.StreamRequest], context: Context
-    ) -> AsyncIterator[pb.StreamResponse]:
+        self, messages: AsyncIterator[tuple[pb.StreamRequest, int]], context: Context
+    ) -> AsyncIterator[bytes]:
         await context.send_initial_metadata(())
-        stream = _Stream(self._submit, self._catalog.count_refusal)
+        stream = _Stream(self._submit, self._catalog.count_refusal, self._max_request_bytes)
         reader = asyncio.create_task(stream.read(messages))
         closer = asyncio.create_task(self._stopping.wait())
         closer.add_done_callback(lambda _: reader.cancel())
@@ -53,15 +71,16 @@ class InferenceServicer:
             closer.cancel()
             stream.abandon()
 
-    async def PredictParts(self, message: pb.PredictRequest, context: Context) -> AsyncIterator[pb.PredictResponse]:
+    async def PredictParts(self, received: tuple[pb.PredictRequest, int], context: Context) -> AsyncIterator[bytes]:
+        message, size = received
         request_id = request_id_from(message.request_id)
         try:
-            parts = cast(Parts, self._submit(message, request_id, context.time_remaining(), stream=True))
+            parts = cast(Parts, self._submit(message, size, request_id, context.time_remaining(), stream=True))
             # A caller that leaves while a part is being written never resumes this generator.
             context.add_done_callback(lambda _: parts.cancel())  # type: ignore[arg-type]
             async for part in parts:
                 response_size(part)
-                yield part.to_proto()
+                yield b"".join(part.to_pieces())
         except Exception as failure:
             await abort(context, failure, request_id)
 
@@ -78,10 +97,10 @@ class InferenceServicer:
         return pb.Metrics(text=self._catalog.metrics_text())
 
     def _submit(
-        self, message: pb.PredictRequest, request_id: str, timeout_s: float | None, stream: bool = False
+        self, message: pb.PredictRequest, size: int, request_id: str, timeout_s: float | None, stream: bool = False
     ) -> asyncio.Future[Response]:
         try:
-            check_request_size(message, self._max_request_bytes)
+            check_request_size(size, self._max_request_bytes)
             request = Request.from_proto(message, request_id, deadline_after(timeout_s), stream)
         except ServingError as error:
             self._catalog.count_refusal(message.model, message.version, error.code)
@@ -92,17 +111,19 @@ class InferenceServicer:
 class _Stream:
     """The calls of one PredictStream. A call costs a future and no task."""
 
-    def __init__(self, submit: _Submit, count_refusal: Callable[[str, str, str], None]) -> None:
-        self.outbox = Outbox(pb.StreamResponse)
+    def __init__(self, submit: _Submit, count_refusal: Callable[[str, str, str], None], max_request_bytes: int) -> None:
+        self.outbox = Outbox()
+        self._max_request_bytes = max_request_bytes
         self._submit = submit
         self._count_refusal = count_refusal
         self._unanswered: dict[int, asyncio.Future[Response]] = {}
 
-    async def read(self, messages: AsyncIterator[pb.StreamRequest]) -> None:
+    async def read(self, messages: AsyncIterator[tuple[pb.StreamRequest, int]]) -> None:
         try:
-            async for message in messages:
+            async for message, size in messages:
                 for call in message.calls:
-                    self._begin(call)
+                    # If the whole message is within the limit, so is each call.
+                    self._begin(call, size if size <= self._max_request_bytes else call.request.ByteSize())
                 for call_id in message.cancel:
                     if answer := self._unanswered.pop(call_id, None):
                         answer.cancel()
@@ -118,12 +139,12 @@ class _Stream:
         for answer in self._unanswered.values():
             answer.cancel()
 
-    def _begin(self, call: pb.StreamRequest.Call) -> None:
+    def _begin(self, call: pb.StreamRequest.Call, size: int) -> None:
         request_id = request_id_from(call.request.request_id)
         try:
             if call.id in self._unanswered:
                 raise InvalidArgument(f"call id {call.id} is already in use on this stream")
-            answer = self._unanswered[call.id] = self._submit(call.request, request_id, call.timeout_s or None)
+            answer = self._unanswered[call.id] = self._submit(call.request, size, request_id, call.timeout_s or None)
         except Exception as failure:
             self._fail(call.id, request_id, failure)
         else:
@@ -136,13 +157,16 @@ class _Stream:
             return
         try:
             response = answer.result()
-            size, message = response_size(response), response.to_proto()
+            response_size(response)
+            reply = pb.StreamResponse.Reply(id=call_id)
+            pieces = extended(reply, reply.RESPONSE_FIELD_NUMBER, response.to_pieces())
+            self.outbox.put(nested(pb.StreamResponse.REPLIES_FIELD_NUMBER, pieces))
         except Exception as failure:
             self._fail(call_id, request_id, failure)
-        else:
-            self.outbox.room_for(size).replies.add(id=call_id, response=message)
 
     def _fail(self, call_id: int, request_id: str, failure: Exception) -> None:
         error = as_serving_error(failure, request_id)
         message = pb.Error(code=error.code, message=error.message, request_id=request_id)
-        self.outbox.room_for(len(error.message)).replies.add(id=call_id, error=message)
+        self.outbox.put(
+            [pb.StreamResponse(replies=[pb.StreamResponse.Reply(id=call_id, error=message)]).SerializeToString()]
+        )

@@ -10,7 +10,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from opserve_protos.limits import FLOW_CONTROL, STREAM_PACK_BYTES
-from opserve_protos.v1 import inference_pb2, inference_pb2_grpc
+from opserve_protos.v1 import inference_pb2
 from opserve_server.addresses import address
 from opserve_server.config.schema import ServerSettings
 from opserve_server.faults import StartupError
@@ -36,13 +36,12 @@ def make_server(catalog: Catalog, settings: ServerSettings, stopping: asyncio.Ev
     server = grpc.aio.server(
         options=list(options.items()), interceptors=[KeyInterceptor(settings.api_key)] if settings.api_key else None
     )
-    # The generated base classes are typed for the synchronous server.
-    inference: Any = InferenceServicer(catalog, settings.max_body_size, stopping)
+    # The generated base class is typed for the synchronous server.
     health: Any = HealthServicer(catalog, stopping)
-    inference_pb2_grpc.add_InferenceServicer_to_server(inference, server)
     health_pb2_grpc.add_HealthServicer_to_server(health, server)
     paddle.PaddleServicer(catalog, settings.max_body_size).add_to(server)
-    server.add_generic_rpc_handlers([OpenInferenceServicer(catalog, settings.max_body_size, stopping).handler()])
+    for servicer in (InferenceServicer, OpenInferenceServicer):
+        server.add_generic_rpc_handlers([servicer(catalog, settings.max_body_size, stopping).handler()])
     files: list[Any] = [inference_pb2.DESCRIPTOR, health_pb2.DESCRIPTOR, *paddle.FILES]
     services = [service.full_name for file in files for service in file.services_by_name.values()]
     reflection.enable_server_reflection([*services, reflection.SERVICE_NAME], server)

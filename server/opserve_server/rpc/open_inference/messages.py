@@ -11,7 +11,7 @@ from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.messages import Response
 from opserve_protos.open_inference.calls import Call, Input, Output, check_tensor_counts
-from opserve_protos.tensors import array_to_bytes
+from opserve_protos.tensors import array_data
 from opserve_protos.v1 import open_inference_pb2 as pb
 from opserve_protos.wording import counted, shown
 
@@ -61,7 +61,7 @@ def write_response(response: Response, outputs: Iterable[Output], call_id: str) 
     message = pb.InferResponse(model_name=response.model, model_version=response.version, id=call_id)
     for output in outputs:
         message.outputs.add(name=output.name, datatype=output.datatype, shape=output.array.shape)
-        message.raw_output_contents.append(array_to_bytes(output.array))
+        message.raw_output_contents.append(bytes(array_data(output.array)))
     return message
 
 

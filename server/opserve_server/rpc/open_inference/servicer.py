@@ -172,7 +172,7 @@ class OpenInferenceServicer:
         name, number = message.model_name, message.model_version
         try:
             model = self._catalog.find(name, number).metadata
-            check_request_size(message, self._max_request_bytes)
+            check_request_size(message.ByteSize(), self._max_request_bytes)
             call = read_call(message)
         except ServingError as error:
             self._catalog.count_refusal(name, number, error.code)

@@ -17,7 +17,7 @@ from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import ModelMetadata, TensorSpec
 from opserve_protos.open_inference.calls import Call, Input, Output, check_tensor_counts
 from opserve_protos.open_inference.datatypes import TO_DATATYPE
-from opserve_protos.tensors import array_to_bytes
+from opserve_protos.tensors import array_data
 from opserve_protos.validation import what_it_takes
 from opserve_protos.values import to_array
 from opserve_protos.wording import counted, shown, suggestion
@@ -122,7 +122,7 @@ def write_reply(response: messages.Response, outputs: list[Output], framing: Fra
     for output in outputs:
         tensor: dict[str, Any] = {"name": output.name, "datatype": output.datatype, "shape": output.array.shape}
         if framing.binary.get(output.name, framing.binary_by_default):
-            pieces.append(array_to_bytes(output.array))
+            pieces.append(array_data(output.array))
             tensor["parameters"] = {"binary_data_size": len(pieces[-1])}
         else:
             tensor["data"] = json_tensor(output.name, output.array.ravel())
