@@ -10,8 +10,9 @@ MAX_PARAMETERS_BYTES = 2**20
 # Protobuf cannot hold a message of 2 GiB.
 MAX_MESSAGE_BYTES = 2**31 - 2**24
 
-# How much a stream packs into one message. A larger call or reply travels alone.
-STREAM_PACK_BYTES = 2**20
+# How much a stream packs into one message: the most that a gRPC client takes by default.
+# A larger call or reply travels alone.
+STREAM_PACK_BYTES = 4 * 2**20
 
 # A wide, fixed window for gRPC. Probing for one costs a ping, and so two wake-ups, for each message.
 FLOW_CONTROL = {"grpc.http2.bdp_probe": 0, "grpc.http2.lookahead_bytes": 8 * 2**20, "grpc.http2.max_frame_size": 2**22}

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from opserve_protos.limits import STREAM_PACK_BYTES
 from opserve_protos.pieces import Pieces
 
-_MAX_BACKLOG = 32
+_MAX_BACKLOG = 8
 
 
 class Outbox:
