@@ -30,17 +30,17 @@ class Connection(ABC):
         self._dialer = dialer
         self._channel = channel
         self._stub: Any = InferenceStub(channel)
-        # The stub takes only whole messages.
-        self._predict = channel.unary_unary(f"/{_SERVICE}/Predict", b"".join, pb.PredictResponse.FromString)
-        self._predict_parts = channel.unary_stream(f"/{_SERVICE}/PredictParts", b"".join, pb.PredictResponse.FromString)
+        # These take bytes. gRPC would run a serializer later, when the caller's arrays may have changed.
+        self._predict = channel.unary_unary(f"/{_SERVICE}/Predict", None, pb.PredictResponse.FromString)
+        self._predict_parts = channel.unary_stream(f"/{_SERVICE}/PredictParts", None, pb.PredictResponse.FromString)
 
     async def predict(self, request: Pieces, deadline: float | None) -> pb.PredictResponse:
-        response: pb.PredictResponse = await self._call(self._predict, request, deadline)
+        response: pb.PredictResponse = await self._call(self._predict, b"".join(request), deadline)
         return response
 
     async def parts(self, request: Pieces, deadline: float | None) -> AsyncGenerator[pb.PredictResponse, None]:
         """Close it to cancel the call."""
-        call = self._predict_parts(request, timeout=self._time_left(deadline), metadata=self._dialer.metadata)
+        call = self._predict_parts(b"".join(request), timeout=self._time_left(deadline), metadata=self._dialer.metadata)
         try:
             async with contextlib.aclosing(self._read(call)) as parts:
                 async for part in parts:

@@ -11,7 +11,7 @@ MAX_PARAMETERS_BYTES = 2**20
 MAX_MESSAGE_BYTES = 2**31 - 2**24
 
 # How much a stream packs into one message: the most that a gRPC client takes by default.
-# A larger call or reply travels alone.
+# A larger call or reply travels alone. A server allows only its own value, so raising this breaks older ones.
 STREAM_PACK_BYTES = 4 * 2**20
 
 # A wide, fixed window for gRPC. Probing for one costs a ping, and so two wake-ups, for each message.

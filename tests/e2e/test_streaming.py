@@ -2,6 +2,7 @@
 
 import asyncio
 
+import numpy as np
 import pytest
 
 from opserve_client import AsyncClient, DeadlineExceeded, Internal, InvalidArgument
@@ -55,6 +56,25 @@ def test_async_callers_each_get_their_own_parts(server):
             return await asyncio.gather(*map(collect, range(8)))
 
     assert asyncio.run(main()) == [list(range(0, 2 * to, 2)) for to in range(8)]
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_tasks_that_share_an_array_each_send_what_they_put_in_it(server, streams):
+    shared = np.zeros(1, np.int64)
+
+    async def main():
+        async with AsyncClient(server.grpc, "plain") as client:
+            await client.predict(FEED)
+
+            async def echo(value):
+                shared[:] = value
+                feed = {"x": shared}
+                [part] = [part async for part in client.stream(feed)] if streams else [await client.predict(feed)]
+                return [array.item() for array in part.values()]
+
+            return await asyncio.gather(*map(echo, range(4)))
+
+    assert asyncio.run(main()) == [[0], [1], [2], [3]]
 
 
 @pytest.mark.parametrize(
