@@ -1,6 +1,7 @@
 """The Python client of opserve. The names here are its public interface; its modules are private."""
 
-from opserve_client.clients import AsyncClient, Client, Prediction
+from opserve_client.base import Prediction
+from opserve_client.clients import AsyncClient, Client
 from opserve_client.dialing import Tls
 from opserve_protos.errors import (
     DeadlineExceeded,

@@ -1,0 +1,211 @@
+"""What `Client` and `AsyncClient` share: their settings, their variants, and each call as a coroutine."""
+
+import contextlib
+import functools
+import math
+import random
+import time
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from typing import Any, ClassVar, TypeAlias
+
+from opserve_client.connections import Connection
+from opserve_client.dialing import Dialer, Tls
+from opserve_client.feed import feed_to_tensors, fetch_to_names
+from opserve_client.hedging import Race
+from opserve_client.paddle_config import Paths, read_names
+from opserve_client.routing import Hedging, Router, Translate
+from opserve_protos.dtypes import Array
+from opserve_protos.errors import Unavailable
+from opserve_protos.messages import Request, Response
+from opserve_protos.metadata import ModelMetadata, ServerStatus
+
+Feed: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+Names: TypeAlias = str | Sequence[str] | None
+
+# gRPC overflows on much longer ones, such as infinity.
+_LONGEST_TIMEOUT_S = 1e8
+_DEFAULT_TAG = "default"
+
+
+class Prediction(dict[str, Array]):
+    """A model's outputs by name, with the `version` that gave them, the `request_id` and any `timings_ms`."""
+
+    def __init__(self, response: Response) -> None:
+        # Decoded arrays are read-only, and callers expect to own their results.
+        super().__init__({name: array.copy() for name, array in response.outputs.items()})
+        self.version = response.version
+        self.request_id = response.request_id
+        self.timings_ms = response.timings_ms
+
+
+class Variant:
+    """Servers that stand in for each other."""
+
+    def __init__(self, tag: str, weight: float, open_router: Callable[[], Router]) -> None:
+        self.tag, self.weight = tag, weight
+        self._open_router = open_router
+        self.opened: Router | None = None
+
+    def router(self) -> Router:
+        if self.opened is None:
+            self.opened = self._open_router()
+        return self.opened
+
+
+class BaseClient:
+    _race: ClassVar[Race]
+
+    def __init__(
+        self,
+        endpoints: Names = None,
+        model: str | None = None,
+        *,
+        version: str | int | None = None,
+        timeout_s: float | None = None,
+        retries: int | None = None,
+        hedge_after_ms: float | None = None,
+        api_key: str | None = None,
+        tls: Tls | None = None,
+        channel_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`endpoints` is one gRPC `HOST:PORT` or several; it can also come later, through `connect`.
+
+        `model` may be left out when the server has one. `version` defaults to the newest.
+        `timeout_s` bounds each call that does not set its own. A call goes to at most `retries`
+        endpoints after its first; by default, to any. With `hedge_after_ms`, one that has waited that
+        long also goes to another endpoint. `api_key` and `tls` are for a server that asks for them.
+        `channel_options` go to gRPC.
+        """
+        if retries is not None and (type(retries) is not int or retries < 0):
+            raise ValueError(f"retries is {retries!r}; expected a whole number, 0 or more")
+        if hedge_after_ms is not None and not 0 <= hedge_after_ms <= 1000 * _LONGEST_TIMEOUT_S:
+            raise ValueError(f"hedge_after_ms is {hedge_after_ms!r}; expected 0 or more, or None for no hedging")
+        self._model = model or ""
+        self._version = "" if version is None else str(version)
+        self._timeout_s = timeout_s
+        self._retries = retries
+        self._hedging = None if hedge_after_ms is None else Hedging(hedge_after_ms / 1000, type(self)._race)
+        self._dialer = Dialer(channel_options or {}, api_key, tls)
+        self._variants: tuple[Variant, ...] = ()
+        self._feed_names: list[str] = []
+        self._fetch_names: list[str] = []
+        self._closed = False
+        if endpoints:
+            self.connect(endpoints)
+
+    def connect(self, endpoints: Names = None) -> None:
+        """Give the endpoints to a client that has none. After `add_variant`, give none. Waits for no server."""
+        if endpoints and self._variants:
+            raise ValueError("the client already has its endpoints")
+        if not self._variants:
+            self.add_variant(_DEFAULT_TAG, endpoints or (), 100)
+
+    def add_variant(self, tag: str, cluster: str | Sequence[str], variant_weight: float) -> None:
+        """Send a share of the calls, in proportion to `variant_weight`, to the endpoints in `cluster`."""
+        listed = cluster.split(",") if isinstance(cluster, str) else cluster
+        endpoints = [endpoint.strip() for endpoint in listed if endpoint.strip()]
+        if not endpoints:
+            raise ValueError("expected at least one endpoint, as HOST:PORT")
+        if not 0 <= (weight := float(variant_weight)) < math.inf:
+            raise ValueError(f"variant {tag!r} has weight {variant_weight!r}; expected 0 or more")
+        if any(variant.tag == tag for variant in self._variants):
+            raise ValueError(f"the client already has a variant {tag!r}")
+        self._add(Variant(tag, weight, functools.partial(self._open_router, endpoints)))
+
+    def set_rpc_timeout_ms(self, rpc_timeout: float) -> None:
+        """Set `timeout_s`, in milliseconds. As in Paddle Serving, -1 is no limit."""
+        if not rpc_timeout > 0 and rpc_timeout != -1:
+            raise ValueError(f"the timeout is {rpc_timeout!r} ms; expected more than 0, or -1 for no limit")
+        self._timeout_s = None if rpc_timeout == -1 else rpc_timeout / 1000
+
+    def load_client_config(self, model_config_path_list: Paths) -> None:
+        """Read a serving_client_conf.prototxt, or the one in a folder. Its outputs become the default `fetch`.
+
+        With a list, the inputs are the first's and the outputs the last's.
+        """
+        self._feed_names, self._fetch_names = read_names(model_config_path_list)
+
+    def get_feed_names(self) -> list[str]:
+        """The inputs that `load_client_config` found."""
+        return list(self._feed_names)
+
+    def get_fetch_names(self) -> list[str]:
+        """The outputs that `load_client_config` found."""
+        return list(self._fetch_names)
+
+    def _add(self, variant: Variant) -> None:
+        self._variants += (variant,)
+
+    def _connection(self, endpoint: str) -> Connection:
+        raise NotImplementedError
+
+    def _open_router(self, endpoints: Sequence[str]) -> Router:
+        return Router(list(map(self._connection, endpoints)), self._retries, self._hedging)
+
+    def _draw(self) -> Variant:
+        if self._closed:
+            raise Unavailable("the client was closed")
+        if not (variants := self._variants):
+            raise Unavailable("the client has no endpoint; give it one, or call connect")
+        if len(variants) == 1 and variants[0].weight:
+            return variants[0]
+        if not any(weights := [variant.weight for variant in variants]):
+            raise Unavailable("every variant of the client has weight 0")
+        return random.choices(variants, weights)[0]
+
+    def _deadline(self, timeout_s: float | None) -> float | None:
+        timeout_s = self._timeout_s if timeout_s is None else timeout_s
+        return None if timeout_s is None else time.monotonic() + min(timeout_s, _LONGEST_TIMEOUT_S)
+
+    async def _predict(
+        self,
+        feed: Feed,
+        fetch: Names,
+        batch: bool,
+        need_variant_tag: bool,
+        log_id: int,
+        parameters: Mapping[str, Any] | None,
+        timeout_s: float | None,
+        timings: bool,
+    ) -> Prediction | tuple[Prediction, str]:
+        translate = self._translator(feed, fetch, batch, parameters, log_id, timings)
+        variant, deadline = self._draw(), self._deadline(timeout_s)
+        prediction = Prediction(await variant.router().predict(self._model, self._version, translate, deadline))
+        return (prediction, variant.tag) if need_variant_tag else prediction
+
+    async def _stream(
+        self, feed: Feed, fetch: Names, batch: bool, parameters: Mapping[str, Any] | None, timeout_s: float | None
+    ) -> AsyncGenerator[Prediction, None]:
+        translate = self._translator(feed, fetch, batch, parameters)
+        parts = self._draw().router().stream(self._model, self._version, translate, self._deadline(timeout_s))
+        async with contextlib.aclosing(parts):
+            async for part in parts:
+                yield Prediction(part)
+
+    def _translator(
+        self,
+        feed: Feed,
+        fetch: Names,
+        batch: bool,
+        parameters: Mapping[str, Any] | None,
+        log_id: int = 0,
+        timings: bool = False,
+    ) -> Translate:
+        async def translate(model: ModelMetadata) -> Request:
+            inputs = feed_to_tensors(feed, model, full_rank=batch)
+            names = fetch_to_names(fetch) or tuple(self._fetch_names)
+            return Request(model.name, "", inputs, names, dict(parameters or {}), str(log_id or ""), timings=timings)
+
+        return translate
+
+    async def _metadata(self, timeout_s: float | None) -> ModelMetadata:
+        return await self._draw().router().metadata(self._model, self._version, self._deadline(timeout_s))
+
+    async def _status(self, timeout_s: float | None) -> ServerStatus:
+        return await self._draw().router().status(self._deadline(timeout_s))
+
+    async def _close(self) -> None:
+        self._closed = True
+        for variant in self._variants:
+            if variant.opened:
+                await variant.opened.close()
