@@ -35,7 +35,8 @@ def test_models_share_a_server_under_their_own_names(serve, tmp_path):
 
 def test_the_halves_start_apart_and_the_proxy_outlives_a_server(launch, tmp_path):
     port, file = free_port(), save(house(), tmp_path / "house.onnx")
-    proxy = launch("proxy", "--port", 0, "--upstream", f"127.0.0.1:{port}").ready()
+    # Each process reconnects by itself, so one's readiness says nothing of another's.
+    proxy = launch("proxy", "--port", 0, "--proxy-processes", 1, "--upstream", f"127.0.0.1:{port}").ready()
     for model, feed in ((house(), {"x": X}), (build("(int8[N] v) => (int8[N] w) { w = Neg(v) }"), {"v": np.int8([3])})):
         down = proxy.predict("house", feed)
         assert f"127.0.0.1:{port}" in down.error(503, "UNAVAILABLE")
