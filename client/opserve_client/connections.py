@@ -14,12 +14,11 @@ from opserve_client.dialing import Dialer
 from opserve_client.stream import SharedStream
 from opserve_client.transport import deadline_passed, error_from_rpc
 from opserve_protos.errors import ServingError, Unavailable
+from opserve_protos.messages import SERVICE
 from opserve_protos.metadata import ModelMetadata, ServerStatus
 from opserve_protos.pieces import Pieces
 from opserve_protos.v1 import inference_pb2 as pb
 from opserve_protos.v1.inference_pb2_grpc import InferenceStub
-
-_SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 
 
 class Connection(ABC):
@@ -31,8 +30,8 @@ class Connection(ABC):
         self._channel = channel
         self._stub: Any = InferenceStub(channel)
         # These take bytes. gRPC would run a serializer later, when the caller's arrays may have changed.
-        self._predict = channel.unary_unary(f"/{_SERVICE}/Predict", None, pb.PredictResponse.FromString)
-        self._predict_parts = channel.unary_stream(f"/{_SERVICE}/PredictParts", None, pb.PredictResponse.FromString)
+        self._predict = channel.unary_unary(f"/{SERVICE}/Predict", None, pb.PredictResponse.FromString)
+        self._predict_parts = channel.unary_stream(f"/{SERVICE}/PredictParts", None, pb.PredictResponse.FromString)
 
     async def predict(self, request: Pieces, deadline: float | None) -> pb.PredictResponse:
         response: pb.PredictResponse = await self._call(self._predict, b"".join(request), deadline)
@@ -140,7 +139,7 @@ class StreamingConnection(Connection):
     def stream(self) -> SharedStream:
         if self._stream is None or self._stream.ended:
             self._check_open()
-            method = self._channel.stream_stream(f"/{_SERVICE}/PredictStream", None, pb.StreamResponse.FromString)
+            method = self._channel.stream_stream(f"/{SERVICE}/PredictStream", None, pb.StreamResponse.FromString)
             self._stream = SharedStream(method(metadata=self._dialer.metadata), self.endpoint, self._error)
         return self._stream
 

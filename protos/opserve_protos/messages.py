@@ -17,6 +17,7 @@ from opserve_protos.tensors import decode_tensors, encode_tensors
 from opserve_protos.v1 import inference_pb2 as pb
 from opserve_protos.wording import shown
 
+SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 _REQUEST_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
 
 

@@ -1,4 +1,4 @@
-"""Serialized messages in pieces, so that a tensor is copied only once, when they are joined.
+"""Serialized messages in pieces, so that a tensor is not copied until they are joined.
 
 Protobuf copies a field's bytes to set it, to nest it, to measure it and to write it. But serialized
 fields can simply follow one another: https://protobuf.dev/programming-guides/encoding/#last-one-wins

@@ -7,12 +7,12 @@ from grpc_health.v1 import health_pb2_grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from opserve_protos.errors import NotFound
-from opserve_protos.v1 import inference_pb2 as pb
+from opserve_protos.messages import SERVICE
 from opserve_protos.wording import shown
 from opserve_server.repository.catalog import Catalog
 from opserve_server.rpc.common import Context, abort
 
-_SERVER_NAMES = ("", pb.DESCRIPTOR.services_by_name["Inference"].full_name)
+_SERVER_NAMES = ("", SERVICE)
 # For liveness probes: it is serving whatever the state of the models. No model can have this name.
 _LIVE = "health/live"
 _WATCH_INTERVAL_S = 0.2

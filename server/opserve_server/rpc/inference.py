@@ -8,7 +8,7 @@ from typing import Any, cast
 import grpc
 
 from opserve_protos.errors import InvalidArgument, ServingError
-from opserve_protos.messages import Request, Response, request_id_from
+from opserve_protos.messages import SERVICE, Request, Response, request_id_from
 from opserve_protos.outbox import Outbox
 from opserve_protos.pieces import extended, nested
 from opserve_protos.v1 import inference_pb2 as pb
@@ -44,7 +44,7 @@ class InferenceServicer:
             "GetStatus": unary(self.GetStatus, pb.StatusRequest.FromString, pb.ServerStatus.SerializeToString),
             "GetMetrics": unary(self.GetMetrics, pb.MetricsRequest.FromString, pb.Metrics.SerializeToString),
         }
-        return grpc.method_handlers_generic_handler(pb.DESCRIPTOR.services_by_name["Inference"].full_name, handlers)
+        return grpc.method_handlers_generic_handler(SERVICE, handlers)
 
     async def Predict(self, received: tuple[pb.PredictRequest, int], context: Context) -> bytes:
         message, size = received
