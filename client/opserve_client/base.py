@@ -28,7 +28,10 @@ _DEFAULT_TAG = "default"
 
 
 class Prediction(dict[str, Array]):
-    """A model's outputs by name, with the `version` that gave them, the `request_id` and any `timings_ms`."""
+    """A model's outputs by name, with the `version` that gave them, the `request_id` and any `timings_ms`.
+
+    `truncated_rows` lists the rows whose text was cut, as the call or the configuration asked.
+    """
 
     def __init__(self, response: Response) -> None:
         # Decoded arrays are read-only, and callers expect to own their results.
@@ -36,6 +39,7 @@ class Prediction(dict[str, Array]):
         self.version = response.version
         self.request_id = response.request_id
         self.timings_ms = response.timings_ms
+        self.truncated_rows = response.truncated_rows
 
 
 class Variant:

@@ -93,7 +93,7 @@ class SharedStream:
             return
         if reply.HasField("error"):
             error = reply.error
-            waiter.set_exception(error_from_code(error.code, error.message, error.request_id))
+            waiter.set_exception(error_from_code(error.code, error.message, error.request_id, error.reason))
         else:
             waiter.set_result(reply.response)
 

@@ -48,7 +48,8 @@ def error_from_rpc(failure: Any, endpoint: str, *, secure: bool) -> errors.Servi
     trailers = dict(tuple(failure.trailing_metadata() or ()))
     status, details = failure.code(), failure.details() or ""
     if code := trailers.get(errors.CODE_TRAILER):
-        return errors.error_from_code(code, details, trailers.get(errors.REQUEST_ID_TRAILER, ""))
+        request_id, reason = (trailers.get(key, "") for key in (errors.REQUEST_ID_TRAILER, errors.REASON_TRAILER))
+        return errors.error_from_code(code, details, request_id, reason)
     # With no trailer, the failure is gRPC's own.
     if status is grpc.StatusCode.DEADLINE_EXCEEDED:
         return deadline_passed(endpoint)

@@ -12,6 +12,8 @@ class ServingError(Exception):
     code: ClassVar[str] = "INTERNAL"
     http_status: ClassVar[int] = 500
     grpc_status: ClassVar[str] = "INTERNAL"
+    # Tells a subclass from the kind whose code it shares.
+    reason: ClassVar[str] = ""
 
     def __init__(self, message: str, request_id: str = "") -> None:
         encoded = str(message).encode(errors="replace")
@@ -25,6 +27,12 @@ class InvalidArgument(ServingError):
     """The caller's data is at fault."""
 
     code, http_status, grpc_status = "INVALID_ARGUMENT", 400, "INVALID_ARGUMENT"
+
+
+class TextTooLong(InvalidArgument):
+    """A text or a prompt has more tokens than the model takes."""
+
+    reason = "TEXT_TOO_LONG"
 
 
 class Unauthenticated(ServingError):
@@ -61,6 +69,12 @@ class UnsupportedEncoding(ServingError):
     code, http_status, grpc_status = "UNSUPPORTED_ENCODING", 415, "INVALID_ARGUMENT"
 
 
+class Cancelled(ServingError):
+    """The caller hung up. Only the metrics and the log see it."""
+
+    code, http_status, grpc_status = "CANCELLED", 499, "CANCELLED"
+
+
 class Internal(ServingError):
     """An op or the runtime failed or crashed."""
 
@@ -86,11 +100,13 @@ class DeadlineExceeded(ServingError):
 
 
 KINDS = {kind.code: kind for kind in ServingError.__subclasses__()}
+_BY_REASON = {TextTooLong.reason: TextTooLong}
 
 # Trailing metadata of a failed unary call.
 CODE_TRAILER = "opserve-error"
+REASON_TRAILER = "opserve-reason"
 REQUEST_ID_TRAILER = "opserve-request-id"
 
 
-def error_from_code(code: str, message: str, request_id: str = "") -> ServingError:
-    return KINDS.get(code, Internal)(message, request_id)
+def error_from_code(code: str, message: str, request_id: str = "", reason: str = "") -> ServingError:
+    return (_BY_REASON.get(reason) or KINDS.get(code, Internal))(message, request_id)

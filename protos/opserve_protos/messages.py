@@ -84,10 +84,13 @@ class Response:
     request_id: str
     # The time spent in the queue and in each step, if the request asked for it.
     timings_ms: dict[str, float] = field(default_factory=dict)
+    truncated_rows: tuple[int, ...] = ()
 
     def to_pieces(self) -> Pieces:
         """A PredictResponse."""
-        message = pb.PredictResponse(model=self.model, version=self.version, request_id=self.request_id)
+        message = pb.PredictResponse(
+            model=self.model, version=self.version, request_id=self.request_id, truncated_rows=self.truncated_rows
+        )
         for name, ms in self.timings_ms.items():
             message.timings.add(name=name, ms=ms)
         return [message.SerializeToString(), *encode_tensors(self.outputs, message.OUTPUTS_FIELD_NUMBER)]
@@ -95,7 +98,8 @@ class Response:
     @classmethod
     def from_proto(cls, message: pb.PredictResponse) -> Self:
         timings_ms = {timing.name: timing.ms for timing in message.timings}
-        return cls(message.model, message.version, decode_tensors(message.outputs), message.request_id, timings_ms)
+        outputs, truncated_rows = decode_tensors(message.outputs), tuple(message.truncated_rows)
+        return cls(message.model, message.version, outputs, message.request_id, timings_ms, truncated_rows)
 
 
 def _check_counts(message: pb.PredictRequest) -> None:

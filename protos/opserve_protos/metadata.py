@@ -19,6 +19,7 @@ class TensorSpec:
     values are ids from 0 to `id_limit` - 1. An input that is `from_offsets`, such as a mask, may be left
     out of a request whose sequences come with their offsets. With `base64`, each string is a file's
     contents in base64, and the clients encode `bytes` for it. `labels` name the classes that an output scores.
+    A `nullable` float input takes missing values, as NaN.
     """
 
     name: str
@@ -30,6 +31,7 @@ class TensorSpec:
     from_offsets: bool = False
     base64: bool = False
     labels: tuple[str, ...] = ()
+    nullable: bool = False
 
     def __post_init__(self) -> None:
         if self.dtype not in dtypes.TO_WIRE:
@@ -85,6 +87,7 @@ class ModelMetadata:
     streams: bool
     slots: int
     cache: str
+    allow_token_ids: bool = False
 
     def _to_proto(self) -> pb.ModelMetadata:
         fields: dict[str, Any] = vars(self) | {
@@ -111,6 +114,8 @@ class ModelStatus:
     state: State
     error: str
     optional: bool
+    default: bool = False
+    note: str = ""
 
 
 @dataclass(frozen=True)
@@ -135,7 +140,7 @@ def _status_to_proto(model: ModelStatus) -> pb.ModelStatus:
 
 def _status_from_proto(model: pb.ModelStatus) -> ModelStatus:
     state = cast(State, pb.ModelStatus.State.Name(model.state).lower())
-    return ModelStatus(model.name, model.version, state, model.error, model.optional)
+    return ModelStatus(model.name, model.version, state, model.error, model.optional, model.default, model.note)
 
 
 def _spec_to_proto(spec: TensorSpec) -> pb.TensorSpec:
@@ -148,5 +153,14 @@ def _spec_from_proto(spec: pb.TensorSpec) -> TensorSpec:
     dtype = dtypes.FROM_WIRE[spec.dtype]
     id_limit, labels = spec.id_limit or None, tuple(spec.labels)
     return TensorSpec(
-        spec.name, dtype, shape, spec.batch_axis, spec.optional, id_limit, spec.from_offsets, spec.base64, labels
+        spec.name,
+        dtype,
+        shape,
+        spec.batch_axis,
+        spec.optional,
+        id_limit,
+        spec.from_offsets,
+        spec.base64,
+        labels,
+        spec.nullable,
     )

@@ -9,6 +9,10 @@ class StartupError(Exception):
     """A setting, a file or the machine keeps something from starting. The text is the whole report."""
 
 
+class DeviceLost(Exception):
+    """The process can no longer use its GPU. An op raises this to have its worker replaced."""
+
+
 def describe(exception: BaseException) -> str:
     text = " ".join(str(exception).split())
     return f"{type(exception).__name__}: {text}" if text else type(exception).__name__

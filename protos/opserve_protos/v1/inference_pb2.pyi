@@ -121,7 +121,7 @@ class PredictRequest(_message.Message):
     model: _builtins.str
     """May be empty when the server has one model."""
     version: _builtins.str
-    """Empty for the newest."""
+    """Empty for the model's default version."""
     parameters_json: _builtins.str
     """A JSON object that the pipeline's ops can read, or empty."""
     request_id: _builtins.str
@@ -192,6 +192,7 @@ class PredictResponse(_message.Message):
     OUTPUTS_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     TIMINGS_FIELD_NUMBER: _builtins.int
+    TRUNCATED_ROWS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     version: _builtins.str
     request_id: _builtins.str
@@ -199,6 +200,10 @@ class PredictResponse(_message.Message):
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensor]: ...
     @_builtins.property
     def timings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Timing]: ...
+    @_builtins.property
+    def truncated_rows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The rows whose text was cut, as the request or the configuration asked."""
+
     def __init__(
         self,
         *,
@@ -207,10 +212,11 @@ class PredictResponse(_message.Message):
         outputs: _abc.Iterable[Global___Tensor] | None = ...,
         request_id: _builtins.str = ...,
         timings: _abc.Iterable[Global___Timing] | None = ...,
+        truncated_rows: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "outputs", b"outputs", "request_id", b"request_id", "timings", b"timings", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "outputs", b"outputs", "request_id", b"request_id", "timings", b"timings", "truncated_rows", b"truncated_rows", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -223,20 +229,24 @@ class Error(_message.Message):
     CODE_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     code: _builtins.str
     """Such as INVALID_ARGUMENT or OVERLOADED."""
     message: _builtins.str
     request_id: _builtins.str
+    reason: _builtins.str
+    """Narrows the code, as TEXT_TOO_LONG does INVALID_ARGUMENT. Usually empty."""
     def __init__(
         self,
         *,
         code: _builtins.str = ...,
         message: _builtins.str = ...,
         request_id: _builtins.str = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "message", b"message", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "message", b"message", "reason", b"reason", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -403,6 +413,7 @@ class TensorSpec(_message.Message):
     FROM_OFFSETS_FIELD_NUMBER: _builtins.int
     BASE64_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
+    NULLABLE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     dtype: Global___DataType.ValueType
     unknown_rank: _builtins.bool
@@ -415,6 +426,8 @@ class TensorSpec(_message.Message):
     """Whether it may be left out of a request whose sequences come with their offsets."""
     base64: _builtins.bool
     """Whether each string is the contents of a file, in base64."""
+    nullable: _builtins.bool
+    """Whether a value may be missing, which a float input receives as NaN."""
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """-1 stands for any size."""
@@ -436,10 +449,11 @@ class TensorSpec(_message.Message):
         from_offsets: _builtins.bool = ...,
         base64: _builtins.bool = ...,
         labels: _abc.Iterable[_builtins.str] | None = ...,
+        nullable: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base64", b"base64", "batch_axis", b"batch_axis", "dtype", b"dtype", "from_offsets", b"from_offsets", "id_limit", b"id_limit", "labels", b"labels", "name", b"name", "optional", b"optional", "shape", b"shape", "unknown_rank", b"unknown_rank"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base64", b"base64", "batch_axis", b"batch_axis", "dtype", b"dtype", "from_offsets", b"from_offsets", "id_limit", b"id_limit", "labels", b"labels", "name", b"name", "nullable", b"nullable", "optional", b"optional", "shape", b"shape", "unknown_rank", b"unknown_rank"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -492,6 +506,7 @@ class ModelMetadata(_message.Message):
     STREAMS_FIELD_NUMBER: _builtins.int
     SLOTS_FIELD_NUMBER: _builtins.int
     CACHE_FIELD_NUMBER: _builtins.int
+    ALLOW_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     version: _builtins.str
     undeclared_outputs: _builtins.bool
@@ -515,6 +530,8 @@ class ModelMetadata(_message.Message):
     """If not zero, the model steps up to this many requests together, and they come and go between steps."""
     cache: _builtins.str
     """A sentence on the memory that is reserved for those requests, or empty."""
+    allow_token_ids: _builtins.bool
+    """Whether /v1/embeddings takes token ids, which may come from another tokenizer."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorSpec]: ...
     @_builtins.property
@@ -541,10 +558,11 @@ class ModelMetadata(_message.Message):
         streams: _builtins.bool = ...,
         slots: _builtins.int = ...,
         cache: _builtins.str = ...,
+        allow_token_ids: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batching", b"batching", "cache", b"cache", "device", b"device", "idempotent", b"idempotent", "inputs", b"inputs", "max_request_bytes", b"max_request_bytes", "memory_bytes", b"memory_bytes", "merges_callers", b"merges_callers", "name", b"name", "outputs", b"outputs", "pipeline", b"pipeline", "precision", b"precision", "signature_id", b"signature_id", "slots", b"slots", "streams", b"streams", "undeclared_outputs", b"undeclared_outputs", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_token_ids", b"allow_token_ids", "batching", b"batching", "cache", b"cache", "device", b"device", "idempotent", b"idempotent", "inputs", b"inputs", "max_request_bytes", b"max_request_bytes", "memory_bytes", b"memory_bytes", "merges_callers", b"merges_callers", "name", b"name", "outputs", b"outputs", "pipeline", b"pipeline", "precision", b"precision", "signature_id", b"signature_id", "slots", b"slots", "streams", b"streams", "undeclared_outputs", b"undeclared_outputs", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -591,6 +609,8 @@ class ModelStatus(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     OPTIONAL_FIELD_NUMBER: _builtins.int
+    DEFAULT_FIELD_NUMBER: _builtins.int
+    NOTE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     version: _builtins.str
     state: Global___ModelStatus.State.ValueType
@@ -598,6 +618,10 @@ class ModelStatus(_message.Message):
     """The cause of the last failure, if it still matters."""
     optional: _builtins.bool
     """Whether the server can be ready without this model."""
+    default: _builtins.bool
+    """Whether this version answers the requests that name no version."""
+    note: _builtins.str
+    """What an operator should know that is not a failure, such as why this version is not the default."""
     def __init__(
         self,
         *,
@@ -606,10 +630,12 @@ class ModelStatus(_message.Message):
         state: Global___ModelStatus.State.ValueType = ...,
         error: _builtins.str = ...,
         optional: _builtins.bool = ...,
+        default: _builtins.bool = ...,
+        note: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "name", b"name", "optional", b"optional", "state", b"state", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["default", b"default", "error", b"error", "name", b"name", "note", b"note", "optional", b"optional", "state", b"state", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

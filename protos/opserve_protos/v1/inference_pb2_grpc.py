@@ -27,7 +27,8 @@ if _version_not_supported:
 
 class InferenceStub:
     """A failed unary call carries its Error.code in the trailing metadata key "opserve-error", because
-    one gRPC status can stand for several codes, and its request id in "opserve-request-id".
+    one gRPC status can stand for several codes, its Error.reason in "opserve-reason", and its request id
+    in "opserve-request-id".
     """
 
     def __init__(self, channel):
@@ -70,7 +71,8 @@ class InferenceStub:
 
 class InferenceServicer:
     """A failed unary call carries its Error.code in the trailing metadata key "opserve-error", because
-    one gRPC status can stand for several codes, and its request id in "opserve-request-id".
+    one gRPC status can stand for several codes, its Error.reason in "opserve-reason", and its request id
+    in "opserve-request-id".
     """
 
     def Predict(self, request, context):
@@ -155,7 +157,8 @@ def add_InferenceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Inference:
     """A failed unary call carries its Error.code in the trailing metadata key "opserve-error", because
-    one gRPC status can stand for several codes, and its request id in "opserve-request-id".
+    one gRPC status can stand for several codes, its Error.reason in "opserve-reason", and its request id
+    in "opserve-request-id".
     """
 
     @staticmethod

@@ -28,7 +28,8 @@ GRPC_VERSION: str
 
 class InferenceStub:
     """A failed unary call carries its Error.code in the trailing metadata key "opserve-error", because
-    one gRPC status can stand for several codes, and its request id in "opserve-request-id".
+    one gRPC status can stand for several codes, its Error.reason in "opserve-reason", and its request id
+    in "opserve-request-id".
     """
 
     @_typing.overload
@@ -49,7 +50,8 @@ class InferenceStub:
 @_typing.type_check_only
 class InferenceAsyncStub(InferenceStub):
     """A failed unary call carries its Error.code in the trailing metadata key "opserve-error", because
-    one gRPC status can stand for several codes, and its request id in "opserve-request-id".
+    one gRPC status can stand for several codes, its Error.reason in "opserve-reason", and its request id
+    in "opserve-request-id".
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -66,7 +68,8 @@ class InferenceAsyncStub(InferenceStub):
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
     """A failed unary call carries its Error.code in the trailing metadata key "opserve-error", because
-    one gRPC status can stand for several codes, and its request id in "opserve-request-id".
+    one gRPC status can stand for several codes, its Error.reason in "opserve-reason", and its request id
+    in "opserve-request-id".
     """
 
     @_abc_1.abstractmethod

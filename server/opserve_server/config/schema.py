@@ -128,7 +128,9 @@ class ModelSettings:
         "A tokenizer.json, a WordPiece vocab.txt, or a folder with one.  [default: the one beside the model]",
         path=True,
     )
-    max_length: Count | None = _flag(None, "TOKENS", "Where text is cut.  [default: the model's limit]")
+    max_length: Count | None = _flag(None, "TOKENS", "The longest text.  [default: the model's limit]")
+    truncate: bool = _flag(False, "", "Cut a longer text, and say so in the reply, instead of refusing it.")
+    allow_token_ids: bool = _flag(False, "", "Let /v1/embeddings take token ids, which must be this model's own.")
     version_policy: VersionPolicy = _flag(
         VersionPolicy(latest=1),
         "latest[:N]|all|1,3",
@@ -171,6 +173,8 @@ class TensorConfig:
     shape: Shape | None = None
     batch_axis: bool | None = None
     check_ids: bool = True
+    # Whether a float input's values may be missing. The model gets NaN for them.
+    optional: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

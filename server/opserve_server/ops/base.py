@@ -1,7 +1,7 @@
 """The interface between a pipeline and its ops, built-in and users' alike."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, TypeAlias
 
@@ -52,6 +52,11 @@ class Context:
     _wide: bool
     # Starts the clock of `timeout_s` again. Any thread may call it.
     _progress: Callable[[], None] = lambda: None
+    _truncated_rows: set[int] = field(default_factory=set)
+
+    def mark_truncated(self, rows: Iterable[int]) -> None:
+        """Have the reply say that the op read only a part of these rows."""
+        self._truncated_rows.update(map(int, rows))
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import functools
 import logging
 import time
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from opserve_protos.dtypes import Array
@@ -13,17 +13,17 @@ from opserve_protos.errors import DeadlineExceeded, Internal, InvalidArgument, S
 from opserve_protos.messages import Request
 from opserve_protos.sequences import OFFSETS, joined_names
 from opserve_protos.wording import shown
-from opserve_server.faults import describe, without_folders
+from opserve_server.faults import DeviceLost, describe, without_folders
 from opserve_server.ops.base import Context, Op, RunRowsApart, Tensors
 from opserve_server.pipeline.apart import join_rows, split_rows
 from opserve_server.pipeline.conforming import as_tensors, check_declared, conform
 from opserve_server.pipeline.wiring import Stage, Wiring, demand_on, rivalry
 from opserve_server.runtime.session import StopSignal
-from opserve_server.workers.protocol import Outcome, OutOfMemory
+from opserve_server.workers.protocol import Outcome, OutOfMemory, Outputs
 
 _log = logging.getLogger(__name__)
 # Called with each part of a request that streams, and with None for a step that gave none.
-Report = Callable[[dict[str, Array] | None], None]
+Report = Callable[[Outputs | None], None]
 
 
 @dataclass(slots=True)
@@ -112,31 +112,42 @@ class Pipeline:
                     self._pass([passage], seconds, start=place + 1)
                     if passage.error:
                         break
-                    report(dict(passage.results[self.stages[-1]]))
+                    report(_outputs(passage.results[self.stages[-1]], passage.ctx))
                     begun = True
         except BaseException as failure:
             _fail(passage, stage, failure)
         seconds[place] = time.monotonic() - began - (sum(seconds) - elsewhere)
         if begun and isinstance(passage.error, RunRowsApart):
             return InvalidArgument(passage.error.message)
-        return self._outcome(passage, seconds) if passage.error else {}
+        return self._outcome(passage, seconds) if passage.error else Outputs()
 
     def _outcome(self, passage: _Passage, seconds: list[float]) -> Outcome:
         if not isinstance(passage.error, RunRowsApart):
-            return passage.error or dict(passage.results[self.stages[-1]])
+            return passage.error or _outputs(passage.results[self.stages[-1]], passage.ctx)
         joined = [self.wiring.inputs[name] for name in joined_names(passage.inputs, self.wiring.inputs)]
         try:
             if not joined and not self.idempotent:
                 raise passage.error
-            rows = [_begin(row, passage.ctx) for row in split_rows(passage.inputs, self.wiring.inputs)]
+            rows = [
+                _begin(row, replace(passage.ctx, _truncated_rows=set()))
+                for row in split_rows(passage.inputs, self.wiring.inputs)
+            ]
             self._pass(rows, seconds)
             for number, row in enumerate(rows):
                 if row.error:
                     raise type(row.error)(f"in row {number}: {row.error.message}")
             results = [row.results[self.stages[-1]] for row in rows]
-            return join_rows(results, self.wiring.outputs, joined)
+            passage.ctx.mark_truncated(number for number, row in enumerate(rows) if row.ctx._truncated_rows)
+            return _outputs(join_rows(results, self.wiring.outputs, joined), passage.ctx)
         except Exception as failure:
             return _as_error(failure, "the joining of its rows", passage.ctx)
+
+
+def _outputs(tensors: Tensors, ctx: Context) -> Outputs:
+    outputs = Outputs(tensors)
+    if ctx._truncated_rows:
+        outputs.truncated_rows = tuple(sorted(ctx._truncated_rows))
+    return outputs
 
 
 def _begin(inputs: Tensors, ctx: Context) -> _Passage:
@@ -226,11 +237,13 @@ def _fail(passage: _Passage, stage: Stage, failure: BaseException) -> None:
 
 def _as_error(failure: BaseException, place: str, ctx: Context) -> ServingError:
     error: ServingError
+    if isinstance(failure, DeviceLost):
+        raise failure
     if isinstance(failure, MemoryError | OutOfMemory):
         error = OutOfMemory(f"in {place}")
     elif isinstance(failure, ServingError):
         # A user's subclass must not travel: the server would have to import it.
-        error = error_from_code(failure.code, failure.message)
+        error = error_from_code(failure.code, failure.message, reason=failure.reason)
     else:
         error = Internal(f"{place} failed: {without_folders(describe(failure))}")
     if isinstance(error, Internal):

@@ -62,6 +62,7 @@ class Version:
                 version=str(self.number),
                 signature_id=hashlib.sha256(repr((loaded.inputs, loaded.outputs)).encode()).hexdigest()[:16],
                 max_request_bytes=self._settings.max_body_size,
+                allow_token_ids=self.model.allow_token_ids,
                 **vars(loaded),
             )
             self._described = loaded, metadata

@@ -55,4 +55,5 @@ def as_serving_error(failure: Exception, request_id: str) -> errors.ServingError
 async def abort(context: Context, failure: Exception, request_id: str = "") -> NoReturn:
     error = as_serving_error(failure, request_id)
     trailers = ((errors.CODE_TRAILER, error.code), (errors.REQUEST_ID_TRAILER, request_id))
-    await context.abort(grpc.StatusCode[error.grpc_status], error.message, trailers)
+    reason = ((errors.REASON_TRAILER, error.reason),) if error.reason else ()
+    await context.abort(grpc.StatusCode[error.grpc_status], error.message, trailers + reason)

@@ -166,7 +166,7 @@ class _Stream:
 
     def _fail(self, call_id: int, request_id: str, failure: Exception) -> None:
         error = as_serving_error(failure, request_id)
-        message = pb.Error(code=error.code, message=error.message, request_id=request_id)
+        message = pb.Error(code=error.code, message=error.message, request_id=request_id, reason=error.reason)
         self.outbox.put(
             [pb.StreamResponse(replies=[pb.StreamResponse.Reply(id=call_id, error=message)]).SerializeToString()]
         )

@@ -6,12 +6,21 @@ import os
 import threading
 import time
 
-from opserve_protos.dtypes import Array
+from opserve_server.faults import DeviceLost
 from opserve_server.pipeline.running import Pipeline
 from opserve_server.runtime.session import StopSignal
 from opserve_server.workers import memory
 from opserve_server.workers.channel import WorkerEnd
-from opserve_server.workers.protocol import EXIT_OUT_OF_MEMORY, Done, Pause, Progress, Run, Stop
+from opserve_server.workers.protocol import (
+    EXIT_DEVICE_LOST,
+    EXIT_OUT_OF_MEMORY,
+    Done,
+    Outputs,
+    Pause,
+    Progress,
+    Run,
+    Stop,
+)
 
 _log = logging.getLogger(__name__)
 _TIDY_AFTER_S = 1.0
@@ -65,6 +74,9 @@ class Lanes:
         # The server answers for a worker that dies, but would wait for one that lost a thread.
         except MemoryError:
             os._exit(EXIT_OUT_OF_MEMORY)
+        except DeviceLost as fault:
+            _log.error("%s", fault)
+            os._exit(EXIT_DEVICE_LOST)
         except BaseException:
             _log.exception("the worker cannot go on")
             os._exit(1)
@@ -99,7 +111,7 @@ class Lanes:
         if flowing := self._flowing.get(lane):
             flowing.set()
 
-    def _report(self, lane: int, part: dict[str, Array] | None) -> None:
+    def _report(self, lane: int, part: Outputs | None) -> None:
         self._channel.send(Progress(lane, part))
         if part is not None:
             self._flowing[lane].wait()

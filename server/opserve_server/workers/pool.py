@@ -17,7 +17,7 @@ from opserve_server.workers.blame import PROMPT_S, Blame, Bundle
 from opserve_server.workers.crew import Crew
 from opserve_server.workers.parts import Parts
 from opserve_server.workers.places import Places
-from opserve_server.workers.protocol import Done, Load, OutOfMemory, Pause, Progress, Run, Stop
+from opserve_server.workers.protocol import Done, Load, OutOfMemory, Outputs, Pause, Progress, Run, Stop
 from opserve_server.workers.queue import Company, Job, Queue
 from opserve_server.workers.worker import Worker
 
@@ -180,7 +180,10 @@ class Pool:
         for job in bundle.jobs:
             if progress.part is not None and isinstance(job.answer, Parts) and not job.answer.done():
                 bundle.begun = True
-                job.answer.add(Response(self._model.name, self._version, progress.part, job.request.request_id))
+                job.answer.add(self._response(job, progress.part))
+
+    def _response(self, job: Job, outputs: Outputs) -> Response:
+        return Response(self._model.name, self._version, outputs, job.request.request_id, {}, outputs.truncated_rows)
 
     def _pause(self, answer: asyncio.Future[Response], on: bool) -> None:
         for running in self._bundles.values():
@@ -212,7 +215,7 @@ class Pool:
             elif isinstance(outcome, ServingError):
                 job.fail(outcome)
             elif not job.answer.done():
-                response = Response(self._model.name, self._version, outcome, job.request.request_id)
+                response = self._response(job, outcome)
                 if job.request.timings:
                     response.timings_ms = {name: 1000 * took for name, took in {"queue": waited_s, **steps}.items()}
                 job.answer.set_result(response)

@@ -15,10 +15,19 @@ from opserve_protos.metadata import Step, TensorSpec
 from opserve_server.config.schema import ModelConfig
 from opserve_server.storage import Stamp
 
-Outcome: TypeAlias = dict[str, Array] | ServingError
+
+class Outputs(dict[str, Array]):
+    """A request's tensors by name, and the rows whose text was cut to make them."""
+
+    truncated_rows: tuple[int, ...] = ()
+
+
+Outcome: TypeAlias = Outputs | ServingError
 
 # The exit status of a worker that had no memory left to read a bundle or to answer it.
 EXIT_OUT_OF_MEMORY = 12
+# That of a worker whose op raised DeviceLost.
+EXIT_DEVICE_LOST = 13
 
 
 class OutOfMemory(TooLarge):
@@ -83,7 +92,7 @@ class Progress:
     """The lane's request has taken a step. If it streams, `part` may hold what the step gave."""
 
     lane: int
-    part: dict[str, Array] | None = None
+    part: Outputs | None = None
 
 
 @dataclass(slots=True)

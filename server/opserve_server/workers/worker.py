@@ -8,7 +8,7 @@ from typing import Any
 from opserve_server.faults import StartupError
 from opserve_server.workers.channel import ServerEnd
 from opserve_server.workers.places import Place
-from opserve_server.workers.protocol import EXIT_OUT_OF_MEMORY, Load, Loaded, LoadFailed
+from opserve_server.workers.protocol import EXIT_DEVICE_LOST, EXIT_OUT_OF_MEMORY, Load, Loaded, LoadFailed
 
 # How long ops have to close.
 _CLOSE_S = 5.0
@@ -68,6 +68,8 @@ class Worker:
         # A process that the worker started, in a session of its own, could hold the socket open.
         loop.call_later(1, self._channel.hang_up)
         await self._channel.closed.wait()
+        if how == f"exited with status {EXIT_DEVICE_LOST}":
+            return "lost its GPU"
         return RAN_OUT_OF_MEMORY if how == f"exited with status {EXIT_OUT_OF_MEMORY}" else how
 
     def _receive(self, message: Any) -> None:

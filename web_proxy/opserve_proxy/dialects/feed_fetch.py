@@ -88,6 +88,5 @@ def _version(version: Any) -> str:
 
 def _result_reply(response: messages.Response) -> Response:
     result = {name: json_tensor(name, array) for name, array in response.outputs.items()}
-    return json_reply(
-        {"result": result, "timings_ms": response.timings_ms} if response.timings_ms else {"result": result}
-    )
+    extras = {"truncated_rows": response.truncated_rows, "timings_ms": response.timings_ms}
+    return json_reply({"result": result} | {key: value for key, value in extras.items() if value})
