@@ -1,8 +1,10 @@
 """The `image_reader` op: a model's pixel tensor, from image files."""
 
+import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Annotated
 
 import numpy as np
@@ -14,7 +16,7 @@ from opserve_protos.errors import DeadlineExceeded, InvalidArgument
 from opserve_protos.metadata import TensorSpec
 from opserve_protos.wording import listed, shown
 from opserve_server.config.parsing import parse
-from opserve_server.config.schema import TensorConfig
+from opserve_server.config.schema import StepConfig, TensorConfig
 from opserve_server.faults import StartupError
 from opserve_server.images.fitting import PIXEL_VALUES, channels_last, image_input, settled
 from opserve_server.images.pixels import open_image, prepare
@@ -23,17 +25,29 @@ from opserve_server.ops.base import Context, Op, RunRowsApart, Setup, Signature,
 from opserve_server.runtime.graph import read_graph
 from opserve_server.runtime.signature import input_specs
 
+_log = logging.getLogger(__name__)
 _IMAGE = "image"
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Options(Recipe):
     preprocessor_config: bool = True
+    # If false, settings that cannot be followed fail only the requests that bring image files.
+    required: bool = True
     # Pillow has a limit of its own, a little higher.
     max_pixels: Annotated[int, Meta(ge=1, le=89_000_000)] = 2**26
     # The model that the pixels are for, as an infer step names it.
     source: str | None = None
     inputs: dict[str, TensorConfig] = field(default_factory=dict)
+
+
+def default_image_steps(folder: Path, inputs: Mapping[str, TensorSpec]) -> list[StepConfig]:
+    """The step that the default pipeline starts with, if the model's files say how to prepare images."""
+    try:
+        takes_files = image_input(inputs.values()) and read_image_recipe(folder) != Recipe()
+    except StartupError:
+        takes_files = True
+    return [StepConfig(op="image_reader", options={"required": False})] if takes_files else []
 
 
 class ImageReader(Op):
@@ -58,10 +72,16 @@ class ImageReader(Op):
         self._files = _IMAGE if all(spec.name != _IMAGE for spec in specs) else "image_file"
         self._channels_last = channels_last(target.shape)
         self._max_pixels = options.max_pixels
-        stated = (
-            read_image_recipe(model.folder if model else setup.model_dir) if options.preprocessor_config else Recipe()
-        )
-        self._recipe = settled(stated, options, target)
+        self._refusal = ""
+        try:
+            folder = model.folder if model else setup.model_dir
+            stated = read_image_recipe(folder) if options.preprocessor_config else Recipe()
+            self._recipe = settled(stated, options, target)
+        except StartupError as fault:
+            if options.required:
+                raise
+            self._refusal = f"the model takes only pixels, as {shown(target.name)}, and no image files: {fault}"
+            _log.warning("%s", self._refusal)
 
     def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
         files = TensorSpec(self._files, "string", (-1,), optional=True, base64=True)
@@ -77,6 +97,8 @@ class ImageReader(Op):
         return {name: inputs[name] if name in inputs else self._read(inputs[self._files].tolist(), ctx)}
 
     def _read(self, files: list[str], ctx: Context) -> Array:
+        if self._refusal:
+            raise InvalidArgument(self._refusal)
         if not files:
             raise InvalidArgument(f"input {shown(self._files)} has no rows; expected an image or a list of them")
         batch = np.empty(0)
