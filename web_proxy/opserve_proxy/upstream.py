@@ -57,11 +57,11 @@ class Upstream:
 
     @property
     def endpoints(self) -> list[str]:
-        return [connection.endpoint for connection in self._connections]
+        return [connection.endpoint for connection in self.connections]
 
     async def metrics(self) -> dict[str, str]:
         """The metrics of each server that answers, by its endpoint."""
-        calls = {connection.endpoint: connection.metrics(quick_deadline()) for connection in self._connections}
+        calls = {connection.endpoint: connection.metrics(quick_deadline()) for connection in self.connections}
         answers = dict(zip(calls, await asyncio.gather(*calls.values(), return_exceptions=True), strict=True))
         texts = {endpoint: text for endpoint, text in answers.items() if isinstance(text, str)}
         if not texts:
@@ -70,7 +70,7 @@ class Upstream:
 
     async def ask_any(self, method: str, message: Message) -> Any:
         """Call a quick method of the Open Inference Protocol, on the first server that can answer."""
-        *others, last = self._connections
+        *others, last = self.connections
         for connection in others:
             with contextlib.suppress(Unavailable, DeadlineExceeded):
                 return await connection.open_inference(method, message, quick_deadline())
@@ -78,7 +78,7 @@ class Upstream:
 
     async def tell_all(self, method: str, message: Message, deadline: float | None) -> None:
         """Call such a method on every server. Once all have answered, raises the first failure."""
-        calls = (connection.open_inference(method, message, deadline) for connection in self._connections)
+        calls = (connection.open_inference(method, message, deadline) for connection in self.connections)
         for answer in await asyncio.gather(*calls, return_exceptions=True):
             if isinstance(answer, BaseException):
                 raise answer
@@ -95,14 +95,14 @@ class Upstream:
             await connection.close("the proxy stopped before the request finished (drain_timeout_s)")
 
     @property
-    def _connections(self) -> list[_Connection]:
+    def connections(self) -> list[_Connection]:
         self._follow()
         return list(self._current.values())
 
     def _report_refusals(self) -> None:
         refusals, self._refusals = self._refusals, []
         with contextlib.suppress(Unavailable):
-            stream = random.choice(self._connections).stream()
+            stream = random.choice(self.connections).stream()
             for model, code in refusals:
                 stream.report_refusal(model, code)
 
