@@ -1,11 +1,12 @@
 """`Client` and `AsyncClient`: two faces of `BaseClient`."""
 
-from collections.abc import AsyncGenerator, Awaitable, Generator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Coroutine, Generator, Mapping
 from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
 
 from opserve_client.base import BaseClient, Feed, Names, Prediction, Variant
 from opserve_client.connections import BlockingConnection, Connection, StreamingConnection, YieldingConnection
 from opserve_client.hedging import race_on_loop, race_on_thread
+from opserve_client.snapshot import snapshot
 from opserve_protos.metadata import ModelMetadata, ServerStatus
 
 _Result = TypeVar("_Result")
@@ -90,12 +91,7 @@ class Client(BaseClient):
 
         `timeout_s` bounds the whole stream.
         """
-        parts = self._stream(feed, fetch, batch, parameters, timeout_s)
-        try:
-            while (part := _run(anext(parts, None))) is not None:
-                yield part
-        finally:
-            _run(parts.aclose())
+        return _iterate(self._stream(snapshot(feed), snapshot(fetch), batch, snapshot(parameters), timeout_s))
 
     def metadata(self, *, timeout_s: float | None = None) -> ModelMetadata:
         """The model's inputs, outputs, pipeline and device."""
@@ -127,12 +123,12 @@ class AsyncClient(BaseClient):
         return StreamingConnection(endpoint, self._dialer)
 
     @overload
-    async def predict(
+    def predict(
         self, feed: Feed, fetch: Names = None, batch: bool = False, **options: Unpack[_Options]
-    ) -> Prediction: ...
+    ) -> Coroutine[Any, Any, Prediction]: ...
 
     @overload
-    async def predict(
+    def predict(
         self,
         feed: Feed,
         fetch: Names = None,
@@ -140,19 +136,19 @@ class AsyncClient(BaseClient):
         *,
         need_variant_tag: Literal[True],
         **options: Unpack[_Options],
-    ) -> tuple[Prediction, str]: ...
+    ) -> Coroutine[Any, Any, tuple[Prediction, str]]: ...
 
     @overload
-    async def predict(
+    def predict(
         self,
         feed: Feed,
         fetch: Names = None,
         batch: bool = False,
         need_variant_tag: bool = False,
         **options: Unpack[_Options],
-    ) -> Prediction | tuple[Prediction, str]: ...
+    ) -> Coroutine[Any, Any, Prediction | tuple[Prediction, str]]: ...
 
-    async def predict(
+    def predict(
         self,
         feed: Feed,
         fetch: Names = None,
@@ -163,9 +159,11 @@ class AsyncClient(BaseClient):
         parameters: Mapping[str, Any] | None = None,
         timeout_s: float | None = None,
         timings: bool = False,
-    ) -> Prediction | tuple[Prediction, str]:
-        """See `Client.predict`."""
-        return await self._predict(feed, fetch, batch, need_variant_tag, log_id, parameters, timeout_s, timings)
+    ) -> Coroutine[Any, Any, Prediction | tuple[Prediction, str]]:
+        """See `Client.predict`. The arguments are copied now, so the caller may change them before it awaits."""
+        # Not `async def`, whose body would run only once the caller had moved on.
+        feed, fetch, parameters = snapshot(feed), snapshot(fetch), snapshot(parameters)
+        return self._predict(feed, fetch, batch, need_variant_tag, log_id, parameters, timeout_s, timings)
 
     def stream(
         self,
@@ -177,7 +175,7 @@ class AsyncClient(BaseClient):
         timeout_s: float | None = None,
     ) -> AsyncGenerator[Prediction, None]:
         """See `Client.stream`."""
-        return self._stream(feed, fetch, batch, parameters, timeout_s)
+        return self._stream(snapshot(feed), snapshot(fetch), batch, snapshot(parameters), timeout_s)
 
     async def metadata(self, *, timeout_s: float | None = None) -> ModelMetadata:
         return await self._metadata(timeout_s)
@@ -193,6 +191,14 @@ class AsyncClient(BaseClient):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+def _iterate(parts: AsyncGenerator[Prediction, None]) -> Generator[Prediction, None, None]:
+    try:
+        while (part := _run(anext(parts, None))) is not None:
+            yield part
+    finally:
+        _run(parts.aclose())
 
 
 def _run(call: Awaitable[_Result]) -> _Result:
