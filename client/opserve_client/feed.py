@@ -95,6 +95,9 @@ def _shaped(array: Array, spec: TensorSpec, model: str, place: str, full_rank: b
     one = whole[1:] if spec.batch_axis else whole
     if not full_rank and (fitted := _fit(array, one)) is not None:
         return fitted[np.newaxis] if spec.batch_axis else fitted
+    # Where a row is one value, a flat list can only be several rows.
+    if not full_rank and spec.batch_axis and set(one) == {1} and array.ndim == 1 and array.size:
+        return array.reshape(whole)
 
     found = f"shape {list(array.shape)}"
     if full_rank or array.ndim == len(whole):

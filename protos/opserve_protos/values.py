@@ -24,7 +24,7 @@ _NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 EXACT_FLOATS = 2**53
 _FEW = 128
 _SEQUENCES = {list, tuple}
-_PLAIN = _SEQUENCES | {int, float, str, bool}
+_PLAIN = _SEQUENCES | {int, float, str, bool, type(None)}
 
 
 class _Misfit(Exception):
@@ -36,7 +36,10 @@ def to_array(value: Any, spec: TensorSpec, place: str) -> Array:
     if not hasattr(value, "__array__"):
         return _from_nested(value, spec, place)
     if getattr(value, "mask", None) is not None and np.ma.is_masked(value):
-        raise InvalidArgument(f"{place} has masked values; fill them in")
+        if not spec.nullable:
+            raise InvalidArgument(f"{place} has masked values; fill them in")
+        # This writes None for each masked element.
+        return _from_nested(value.tolist(), spec, place)
     array = np.asarray(value)
     converted = _convert_whole(array, spec)
     if converted is None:
@@ -139,13 +142,18 @@ def _range(dtype: str, id_limit: int | None) -> tuple[float, float]:
 
 def _element_converter(spec: TensorSpec) -> Callable[[Any], Any]:
     if dtypes.is_float(spec.dtype):
-        return functools.partial(_to_float, dtype=spec.dtype)
+        return functools.partial(_to_float, spec=spec)
     if dtypes.is_integer(spec.dtype):
         return functools.partial(_to_integer, spec=spec)
     return {"string": _to_base64 if spec.base64 else _to_string, "bool": _to_bool}.get(spec.dtype, _to_complex)
 
 
-def _to_float(element: Any, dtype: str) -> float:
+def _to_float(element: Any, spec: TensorSpec) -> float:
+    dtype = spec.dtype
+    if element is None:
+        if spec.nullable:
+            return math.nan
+        raise _Misfit(f"a number ({dtype}), since this input takes no missing values")
     if type(element) is str and element in _NON_FINITE:
         element = _NON_FINITE[element]
     if type(element) not in (int, float):

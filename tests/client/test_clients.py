@@ -1,9 +1,12 @@
 import asyncio
+import contextlib
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import opserve_client as opserve
+from opserve_client.feed import feed_to_tensors
 from tests.support.models import assert_same, direct, random
 from tests.support.servers import free_port
 from tests.support.zoo import MODELS
@@ -136,3 +139,45 @@ def test_the_async_client_runs_many_calls_at_once(zoo):
     assert isinstance(refusal, opserve.InvalidArgument)
     for feed, result in zip(feeds, results, strict=True):
         assert_same(result, direct(MODELS["house"], feed))
+
+
+@pytest.mark.parametrize("hedge_after_ms", [None, 0])
+@pytest.mark.parametrize("form", [np.array, np.ndarray.tolist, list, np.ma.array], ids=lambda form: form.__name__)
+def test_the_async_client_sends_what_it_was_given_at_the_call(zoo, form, hedge_after_ms):
+    """One buffer is refilled for each call before any has run. The dead endpoint makes some of them retry."""
+
+    async def first(parts):
+        async with contextlib.aclosing(parts):
+            return await anext(parts)
+
+    async def call():
+        endpoints = [f"127.0.0.1:{free_port()}", zoo.grpc, zoo.grpc]
+        async with opserve.AsyncClient(endpoints, "obey", hedge_after_ms=hedge_after_ms) as client:
+            buffer, calls = form(np.zeros((1, 13), np.float32)), []
+            feed, fetch, parameters = {"x": buffer}, ["y"], {}
+            for row in X:
+                buffer[0][:] = row.tolist()
+                calls.append(client.predict(feed, fetch, parameters=parameters))
+                calls.append(asyncio.create_task(client.predict([feed], fetch, parameters=parameters)))
+                calls.append(first(client.stream(feed, fetch, parameters=parameters)))
+            buffer[0][:] = [0] * 13
+            feed["x"], fetch[0], parameters["do"] = None, "nothing", "fail"
+            return await asyncio.gather(*calls)
+
+    assert_same({"y": np.concatenate([each["y"] for each in asyncio.run(call())])}, {"y": EXPECTED["y"].repeat(3, 0)})
+
+
+def test_a_blocking_stream_sends_what_it_was_given_before_its_first_part(house):
+    rows = X.copy()
+    parts = house.stream({"x": rows})
+    rows[:] = 0
+    [part] = parts
+    assert_same(part, EXPECTED)
+
+
+def test_a_flat_list_for_a_column_is_one_row_for_each_value():
+    model = SimpleNamespace(name="m", inputs={"age": opserve.TensorSpec("age", "float32", (-1, 1))})
+    assert feed_to_tensors({"age": [70, 30]}, model)["age"].tolist() == [[70], [30]]
+    assert feed_to_tensors([{"age": [70, 30]}, {"age": 5}], model)["age"].tolist() == [[70], [30], [5]]
+    with pytest.raises(opserve.InvalidArgument, match=r"has shape \[2\]"):
+        feed_to_tensors({"age": [70, 30]}, model, full_rank=True)

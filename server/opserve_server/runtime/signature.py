@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
+from opserve_protos import dtypes
 from opserve_protos.metadata import TensorSpec, shapes_agree
 from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.config.schema import TensorConfig
 from opserve_server.faults import StartupError
 from opserve_server.runtime.graph import Graph
+from opserve_server.runtime.missing_values import handles_missing
 from opserve_server.runtime.ports import input_ports
 from opserve_server.runtime.serving_conf import tensor_settings
 from opserve_server.runtime.tables import id_ranges
@@ -18,9 +20,17 @@ def input_specs(graph: Graph, configs: Mapping[str, TensorConfig]) -> dict[str, 
     declared = [spec for port in input_ports(graph) for spec in port.specs]
     specs = configured(_with_one_batch_size(declared), configs, "input", graph)
     for name, spec in specs.items():
+        config = configs.get(name, TensorConfig())
+        if config.optional and not dtypes.is_float(spec.dtype):
+            raise StartupError(
+                f'input {shown(name)} is marked "optional", but it is {spec.dtype}; only a float can be missing, as NaN'
+            )
         whole = [found.rows for found in id_ranges(graph, name) if found.axis is None]
-        if whole and configs.get(name, TensorConfig()).check_ids:
-            specs[name] = replace(spec, id_limit=whole[0])
+        specs[name] = replace(
+            spec,
+            id_limit=whole[0] if whole and config.check_ids else None,
+            nullable=dtypes.is_float(spec.dtype) and (config.optional or handles_missing(graph, name)),
+        )
     sizes = {spec.shape[0] for spec in specs.values() if spec.batch_axis and spec.shape}
     if len(sizes - {-1}) > 1:
         raise StartupError(f"the inputs with a batch axis have different fixed sizes on it: {sorted(sizes)}")
