@@ -86,6 +86,7 @@ def _read_cases(file: Path) -> list[dict[str, dict[str, Array]]]:
 
 def _request(case: Mapping[str, dict[str, Array]], generates: bool) -> Request:
     if not generates:
-        return Request(_NAME, inputs=case["input"], fetch=tuple(case["output"]))
+        # The original was given the bare text, without sentence-transformers' default prompt.
+        return Request(_NAME, inputs=case["input"], fetch=tuple(case["output"]), parameters={"prompt": ""})
     greedy = {"temperature": 0, "max_tokens": len(case["output"]["logprobs"]), "ignore_eos": True, "logprobs": 0}
     return Request(_NAME, inputs=case["input"], parameters=greedy)

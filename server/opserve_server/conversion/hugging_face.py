@@ -14,21 +14,15 @@ from opserve_server.conversion.environment import exporters
 from opserve_server.faults import StartupError
 from opserve_server.locations import hub_location
 from opserve_server.runtime import hub
+from opserve_server.runtime.side_files import SETTINGS_FILES, TOKENIZER_FILES
 from opserve_server.text.settings_files import read_settings
 
 _CONFIG = "config.json"
 _CHILD = Path(__file__).with_name("hugging_face_child.py")
 # The first kind that a model has is used. transformers reads the second with torch's loader of tensors only.
 _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
-# What says how to use the model, and so goes with the export.
-_SETTINGS = (
-    *(_CONFIG, "generation_config.json", "preprocessor_config.json"),
-    *("modules.json", "sentence_bert_config.json", "*_Pooling/config.json"),
-)
-_TOKENIZER = (
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.jinja", "vocab.txt", "vocab.json", "merges.txt", "*.model"),
-)
+# The exporters read these too, and write what the server reads.
+_CONVERTED = ("vocab.json", "merges.txt", "*.model", "*.spm", "[1-9]*_*/pytorch_model.bin")
 
 
 def is_model(source: str) -> bool:
@@ -62,10 +56,18 @@ def export(source: str, plan: Plan, quantize: str | None, into: Path) -> Path:
     with progress.stage(f"Exporting {shown(plan.architecture)} for {plan.task}, at {quantize or 'fp32'}"):
         command = [environment.python, "-P", "-u", _CHILD, json.dumps(job, default=str)]
         progress.run(command, "the exporter failed", variables)
-    for file in (file for pattern in _SETTINGS for file in original.glob(pattern)):
-        (copy := into / file.relative_to(original)).parent.mkdir(exist_ok=True)
-        shutil.copyfile(file, copy)
+    keep_side_files(original, into)
     return answers
+
+
+def keep_side_files(original: Path, export: Path) -> None:
+    """The exporters rewrite settings and lose some, so the original's win. The tokenizer that they saved stays."""
+    for pattern in (*SETTINGS_FILES, *TOKENIZER_FILES):
+        for file in original.glob(pattern):
+            copy = export / file.relative_to(original)
+            if pattern in SETTINGS_FILES or not copy.exists():
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, copy)
 
 
 def _fetch(source: str, *, whole: bool) -> Path:
@@ -76,7 +78,7 @@ def _fetch(source: str, *, whole: bool) -> Path:
             return [_CONFIG]
         for weights in _WEIGHTS:
             if any(fnmatch(name, weights) for name in names):
-                return [weights, *_SETTINGS, *_TOKENIZER]
+                return [weights, *SETTINGS_FILES, *TOKENIZER_FILES, *_CONVERTED]
         raise StartupError("it has no model.safetensors or pytorch_model.bin; convert the model that it was made from")
 
     if not (remote := hub_location(source)):

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import save_file  # type: ignore[import-not-found]
 
 _AUTO_CLASSES = {
     "feature-extraction": "AutoModel",
@@ -66,6 +67,15 @@ def main(job: dict[str, Any]) -> None:
     if tokenizer is not None:
         # This makes a tokenizer.json where there was none, with what tokenizer_config.json changes in it.
         tokenizer.save_pretrained(out)
+    _convert_module_weights(Path(original), out)
+
+
+def _convert_module_weights(original: Path, out: Path) -> None:
+    """An older sentence-transformers saved a module such as 2_Dense in a format that only torch reads."""
+    for file in original.glob("[1-9]*_*/pytorch_model.bin"):
+        (folder := out / file.parent.name).mkdir(exist_ok=True)
+        weights = torch.load(file, "cpu", weights_only=True)
+        save_file({name: weight.contiguous() for name, weight in weights.items()}, folder / "model.safetensors")
 
 
 def _load(folder: str, task: str) -> Any:

@@ -1,11 +1,13 @@
 """Finds the files that a location stands for, and gives a copy of them that cannot change."""
 
 import contextlib
+import glob
+import posixpath
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
-from opserve_protos.wording import listed
+from opserve_protos.wording import listed, shown
 from opserve_server.conversion import paddle
 from opserve_server.faults import StartupError
 from opserve_server.locations import HubLocation, anchored, hub_location
@@ -13,28 +15,13 @@ from opserve_server.repository.layout import advice_for
 from opserve_server.runtime import hub
 from opserve_server.runtime.graph import read_graph
 from opserve_server.runtime.private_copy import PrivateCopy
+from opserve_server.runtime.side_files import SETTINGS_FILES, TOKENIZER_FILES, VOCABULARIES
 from opserve_server.storage import GENAI_CONFIG, RELOAD_FILE, SERVING_CONF, STEP_GRAPH, graphs_among, graphs_in
 
-_TOKENIZER_FILES = ("tokenizer.json", "vocab.txt")
 # An encoder-decoder's graphs, as optimum names them. The one that takes each step stands for the model.
 _ENCODER, _FIRST_STEP, _STEP = "encoder_model.onnx", "decoder_model.onnx", STEP_GRAPH
 # What is read from a model's folder besides its graph and weights.
-_COMPANIONS = (
-    *_TOKENIZER_FILES,
-    "config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "generation_config.json",
-    GENAI_CONFIG,
-    "modules.json",
-    "sentence_bert_config.json",
-    "*_Pooling/config.json",
-    "preprocessor_config.json",
-    "label.txt",
-    "labels.txt",
-    SERVING_CONF,
-)
+_COMPANIONS = (*TOKENIZER_FILES, *SETTINGS_FILES, GENAI_CONFIG, SERVING_CONF)
 _USUAL_GRAPHS = ("model.onnx", "onnx/model.onnx")
 
 
@@ -141,7 +128,7 @@ class Files:
 
 
 def tokenizer_in(folder: Path) -> Path | None:
-    return next((folder / name for name in _TOKENIZER_FILES if (folder / name).is_file()), None)
+    return next((folder / name for name in VOCABULARIES if (folder / name).is_file()), None)
 
 
 def _disk_model(path: Path) -> LocalModel:
@@ -153,19 +140,28 @@ def _disk_model(path: Path) -> LocalModel:
 
 
 def _hub_model(remote: HubLocation) -> LocalModel:
-    graph = ""
+    graphs: list[str] = []
+    weights: list[str] = []
 
     def patterns(names: Collection[str]) -> list[str]:
-        nonlocal graph
         graph = remote.file or _choose_graph(names, f"hf:{remote.repository}")
         if graph not in names:
             raise StartupError(f"hf:{remote.repository} has no {graph}; it has {listed(graphs_among(names))}")
-        # The star takes in external weights, such as model.onnx_data.
-        folders = {PurePosixPath(graph).parent, PurePosixPath()}
-        graphs = [graph, *_encoder_graphs(graph, names)]
-        return [*(f"{name}*" for name in graphs), *(str(folder / name) for folder in folders for name in _COMPANIONS)]
+        if missing := [name for name in weights if name not in names]:
+            raise StartupError(f"hf:{remote.repository} has no {shown(missing[0])}, where {graph} keeps its weights")
+        graphs[:] = graph, *_encoder_graphs(graph, names)
+        folders = {PurePosixPath(glob.escape(graph)).parent, PurePosixPath()}
+        companions = (str(folder / name) for folder in folders for name in _COMPANIONS)
+        return [*map(glob.escape, (*graphs, *weights)), *companions]
 
-    return _beside(hub.download(remote, patterns) / graph)
+    root = hub.download(remote, patterns)
+    # Only a graph knows the names of its external weights.
+    for graph in graphs:
+        beside = posixpath.dirname(graph)
+        weights += [
+            posixpath.normpath(posixpath.join(beside, name)) for name in read_graph(root / graph).weight_files()
+        ]
+    return _beside((hub.download(remote, patterns) if weights else root) / graphs[0])
 
 
 def _beside(onnx_file: Path) -> LocalModel:
