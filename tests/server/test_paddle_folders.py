@@ -26,7 +26,7 @@ feed_var {
   feed_type: 1
   shape: 13
 }
-fetch_var { name: "z" alias_name: "price" fetch_type: 1 shape: 1 }
+fetch_var { name: "fc_0.tmp_1" alias_name: "price" fetch_type: 1 shape: 1 }
 """
 DIFFERENCE = "(float[N, 1] {0}, float[N, 1] {1}) => (float[N, 1] out) {{ out = Sub({0}, {1}) }}"
 
@@ -76,6 +76,8 @@ def test_a_prototxt_shape_fixes_only_what_it_can(tmp_path, caplog, declared, sta
         (CONF.replace("alias_name", "alias", 1), r'prototxt, at line 4:.*no field named "alias"'),
         (CONF.replace('"x"', '"image"'), r'feeds "image", but the model\'s inputs are "x"'),
         (CONF + "fetch_var {} fetch_var {}", "fetches 3 outputs, but the model has 2"),
+        (CONF.replace("fc_0.tmp_1", "z"), 'fetches "z", but outputs are matched by position'),
+        (CONF + 'feed_var { name: "x" }', "feeds an input twice"),
         ("", "needs a feed_var and a fetch_var"),
         (CONF.encode("utf-16"), "is not UTF-8 text"),
     ],

@@ -73,20 +73,43 @@ def _projected(name, source, weight):
 
 
 def _first_step():
-    """Only as much of it as the server reads."""
-    nodes = "".join(
-        _projected(f'"present.{n}.encoder.{kind}"', "encoder_hidden_states", f"encoder_{kind[0]}{n}")
+    """It reads a whole output, with no cache."""
+    layers = "".join(
+        _attention("decoder", n, f"x{n}", f"y{n}", f"x{n}")
+        + _attention("encoder", n, f"y{n}", f"x{n + 1}", "encoder_hidden_states")
         for n in range(LAYERS)
-        for kind in ("key", "value")
     )
-    inputs = f"float[batch, length, {WIDTH}] encoder_hidden_states"
-    return f"({inputs}) => ({_planes('present', 'encoder')}) {_CONSTANTS} {{ {nodes} }}"
+    return f"""(int64[batch, written] input_ids, float[batch, length, {WIDTH}] encoder_hidden_states)
+        => (float[batch, written, {VOCABULARY}] logits, {_planes("present", "decoder", "encoder")}) {_CONSTANTS} {{
+        ids_shape = Shape(input_ids)
+        count = Gather(ids_shape, one)
+        positions = Range(zero, count, one)
+        placed = Gather(position_table, positions)
+        embedded = Gather(table, input_ids)
+        x0 = Add(embedded, placed)
+        second = Constant <value_ints = [1]> ()
+        column = Unsqueeze(positions, second)
+        distances = Sub(column, positions)
+        buckets = Clip(distances, zero, farthest)
+        by_distance = Gather <axis = 1> (distance_table, buckets)
+        earlier = GreaterOrEqual(distances, zero)
+        visible = Cast <to = 1> (earlier)
+        hidden = Log(visible)
+        decoder_bias = Add(by_distance, hidden)
+        encoder_bias = Constant <value_float = 0.0> ()
+        {layers}
+        raw = MatMul(x{LAYERS}, head)
+        logits = Add(raw, bias)
+    }}"""
 
 
-def _attention(side, n, source, result):
-    role, tag = "present" if side == "decoder" else "past_key_values", f"{side}{n}"
+def _attention(side, n, source, result, uncached=None):
+    """With no cache, its keys and values come from `uncached`."""
+    role, tag = "present" if side == "decoder" or uncached else "past_key_values", f"{side}{n}"
     nodes = _projected(f"{tag}_queries", source, f"{side}_q{n}")
-    for kind in ("key", "value") if side == "decoder" else ():
+    for kind in ("key", "value") if uncached else ():
+        nodes += _projected(f'"present.{n}.{side}.{kind}"', uncached, f"{side}_{kind[0]}{n}")
+    for kind in ("key", "value") if side == "decoder" and not uncached else ():
         nodes += _projected(f"{tag}_{kind}", source, f"{side}_{kind[0]}{n}")
         nodes += (
             f'\n"present.{n}.{side}.{kind}" = Concat <axis = 2> ("past_key_values.{n}.{side}.{kind}", {tag}_{kind})'

@@ -3,6 +3,9 @@
 import ctypes
 from ctypes import byref, c_size_t, c_void_p
 
+from opserve_server.faults import DeviceLost
+from opserve_server.runtime.devices import lost_gpu
+
 _OUT_OF_MEMORY = 2
 # The runtime tells host memory from the device's by its address.
 _ANY_DIRECTION = 4
@@ -38,5 +41,7 @@ class Gpu:
 
     def _call(self, name: str, *arguments: object) -> None:
         if status := self._runtime.cudaSetDevice(self.index) or getattr(self._runtime, name)(*arguments):
-            kind = MemoryError if status == _OUT_OF_MEMORY else RuntimeError
-            raise kind(f"{name} failed: {self._runtime.cudaGetErrorString(status).decode()}")
+            fault = f"{name} failed: {self._runtime.cudaGetErrorString(status).decode()}"
+            if lost := lost_gpu():
+                raise DeviceLost(f"{lost}, after {fault}")
+            raise (MemoryError if status == _OUT_OF_MEMORY else RuntimeError)(fault)

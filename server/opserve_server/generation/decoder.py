@@ -11,6 +11,10 @@ from opserve_protos.dtypes import Array
 from opserve_protos.wording import listed
 from opserve_server.faults import StartupError
 from opserve_server.generation.cache import Cache
+from opserve_server.generation.cache_check import CacheCheck
+from opserve_server.generation.edited_graphs import editable, open_edited
+from opserve_server.generation.half_attention import attend_at_half, cache_dtype, needs_half
+from opserve_server.generation.stepping import sound
 from opserve_server.runtime.graph import Graph, attribute
 from opserve_server.runtime.session import Placement, open_plain, run_bound
 from opserve_server.runtime.tables import id_ranges
@@ -50,8 +54,9 @@ class Decoder:
         if len(sizes) > 1 or not logits or logits[-1] < 1:
             raise StartupError(f'{graph.path.name} needs layers of one size, and "logits" of a fixed width; {_ADVICE}')
         self._heads, self._head_size = sizes.pop()
-        self._dtype = onnx.helper.tensor_dtype_to_np_dtype(graph.types[nodes[0].input[3]].tensor_type.elem_type)
-        self._device = placement.device
+        self._exported_type = graph.types[nodes[0].input[3]].tensor_type.elem_type
+        self._graph, self._device = graph, placement.device
+        self._dtype = cache_dtype(self._exported_type, self._device)
         self.vocabulary = min([logits[-1], *(found.rows for found in id_ranges(graph, "input_ids"))])
         self.token_bytes = len(self._planes) * self._heads * self._head_size * self._dtype.itemsize
         self.chunk = _CPU_CHUNK if placement.device == "cpu" else _GPU_CHUNK
@@ -61,6 +66,7 @@ class Decoder:
     def reserve(self, slots: int, length: int, *, commit: bool) -> None:
         shape = (slots, self._heads, length, self._head_size)
         self._cache = Cache(self._planes, shape, self._dtype, self._device, commit=commit)
+        self._check_cache(slots, length)
 
     def prefill(self, slot: int, tokens: Sequence[int], start: int) -> Array:
         logits: Array = self._run(slot, np.array([tokens], np.int64), np.array([start]))[0]
@@ -76,8 +82,19 @@ class Decoder:
         self._binding.cache_clear()
 
     def _open(self, graph: Graph, placement: Placement) -> None:
-        self._session = open_plain(graph.path, placement)
+        if needs_half(self._exported_type, placement.device):
+            attend_at_half(model := editable(graph))
+            self._session = open_edited(graph, model, placement)
+        else:
+            self._session = open_plain(graph.path, placement)
         self._binding = functools.cache(self._bind)
+
+    def _check_cache(self, slots: int, length: int) -> None:
+        # A prompt that is read whole attends only to what that same run computes.
+        check = CacheCheck(
+            self._graph, self.vocabulary, length, lambda prompt, output: self.prefill(0, prompt + output, 0)
+        )
+        check.verify(self, slots, self._device, chunks=True)
 
     def _run(self, first: int, ids: Array, starts: Array) -> Array:
         positions = starts[:, np.newaxis] + np.arange(ids.shape[1])
@@ -86,7 +103,7 @@ class Decoder:
         feed = {"input_ids": ids, "attention_mask": mask} | (
             {"position_ids": positions} if self._takes_positions else {}
         )
-        return self._logits(first, len(ids), feed)[:, -1, : self.vocabulary]
+        return sound(self._logits(first, len(ids), feed)[:, -1, : self.vocabulary])
 
     def _logits(self, first: int, count: int, feed: dict[str, Array]) -> Array:
         return run_bound(self._session, self._binding(first, count), feed, "logits")

@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+import numpy as np
+
 from opserve_protos.dtypes import Array
+from opserve_protos.errors import Internal
 
 
 class Stepper(Protocol):
@@ -22,7 +25,10 @@ class Stepper(Protocol):
     chunk: int
 
     def reserve(self, slots: int, length: int, *, commit: bool) -> None:
-        """Make the cache, once, before any run. Unless told to `commit`, it may take its pages only as it uses them."""
+        """Make the cache, once, before any run. Unless told to `commit`, it may take its pages only as it uses them.
+
+        Raises StartupError if steps over that cache do not give the logits of one pass without it.
+        """
 
     def prefill(self, slot: int, tokens: Sequence[int], start: int) -> Array:
         """Read part of a prompt into a slot that holds `start` tokens. Gives the next token's logits, [vocabulary].
@@ -37,3 +43,13 @@ class Stepper(Protocol):
         """Make the slot `target` a copy of `source`, which holds `length` tokens."""
 
     def close(self) -> None: ...
+
+
+def sound(logits: Array) -> Array:
+    """Raises Internal for logits from which any token that was chosen would be arbitrary."""
+    if not np.isfinite(logits.max()):
+        raise Internal(
+            "the model gave logits that are not finite; if it was exported at fp16, its values may not fit that, "
+            "so convert it without --precision"
+        )
+    return logits

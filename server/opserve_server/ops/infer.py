@@ -1,11 +1,12 @@
 """The `infer` op: runs an ONNX model, for several requests at once where that cannot change an answer."""
 
 import contextlib
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from opserve_protos.dtypes import Array
-from opserve_protos.errors import InvalidArgument, ServingError
+from opserve_protos.errors import Internal, InvalidArgument, ServingError
 from opserve_protos.metadata import TensorSpec
 from opserve_protos.validation import check_rows
 from opserve_protos.wording import counted
@@ -16,6 +17,7 @@ from opserve_server.batching.rows import Run, batch_size, study_rows, unrelated_
 from opserve_server.batching.samples import made_up_inputs
 from opserve_server.config.parsing import parse
 from opserve_server.config.schema import ModelSettings, TensorConfig
+from opserve_server.faults import StartupError
 from opserve_server.ops.base import Context, Demand, Op, Setup, Signature, Tensors
 from opserve_server.runtime.graph import Graph, read_graph
 from opserve_server.runtime.input_checks import InputChecks
@@ -23,6 +25,7 @@ from opserve_server.runtime.ports import Port
 from opserve_server.runtime.precision import open_at_precision
 from opserve_server.runtime.session import Placement
 from opserve_server.runtime.signature import configured, input_specs
+from opserve_server.text.roles import input_roles
 
 _COMPARED_ROWS = 16
 
@@ -52,9 +55,7 @@ class Infer(Op):
             Placement(setup.device, setup._threads, settings.memory_limit, setup._scratch),
             lambda: made_up_inputs(self._inputs, self._batch_size if self._batch_size > 0 else _COMPARED_ROWS),
         )
-        # The first run is the slow one. A sound model may well reject made-up input.
-        with contextlib.suppress(ServingError):
-            self._session.run(made_up_inputs(self._inputs, max(self._batch_size, 1)), wide=False)
+        self._warm_up_session(graph)
 
         self._rows = study_rows(graph, self._inputs, self._session.run)
         if not self._rows.independent and self._batch_size < 0:
@@ -70,6 +71,7 @@ class Infer(Op):
         self._outputs = configured(declared, options.outputs, "output", graph)
         self._graph_names = {spec.name: name for name, spec in self._outputs.items()}
         self._merger = self._make_merger(graph, declared, settings, setup.device)
+        self._pulse_s = settings.timeout_s / 10
         self.merges = settings.batching and self._rows.independent and self._batch_size != 1
         self.batching = self._why(settings)
 
@@ -100,6 +102,15 @@ class Infer(Op):
             except (ServingError, MemoryError) as error:
                 results[place] = error
         return [results[place] for place in range(len(requests))]
+
+    def _warm_up_session(self, graph: Graph) -> None:
+        """The first run is the slow one. A sound model may well reject made-up input, but it does not fail on it."""
+        try:
+            self._session.run(made_up_inputs(self._inputs, max(self._batch_size, 1)), wide=False)
+        except Internal as error:
+            raise StartupError(f"{graph.path} fails its first run, on made-up input: {error}") from None
+        except ServingError:
+            pass
 
     def _checked(self, inputs: Tensors, ctx: Context) -> Rows:
         tensors = {name: inputs[spec.name] for name, spec in self._inputs.items() if spec.name in inputs}
@@ -133,10 +144,17 @@ class Infer(Op):
         """The requests of a bundle share one stop signal and one record of runs."""
         demands = (self._own_demand(fetch).unwanted for fetch in {ctx.fetch for ctx in contexts})
         unwanted, first = [self._graph_names[name] for name in frozenset.intersection(*demands)], contexts[0]
+        reported_at = time.monotonic()
 
         def run(tensors: Mapping[str, Array]) -> dict[str, Array]:
+            nonlocal reported_at
             first._batch_rows.append(next((len(tensors[name]) for name in self._batched if name in tensors), 1))
-            return self._session.run(tensors, first._stop, unwanted, wide=first._wide)
+            outputs = self._session.run(tensors, first._stop, unwanted, wide=first._wide)
+            # `timeout_s` is for a lack of progress. A report costs a message, so quick runs share one.
+            if time.monotonic() - reported_at >= self._pulse_s:
+                first._progress()
+                reported_at = time.monotonic()
+            return outputs
 
         return run
 
@@ -161,6 +179,7 @@ class Infer(Op):
         return Merger(
             batched=self._batched,
             per_row=per_row,
+            tokens=next((name for name, role in input_roles(self._inputs).items() if role == "ids"), None),
             padding=study_padding(graph, self._inputs, self._session.run) if pads else None,
             costs=policy.CPU if device == "cpu" else policy.GPU,
             max_batch_size=settings.max_batch_size,

@@ -2,6 +2,8 @@
 
 import ctypes
 import logging
+import os
+from ctypes import byref
 from typing import Any
 
 import onnx
@@ -10,6 +12,11 @@ import onnxruntime as ort
 from opserve_server.faults import StartupError, describe
 
 CUDA = "CUDAExecutionProvider"
+_DRIVER = "libcuda.so.1"
+# What CUDA 13 needs: a driver that reports this version, which release 580 is the first to do, and a Turing card.
+_OLDEST_CUDA, _OLDEST_CARD = 13000, (7, 5)
+# The driver's numbers for the two parts of a card's compute capability.
+_CAPABILITY = (75, 76)
 _log = logging.getLogger(__name__)
 
 
@@ -36,24 +43,71 @@ def providers(device: str, memory_limit: int | None = None) -> list[Any]:
         "arena_extend_strategy": "kSameAsRequested",
         "cudnn_conv_use_max_workspace": 0,
         "use_tf32": 0,
+        # The default times every algorithm for each new shape, and batches come in all sizes.
+        "cudnn_conv_algo_search": "HEURISTIC",
         **({"gpu_mem_limit": memory_limit} if memory_limit else {}),
     }
     return [(CUDA, options), "CPUExecutionProvider"]
 
 
+def lost_gpu() -> str | None:
+    """After some errors, such as a bad address, CUDA fails every later call of the process. Says so, if it now does."""
+    try:
+        driver = ctypes.CDLL(_DRIVER, os.RTLD_NOLOAD)
+    except OSError:
+        return None
+    count, flags, active, context = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int(), ctypes.c_void_p()
+    driver.cuDeviceGetCount(byref(count))
+    for index in range(count.value):
+        if driver.cuDevicePrimaryCtxGetState(index, byref(flags), byref(active)) or not active.value:
+            continue
+        if not (status := driver.cuDevicePrimaryCtxRetain(byref(context), index)):
+            driver.cuCtxPushCurrent_v2(context)
+            status = driver.cuCtxSynchronize()
+            driver.cuCtxPopCurrent_v2(byref(context))
+            driver.cuDevicePrimaryCtxRelease_v2(index)
+        if status:
+            return f"gpu:{index} fails every call with {_error(driver, status)}"
+    return None
+
+
+def too_old(cuda_version: int, card: str, capability: tuple[int, ...]) -> str | None:
+    """`cuda_version` is the newest that the driver supports, such as 12040 for 12.4."""
+    if capability < _OLDEST_CARD:
+        return (
+            f"the {card} has compute capability {capability[0]}.{capability[1]}, and CUDA 13 needs 7.5 or more, "
+            "as on a T4 or any later card"
+        )
+    if cuda_version < _OLDEST_CUDA:
+        return (
+            f"the NVIDIA driver supports CUDA up to {cuda_version // 1000}.{cuda_version % 1000 // 10}, "
+            "and ONNX Runtime needs CUDA 13; install driver 580 or later"
+        )
+    return None
+
+
 def _driver_fault(index: int) -> str | None:
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        driver = ctypes.CDLL(_DRIVER)
     except OSError:
-        return "there is no NVIDIA driver (libcuda.so.1 did not load)"
+        return f"there is no NVIDIA driver ({_DRIVER} did not load)"
     count = ctypes.c_int()
-    if status := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
-        reason = ctypes.c_char_p()
-        driver.cuGetErrorString(status, ctypes.byref(reason))
-        return f"the NVIDIA driver reports error {status} ({(reason.value or b'').decode()})"
+    if status := driver.cuInit(0) or driver.cuDeviceGetCount(byref(count)):
+        return f"the NVIDIA driver reports {_error(driver, status)}"
     if index >= count.value:
         return f"the NVIDIA driver sees {count.value} GPU(s), numbered from 0"
-    return None
+    version, card, capability = ctypes.c_int(), ctypes.create_string_buffer(256), (ctypes.c_int(), ctypes.c_int())
+    driver.cuDriverGetVersion(byref(version))
+    driver.cuDeviceGetName(card, len(card), index)
+    for part, attribute in zip(capability, _CAPABILITY, strict=True):
+        driver.cuDeviceGetAttribute(byref(part), attribute, index)
+    return too_old(version.value, card.value.decode(), tuple(part.value for part in capability))
+
+
+def _error(driver: ctypes.CDLL, status: int) -> str:
+    reason = ctypes.c_char_p()
+    driver.cuGetErrorString(status, byref(reason))
+    return f"error {status} ({(reason.value or b'').decode()})"
 
 
 def _provider_fault(index: int) -> str | None:

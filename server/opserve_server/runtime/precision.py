@@ -7,7 +7,6 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -47,7 +46,8 @@ def open_at_precision(
         raise StartupError(f"precision {precision} is refused on {device}: {why}")
     try:
         inputs = samples()
-        expected = Session(graph, graph.path, replace(placement, threads=1)).run(inputs)
+        # On the CPU, since a GPU may have room for the model only at fp16.
+        expected = Session(graph, graph.path, Placement("cpu", 1)).run(inputs)
         session = Session(graph, _converted(graph, precision), placement)
         _compare(expected, session.run(inputs), precision)
     except ServingError as error:
@@ -60,9 +60,10 @@ def open_at_precision(
 
 
 def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model's types have been inferred."""
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
-    converted: onnx.ModelProto = convert_float_to_float16(model, keep_io_types=True)
+    converted: onnx.ModelProto = convert_float_to_float16(model, keep_io_types=True, disable_shape_infer=True)
     return converted
 
 
@@ -75,7 +76,7 @@ def _converted(graph: Graph, precision: str) -> Path:
     folder = cache / f"{precision}-{_FORMAT}-{digest.hexdigest()[:32]}"
     if not (folder / "model.onnx").is_file():
         try:
-            model = (to_int8 if precision == "int8" else to_fp16)(_whole(graph))
+            model = to_int8(_whole(graph)) if precision == "int8" else to_fp16(_whole(graph, typed=True))
         except StartupError as fault:
             raise StartupError(f"precision {precision} is refused: {fault}") from None
         folder.mkdir(parents=True, exist_ok=True)
@@ -91,8 +92,11 @@ def _converted(graph: Graph, precision: str) -> Path:
     return folder / "model.onnx"
 
 
-def _whole(graph: Graph) -> onnx.ModelProto:
+def _whole(graph: Graph, *, typed: bool = False) -> onnx.ModelProto:
     model = onnx.load(graph.path, load_external_data=False)
+    if typed:
+        # Inference serialises the model, which with its external weights could pass protobuf's limit of 2 GB.
+        model = onnx.shape_inference.infer_shapes(model)
     # onnx's own loader refuses symbolic links, which a Hugging Face cache is made of.
     for tensor in all_tensors(model):
         if entries := {entry.key: entry.value for entry in tensor.external_data}:

@@ -34,11 +34,19 @@ def _stored_settings(graph: Graph) -> dict[str, dict[str, TensorConfig]]:
     inputs, outputs = ([value.name for value in side] for side in (graph.model.graph.input, graph.model.graph.output))
     if unknown := [variable.name for variable in conf.feed_var if variable.name not in inputs]:
         raise StartupError(f"{SERVING_CONF} feeds {listed(unknown)}, but the model's inputs are {listed(inputs)}")
+    if len({variable.name for variable in conf.feed_var}) < len(conf.feed_var):
+        raise StartupError(f"{SERVING_CONF} feeds an input twice: {listed([feed.name for feed in conf.feed_var])}")
     if len(conf.fetch_var) > len(outputs):
         raise StartupError(
             f"{SERVING_CONF} fetches {counted(len(conf.fetch_var), 'output')}, but the model has {len(outputs)}"
         )
     # Paddle matches outputs by position, so their names need not be the graph's.
+    named = [variable.name for variable in conf.fetch_var]
+    if {*named} <= {*outputs} and named != outputs[: len(named)]:
+        raise StartupError(
+            f"{SERVING_CONF} fetches {listed(named)}, but outputs are matched by position, and the model's are "
+            f"{listed(outputs)}; list them in that order"
+        )
     fetched = zip(outputs, conf.fetch_var, strict=False)
     return {
         "input": {variable.name: _settings(variable, graph.shape(variable.name)) for variable in conf.feed_var},

@@ -1,10 +1,8 @@
 """One loaded ONNX model: tensors in, tensors out, typed errors."""
 
-import contextlib
 import ctypes
 import functools
-import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -15,9 +13,10 @@ import onnxruntime as ort
 
 from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
-from opserve_protos.errors import DeadlineExceeded, Internal, InvalidArgument, ServingError, Unimplemented
-from opserve_server.faults import StartupError, without_folders
+from opserve_protos.errors import DeadlineExceeded, ServingError, Unimplemented
+from opserve_server.faults import StartupError
 from opserve_server.runtime import devices
+from opserve_server.runtime.failures import own_faults, raise_if_exhausted, reason, request_error
 from opserve_server.runtime.graph import Graph
 from opserve_server.runtime.ports import input_ports, output_ports
 from opserve_server.runtime.sharing import open_wide_and_narrow
@@ -26,12 +25,6 @@ from opserve_server.runtime.weights import check_weights
 # The runtime's Python binding converts these types neither from NumPy nor to it.
 _FOREIGN = {dtype for name, dtype in dtypes.TO_NUMPY.items() if name.startswith(("bfloat", "float8"))}
 _FATAL_ONLY = 4
-_NO_MEMORY = re.compile(r"(?i)failed to allocate|bad_alloc|out of memory|alloc_failed|available memory of")
-_MACHINE_FAULT = re.compile(r"CUDA|CUBLAS|CUDNN|EP_FAIL|NOT_IMPLEMENTED")
-# The status prefix, and the C++ source line and function that the runtime puts in its messages.
-_NOISE = re.compile(
-    r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h|cu):\d+ (?:.*?\)(?: const)?(?: \[with .*?\])?|\w+) "
-)
 # On a GPU, a run this many times larger than is usual gives its memory back afterwards.
 _SPIKE = 4
 
@@ -74,8 +67,8 @@ class Session:
             else:
                 self._wide = self._narrow = open_session(file, options(placement.threads))
         except Exception as fault:
-            _raise_if_out_of_memory(fault)
-            raise StartupError(f"ONNX Runtime cannot load {graph.path}: {_reason(fault)}") from None
+            raise_if_exhausted(fault)
+            raise StartupError(f"ONNX Runtime cannot load {graph.path}: {reason(fault)}") from None
         if placement.device != "cpu" and devices.CUDA not in self._wide.get_providers():
             raise StartupError(f"ONNX Runtime would run {graph.path} on the CPU instead of on {placement.device}")
 
@@ -87,7 +80,7 @@ class Session:
         *,
         wide: bool = True,
     ) -> dict[str, Array]:
-        """Tensors have the graph's names. Raises InvalidArgument if the model rejects them, or MemoryError.
+        """Tensors have the graph's names. Raises a ServingError, DeviceLost or MemoryError.
 
         A `wide` run uses all the threads; any other uses only its caller's.
         """
@@ -102,10 +95,7 @@ class Session:
         except Exception as fault:
             if stop and stop.terminate:
                 raise DeadlineExceeded("the model was told to stop") from None
-            _raise_if_out_of_memory(fault)
-            if _MACHINE_FAULT.search(str(fault)):
-                raise Internal(f"the runtime failed: {without_folders(_reason(fault))}") from fault
-            raise InvalidArgument(f"the model rejected its input: {without_folders(_reason(fault))}") from None
+            raise request_error(fault) from fault
         outputs = {}
         for port, value in zip(self.outputs, values, strict=True):
             if port.keys or port.spec.name not in unwanted:
@@ -144,8 +134,8 @@ def open_plain(file: Path, placement: Placement, *, own_threads: bool = True, sp
     try:
         session = ort.InferenceSession(file, options, providers=providers, enable_fallback=0)
     except Exception as fault:
-        _raise_if_out_of_memory(fault)
-        raise StartupError(f"ONNX Runtime cannot load {file}: {_reason(fault)}") from None
+        raise_if_exhausted(fault)
+        raise StartupError(f"ONNX Runtime cannot load {file}: {reason(fault)}") from None
     if placement.device != "cpu" and devices.CUDA not in session.get_providers():
         raise StartupError(f"ONNX Runtime would run {file} on the CPU instead of on {placement.device}")
     return session
@@ -162,16 +152,6 @@ def run_bound(session: Any, binding: Any, feed: Mapping[str, Array], output: str
         finally:
             # Otherwise the binding would hold on to this run's output, and expect its shape of the next.
             binding.bind_output(output)
-
-
-@contextlib.contextmanager
-def own_faults() -> Iterator[None]:
-    """For runs on input that we made, so that no caller is to blame. Raises Internal or MemoryError."""
-    try:
-        yield
-    except Exception as fault:
-        _raise_if_out_of_memory(fault)
-        raise Internal(f"the runtime failed: {without_folders(_reason(fault))}") from fault
 
 
 def _options(threads: int, *, rewritten: bool) -> Any:
@@ -202,12 +182,3 @@ def _from_value(value: Any) -> Array:
     size = value.tensor_size_in_bytes()
     data = ctypes.string_at(value.data_ptr(), size) if size else b""
     return np.frombuffer(data, onnx.helper.tensor_dtype_to_np_dtype(value.element_type())).reshape(value.shape())
-
-
-def _raise_if_out_of_memory(fault: Exception) -> None:
-    if isinstance(fault, MemoryError) or _NO_MEMORY.search(str(fault)):
-        raise MemoryError(_reason(fault)) from None
-
-
-def _reason(fault: Exception) -> str:
-    return _NOISE.sub("", " ".join(str(fault).split()))

@@ -52,6 +52,7 @@ class ShardedDecoder(Decoder):
     def reserve(self, slots: int, length: int, *, commit: bool) -> None:
         self._reserve = Reserve(slots, length, commit)
         self._prepare(self._group, self._reserve)
+        self._check_cache(slots, length)
         threading.Thread(target=self._replace_lost_groups, daemon=True).start()
 
     def prefill(self, slot: int, tokens: Sequence[int], start: int) -> Array:

@@ -15,8 +15,10 @@ from onnx.external_data_helper import ExternalDataInfo, load_external_data_for_t
 
 from opserve_protos.dtypes import Array
 from opserve_server.generation.cache import Cache
+from opserve_server.generation.half_attention import attend_at_half, needs_half
+from opserve_server.runtime.failures import own_faults
 from opserve_server.runtime.graph import all_tensors
-from opserve_server.runtime.session import Placement, open_plain, own_faults
+from opserve_server.runtime.session import Placement, open_plain
 from opserve_server.sharding.layout import Rank, length, share
 from opserve_server.sharding.plan import Plan, stored_bytes
 from opserve_server.sharding.stages import Stage
@@ -85,6 +87,8 @@ class Loader:
                 graph.node.append(node)
                 self._resize(graph.node[-1], graph)
         model = helper.make_model(graph, ir_version=self._model.ir_version, opset_imports=self._model.opset_import)
+        if needs_half(self._plan.float_type, self._placement.device):
+            attend_at_half(model)
         for tensor in all_tensors(model):
             if tensor.data_location == tensor.EXTERNAL:
                 load_external_data_for_tensor(tensor, str(self._plan.graph.path.parent))

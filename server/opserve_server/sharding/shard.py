@@ -3,12 +3,12 @@
 from collections.abc import Callable
 
 import numpy as np
-import onnx
 import onnxruntime as ort
 
 from opserve_protos.dtypes import Array
 from opserve_server.faults import StartupError
 from opserve_server.generation.cache import Cache
+from opserve_server.generation.half_attention import cache_dtype
 from opserve_server.runtime.devices import choose_device
 from opserve_server.runtime.graph import Graph
 from opserve_server.sharding.layout import Rank, length
@@ -52,7 +52,8 @@ class Shard:
 
     def _reserve(self, wanted: Reserve) -> None:
         shape = (wanted.slots, length(self._plan.heads, self._rank), wanted.length, self._head_size)
-        dtype, device = onnx.helper.tensor_dtype_to_np_dtype(self._plan.float_type), self._placement.device
+        device = self._placement.device
+        dtype = cache_dtype(self._plan.float_type, device)
         for piece in self._pieces:
             if piece.stage.planes:
                 piece.cache = Cache(piece.stage.planes, shape, dtype, device, commit=wanted.commit)

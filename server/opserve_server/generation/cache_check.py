@@ -1,0 +1,114 @@
+"""Proves, as a model loads, that steps over its cache give the logits of one pass with no cache.
+
+A cache that a device or an export handles wrongly raises no error. It only makes the model write other text.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from opserve_protos.dtypes import Array
+from opserve_protos.errors import ServingError
+from opserve_server.faults import StartupError
+from opserve_server.generation.stepping import Stepper
+from opserve_server.runtime.graph import Graph
+
+_log = logging.getLogger(__name__)
+# As a share of what the context is worth: the distance between the logits of two contexts that end in one token.
+# A model that has lost its cache is out by about all of that. Rounding a run's own values to 8 bits costs some of it.
+_MAX_ERROR, _MAX_QUANTISED_ERROR = 0.05, 0.35
+# As a share of the logits' own spread, for a model that makes little of its context.
+_ROUNDING = 0.002
+_QUANTISED = {"MatMulNBits", "MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "QuantizeLinear"}
+# The tokens in the prompt and in the output of each sequence.
+_LONG, _SHORT = (7, 3), (3, 2)
+
+
+@dataclass(frozen=True)
+class _Trial:
+    prompt: list[int]
+    output: list[int]
+    expected: Array
+
+
+class CacheCheck:
+    """`uncached` gives the logits that follow a prompt and an output. Raises StartupError."""
+
+    def __init__(
+        self, graph: Graph, vocabulary: int, length: int, uncached: Callable[[list[int], list[int]], Array]
+    ) -> None:
+        self._name = graph.path.name
+        self._limit = _MAX_QUANTISED_ERROR if any(node.op_type in _QUANTISED for node in graph.nodes) else _MAX_ERROR
+        random, self._trials = np.random.default_rng(0), []
+        last = int(random.integers(vocabulary))
+        for prompt_length, steps in (_LONG, _SHORT):
+            steps = max(min(steps, length - 1), 1)
+            prompt = random.integers(vocabulary, size=max(min(prompt_length, length - steps), 1)).tolist()
+            output = [*random.integers(vocabulary, size=steps - 1).tolist(), last]
+            try:
+                self._trials.append(_Trial(prompt, output, uncached(prompt, output)))
+            except ServingError as error:
+                raise StartupError(f"{self._name} cannot run: {error}") from None
+
+    def verify(self, stepper: Stepper, slots: int, device: str, *, chunks: bool) -> None:
+        """A stepper that `chunks` can read a prompt in parts."""
+        long, short = self._trials
+        try:
+            cached = (
+                _side_by_side(stepper, long, short, chunks) if slots > 1 else _in_turn(stepper, self._trials, chunks)
+            )
+        except ServingError as error:
+            raise StartupError(f"{self._name} cannot take a step on {device}: {error}") from None
+        error = max(_distance(logits, trial.expected) for logits, trial in zip(cached, self._trials, strict=True))
+        spread = _distance(np.zeros_like(long.expected), long.expected)
+        limit = self._limit * _distance(long.expected, short.expected) + _ROUNDING * spread
+        figures = f"its logits differ from those of one pass with no cache by {error:.2g}, and the limit is {limit:.2g}"
+        if not error <= limit:
+            raise StartupError(
+                f"{self._name} would generate wrong text on {device}: over its cache, {figures}. "
+                "Export it again with `opserve convert`, or try another --device"
+            )
+        _log.debug("the cache of %s works: %s", self._name, figures)
+
+
+def _side_by_side(stepper: Stepper, long: _Trial, short: _Trial, chunks: bool) -> list[Array]:
+    """As under load: a sequence moves to another slot, and then shares its steps with a shorter one."""
+    ahead = len(long.output) - len(short.output)
+    _read(stepper, long.prompt, chunks)
+    for done in range(ahead):
+        _step(stepper, [(long, done)])
+    stepper.move(0, 1, len(long.prompt) + ahead)
+    _read(stepper, short.prompt, chunks)
+    steps = [_step(stepper, [(short, done), (long, ahead + done)]) for done in range(len(short.output))]
+    return [steps[-1][1], steps[-1][0]]
+
+
+def _in_turn(stepper: Stepper, trials: Sequence[_Trial], chunks: bool) -> list[Array]:
+    last = []
+    for trial in trials:
+        _read(stepper, trial.prompt, chunks)
+        steps = [_step(stepper, [(trial, done)]) for done in range(len(trial.output))]
+        last.append(steps[-1][0])
+    return last
+
+
+def _read(stepper: Stepper, prompt: list[int], chunks: bool) -> None:
+    middle = len(prompt) // 2 if chunks else 0
+    if middle:
+        stepper.prefill(0, prompt[:middle], 0)
+    stepper.prefill(0, prompt[middle:], middle)
+
+
+def _step(stepper: Stepper, rows: Sequence[tuple[_Trial, int]]) -> Array:
+    """Each row has its number of steps so far."""
+    return stepper.step(
+        [trial.output[done] for trial, done in rows], [len(trial.prompt) + done for trial, done in rows]
+    )
+
+
+def _distance(first: Array, second: Array) -> float:
+    """Adding one number to all logits changes no probability. A model may rule a token out with minus infinity."""
+    allowed = np.isfinite(second)
+    return float((first[allowed] - second[allowed]).std())

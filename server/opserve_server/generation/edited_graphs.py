@@ -1,0 +1,37 @@
+"""Loads a graph with changes, and leaves its files as they are."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from opserve_server.faults import StartupError
+from opserve_server.runtime.graph import Graph
+from opserve_server.runtime.session import Placement, open_plain
+
+
+def editable(graph: Graph) -> onnx.ModelProto:
+    """Unlike `graph.model`, it has the weights that are stored inside the file."""
+    return onnx.load(graph.path, load_external_data=False)
+
+
+def open_edited(graph: Graph, model: onnx.ModelProto, placement: Placement, *, spins: bool = True) -> Any:
+    """`model` is `editable(graph)`, changed. Raises StartupError or MemoryError."""
+    # With the weights apart, the runtime maps them instead of reading them, and keeps them even once they are unlinked.
+    with tempfile.TemporaryDirectory(dir=placement.scratch) as folder:
+        for name in graph.weight_files():
+            original, link = (graph.path.parent / name).resolve(), Path(folder, name)
+            link.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                os.link(original, link)
+            except OSError:
+                shutil.copyfile(original, link)
+        file = Path(folder, graph.path.name)
+        onnx.save(model, file, save_as_external_data=True, location=f"{file.stem}.edited.weights")
+        try:
+            return open_plain(file, placement, spins=spins)
+        except StartupError as fault:
+            raise StartupError(str(fault).replace(folder, str(graph.path.parent))) from None
