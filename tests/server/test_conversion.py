@@ -59,6 +59,7 @@ def test_an_architecture_is_refused_by_name(stated, reason):
     [
         (config("mixtral", "MixtralForCausalLM", num_local_experts=8), "model out", '"MixtralForCausalLM" is a mix'),
         (config("bert", "BertModel"), "model out --quantize int4", "serve it with --precision int8"),
+        (config("bert", "BertModel"), "model out --precision fp16", "serve it with --precision fp16"),
         (config("bert", "BertModel"), "model model", "is not empty"),
         ({}, "https://huggingface.co/google-t5/t5-small out", "write hf:google-t5/t5-small"),
     ],

@@ -120,7 +120,7 @@ def sharded_logits(file, size, feed):
             barrier.wait()
 
         shard = Shard(Load(file, HEAD, (CPU,) * size), number, add_up)
-        shard.obey(Reserve(1, 8, commit=False))
+        shard.obey(Reserve(1, 8))
         return shard.obey(Forward(0, 1, {name: values[name] for name in stages.sent}))
 
     with ThreadPoolExecutor(size) as threads:

@@ -20,7 +20,13 @@ from opserve_server.locations import anchored
 @click.argument("source")
 @click.argument("out", type=Path)
 @click.option("--quantize", type=click.Choice(["int4", "int8"]), help="For a model that generates: its weights' type.")
-def convert(source: str, out: Path, quantize: str | None) -> None:
+@click.option(
+    "--precision",
+    type=click.Choice(["fp32", "fp16"]),
+    default="fp32",
+    help="For a decoder: fp16 is for a GPU, where it takes half the memory.",
+)
+def convert(source: str, out: Path, quantize: str | None, precision: str) -> None:
     """Convert the model at SOURCE to ONNX, into the new folder OUT, which then needs no converter to serve.
 
     SOURCE is hf:OWNER/REPO or a folder that transformers saved. The first such conversion installs the exporters
@@ -30,6 +36,7 @@ def convert(source: str, out: Path, quantize: str | None) -> None:
     Examples:
       opserve convert hf:google-t5/t5-small t5-small
       opserve convert hf:HuggingFaceTB/SmolLM2-135M-Instruct smollm2 --quantize int8
+      opserve convert hf:HuggingFaceTB/SmolLM2-135M-Instruct smollm2-gpu --precision fp16
       opserve convert uci_housing_model uci_housing_onnx
     """
     # Cleans up, as Ctrl-C does.
@@ -37,13 +44,14 @@ def convert(source: str, out: Path, quantize: str | None) -> None:
     location, folder = anchored(source, Path.cwd()), out.expanduser().absolute()
     try:
         if hugging_face.is_model(location):
-            _from_hugging_face(location, folder, quantize)
+            _from_hugging_face(location, folder, quantize, precision)
         elif not Path(location).exists():
             meant = re.fullmatch(r"(?:https://huggingface\.co/)?(\w[\w.-]*/[\w.-]+)/?", source)
             hint = f"; for a Hugging Face repository, write hf:{meant[1]}" if meant else ""
             raise StartupError(f"there is no model at {location}{hint}")
-        elif quantize:
-            raise StartupError(f"--quantize is for Hugging Face models that generate, and {location} is not one")
+        elif quantize or precision != "fp32":
+            flag = "--quantize" if quantize else "--precision"
+            raise StartupError(f"{flag} is for Hugging Face models that generate, and {location} is not one")
         else:
             paddle.save_converted(Path(location), folder)
     except OSError as fault:
@@ -51,14 +59,18 @@ def convert(source: str, out: Path, quantize: str | None) -> None:
     click.echo(f"Converted. Serve it with: opserve serve --model {shlex.quote(str(out))}")
 
 
-def _from_hugging_face(source: str, out: Path, quantize: str | None) -> None:
+def _from_hugging_face(source: str, out: Path, quantize: str | None, precision: str) -> None:
     start_logging("server", "text", "warning")
     try:
-        plan = hugging_face.read_plan(source, quantize)
+        plan = hugging_face.read_plan(source, quantize, precision)
         with staged(out) as folder:
-            answers = hugging_face.export(source, plan, quantize, folder)
+            answers = hugging_face.export(source, plan, quantize, precision, folder)
             with progress.stage("Serving the export, to compare it with the original"):
-                verdict = uvloop.run(compare(folder, answers, generates=plan.generates, quantised=bool(quantize)))
+                verdict = uvloop.run(
+                    compare(
+                        folder, answers, generates=plan.generates, quantised=bool(quantize), half=precision == "fp16"
+                    )
+                )
     except StartupError as fault:
         raise StartupError(f"cannot convert {source}: {fault}") from None
     click.echo(verdict)

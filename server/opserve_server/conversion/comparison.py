@@ -19,22 +19,25 @@ Tensors = Mapping[str, Array]
 # As a share of an output's largest value.
 _MAX_ERROR = 1e-3
 # The mean error in a token's log-probability. A broken export is out by several units.
-_MAX_LOGPROB_ERROR, _MAX_QUANTISED_LOGPROB_ERROR = 0.01, 2.0
+_MAX_LOGPROB_ERROR, _MAX_HALF_LOGPROB_ERROR, _MAX_QUANTISED_LOGPROB_ERROR = 0.01, 0.1, 2.0
 _NAME = "export"
 
 
-async def compare(folder: Path, answers: Path, *, generates: bool, quantised: bool) -> str:
+async def compare(folder: Path, answers: Path, *, generates: bool, quantised: bool, half: bool = False) -> str:
     """A sentence on how close the two are. Raises StartupError if they are not close."""
     cases = _read_cases(answers)
     expected = [case["output"] for case in cases]
-    model = ModelConfig(name=_NAME, source=str(folder), base_dir=folder, max_num_seqs=1, timeout_s=3600)
+    # A CPU computes most of an fp16 graph at fp32, which would hide an overflow.
+    device = "auto" if half else "cpu"
+    model = ModelConfig(device=device, name=_NAME, source=str(folder), base_dir=folder, max_num_seqs=1, timeout_s=3600)
     async with open_catalog(Config(ServerSettings(), (model,), ModelSettings())) as catalog:
         await catalog.load()
         try:
             served = [(await catalog.submit(_request(case, generates))).outputs for case in cases]
         except ServingError as fault:
             raise StartupError(f"the export does not run: {fault}") from None
-    return compare_tokens(served, expected, quantised) if generates else compare_tensors(served, expected)
+    limit = _MAX_QUANTISED_LOGPROB_ERROR if quantised else _MAX_HALF_LOGPROB_ERROR if half else _MAX_LOGPROB_ERROR
+    return compare_tokens(served, expected, limit) if generates else compare_tensors(served, expected)
 
 
 def compare_tensors(served: Sequence[Tensors], expected: Sequence[Tensors]) -> str:
@@ -56,7 +59,7 @@ def compare_tensors(served: Sequence[Tensors], expected: Sequence[Tensors]) -> s
     return f"Its outputs equal the original's to within {worst:.0e} of their largest value."
 
 
-def compare_tokens(served: Sequence[Tensors], expected: Sequence[Tensors], quantised: bool) -> str:
+def compare_tokens(served: Sequence[Tensors], expected: Sequence[Tensors], limit: float) -> str:
     """Each greedy search is followed as far as the first token that differs, after which the contexts do."""
     errors, same = [], 0
     for ours, theirs in zip(served, expected, strict=True):
@@ -68,7 +71,7 @@ def compare_tokens(served: Sequence[Tensors], expected: Sequence[Tensors], quant
             if token != original.argmax():
                 break
             same += 1
-    error, limit = float(np.mean(errors)), _MAX_QUANTISED_LOGPROB_ERROR if quantised else _MAX_LOGPROB_ERROR
+    error = float(np.mean(errors))
     figures = f"chose the original's token at {same} of {len(errors)} steps, with log-probabilities out by {error:.2g}"
     if not error <= limit:
         raise StartupError(f"the export {figures} on average; the limit is {limit}")

@@ -30,7 +30,7 @@ def is_model(source: str) -> bool:
     return bool(hub_location(source)) or any(any(Path(source).glob(pattern)) for pattern in _WEIGHTS)
 
 
-def read_plan(source: str, quantize: str | None) -> Plan:
+def read_plan(source: str, quantize: str | None, precision: str) -> Plan:
     """Fetches only the config.json. Raises StartupError."""
     plan = plan_export(read_settings(_fetch(source, whole=False) / _CONFIG, {}))
     if quantize and not plan.generates:
@@ -38,10 +38,15 @@ def read_plan(source: str, quantize: str | None) -> Plan:
             f"--quantize is for models that generate, and {shown(plan.architecture)} does not; "
             "convert it without, and serve it with --precision int8"
         )
+    if precision != "fp32" and plan.kind != "decoder":
+        advice = "a GPU runs that export too" if plan.generates else f"serve it with --precision {precision}"
+        raise StartupError(
+            f"--precision is for decoders, and {shown(plan.architecture)} is not one; convert it without, and {advice}"
+        )
     return plan
 
 
-def export(source: str, plan: Plan, quantize: str | None, into: Path) -> Path:
+def export(source: str, plan: Plan, quantize: str | None, precision: str, into: Path) -> Path:
     """Makes the folder `into`, and gives a file beside it with the original's answers. Raises StartupError."""
     with progress.stage(f"Fetching {source}"):
         original = _fetch(source, whole=True)
@@ -53,7 +58,8 @@ def export(source: str, plan: Plan, quantize: str | None, into: Path) -> Path:
         "PYTHONDONTWRITEBYTECODE": "",
     }
     job = asdict(plan) | {"original": original, "out": into, "answers": answers, "quantize": quantize}
-    with progress.stage(f"Exporting {shown(plan.architecture)} for {plan.task}, at {quantize or 'fp32'}"):
+    job["precision"] = precision
+    with progress.stage(f"Exporting {shown(plan.architecture)} for {plan.task}, at {quantize or precision}"):
         command = [environment.python, "-P", "-u", _CHILD, json.dumps(job, default=str)]
         progress.run(command, "the exporter failed", variables)
     keep_side_files(original, into)

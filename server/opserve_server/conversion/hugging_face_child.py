@@ -57,7 +57,7 @@ def main(job: dict[str, Any]) -> None:
     if kind == "decoder":
         # The builder loads a copy of its own.
         del model
-        _build_decoder(original, out, job["quantize"] or "fp32")
+        _build_decoder(original, out, job["quantize"], job["precision"])
     else:
         from optimum.exporters.onnx import onnx_export_from_model
 
@@ -129,10 +129,12 @@ def _generation_cases(model: Any, tokenizer: Any) -> Iterator[Case]:
         yield {"words": [prompt]}, {"logprobs": torch.stack(steps)}
 
 
-def _build_decoder(original: str, out: Path, precision: str) -> None:
+def _build_decoder(original: str, out: Path, quantize: str | None, precision: str) -> None:
     from onnxruntime_genai.models import builder
 
-    job = (None, original, str(out), precision, "cpu", str(out.with_name("cache")))
+    # Beside quantised weights, the builder takes the type of everything else from the provider.
+    provider = "cuda" if precision == "fp16" else "cpu"
+    job = (None, original, str(out), quantize or precision, provider, str(out.with_name("cache")))
     # The server keeps a cache of full length for every layer, and reads only the last position's logits.
     wanted = ["prune_lm_head=true", "windowed_kv_cache=false", "hf_remote=false", "hf_token=false"]
     options = builder.parse_extra_options(*job, wanted)

@@ -23,8 +23,6 @@ class Cache:
         shape: tuple[int, int, int, int],
         dtype: np.dtype[Any],
         device: str,
-        *,
-        commit: bool,
     ) -> None:
         self._planes, self._shape, self._dtype = planes, shape, dtype
         self._slot_bytes = math.prod(shape[1:]) * dtype.itemsize
@@ -33,8 +31,8 @@ class Cache:
         if self._gpu:
             self._address = self._gpu.allocate(size)
         else:
-            # NumPy would ask for huge pages, and a short sequence would then touch them all.
-            pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | (mmap.MAP_POPULATE if commit else 0))
+            # Every page is taken now, so that no sequence can find the memory gone later.
+            pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
             self._array = np.frombuffer(pages, dtype).reshape(len(planes), *shape)
             self._address = self._array.ctypes.data
 

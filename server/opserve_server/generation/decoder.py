@@ -63,9 +63,9 @@ class Decoder:
         check_weights(graph)
         self._open(graph, placement)
 
-    def reserve(self, slots: int, length: int, *, commit: bool) -> None:
+    def reserve(self, slots: int, length: int) -> None:
         shape = (slots, self._heads, length, self._head_size)
-        self._cache = Cache(self._planes, shape, self._dtype, self._device, commit=commit)
+        self._cache = Cache(self._planes, shape, self._dtype, self._device)
         self._check_cache(slots, length)
 
     def prefill(self, slot: int, tokens: Sequence[int], start: int) -> Array:

@@ -57,12 +57,12 @@ class EncoderDecoder:
         self.token_bytes = planes * layout.heads * layout.head_size * self._dtype.itemsize
         self._binding = functools.cache(self._bind)
 
-    def reserve(self, slots: int, length: int, *, commit: bool) -> None:
+    def reserve(self, slots: int, length: int) -> None:
         layout, self.chunk = self._layout, length
         check = self._cache_check(length)
         shape = (slots, layout.heads, length, layout.head_size)
-        self._own = Cache(layout.own_planes, shape, self._dtype, self._device, commit=commit)
-        self._source = Cache(layout.source_planes, shape, self._dtype, self._device, commit=commit)
+        self._own = Cache(layout.own_planes, shape, self._dtype, self._device)
+        self._source = Cache(layout.source_planes, shape, self._dtype, self._device)
         # The source whose keys and values each slot holds.
         self._sources: list[Sequence[int]] = [()] * slots
         check.verify(self, slots, self._device, chunks=False)

@@ -10,6 +10,7 @@ import onnx
 from onnx import TensorProto
 from onnx.helper import make_node
 
+_WITH_FP32_ATTENTION = ("cpu",)
 # By position: queries, keys and values; the rotary tables; a bias; sinks; and the weights that normalise heads.
 _FLOAT_INPUTS = (0, 1, 2, 7, 8, 10, 11, 14, 15)
 
@@ -22,7 +23,7 @@ def cache_dtype(element_type: int, device: str) -> np.dtype[np.generic]:
 
 
 def needs_half(element_type: int, device: str) -> bool:
-    return element_type == TensorProto.FLOAT and device != "cpu"
+    return element_type == TensorProto.FLOAT and device not in _WITH_FP32_ATTENTION
 
 
 def attend_at_half(model: onnx.ModelProto) -> None:

@@ -24,8 +24,8 @@ class Stepper(Protocol):
     # The most tokens that one `prefill` is given.
     chunk: int
 
-    def reserve(self, slots: int, length: int, *, commit: bool) -> None:
-        """Make the cache, once, before any run. Unless told to `commit`, it may take its pages only as it uses them.
+    def reserve(self, slots: int, length: int) -> None:
+        """Make the cache, once, before any run, and take all of its memory.
 
         Raises StartupError if steps over that cache do not give the logits of one pass without it.
         """

@@ -79,9 +79,7 @@ class Generate(Op):
             token_bytes=stepper.token_bytes,
             free=free_memory(placement, memory.resident_bytes() - before),
         )
-        # A size that was asked for is taken at once, so that whatever loads next sees what is really left.
-        asked = bool((config.max_num_seqs and config.max_model_len) or config.memory_limit)
-        stepper.reserve(size.slots, size.length, commit=asked)
+        stepper.reserve(size.slots, size.length)
         self._slots, self._reserved = min(size.sequences, _MAX_REQUESTS), str(size)
         self._prompts = Prompts(
             self._tokenizer, template, stepper.vocabulary, traits.pad, size.length, shares_room=not self._encodes

@@ -21,7 +21,8 @@ _BAD_INPUT = re.compile(
 )
 # The status prefix, and the C++ source line and function that the runtime puts in its messages.
 _NOISE = re.compile(
-    r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h|cu):\d+ (?:.*?\)(?: const)?(?: \[with .*?\])?|\w+) "
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : "
+    r"|\S+\.(?:cc|h|cu):\d+ (?:[^(.]*::[^(.]*[\w>]\(.*?\)(?: const)?(?: \[with .*?\])?|\w+) "
 )
 
 

@@ -49,8 +49,8 @@ class ShardedDecoder(Decoder):
         self._closed = False
         super().__init__(read_graph(model.onnx_file), placement)
 
-    def reserve(self, slots: int, length: int, *, commit: bool) -> None:
-        self._reserve = Reserve(slots, length, commit)
+    def reserve(self, slots: int, length: int) -> None:
+        self._reserve = Reserve(slots, length)
         self._prepare(self._group, self._reserve)
         self._check_cache(slots, length)
         threading.Thread(target=self._replace_lost_groups, daemon=True).start()

@@ -19,7 +19,6 @@ class Load:
 class Reserve:
     slots: int
     length: int
-    commit: bool
 
 
 @dataclass(frozen=True)

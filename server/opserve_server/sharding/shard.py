@@ -56,7 +56,7 @@ class Shard:
         dtype = cache_dtype(self._plan.float_type, device)
         for piece in self._pieces:
             if piece.stage.planes:
-                piece.cache = Cache(piece.stage.planes, shape, dtype, device, commit=wanted.commit)
+                piece.cache = Cache(piece.stage.planes, shape, dtype, device)
         memory.give_back()
         # The worker checks that all the ranks fit together. On a GPU, the limit is CUDA's to keep.
         limit, taken = self._placement.memory_limit, memory.resident_bytes() - self._before
