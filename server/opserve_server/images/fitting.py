@@ -23,6 +23,8 @@ def channels_last(shape: tuple[int, ...]) -> bool:
 
 def settled(stated: Recipe, options: Recipe, target: TensorSpec) -> Recipe:
     """Options override the file, and the model's input fills what is left."""
+    # A processor that does not resize or crop means the image to keep its size.
+    sized_by_file = stated != Recipe() and not options.shortest_edge
     shape = target.shape or ()
     # As height, width and channels.
     shape = shape[1:] if channels_last(shape) else (*shape[2:], shape[1])
@@ -33,7 +35,7 @@ def settled(stated: Recipe, options: Recipe, target: TensorSpec) -> Recipe:
         stated = replace(stated, resize=None, shortest_edge=None)
     recipe = replace(stated, **given)
     recipe = replace(recipe, channels=recipe.channels or ("gray" if shape[2] == 1 else "rgb"))
-    if min(shape[:2]) > 0 and not (recipe.crop or recipe.resize):
+    if min(shape[:2]) > 0 and not (recipe.crop or recipe.resize or sized_by_file):
         recipe = replace(recipe, crop=shape[:2]) if recipe.shortest_edge else replace(recipe, resize=shape[:2])
     if dtypes.is_float(target.dtype):
         recipe = replace(recipe, scale=recipe.scale or 1 / 255)

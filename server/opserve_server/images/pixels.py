@@ -37,10 +37,17 @@ def open_image(text: str, max_pixels: int, place: str) -> Image.Image:
 
 def prepare(image: Image.Image, recipe: Recipe, max_pixels: int, place: str) -> Image.Image:
     try:
+        # A phone's JPEG can hold further pictures, but they are previews or depth maps of the first.
+        if image.format != "MPO" and getattr(image, "is_animated", False):
+            raise InvalidArgument(
+                f"{place} has several frames or pages; send each that you want as an image of its own"
+            )
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         image = image.convert("L" if recipe.channels == "gray" else "RGB")
-    except MemoryError:
+    except (MemoryError, InvalidArgument):
         raise
     except Exception as fault:
         raise InvalidArgument(f"{place} is damaged: {fault}") from None
@@ -53,9 +60,16 @@ def prepare(image: Image.Image, recipe: Recipe, max_pixels: int, place: str) -> 
     image = image.resize(size, Image.Resampling[(recipe.resample or "bilinear").upper()])
     if recipe.crop:
         height, width = recipe.crop[0], recipe.crop[-1]
-        left, top = (size[0] - width) // 2, (size[1] - height) // 2
+        left, top = _margin(size[0] - width, recipe), _margin(size[1] - height, recipe)
         image = image.crop((left, top, left + width, top + height))
     return image
+
+
+def _margin(spare: int, recipe: Recipe) -> int:
+    """`spare` is negative where the crop is larger than the image, which then gets a black border."""
+    if recipe.centering == "torchvision":
+        return round(spare / 2) if spare >= 0 else int(spare / 2)
+    return spare // 2
 
 
 def _file_in(text: str, place: str) -> bytes:

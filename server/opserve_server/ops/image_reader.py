@@ -13,7 +13,7 @@ from msgspec import Meta
 from opserve_protos import limits
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import DeadlineExceeded, InvalidArgument
-from opserve_protos.metadata import TensorSpec
+from opserve_protos.metadata import TensorSpec, shapes_agree
 from opserve_protos.wording import listed, shown
 from opserve_server.config.parsing import parse
 from opserve_server.config.schema import StepConfig, TensorConfig
@@ -110,6 +110,11 @@ class ImageReader(Op):
             pixels = np.atleast_3d(np.asarray(image))
             if row == 0:
                 batch = self._empty_batch(len(files), pixels.shape)
+                if not shapes_agree(batch.shape, self._target.shape):
+                    raise InvalidArgument(
+                        f"{place} comes to {image.width} x {image.height} pixels under the model's image settings, "
+                        f"but the model takes {self._target}; resize it first"
+                    )
             slot = batch[row] if self._channels_last else batch[row].transpose(1, 2, 0)
             if slot.shape != pixels.shape:
                 raise RunRowsApart(
