@@ -20,7 +20,7 @@ TEXTS = f"""max_batch_size: 8
 input {{ name: "prompt" {ONE_TEXT} }}
 output [ {{ name: "answer" {ONE_TEXT} }}, {{ name: "finish_reason" {ONE_TEXT} }} ]
 parameters {{ key: "max_tokens" value {{ string_value: "2" }} }}
-parameters {{ key: "unrelated" value {{ string_value: "1" }} }}"""
+parameters {{ key: "execution_mode" value {{ string_value: "1" }} }}"""
 ENSEMBLE = f"""platform: "ensemble" max_batch_size: 8
 {tensors("input", "INT32", "[-1]", "source")}{tensors("output", "INT32", "[-1, -1]", "target")}
 ensemble_scheduling {{ step {step("transformer", {"src_ids:0": "source"}, {"trg_ids:0": "target"})} }}"""
@@ -111,7 +111,7 @@ def test_texts_go_by_type_or_name_and_the_file_has_settings(server):
     assert [result.as_numpy(name).tolist() for name in ("answer", "finish_reason")] == [[[b"Hello"]], [[b"length"]]]
     with server.client("texts") as client:
         assert "".join(part["answer"][0, 0] for part in client.stream({"prompt": ["hi"]})) == "Hello"
-    assert "have no effect: parameters.unrelated\n" in server.log
+    assert "have no effect: parameters.execution_mode\n" in server.log
 
 
 def test_it_can_be_a_step_of_an_ensemble(server):

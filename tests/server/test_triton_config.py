@@ -14,7 +14,7 @@ from opserve_protos.messages import Request
 from opserve_protos.v1 import model_config_pb2 as ours
 from opserve_server.config.loading import load_config
 from opserve_server.config.schema import VersionPolicy
-from opserve_server.config.triton.support import HONOURED, REFUSED
+from opserve_server.config.triton.support import HINTS, HONOURED, REFUSED
 from opserve_server.faults import StartupError
 from opserve_server.pipeline.building import build_pipeline
 from opserve_server.repository.catalog import open_catalog
@@ -122,7 +122,7 @@ def test_what_is_ignored_is_named(repository):
     """
     add_house(repository, config)
     assert set(find(repository, "house").warning.partition(": ")[2].split(", ")) == {
-        *("instance_group.count", "instance_group.rate_limiter", "instance_group after its first device"),
+        *("instance_group.count", "instance_group.rate_limiter.priority", "instance_group after its first device"),
         *("dynamic_batching.priority_levels", "dynamic_batching.default_queue_policy.timeout_action", "optimization"),
         *("parameters.execution_mode", "parameters.intra_op_thread_count", "response_cache"),
     }
@@ -138,6 +138,18 @@ def test_what_is_ignored_is_named(repository):
         ("sequence_batching { }", "sequence_batching is not supported"),
         ("model_transaction_policy { decoupled: true }", "decoupled is not supported"),
         ('input { name: "x" allow_ragged_batch: true }', "allow_ragged_batch is not supported"),
+        ('cc_model_filenames { key: "7.5" value: "other.onnx" }', "cc_model_filenames is not supported"),
+        ('runtime: "model.py"', 'runtime is "model.py"'),
+        ("instance_group { passive: true }", "passive is not supported"),
+        ('instance_group { rate_limiter { resources { name: "R" count: 1 } } }', "resources is not supported"),
+        ("dynamic_batching { priority_queue_policy { key: 1 value { max_queue_size: 1 } } }", "policy is not supp"),
+        ('parameters { key: "gpu_mem_limit" value { string_value: "9" } }', "use --memory-limit"),
+        ('parameters { key: "beam_size" value { string_value: "2" } }', 'parameters has "beam_size"'),
+        (
+            'optimization { execution_accelerators { gpu_execution_accelerator { name: "tensorrt" '
+            'parameters { key: "precision_mode" value: "INT8" } } } }',
+            'precision_mode to "INT8"',
+        ),
         ('name: "home"', 'name is "home", but the folder is "house"'),
         ('\ninput { nam: "x" }', 'line 2: unknown key "nam" (did you mean "name"?)'),
         ("input { data_type: TYPE_FLOAT }", "no value named TYPE_FLOAT"),
@@ -341,9 +353,19 @@ def test_load_model_needs_explicit_mode_and_a_model_that_exists(repository):
         asyncio.run(start())
 
 
+def test_each_of_tritons_fields_is_honoured_or_refused_or_a_hint():
+    def unplaced(message, prefix=""):
+        for field in message.fields:
+            key = prefix + field.name
+            if key not in (*HONOURED, *REFUSED, *HINTS):
+                yield from unplaced(field.message_type, f"{key}.") if field.message_type else [key]
+
+    assert list(unplaced(tritons.ModelConfig.DESCRIPTOR)) == []
+
+
 def test_the_migration_page_has_every_setting():
     page = (ROOT / "docs/triton.md").read_text()
     honoured, rest = page.split("### Honoured")[1].split("### Ignored")
-    refused = rest.split("### Refused")[1]
-    for keys, section in [(HONOURED, honoured), (REFUSED, refused), (ours.ModelConfig.DESCRIPTOR.fields_by_name, page)]:
+    ignored, refused = rest.split("### Refused")
+    for keys, section in [(HONOURED, honoured), (HINTS, ignored), (REFUSED, refused)]:
         assert [key for key in keys if key.rpartition(".")[2] not in section] == []

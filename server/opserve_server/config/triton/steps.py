@@ -12,7 +12,7 @@ from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.config.schema import StepConfig, VersionPolicy
 from opserve_server.config.triton.files import CONFIG_FILE, inside, read_config
 from opserve_server.config.triton.settings import generation_settings, version_policy
-from opserve_server.config.triton.support import check_supported
+from opserve_server.config.triton.support import check_parameters, check_supported
 from opserve_server.config.triton.tensors import Declared, declared, infer_options, warmups
 from opserve_server.faults import StartupError
 from opserve_server.repository.layout import version_folders
@@ -52,6 +52,7 @@ def model_pipelines(folder: Path, config: pb.ModelConfig, sources: Iterable[Path
 def ensemble_members(folder: Path, config: pb.ModelConfig, outer: tuple[str, ...] = ()) -> Iterator[Member]:
     """The ensemble's models, with those of any ensemble in it. `outer` names the ensembles around it."""
     outer = (*outer, folder.name)
+    check_parameters(config, generates=False)
     if len(outer) > MAX_NESTING:
         raise StartupError(f"ensembles nest too deep; the limit is {MAX_NESTING} levels")
     for place, step in enumerate(config.ensemble_scheduling.step):
@@ -91,10 +92,10 @@ def ensemble_pipeline(folder: Path, config: pb.ModelConfig, members: list[Member
     for name, member in zip(names, members, strict=True):
         after = {giver(tensor, f"step {shown(name)} takes") for tensor in (member.input_map or {}).values()}
         try:
-            options = _options(member, inputs, outputs)
+            step = _step(member.config, member.source, _options(member, inputs, outputs))
         except StartupError as fault:
             raise StartupError(f"step {shown(name)}: {fault}") from None
-        steps.append(replace(_step(member.config, member.source, options), name=name, after=tuple(sorted(after))))
+        steps.append(replace(step, name=name, after=tuple(sorted(after))))
     for tensor in outputs:
         giver(tensor, "the ensemble has the output")
     return (*steps, StepConfig(op="response", name="response", options={"outputs": tuple(outputs)}))
@@ -176,8 +177,9 @@ def _step_names(members: list[Member]) -> list[str]:
 
 
 def _step(config: pb.ModelConfig, source: Path, options: dict[str, Any]) -> StepConfig:
-    options = options | {"source": str(source)}
-    if not generates(source):
+    options, generating = options | {"source": str(source)}, generates(source)
+    check_parameters(config, generating)
+    if not generating:
         return StepConfig(op=_INFER, name="infer", options=options)
     del options["warmups"]
     return StepConfig(op=_GENERATE, name="generate", options=options | generation_settings(config))
