@@ -36,6 +36,14 @@ def test_ids_give_their_rows_or_zeros_whatever_shares_the_bundle(table, lookup):
     assert "the limit is 1048576" in huge.message
 
 
+def test_by_default_an_id_that_is_not_in_the_table_fails_its_request_alone(table, pipeline, tmp_path):
+    model = pipeline(**lookup_model(tmp_path, table="users.kv", missing=None))
+    unknown, known = model.run_bundle([{"user": IDS}, {"user": IDS[:, :2]}])
+    assert isinstance(unknown, InvalidArgument)
+    assert 'input "user"[0][2] is the id 8, which is not in the table' in unknown.message
+    np.testing.assert_array_equal(known["y"], expected_rows(IDS[:, :2]))
+
+
 def test_rows_of_different_lengths_come_back_with_their_offsets(table, lookup):
     result = lookup()(**{"user": IDS[0], "user.lod": np.array([0, 1, 4])})
     assert_same(result, {"y": expected_rows(IDS)[0], "y.lod": [0, 1, 4]})

@@ -22,7 +22,8 @@ def load_table(folder, table, *options, rows=ROWS, keys=KEYS):
 def lookup_model(folder, **options):
     """Gives the rows of the ids `user` back as `y`."""
     save(build("(float[N, K, 4] user) => (float[N, K, 4] y) { y = Identity(user) }"), folder / "model.onnx")
-    return {"source": "model.onnx", "pipeline": [{"op": "kv_lookup", "ids": ["user"], **options}, {"op": "infer"}]}
+    step = {"op": "kv_lookup", "ids": ["user"], "missing": "zeros", **options}
+    return {"source": "model.onnx", "pipeline": [step, {"op": "infer"}]}
 
 
 def expected_rows(ids, rows=ROWS):

@@ -83,7 +83,7 @@ class RedisTable:
             self._header = store.header(store.client.get(store.key))
         self.width = self._header.width
 
-    def lookup(self, keys: Array) -> Array:
+    def lookup(self, keys: Array) -> tuple[Array, Array]:
         store, shards = self._store, _by_shard(keys)
         # A second try follows a load that has replaced the table.
         for _ in range(2):
@@ -97,11 +97,12 @@ class RedisTable:
                 break
         if not whole:
             raise Unavailable(f"{store.place} has lost rows; load it again with `opserve load-table`")
-        values = np.zeros((len(keys), self.width), np.float32)
+        values, found = np.zeros((len(keys), self.width), np.float32), np.zeros(len(keys), bool)
         for (_, places), reply in zip(shards, replies, strict=True):
             rows = np.frombuffer(b"".join(filter(None, reply)), header.row)
-            values[places[[row is not None for row in reply]]] = header.decode(rows)
-        return values
+            found[places] = [row is not None for row in reply]
+            values[places[found[places]]] = header.decode(rows)
+        return values, found
 
     def close(self) -> None:
         self._store.client.close()

@@ -21,12 +21,12 @@ class LocalTable:
         self._keys = np.asarray(np.memmap(file, KEY, "r", HEADER_BYTES, header.count))
         self._rows = np.asarray(np.memmap(file, header.row, "r", HEADER_BYTES + self._keys.nbytes, header.count))
 
-    def lookup(self, keys: Array) -> Array:
+    def lookup(self, keys: Array) -> tuple[Array, Array]:
         places = np.minimum(self._keys.searchsorted(keys), len(self._keys) - 1)
         found = self._keys[places] == keys
         values = np.zeros((len(keys), self.width), np.float32)
         values[found] = self._header.decode(self._rows[places[found]])
-        return values
+        return values, found
 
     def close(self) -> None:
         pass

@@ -72,7 +72,10 @@ class Table(Protocol):
     @property
     def width(self) -> int: ...
 
-    def lookup(self, keys: Array) -> Array:
-        """A float32 row for each of `keys`, which are sorted and distinct: zeros if missing. Raises Unavailable."""
+    def lookup(self, keys: Array) -> tuple[Array, Array]:
+        """A float32 row for each of `keys`, zeros if it is missing, and whether each was found.
+
+        The keys are sorted and distinct. Raises Unavailable.
+        """
 
     def close(self) -> None: ...

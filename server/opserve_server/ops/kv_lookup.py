@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
 from opserve_protos import dtypes, limits
+from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument, Unavailable
 from opserve_protos.metadata import TensorSpec
-from opserve_protos.wording import shown
+from opserve_protos.wording import shown, subscript
 from opserve_server.config.parsing import parse
 from opserve_server.config.schema import Seconds, TensorConfig
 from opserve_server.faults import StartupError
@@ -26,6 +28,7 @@ _MAX_IDS = 2**20
 class _Options:
     table: str
     ids: tuple[str, ...]
+    missing: Literal["error", "zeros"] = "error"
     redis: str | None = None
     timeout_s: Seconds = 1.0
     # The model that the rows are for, as an infer step names it.
@@ -38,7 +41,7 @@ class KvLookup(Op):
 
     def __init__(self, setup: Setup) -> None:
         options = parse(_Options, setup.options, "")
-        self._names = options.ids
+        self._names, self._missing = options.ids, options.missing
         if not self._names:
             raise StartupError('"ids" is empty; list the inputs that hold ids')
         self._fed: dict[str, TensorSpec] = {}
@@ -75,19 +78,32 @@ class KvLookup(Op):
             raise InvalidArgument(f"the request has {len(keys)} ids to look up; the limit is {most}")
         distinct, places = np.unique(keys, return_inverse=True)
         try:
-            rows = self._table.lookup(distinct)
+            rows, found = self._table.lookup(distinct)
         except Unavailable as error:
             return [error] * len(requests)
-        start = 0
+        results: list[Tensors | Exception] = []
+        start, refuses = 0, self._missing == "error" and not found.all()
         for tensors in bundle:
+            fault = None
             for name, ids in tensors.items():
-                shape = ids.shape[:-1] if name in self._columns else ids.shape
-                tensors[name] = rows[places[start : start + ids.size].reshape(shape)]
+                own = places[start : start + ids.size]
                 start += ids.size
-        return bundle
+                if refuses and not found[own].all():
+                    fault = fault or _not_found(name, ids, found[own])
+                tensors[name] = rows[own.reshape(ids.shape[:-1] if name in self._columns else ids.shape)]
+            results.append(fault or tensors)
+        return results
 
     def close(self) -> None:
         self._table.close()
+
+
+def _not_found(name: str, ids: Array, found: Array) -> InvalidArgument:
+    place = np.unravel_index(found.argmin(), ids.shape)
+    return InvalidArgument(
+        f"input {shown(name)}{subscript(map(int, place))} is the id {ids[place]}, which is not in the table; "
+        'if the model was trained with zeros for such ids, set "missing: zeros" on its kv_lookup step'
+    )
 
 
 def _open(options: _Options, setup: Setup) -> Table:
