@@ -218,3 +218,17 @@ def test_a_pipe_is_read_only_a_little_ahead_and_a_terminal_shows_progress(zoo, t
         assert (len(process.communicate()[0].splitlines()), process.returncode) == (30, 0)
     with os.fdopen(screen, "rb", 0) as shown, os.fdopen(terminal, "wb"):
         assert b"1 row, 0 failed" in shown.read(4096)
+
+
+def test_a_long_text_fails_unless_a_cut_is_asked_for_and_then_the_output_says_so(predict):
+    table = f"words\nhello\n{'hello ' * 40}\n"
+    assert ["error" in answer for answer in answers(predict("text", table))] == [False, True]
+    result = predict("text", table, "--truncate")
+    assert [answer.get("truncated_rows") for answer in answers(result)] == [None, [0]]
+    assert (result.exit_code, result.stderr) == (0, "2 rows, 1 truncated, 0 failed\n")
+
+
+def test_an_empty_cell_is_a_missing_value_where_the_input_takes_those(predict):
+    result = predict("echo", "float32,float64\n1,\n,\n\n3,4\n")
+    rows = [list(answer["result"].values()) for answer in answers(result)]
+    assert (result.exit_code, rows) == (0, [[1, "NaN"], ["NaN", "NaN"], [3, 4]])

@@ -1,6 +1,7 @@
 """The `opserve predict` command."""
 
 import contextlib
+import io
 import os
 import sys
 import time
@@ -14,12 +15,13 @@ from typing import Any, BinaryIO
 import click
 import msgspec
 
-from opserve_client import Overloaded, Prediction, ServingError
+from opserve_client import InvalidArgument, Overloaded, Prediction, ServingError
 from opserve_protos.json_text import json_line, json_tensor
 from opserve_protos.validation import check_fetch
 from opserve_protos.wording import counted, shown
 from opserve_server.cli.remote import QUICK_CALL_S, CannotRun, Remote, remote_options
-from opserve_server.cli.rows import READERS, Columns, Lines, Row
+from opserve_server.cli.rows.columns import Columns
+from opserve_server.cli.rows.readers import READERS, Row
 
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
 # Rows that are read ahead for each call in flight, so that one slow row does not hold up the rest at once.
@@ -46,6 +48,7 @@ def _json_object(text: str) -> Any:
 @click.option("--file", type=click.File("rb"), metavar="FILE", help="A request for each row. - is standard input.")
 @click.option("--fetch", multiple=True, metavar="NAME", help="An output to print. Repeat it.  [default: all]")
 @click.option("--parameters", type=_json_object, metavar="JSON", help="Sent with each request.")
+@click.option("--truncate", is_flag=True, help="Cut a text that is too long, and say so, instead of failing.")
 @click.option("--version", metavar="N", help="The model's version.  [default: the newest]")
 @click.option("--timeout-s", type=click.FloatRange(0, min_open=True), metavar="SECONDS", help="For each request.")
 @click.option("--format", "kind", type=click.Choice(list(READERS)), help="The file's format.  [default: by its name]")
@@ -65,6 +68,7 @@ def predict(
     file: BinaryIO | None,
     fetch: tuple[str, ...],
     parameters: dict[str, Any] | None,
+    truncate: bool,
     version: str | None,
     timeout_s: float | None,
     kind: str | None,
@@ -89,6 +93,8 @@ def predict(
         raise click.UsageError("give either --feed or --file")
     if file is None and (kind or inputs or keep or decimal):
         raise click.UsageError("--format, --input, --keep and --decimal are for a --file")
+    if truncate:
+        parameters = {**(parameters or {}), "truncate": True}
     # The client closes first, which ends the calls that the threads are waiting for.
     with ThreadPoolExecutor(concurrency) as threads, Remote(**flags).client(model, version) as client:
         metadata = client.metadata(timeout_s=QUICK_CALL_S)
@@ -96,12 +102,12 @@ def predict(
             check_fetch(fetch, metadata.outputs)
         call = partial(client.predict, fetch=fetch, parameters=parameters, timeout_s=timeout_s)
         if file is None:
-            succeeded = _write(_answer(call, Row(lambda: feed)))
+            succeeded = _write(_answer(call, Row(0, feed)))
         else:
-            lines = Lines(file, metadata.max_request_bytes)
+            lines = io.TextIOWrapper(file, "utf-8-sig", "surrogateescape")
             rows = READERS[kind or _format_of(file.name)](lines, Columns(metadata, inputs, keep, decimal))
             answers = _in_order(rows, lambda row: threads.submit(_answer, call, row), _READ_AHEAD * concurrency)
-            succeeded = _write_all(answers, lines.size)
+            succeeded = _write_all(answers, file)
     ctx.exit(0 if succeeded else 1)
 
 
@@ -123,8 +129,11 @@ def _patiently(call: Callable[[Any], Prediction], feed: Any) -> Prediction:
 def _answer(call: Callable[[Any], Prediction], row: Row) -> _Answer:
     answer: _Answer = {"kept": row.kept} if row.kept else {}
     try:
-        outputs = _patiently(call, row.feed())
-        return answer | {"result": {name: json_tensor(name, array) for name, array in outputs.items()}}
+        if row.fault:
+            raise InvalidArgument(row.fault)
+        outputs = _patiently(call, row.feed)
+        answer["result"] = {name: json_tensor(name, array) for name, array in outputs.items()}
+        return answer | ({"truncated_rows": list(outputs.truncated_rows)} if outputs.truncated_rows else {})
     except ServingError as error:
         fields = {"code": error.code, "message": error.message, "request_id": error.request_id, "line": row.line}
         return answer | {"error": {key: value for key, value in fields.items() if value}}
@@ -148,9 +157,10 @@ def _write(answer: _Answer) -> bool:
     return "result" in answer
 
 
-def _write_all(answers: Iterator[tuple[Row, _Answer]], size_bytes: int) -> bool:
+def _write_all(answers: Iterator[tuple[Row, _Answer]], file: BinaryIO) -> bool:
     """Whether every row succeeded."""
-    count, failed, first_fault = 0, 0, ""
+    count, cut, failed, first_fault = 0, 0, 0, ""
+    size_bytes = os.fstat(file.fileno()).st_size if file.seekable() else 0
     with click.progressbar(
         answers,
         length=size_bytes or None,
@@ -161,12 +171,12 @@ def _write_all(answers: Iterator[tuple[Row, _Answer]], size_bytes: int) -> bool:
     ) as bar:
         for row, answer in answers:
             count += 1
+            cut += "truncated_rows" in answer
             if not _write(answer):
                 failed += 1
                 first_fault = first_fault or f"; the first, on line {row.line}: {answer['error']['message']}"
-            bar.update(row.end - bar.pos)
-        bar.update(max(size_bytes - bar.pos, 0))
+            bar.update(file.tell() - bar.pos if size_bytes else 1)
     if not count:
         raise CannotRun("the file has no rows")
-    click.echo(f"{counted(count, 'row')}, {failed} failed{first_fault}", err=True)
+    click.echo(f"{counted(count, 'row')}, {f'{cut} truncated, ' if cut else ''}{failed} failed{first_fault}", err=True)
     return not failed

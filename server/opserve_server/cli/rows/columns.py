@@ -1,26 +1,16 @@
 """Which of a file's columns make each of a model's inputs. A JSON object's keys count as columns."""
 
 import unicodedata
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 
 import click
 
 from opserve_protos.errors import InvalidArgument
-from opserve_protos.metadata import ModelMetadata
+from opserve_protos.metadata import ModelMetadata, TensorSpec
 from opserve_protos.sequences import OFFSETS
 from opserve_protos.validation import what_it_takes
 from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.cli.remote import CannotRun
-
-
-@dataclass(frozen=True)
-class Layout:
-    """Places among a row's values."""
-
-    inputs: dict[str, list[int]]
-    kept: dict[str, int]
-    unused: list[str]
 
 
 class Columns:
@@ -42,8 +32,12 @@ class Columns:
     def count_known(self, names: Iterable[str]) -> int:
         return len(self._wanted.intersection(map(_folded, names)))
 
-    def layout(self, names: Sequence[str]) -> Layout:
-        """Raises InvalidArgument."""
+    def spec(self, name: str) -> TensorSpec:
+        """A name that the model does not list is an input's offsets."""
+        return self.model.inputs.get(name) or TensorSpec(name, "int64", None)
+
+    def places(self, names: Sequence[str]) -> tuple[dict[str, list[int]], dict[str, int]]:
+        """Where among `names` each input is, and each column to keep. Raises InvalidArgument."""
         inputs = {name: [_place(column, names) for column in columns] for name, columns in self._named.items()}
         taken = {place for places in inputs.values() for place in places}
         # A column that has an input's exact name is not also another's.
@@ -52,27 +46,20 @@ class Columns:
             places = _places(name, names)
             if name not in inputs and places and (name in names or not taken.issuperset(places)):
                 inputs[name] = [_place(name, names)]
-        if lacking := _lacking(self.model, inputs):
+        required = [name for name, spec in self.model.inputs.items() if not (spec.optional or spec.from_offsets)]
+        if (missing := [name for name in required if name not in inputs]) or not inputs:
             raise InvalidArgument(
-                f"there is no column for {lacking}; found {listed(names)}, and {what_it_takes(self.model)}. "
-                "--input NAME=COLUMN,... takes an input from other columns"
+                f"there is no column for {listed(missing) if missing else 'any input'}; found {listed(names)}, and "
+                f"{what_it_takes(self.model)}. --input NAME=COLUMN,... takes an input from other columns"
             )
         kept = {column: _place(column, names) for column in self._keep}
         used = {place for places in inputs.values() for place in places} | set(kept.values())
-        return Layout(inputs, kept, [name for place, name in enumerate(names) if name.strip() and place not in used])
-
-    def note_unused(self, layout: Layout) -> None:
-        """One of them may be an optional input, misspelt."""
-        if layout.unused and not self._noted:
+        unused = [name for place, name in enumerate(names) if name.strip() and place not in used]
+        # One of them may be an optional input, misspelt.
+        if unused and not self._noted:
             self._noted = True
-            click.echo(f"Note: not sent, since the model has no such input: {listed(layout.unused)}", err=True)
-
-
-def _lacking(model: ModelMetadata, found: Collection[str]) -> str:
-    required = [name for name, spec in model.inputs.items() if not (spec.optional or spec.from_offsets)]
-    if missing := [name for name in required if name not in found]:
-        return listed(missing)
-    return "" if found else "any input"
+            click.echo(f"Note: not sent, since the model has no such input: {listed(unused)}", err=True)
+        return inputs, kept
 
 
 def _folded(name: str) -> str:
