@@ -25,7 +25,7 @@ _ANSWERS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
     "classify": (("labels", "scores"), {"top_k": 5}),
     "tag": (("spans", "labels", "scores"), {}),
     "pool": (("pooled_output",), {}),
-    "generate": (("text",), {"max_tokens": 32}),
+    "generate": (("text", "finish_reason"), {"max_tokens": 32}),
 }
 
 

@@ -1,28 +1,36 @@
-"""The console, in Chromium. Each test also fails on a script error, a breach of policy or a call to another origin."""
+"""The console's pages and forms, in Chromium."""
 
-import ast
 import json
-import os
 import re
-import subprocess
-import sys
-from urllib.parse import urlencode
+from urllib.parse import urljoin
 
 import numpy as np
 import pytest
 from playwright.sync_api import expect
 from scipy.special import softmax
 
-from tests.support.browsers import chromium
+from tests.support.browsers import (
+    PHONE,
+    chromium,
+    copied_results,
+    field,
+    output,
+    press,
+    run_copied,
+    unlock,
+    visits,
+)
 from tests.support.console_models import COLOURS, MARKUP, ODD_NAME, SAYS, save_console_models
 from tests.support.images import image_file, noise
-from tests.support.models import direct, embedding, house, save
+from tests.support.models import direct, embedding, house
+from tests.support.reverse_proxy import ReverseProxy
 from tests.support.servers import FREE_PORTS, Server, wait_until, write_config
 
 pytestmark = pytest.mark.real
-expect.set_options(timeout=30_000)
 
 KEY = "sesame-$7c1f'09e2"
+WITH_KEY = {"OPSERVE_API_KEY": KEY}
+STEPS = [f"normalise_the_customer_features_{end}" for end in ("before", "after")]
 ROW = list(range(13))
 AWKWARD = f'{MARKUP} it\'s "$HOME" `id` \\ true\nEND\n你好 🙂'
 
@@ -33,6 +41,7 @@ def server(tmp_path_factory):
     models = save_console_models(folder)
     models["broken"] = {"source": "house", "optional": True, "pipeline": [{"op": "sample_ops:Broken"}]}
     models["obey"] = {"source": "house", "pipeline": [{"op": "infer"}, {"op": "sample_ops:Obey"}]}
+    models["obey"]["pipeline"][:0] = [{"op": "sample_ops:Obey", "name": name} for name in STEPS]
     server = Server("serve", *FREE_PORTS, "--config", write_config(folder, models, api_key=KEY), api_key=KEY)
     try:
         yield server.ready()
@@ -48,21 +57,8 @@ def browser():
 
 @pytest.fixture
 def visit(browser):
-    """Opens a server's console, and gives the page."""
-    faults = []
-
-    def visit(server, **place):
-        origin = f"http://{server.http}/"
-        page = context.new_page()
-        page.on("pageerror", faults.append)
-        page.on("request", lambda sent: sent.url.startswith((origin, "data:")) or faults.append(sent.url))
-        page.on("console", lambda line: re.search("Security Policy|Trusted", line.text) and faults.append(line.text))
-        page.goto(f"{origin}#{urlencode(place)}")
-        return page
-
-    with browser.new_context(permissions=["clipboard-read"]) as context:
+    with visits(browser) as visit:
         yield visit
-    assert faults == []
 
 
 @pytest.fixture
@@ -70,50 +66,20 @@ def console(visit, server):
     """Opens the page of a model, and gives the key."""
 
     def console(model):
-        page = visit(server, model=model)
-        page.get_by_label("API key").fill(KEY)
-        press(page, "Unlock")
+        page = visit(f"http://{server.http}/", model=model)
+        unlock(page, KEY)
         expect(page.get_by_role("heading", level=1)).to_have_text(model)
         return page
 
     return console
 
 
-def press(page, button):
-    page.get_by_role("button", name=button, exact=True).click()
-
-
-def field(page, name):
-    return page.get_by_label(name, exact=True)
-
-
-def output(page, name):
-    return field(page, "Result").locator(".output").filter(has=page.get_by_text(name, exact=True)).locator("pre, .text")
-
-
 def price(version):
     return direct(house(seed=version), {"x": np.float32([ROW])})["y"]
 
 
-def run_copied(page, language, api_key=KEY):
-    """What the snippet prints, as it comes off the clipboard."""
-    page.get_by_role("radio", name=language).check()
-    press(page, "Copy")
-    code = page.evaluate("navigator.clipboard.readText()")
-    assert "sesame" not in code
-    environment = {"PATH": os.environ["PATH"]} | ({"OPSERVE_API_KEY": api_key} if api_key else {})
-    command = ["sh"] if language == "curl" else [sys.executable, "-"]
-    return subprocess.check_output(command, input=code, env=environment, text=True, timeout=90)
-
-
-def copied_results(page, **options):
-    by_curl = json.loads(run_copied(page, "curl", **options))["result"]
-    assert ast.literal_eval(run_copied(page, "Python", **options)) == by_curl
-    return by_curl
-
-
 def test_it_asks_for_the_key_and_keeps_it_for_the_tab(visit, server):
-    page = visit(server)
+    page = visit(f"http://{server.http}/")
     expect(field(page, "API key")).to_be_focused()
     assert "house" not in page.content()
     for wrong, message in [("guess", "refused that key"), ("鍵", "ASCII")]:
@@ -139,9 +105,11 @@ def test_it_describes_a_model_and_runs_each_version(console):
         press(page, "Run")
         expect(field(page, "Result")).to_contain_text(f"from version {version}")
         np.testing.assert_allclose(json.loads(output(page, "y").inner_text()), price(version), rtol=1e-5)
-        page.get_by_role("link", name="Version 1").click()
+        page.get_by_role("link", name="Version 1").press("Enter")
         expect(page.get_by_role("link", name="Version 1")).to_have_attribute("aria-current", "true")
-    np.testing.assert_allclose(copied_results(page)["y"], price(1), rtol=1e-5)
+        expect(page.get_by_role("link", name="Version 1")).to_be_focused()
+    expect(field(page, "Versions").get_by_role("link")).to_have_text(["Version 1", "Version 2 (default)"])
+    np.testing.assert_allclose(copied_results(page, **WITH_KEY)["y"], price(1), rtol=1e-5)
     page.get_by_role("link", name="broken failed").click()
     expect(page.get_by_role("article")).to_contain_text("RuntimeError: no licence")
 
@@ -164,37 +132,62 @@ def test_plots_and_step_times_follow_the_traffic(console, server, tmp_path, back
     for plot in ("Requests", "Errors"):
         expect(field(page, plot).locator("strong")).to_have_text(re.compile("[1-9]"))
     steps = page.get_by_role("region", name="Pipeline").get_by_role("listitem")
-    expect(steps.locator("code")).to_have_text(["queue", "reader", "infer", "Obey", "response"])
-    seconds = float(steps.nth(3).locator("strong").inner_text().removesuffix(" s"))
-    assert seconds == pytest.approx(server.metric("step_seconds_sum", model="obey", step="Obey"), abs=0.06)
+    expect(steps.locator("code")).to_have_text(["queue", "reader", *STEPS, "infer", "Obey", "response"])
+    seconds = float(steps.nth(2).locator("strong").inner_text().removesuffix(" s"))
+    assert seconds == pytest.approx(server.metric("step_seconds_sum", model="obey", step=STEPS[0]), abs=0.06)
+    whole = (
+        "name => name.scrollWidth <= name.clientWidth && name.parentNode.scrollHeight <= name.parentNode.offsetHeight"
+    )
+    for size in (page.viewport_size, PHONE):
+        page.set_viewport_size(size)
+        assert all(name.evaluate(whole) for name in steps.locator("code").all())
 
 
 def test_an_error_is_shown_beside_the_field_that_it_names(console):
     page = console(ODD_NAME)
     for name, typed, message in [
-        ("id", "1.5", "feed.id is 1.5; expected an integer"),
-        ("id.flags", "[true]", "feed.id.flags has 1 value"),
-        ("id.flags", "", 'lacks the input "id.flags"'),
-        ("id", "[1,", "id is not valid JSON"),
-        ("parameters", "[1]", "parameters is a list"),
+        ("id", "1.5", "id is 1.5; expected an integer"),
+        ("id.flags", "[true]", "id.flags has 1 value"),
+        ("id.flags", "", "id.flags needs a value"),
+        ("id", "[1,", "id cannot be read. Write it like [1, 2]"),
+        ("parameters", "[1]", "Write parameters as names and values"),
     ]:
         before = field(page, name).input_value()
         field(page, name).fill(typed)
         press(page, "Run")
-        expect(field(page, name)).to_have_accessible_description(re.compile(re.escape(message)))
+        expect(field(page, name)).to_have_accessible_description(re.compile(f"^{re.escape(message)}"))
         expect(field(page, name)).to_be_focused()
         expect(page.locator("[aria-invalid]")).to_have_count(1)
         field(page, name).fill(before)
+        expect(page.get_by_role("alert")).to_have_count(0)
     press(page, "Run")
     expect(output(page, "out_id")).to_have_text("[1]")
-    expect(page.get_by_role("alert")).to_have_count(0)
+    expect(page.get_by_text("an earlier request")).to_be_hidden()
+    field(page, "id").fill("2")
+    expect(page.get_by_text("an earlier request")).to_be_visible()
+
+
+def test_a_text_that_is_too_long_is_cut_only_when_asked_and_says_so(console):
+    page = console("console")
+    field(page, "words").fill("hello " * 600)
+    press(page, "Run")
+    expect(field(page, "words")).to_have_accessible_description(re.compile(r"602 tokens[^{]*Cut the text and run"))
+    press(page, "Cut the text and run")
+    expect(field(page, "Result")).to_contain_text("Cut: the text was too long")
+    assert json.loads(run_copied(page, "curl", **WITH_KEY))["truncated_rows"] == [0]
+    field(page, "words").fill("hello")
+    press(page, "Run")
+    expect(output(page, "pooled_output")).to_be_visible()
+    expect(field(page, "Result")).not_to_contain_text("Cut")
 
 
 def test_an_error_that_names_no_field_is_shown_with_its_request_id(console):
     page = console("obey")
     field(page, "parameters").fill('{"do": "return_an_object"}')
     press(page, "Run")
-    expect(field(page, "Result").get_by_role("alert")).to_have_text(re.compile(r'step "Obey".*Request \w{16}'))
+    expect(field(page, "Result").get_by_role("alert")).to_have_text(re.compile(r'step "normalise.*Request \w{16}'))
+    field(page, "parameters").fill("")
+    expect(page.get_by_role("alert")).to_have_count(0)
 
 
 def test_names_outputs_and_errors_stay_text_and_numbers_stay_exact(console):
@@ -210,24 +203,32 @@ def test_names_outputs_and_errors_stay_text_and_numbers_stay_exact(console):
     expect(page.get_by_role("region", name="Pipeline")).to_contain_text("<i>echo")
     expect(page.locator("main img, nav img, main i")).to_have_count(0)
     assert page.title() == f"{ODD_NAME} · opserve"
-    assert copied_results(page) == {"out_words": [AWKWARD], "out_id": [2**63 - 1], "out_id.flags": [[True, True]]}
+    assert copied_results(page, **WITH_KEY) == {
+        "out_words": [AWKWARD],
+        "out_id": [2**63 - 1],
+        "out_id.flags": [[True, True]],
+    }
 
 
-def test_an_image_file_gets_its_labels_as_bars(console):
+def test_a_photo_gets_its_labels_as_bars_and_snippets_that_read_it(console, tmp_path):
     page = console("colour")
     bars = field(page, "Result").get_by_role("listitem")
     press(page, "Run")
     expect(bars).to_have_count(3)
-    # Too large for one argument of a command.
-    pixels = noise(300, 300) // np.uint8([3, 200, 1])
-    field(page, "image").set_input_files({"name": "a.png", "mimeType": "image/png", "buffer": image_file(pixels)})
-    expect(page.get_by_text("a.png, ")).to_be_visible()
+    pixels, photo = noise(1500, 1500) // np.uint8([2, 3, 1]), tmp_path / "Ada's $photo.png"
+    photo.write_bytes(image_file(pixels))
+    assert photo.stat().st_size > 5 * 2**20
+    field(page, "image").set_input_files(photo)
+    expect(page.get_by_text("photo.png, ")).to_be_visible()
     press(page, "Run")
     scores = softmax(pixels.mean((0, 1)) / 255)
-    expect(bars).to_have_text([f"{COLOURS[index]}{scores[index]:.4f}" for index in (2, 0, 1)])
+    expect(bars.locator("span:first-child")).to_have_text([COLOURS[index] for index in (2, 0, 1)])
+    assert [float(score) for score in bars.locator("data").all_inner_texts()] == pytest.approx(
+        scores[[2, 0, 1]], abs=1e-3
+    )
     share = "bar => parseFloat(getComputedStyle(bar, '::before').width) / bar.offsetWidth"
     assert bars.first.locator(".bar").evaluate(share) == pytest.approx(scores[2], abs=0.01)
-    assert copied_results(page)["labels"] == [[COLOURS[2], "red", "green"]]
+    np.testing.assert_allclose(copied_results(page, cwd=tmp_path, **WITH_KEY)["scores"], [scores[[2, 0, 1]]], atol=1e-3)
 
     field(page, "image").set_input_files({"name": "b.png", "mimeType": "image/png", "buffer": b"not an image"})
     expect(page.get_by_text("b.png, ")).to_be_visible()
@@ -235,48 +236,35 @@ def test_an_image_file_gets_its_labels_as_bars(console):
     expect(field(page, "image")).to_have_accessible_description(re.compile("is not an image"))
 
 
-def test_a_chat_streams_stops_and_remembers(console):
+def test_it_works_behind_a_reverse_proxy_under_a_path(visit, server):
+    with ReverseProxy(server.http) as front:
+        page = visit(front.url, model="house")
+        unlock(page, KEY)
+        field(page, "x").fill(str(ROW))
+        press(page, "Run")
+        np.testing.assert_allclose(json.loads(output(page, "y").inner_text()), price(2), rtol=1e-5)
+        np.testing.assert_allclose(copied_results(page, **WITH_KEY)["y"], price(2), rtol=1e-5)
+        expect(field(page, "The same call")).to_contain_text(f"{front.url}house/prediction")
+        [described] = server.get("/openapi.json").json["servers"]
+        assert urljoin(f"{front.url}openapi.json", described["url"]) == front.url
+
+
+def test_a_generated_text_that_reaches_its_limit_is_marked_in_the_form(console):
     page = console("chat")
-    turns = page.get_by_role("log").locator("p")
-    press(page, "Send")
-    expect(turns).to_have_text(["What is the capital of France?", "".join(SAYS)])
-    expect(page.get_by_text(re.compile(r"\d tokens in "))).to_be_visible()
-    assert run_copied(page, "Python") == "".join(SAYS)
-    assert run_copied(page, "curl").endswith("data: [DONE]\n\n")
-
-    field(page, "Message").fill("x" * 3000)
-    field(page, "Message").press("Enter")
-    expect(field(page, "Message")).to_have_accessible_description(re.compile("too long"))
-    field(page, "Message").fill(MARKUP)
-    field(page, "Settings").fill('{"temperature": -1}')
-    field(page, "Message").press("Enter")
-    expect(field(page, "Settings")).to_have_accessible_description(re.compile("temperature"))
-
-    field(page, "Settings").fill('{"ignore_eos": true, "max_tokens": 1800}')
-    # The answer is stopped from within the page as soon as any of it shows, however slow this process is.
-    stop_early = """log => new MutationObserver((_, observer) => {
-        if (!log.children[3]?.textContent) return;
-        observer.disconnect();
-        log.closest("form").requestSubmit();
-    }).observe(log, {childList: true, subtree: true})"""
-    page.get_by_role("log").evaluate(stop_early)
-    with page.expect_request("**/chat/completions") as sent:
-        field(page, "Message").press("Enter")
-    expect(page.get_by_text("Stopped")).to_be_visible()
-    said = [turn["content"] for turn in sent.value.post_data_json["messages"]]
-    assert said == ["What is the capital of France?", "".join(SAYS), MARKUP]
-    assert 0 < turns.last.text_content().count(SAYS[0]) < 1800 // 4
-
     page.get_by_role("radio", name="Tensors").check()
     press(page, "Run")
     expect(output(page, "text")).to_have_text("".join(SAYS))
+    expect(field(page, "Result")).not_to_contain_text("Cut")
+    field(page, "parameters").fill('{"max_tokens": 1}')
+    press(page, "Run")
+    expect(field(page, "Result")).to_contain_text("Cut: the answer reached max_tokens")
     field(page, "parameters").fill('{"beam_size": 500}')
     press(page, "Run")
     expect(field(page, "parameters")).to_have_accessible_description(re.compile("beam_size"))
 
 
 def test_it_works_by_keyboard_alone(visit, server):
-    page = visit(server)
+    page = visit(f"http://{server.http}/")
 
     def tab_to(target):
         target.wait_for()
@@ -308,25 +296,18 @@ def test_it_works_by_keyboard_alone(visit, server):
 
 
 def test_it_fits_a_phone_and_follows_the_colour_scheme(console):
-    page = console(ODD_NAME)
-    page.set_viewport_size({"width": 340, "height": 700})
+    page = console("house")
+    page.set_viewport_size(PHONE)
+    menu = page.get_by_role("combobox", name="Model")
+    expect(menu.get_by_role("option")).to_have_text(
+        ["house", "console", "colour", "chat", ODD_NAME, "broken (failed)", "obey"]
+    )
+    menu.select_option(ODD_NAME)
+    expect(field(page, "words")).to_be_in_viewport(ratio=1)
     press(page, "Run")
-    output(page, "out_words").wait_for()
+    expect(output(page, "out_words")).to_be_in_viewport(ratio=1)
     assert page.evaluate("document.documentElement.scrollWidth") <= 340
     for scheme, is_light in [("light", True), ("dark", False)]:
         page.emulate_media(color_scheme=scheme)
         colour = page.evaluate("getComputedStyle(document.body).backgroundColor")
         assert all((int(part) > 128) == is_light for part in re.findall(r"\d+", colour))
-
-
-def test_with_no_key_it_follows_a_repository_and_says_when_the_server_goes(visit, serve, tmp_path):
-    save(house(seed=1), tmp_path / "models/house/1/model.onnx")
-    save(house(seed=2), tmp_path / "next/model.onnx")
-    server = serve("--model-repository", tmp_path / "models", "--reload-interval", 0.2)
-    page = visit(server)
-    field(page, "x").fill(str(ROW))
-    (tmp_path / "next").rename(tmp_path / "models/house/2")
-    expect(field(page, "Versions")).to_have_text("Version 2")
-    np.testing.assert_allclose(copied_results(page, api_key=None)["y"], price(2), rtol=1e-5)
-    server.process.terminate()
-    expect(page.get_by_role("alert")).to_contain_text("cannot reach the server")

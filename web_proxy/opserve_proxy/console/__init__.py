@@ -1,12 +1,17 @@
 """The console: its page at /, the page's files, and the two things it needs that no public route gives."""
 
 import asyncio
+import time
+from dataclasses import dataclass
 from pathlib import Path
 
 from flask import Blueprint, Response, request
 from werkzeug.exceptions import NotFound
 
+from opserve_client.connections import Connection
+from opserve_protos.errors import DeadlineExceeded, ServingError, Unavailable
 from opserve_protos.examples import example_body
+from opserve_protos.metadata import ModelStatus
 from opserve_proxy.access import open_to_all
 from opserve_proxy.replies import json_reply
 from opserve_proxy.upstream import Upstream, quick_deadline
@@ -21,6 +26,19 @@ _POLICY = (
     "require-trusted-types-for 'script'; trusted-types 'none'"
 )
 _HEADERS = {"Content-Security-Policy": _POLICY, "X-Content-Type-Options": "nosniff", "Cache-Control": "no-cache"}
+# Shorter than the page's own patience, so that the page learns which server is silent.
+_PATIENCE_S = 3
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """What one server says of itself, or the `error` that came instead."""
+
+    endpoint: str
+    ready: bool = False
+    models: tuple[ModelStatus, ...] = ()
+    metrics: str = ""
+    error: str = ""
 
 
 def blueprint(upstream: Upstream) -> Blueprint:
@@ -39,7 +57,10 @@ def blueprint(upstream: Upstream) -> Blueprint:
 
     @routes.get(f"{_PREFIX}/status", provide_automatic_options=False)
     async def status() -> Response:
-        return json_reply(await upstream.router.status(quick_deadline()))
+        readings = await asyncio.gather(*map(_read, upstream.connections))
+        if all(reading.error for reading in readings):
+            raise Unavailable("; ".join(reading.error for reading in readings))
+        return json_reply({"servers": readings, "time": time.time()})
 
     @routes.get(f"{_PREFIX}/example", provide_automatic_options=False)
     async def example() -> Response:
@@ -48,3 +69,14 @@ def blueprint(upstream: Upstream) -> Blueprint:
         return await asyncio.to_thread(lambda: json_reply(example_body(model)))
 
     return routes
+
+
+async def _read(server: Connection) -> _Reading:
+    deadline = time.monotonic() + _PATIENCE_S
+    try:
+        status = await server.status(deadline)
+        return _Reading(server.endpoint, status.ready, status.models, await server.metrics(deadline))
+    except DeadlineExceeded:
+        return _Reading(server.endpoint, error=f"the server at {server.endpoint} gave no answer in {_PATIENCE_S} s")
+    except ServingError as failure:
+        return _Reading(server.endpoint, error=failure.message)

@@ -14,6 +14,7 @@ from opserve_proxy.openapi.tensors import SHARED, Schema, result_schema, sample_
 
 _REF = "#/components/schemas/{name}"
 _STRING = {"type": "string"}
+_VERSION = "Absent for the model's default version."
 _ERROR_STATUSES = sorted({kind.http_status for kind in errors.KINDS.values()})
 _REQUEST_ID = {"X-Request-Id": {"description": "Finds the request in the log.", "required": True, "schema": _STRING}}
 _MODEL_VERSION = {"X-Model-Version": {"description": "The version that answered.", "required": True, "schema": _STRING}}
@@ -29,6 +30,8 @@ def document(models: Iterable[ModelMetadata]) -> dict[str, Any]:
     return {
         "openapi": "3.1.0",
         "info": {"title": "opserve", "version": importlib.metadata.version("opserve")},
+        # Relative to this document, so that it holds behind a reverse proxy under a path.
+        "servers": [{"url": "."}],
         "paths": paths,
         # Only a server that has a key asks for one.
         "security": [{}, {"apiKey": []}],
@@ -51,11 +54,12 @@ def _prediction(model: ModelMetadata) -> dict[str, Any]:
         },
         fetch={"description": "Absent for all outputs.", "anyOf": [{"type": "array", "items": output}, output]},
         parameters={"description": "For the pipeline's ops.", "type": "object"},
-        version={"description": "The newest by default.", "type": ["integer", "string"]},
+        version={"description": _VERSION, "type": ["integer", "string"]},
         timings={"description": "Whether to send `timings_ms`.", "type": "boolean"},
     )
     timings = {"type": "object", "additionalProperties": {"type": "number"}}
-    reply = _object(["result"], result=result_schema(model), timings_ms=timings)
+    cut = {"description": "The rows whose text was cut, if any.", "type": "array", "items": {"type": "integer"}}
+    reply = _object(["result"], result=result_schema(model), truncated_rows=cut, timings_ms=timings)
     example = example_body(model)
     content = {"schema": body} | ({"example": example} if example else {})
     return {
@@ -72,7 +76,7 @@ def _metadata(model: ModelMetadata) -> dict[str, Any]:
         "operationId": f"describe_{model.name}",
         "summary": f"Describe {model.name}",
         "tags": [model.name],
-        "parameters": [{"name": "version", "in": "query", "description": "The newest by default.", "schema": _STRING}],
+        "parameters": [{"name": "version", "in": "query", "description": _VERSION, "schema": _STRING}],
         "responses": _replies("Its inputs, outputs, pipeline and device.", _ref("ModelMetadata"), _MODEL_VERSION),
     }
 

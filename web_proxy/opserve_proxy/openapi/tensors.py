@@ -47,6 +47,8 @@ def _input(spec: TensorSpec) -> Schema:
     element = _element(spec)
     if spec.id_limit:
         element = {"type": "integer", "minimum": 0, "maximum": spec.id_limit - 1}
+    if spec.nullable:
+        element = {"anyOf": [element, {"type": "null"}]}
     one = spec.shape[1:] if spec.batch_axis else spec.shape
     shapes = [one, (-1, *one)] if spec.batch_axis else [one]
     if len(one) > 1 and -1 not in one:

@@ -3,6 +3,9 @@
 import { parseExactly } from "./format.js";
 
 const KEY = "opserve-api-key";
+// A server that hangs still accepts connections, and a browser would wait on it for minutes.
+const PATIENCE_S = 5;
+const BROKEN_OFF = "the connection closed before the answer ended";
 
 export const apiKey = {
   get: () => sessionStorage.getItem(KEY),
@@ -20,11 +23,27 @@ export class Failure extends Error {
 
 export const address = (path) => new URL(path, document.baseURI).href;
 export const modelPath = (name, action) => `${name.split("/").map(encodeURIComponent).join("/")}/${action}`;
-export const getJson = async (path) => parseExactly(await (await call(path)).text());
+
+/** For routes that run no model, and so should answer at once. */
+export async function getJson(path) {
+  const signal = AbortSignal.timeout(PATIENCE_S * 1000);
+  try {
+    return await readJson(await call(path, null, signal));
+  } catch (failure) {
+    throw signal.aborted ? new Failure(`the server gave no answer in ${PATIENCE_S} s`) : failure;
+  }
+}
+
+export async function readJson(reply) {
+  const text = await reply.text().catch(() => {
+    throw new Failure(BROKEN_OFF);
+  });
+  return parseExactly(text);
+}
 
 /** A GET or, with a `body` of JSON text, a POST. Gives a successful reply, or throws a Failure. */
 export async function call(path, body, signal) {
-  const headers = new Headers(body && { "Content-Type": "application/json" });
+  const headers = new Headers(body ? { "Content-Type": "application/json" } : {});
   if (apiKey.get()) headers.set("Authorization", `Bearer ${apiKey.get()}`);
   const reply = await fetch(address(path), {
     method: body ? "POST" : "GET",
@@ -51,7 +70,7 @@ export async function* events(reply) {
   let unfinished = "";
   for (;;) {
     const { value } = await reader.read().catch(() => ({}));
-    if (value === undefined) throw new Failure("the connection closed before the answer ended");
+    if (value === undefined) throw new Failure(BROKEN_OFF);
     const lines = (unfinished + value).split("\n");
     unfinished = lines.pop();
     for (const line of lines.filter((line) => line.startsWith("data: "))) {

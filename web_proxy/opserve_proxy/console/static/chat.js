@@ -1,60 +1,73 @@
 // A streaming chat, over the OpenAI dialect.
 
 import { call, events } from "./api.js";
+import { conversationView } from "./conversation.js";
 import { fill, html } from "./dom.js";
-import { jsonField, Mistake, textField } from "./fields.js";
-import { counted, duration, json, jsonObject, parseExactly } from "./format.js";
-import { failureNote } from "./results.js";
+import { jsonField, Mistake, objectIn, textField } from "./fields.js";
+import { counted, duration, json } from "./format.js";
+import { CUT_ANSWER, failureNote } from "./results.js";
 import { chatSnippets, snippetsView } from "./snippets.js";
 
 const PATH = "v1/chat/completions";
 
 export function chatView(model, example) {
   const message = textField("Message", "Enter sends", example, true);
-  const input = message.element.querySelector("textarea");
-  const settings = jsonField("Settings", "OpenAI’s, as a JSON object", '{"temperature": 0.7}');
-  const log = html("div", { class: "log", role: "log", "aria-label": "Conversation", tabindex: 0 });
+  const system = textField("System prompt", "optional", null, true);
+  const settings = jsonField("Settings", "OpenAI’s", '{"temperature": 0.7}', '{"max_tokens": 100}');
+  const input = message.control;
+  const conversation = conversationView();
   const send = html("button", { class: "primary" }, "Send");
-  const outcome = html("span", { class: "muted", role: "status" });
-  const snippets = snippetsView(() => chatSnippets(PATH, body(input.value ? withQuestion() : lastAsked)));
   const restart = html("button", { type: "button", onclick: forget }, "New chat");
+  const outcome = html("span", { class: "muted", role: "status" });
+  const refusal = html("div", { class: "refusal" });
+  const snippets = snippetsView(() => chatSnippets(PATH, body(input.value ? withQuestion() : history.slice(0, -1))));
   let history = [];
-  let lastAsked = [];
   let running = null;
 
   const withQuestion = () => [...history, { role: "user", content: input.value }];
 
-  function body(messages, extra = {}) {
-    if (!messages.length) throw new Mistake(message, "Write a message.");
-    const chosen = parseExactly(settings.read() ?? "{}");
-    if (chosen?.constructor !== Object) throw new Mistake(settings, 'Expected an object, such as {"max_tokens": 100}.');
-    return jsonObject(
-      Object.entries({ ...chosen, model, messages, stream: true, ...extra }).map(([key, value]) => [key, json(value)]),
-    );
+  /** Messages in Settings, such as a system prompt, come before the conversation. */
+  function body(turns) {
+    if (!turns.length) throw new Mistake(message, "Write a message.");
+    const { messages = [], ...chosen } = objectIn(settings);
+    if (!Array.isArray(messages)) throw new Mistake(settings, "messages must be a list, which opens the conversation.");
+    const fixed = { model, stream: true, stream_options: undefined, n: 1 };
+    const clash = Object.keys(fixed).find((key) => key in chosen && chosen[key] !== fixed[key]);
+    if (clash) throw new Mistake(settings, `The chat streams one answer from this model, so it cannot take ${clash}.`);
+    const opening = system.control.value ? [{ role: "system", content: system.control.value }] : [];
+    return { ...chosen, model, messages: [...opening, ...messages, ...turns], stream: true };
   }
 
   function forget() {
     running?.abort();
     history = [];
-    lastAsked = [];
-    for (const element of [log, outcome]) fill(element);
-    snippets.update();
+    conversation.clear();
+    fill(outcome);
+    edited();
     input.focus();
+  }
+
+  function edited() {
+    for (const field of [message, system, settings]) field.blame(null);
+    fill(refusal);
+    snippets.update();
   }
 
   async function submit(event) {
     event.preventDefault();
     if (running) return running.abort();
-    for (const field of [message, settings]) field.blame(null);
+    const { signal } = (running = new AbortController());
+    edited();
+    fill(send, "Stop");
+    fill(outcome, "Writing…");
+    const began = performance.now();
     try {
-      const messages = input.value.trim() ? withQuestion() : [];
-      await converse(messages, body(messages, { stream_options: { include_usage: true } }));
+      const turns = input.value.trim() ? withQuestion() : [];
+      const reply = await call(PATH, json({ ...body(turns), stream_options: { include_usage: true } }), signal);
+      fill(outcome, await listen(reply, turns, began, signal));
     } catch (failure) {
-      fill(outcome);
-      if (failure instanceof Mistake) failure.field.blame(failure.message);
-      else if (failure.status === 400)
-        (/^messages|prompt/.test(failure.message) ? message : settings).blame(failure.message);
-      else log.append(failureNote(failure));
+      fill(outcome, signal.aborted && "Stopped");
+      if (!signal.aborted) refuse(failure);
     }
     running = null;
     fill(send, "Send");
@@ -62,33 +75,34 @@ export function chatView(model, example) {
   }
 
   /** A question that is refused stays in its box. */
-  async function converse(messages, request) {
-    const { signal } = (running = new AbortController());
-    const [question, answer] = [messages.at(-1), { role: "assistant", content: "" }];
-    const began = performance.now();
-    fill(send, "Stop");
-    fill(outcome, "Writing…");
+  function refuse(failure) {
+    if (failure instanceof Mistake) return failure.field.blame(failure.message);
+    if (failure.status !== 400) return fill(refusal, failureNote(failure)).scrollIntoView({ block: "center" });
+    if (!/"messages"|prompt/.test(failure.message)) return settings.blame(failure.message);
+    message.blame(failure.message, history.length > 0 && html("small", {}, "New chat drops the earlier messages."));
+  }
+
+  /** Writes the answer into the log, with a mark unless the model ended it. Gives a few words on how it went. */
+  async function listen(reply, turns, began, signal) {
+    const [question, said] = [turns.at(-1), { role: "assistant", content: "" }];
+    const answer = conversation.ask(question.content);
+    history = [...turns, said];
+    if (input.value === question.content) input.value = "";
+    let tokens = 0;
     try {
-      const reply = await call(PATH, request, signal);
-      const bubble = html("p", { class: "assistant" });
-      log.append(html("p", { class: "user" }, question.content), bubble);
-      [history, lastAsked] = [[...messages, answer], messages];
-      if (input.value === question.content) input.value = "";
       for await (const { choices, usage } of events(reply)) {
-        const text = choices.find((choice) => choice.index === 0)?.delta.content ?? "";
-        answer.content += text;
-        bubble.append(text);
-        log.scrollTop = log.scrollHeight;
-        if (usage)
-          fill(
-            outcome,
-            `${counted(usage.completion_tokens, "token")} in ${duration((performance.now() - began) / 1000)}`,
-          );
+        const text = choices[0]?.delta.content ?? "";
+        said.content += text;
+        answer.write(text);
+        if (choices[0]?.finish_reason === "length") answer.mark(CUT_ANSWER);
+        tokens = usage?.completion_tokens ?? tokens;
       }
     } catch (failure) {
-      if (!signal.aborted) throw failure;
-      fill(outcome, "Stopped");
+      if (signal.aborted) answer.mark("Stopped before the end.");
+      else answer.fail(failureNote(failure, "The answer broke off: "));
+      return signal.aborted ? "Stopped" : "Failed";
     }
+    return `${counted(tokens, "token")} in ${duration((performance.now() - began) / 1000)}`;
   }
 
   input.addEventListener("keydown", (event) => {
@@ -97,14 +111,17 @@ export function chatView(model, example) {
     if (!running) input.form.requestSubmit();
   });
   snippets.update();
-  const actions = html("div", { class: "actions" }, send, restart, outcome);
   const form = html(
     "form",
-    { class: "card", onsubmit: submit, oninput: snippets.update },
-    log,
+    { class: "card chat", onsubmit: submit, oninput: edited },
+    conversation.element,
+    refusal,
     message.element,
-    settings.element,
-    actions,
+    html("div", { class: "actions" }, send, restart, outcome),
   );
-  return html("div", { class: "halves" }, form, snippets.element);
+  const options = html("div", { class: "card options", oninput: edited }, system.element, settings.element);
+  return {
+    element: html("div", { class: "halves" }, form, options, snippets.element),
+    leave: () => running?.abort(),
+  };
 }

@@ -22,11 +22,14 @@ export function fill(element, ...children) {
   return element;
 }
 
-/** Draws only if `data` has changed, so that polling disturbs neither focus nor selected text. */
+/** Draws only if `data` has changed, so that polling disturbs no selected text. A link keeps the focus. */
 export function redraw(element, data, draw) {
   const key = JSON.stringify(data);
-  if (drawn.get(element) !== key) fill(element, draw(data));
+  if (drawn.get(element) === key) return;
   drawn.set(element, key);
+  const focused = element.querySelector("a:focus");
+  fill(element, draw(data));
+  if (focused) [...element.querySelectorAll("a")].find((link) => link.href === focused.href)?.focus();
 }
 
 export function section(title, note, ...children) {

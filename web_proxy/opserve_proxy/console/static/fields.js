@@ -1,8 +1,9 @@
 // A form's fields. `read()` gives a field's value as JSON text, or null to leave it out.
 // What is typed is sent as typed, since JavaScript would round a large integer.
+// `file()` names the file that the value came from, if it came from one.
 
 import { fill, html, newId } from "./dom.js";
-import { bytes } from "./format.js";
+import { bytes, parseExactly } from "./format.js";
 
 /** A fault that the form finds by itself, in `field`. */
 export class Mistake extends Error {
@@ -25,14 +26,17 @@ function field(name, hint, control, read, content = control) {
   return {
     name,
     read,
+    control,
+    file: () => undefined,
     element: html("div", { class: "field" }, head, content, error),
     /** With no `message`, clears the error. */
-    blame(message) {
-      fill(error, message);
+    blame(message, advice) {
+      fill(error, message, advice);
       control.ariaInvalid = message ? "true" : null;
       if (!message) return;
       control.closest("details")?.setAttribute("open", "");
       control.focus();
+      error.scrollIntoView({ block: "nearest" });
     },
   };
 }
@@ -43,18 +47,27 @@ export function textField(name, hint, text, optional) {
   return field(name, hint, control, () => (optional && !control.value ? null : JSON.stringify(control.value)));
 }
 
-export function jsonField(name, hint, text) {
+/** `like` is a value of the kind that the field takes. */
+export function jsonField(name, hint, text, like, required = false) {
   const control = html("textarea", { rows: 1, spellcheck: "false", autocapitalize: "off" }, text);
   const self = field(name, hint, control, () => {
     const typed = control.value.trim();
+    if (!typed && required) throw new Mistake(self, `${name} needs a value, written like ${like}.`);
     try {
       if (typed) JSON.parse(typed);
-    } catch (fault) {
-      throw new Mistake(self, `${name} is not valid JSON: ${fault.message}`);
+    } catch {
+      throw new Mistake(self, `${name} cannot be read. Write it like ${like}, and check its brackets and commas.`);
     }
     return typed || null;
   });
   return self;
+}
+
+/** The value of a field that holds named settings. */
+export function objectIn(field) {
+  const value = parseExactly(field.read() ?? "{}");
+  if (value !== null && Object.getPrototypeOf(value) === Object.prototype) return value;
+  throw new Mistake(field, `Write ${field.name} as names and values in braces, like {"name": 1}.`);
 }
 
 /** `example` is a PNG file in base64, or undefined. */
@@ -63,7 +76,7 @@ export function imageField(name, example) {
   const preview = html("img", { alt: "The image to send", onerror: () => (preview.hidden = true) });
   const caption = html("span", { class: "muted" });
   const remove = html("button", { type: "button", onclick: clear }, "Remove");
-  let contents;
+  let contents, reader;
 
   function show(url, text) {
     contents = url?.slice(url.indexOf(",") + 1);
@@ -78,6 +91,7 @@ export function imageField(name, example) {
   }
 
   function clear() {
+    reader?.abort();
     control.value = "";
     control.focus();
     changeTo(null, "No image");
@@ -86,20 +100,34 @@ export function imageField(name, example) {
   function choose() {
     const [file] = control.files;
     if (!file) return clear();
-    const reader = new FileReader();
+    reader?.abort();
+    reader = new FileReader();
     reader.onload = () => changeTo(reader.result, `${file.name}, ${bytes(file.size)}`);
     reader.onerror = () => changeTo(null, `Cannot read ${file.name}`);
     reader.readAsDataURL(file);
   }
 
+  function read() {
+    if (reader?.readyState === FileReader.LOADING) throw new Mistake(self, "The file is still being read.");
+    return contents === undefined ? null : `"${contents}"`;
+  }
+
   show(example && `data:image/png;base64,${example}`, example ? "An example" : "No image");
   const content = html("div", { class: "image" }, preview, html("div", {}, caption, control, remove));
-  return field(name, "image file", control, () => (contents === undefined ? null : JSON.stringify(contents)), content);
+  const self = { ...field(name, "image file", control, read, content), file: () => contents && control.files[0]?.name };
+  return self;
 }
 
-/** With all of `names` ticked, it is left out. */
-export function fetchField(names, ticked) {
-  const boxes = names.map((name) => html("input", { type: "checkbox", value: name, checked: ticked.includes(name) }));
+/** With all of `names` ticked, it is left out. The output named `always`, if there is one, cannot be unticked. */
+export function fetchField(names, ticked, always) {
+  const boxes = names.map((value) =>
+    html("input", {
+      type: "checkbox",
+      value,
+      checked: [...ticked, always].includes(value),
+      disabled: value === always,
+    }),
+  );
   const labels = boxes.map((box) => html("label", {}, box, box.value));
   const group = html("div", { class: "choices", role: "group", "aria-label": "fetch", tabindex: -1 }, labels);
   const self = field("fetch", "outputs", group, () => {

@@ -1,29 +1,45 @@
 // The form that sends one prediction.
 
-import { call, modelPath } from "./api.js";
+import { call, modelPath, readJson } from "./api.js";
 import { fill, html } from "./dom.js";
-import { fetchField, imageField, jsonField, Mistake, textField } from "./fields.js";
-import { duration, json, jsonObject, parseExactly, shape } from "./format.js";
-import { failureNote, resultView } from "./results.js";
-import { predictionSnippets, snippetsView } from "./snippets.js";
+import { fetchField, imageField, jsonField, Mistake, objectIn, textField } from "./fields.js";
+import { duration, json, jsonObject, shape } from "./format.js";
+import { failureNote, replyView } from "./results.js";
+import { fileMark, predictionSnippets, snippetsView } from "./snippets.js";
 
-/** `example` is a body that suits the model, or null if its inputs are too large for one. */
-export function formView(model, version, example) {
+// The server's refusal of a long text gives its length, and then says how to ask for a cut.
+const OFFERS_CUT = /\btokens\b.*\btruncate\b/;
+const HOW_TO_CUT = /[;.] [^;.]*truncate.*/;
+
+/** `example` is a body that suits the model, or null if its inputs are too large for one. Call `aim` before use. */
+export function formView(model, example) {
   const sample = new Map(Object.entries(example?.feed ?? {}));
   const inputs = model.inputs.map((spec) => inputField(spec, sample.get(spec.name)));
   const isMain = (_, index) => sample.has(model.inputs[index].name) || !model.inputs[index].optional;
   const outputs = model.outputs.map((spec) => spec.name);
-  const fetch = fetchField(outputs, example?.fetch ?? outputs);
-  const parameters = jsonField("parameters", "JSON object", example?.parameters && json(example.parameters));
+  // Without finish_reason, the page could not tell a whole answer from one that was cut.
+  const fetch = fetchField(outputs, example?.fetch ?? outputs, model.slots && "finish_reason");
+  const suggested = example?.parameters && json(example.parameters);
+  const parameters = jsonField("parameters", "optional", suggested, '{"name": 1}');
   const path = modelPath(model.name, "prediction");
 
-  const answer = html("div", { class: "answer" }, html("p", { class: "empty" }, "The model’s answer appears here."));
+  const answer = html("div", { class: "answer" });
   const outcome = html("span", { class: "muted", role: "status" });
-  const snippets = snippetsView(() => predictionSnippets(path, body()));
+  const stale = html("p", { class: "notice", hidden: true }, "This answers an earlier request. Run the form again.");
+  const result = html(
+    "div",
+    { class: "card result", role: "group", "aria-label": "Result" },
+    html("div", { class: "heading" }, html("h3", {}, "Result"), outcome),
+    stale,
+    answer,
+  );
+  const fileOrValue = (field) => (field.file() ? fileMark(field.file()) : field.read());
+  const snippets = snippetsView(() => predictionSnippets(path, body(fileOrValue)));
+  const run = html("button", { class: "primary" }, "Run");
   const others = inputs.filter((...entry) => !isMain(...entry));
   const form = html(
     "form",
-    { class: "card", onsubmit: submit, oninput: snippets.update, onkeydown: submitOnControlEnter },
+    { class: "card", onsubmit: submit, oninput: edited, onkeydown: submitOnControlEnter },
     inputs.filter(isMain).map((field) => field.element),
     others.length > 0 &&
       html(
@@ -34,54 +50,87 @@ export function formView(model, version, example) {
       ),
     outputs.length > 0 && fetch.element,
     parameters.element,
-    html(
-      "div",
-      { class: "actions" },
-      html("button", { class: "primary" }, "Run"),
-      html("span", { class: "muted" }, "Ctrl + Enter"),
-    ),
+    html("div", { class: "actions" }, run, html("span", { class: "muted" }, "Ctrl + Enter")),
   );
-  let running;
+  // `answered` says whether the result holds an answer, or will when the request that is `running` ends.
+  let version, running, answered;
 
-  function body() {
-    const given = (fields) => fields.map((field) => [field.name, field.read()]).filter(([, text]) => text !== null);
+  function body(read = (field) => field.read()) {
+    // It throws if they are no object.
+    objectIn(parameters);
+    const given = (fields) => fields.map((field) => [field.name, read(field)]).filter(([, text]) => text !== null);
     const pinned = version ? [["version", JSON.stringify(version)]] : [];
     return jsonObject([["feed", jsonObject(given(inputs))], ...given([fetch, parameters]), ...pinned]);
   }
 
+  function clear(status) {
+    running?.abort();
+    [running, answered, stale.hidden] = [null, false, true];
+    for (const field of [...inputs, fetch, parameters]) field.blame(null);
+    fill(outcome, status);
+    fill(answer, html("p", { class: "empty" }, "The model’s answer appears here."));
+  }
+
+  /** An error goes with the request that it was about. An answer stays, for comparison. */
+  function edited() {
+    if (answered) stale.hidden = false;
+    else clear();
+    snippets.update();
+  }
+
   async function submit(event) {
     event.preventDefault();
-    running?.abort();
+    clear("Running…");
     const { signal } = (running = new AbortController());
-    for (const field of [...inputs, fetch, parameters]) field.blame(null);
-    fill(outcome, "Running…");
+    answered = true;
     const began = performance.now();
     try {
       const reply = await call(path, body(), signal);
-      const text = await reply.text();
+      const content = await readJson(reply);
       const took = duration((performance.now() - began) / 1000);
       fill(outcome, `${took} from version ${reply.headers.get("X-Model-Version")}`);
-      fill(answer, resultView(parseExactly(text).result, model));
+      fill(answer, replyView(content, model));
+      running = null;
+      result.scrollIntoView({ block: "nearest" });
     } catch (failure) {
-      if (signal.aborted) return;
-      const field =
-        failure instanceof Mistake
-          ? failure.field
-          : failure.status === 400 && fieldNamed(failure.message, inputs, fetch, parameters);
-      fill(outcome, failure.status ? `HTTP ${failure.status}` : field ? "Not sent" : "No answer");
-      fill(answer, field ? html("p", { class: "empty" }, `See the note under ${field.name}.`) : failureNote(failure));
-      if (field) field.blame(failure.message);
+      if (!signal.aborted) refuse(failure);
     }
   }
 
-  snippets.update();
-  const result = html(
-    "div",
-    { class: "card result", role: "group", "aria-label": "Result" },
-    html("div", { class: "heading" }, html("h3", {}, "Result"), outcome),
-    answer,
-  );
-  return html("div", { class: "halves" }, form, result, snippets.element);
+  function refuse(failure) {
+    const field = failure.field ?? (failure.status === 400 && fieldNamed(failure.message, inputs, fetch, parameters));
+    const cuts = failure.status === 400 && OFFERS_CUT.test(failure.message);
+    const offer = cuts && html("button", { type: "button", onclick: cutAndRun }, "Cut the text and run");
+    clear(failure.status ? `HTTP ${failure.status}` : field ? "Not sent" : "No answer");
+    if (field) {
+      fill(answer, html("p", { class: "empty" }, `See the note under ${field.name}.`));
+      field.blame(inFormsWords(cuts ? failure.message.replace(HOW_TO_CUT, "") : failure.message), offer);
+    } else {
+      fill(answer, failureNote(failure), offer);
+      result.scrollIntoView({ block: "nearest" });
+    }
+  }
+
+  function cutAndRun() {
+    parameters.control.value = json({ ...objectIn(parameters), truncate: true });
+    snippets.update();
+    run.focus();
+    form.requestSubmit();
+  }
+
+  const leave = () => running && clear("Cancelled");
+  return {
+    element: html("div", { class: "halves" }, form, result, snippets.element),
+    leave,
+    /** Versions with one signature share a form. With no `pinned` version, it calls the default. */
+    aim(described, pinned) {
+      model = described;
+      if (pinned === version) return;
+      version = pinned;
+      leave();
+      edited();
+    },
+  };
 }
 
 function submitOnControlEnter(event) {
@@ -93,7 +142,14 @@ function inputField(spec, example) {
   if (spec.dtype === "string" && oneForEachRow) {
     return spec.base64 ? imageField(spec.name, example) : textField(spec.name, "text", example, spec.optional);
   }
-  return jsonField(spec.name, `${spec.dtype} ${shape(spec.shape)}`, example === undefined ? null : json(example));
+  const like = { string: '["one", "two"]', bool: "[true, false]" }[spec.dtype] ?? "[1, 2]";
+  const text = example === undefined ? null : json(example);
+  return jsonField(spec.name, `${spec.dtype} ${shape(spec.shape)}`, text, like, !spec.optional);
+}
+
+/** The server names a value by its place in the body, which the form does not show. Quoted text is left as it is. */
+function inFormsWords(message) {
+  return message.replace(/("(?:[^"\\]|\\.)*")|\b(?:feed|parameters)\.(?=\S)/g, "$1").replace(/^feed /, "The form ");
 }
 
 /** The field that a refusal names first. Only its first clause counts, since the rest may list every input. */

@@ -1,10 +1,10 @@
-// Polls the server, lists its models, and shows the one that the address names.
+// Polls the servers, and shows the model that the address names.
 
-import { apiKey, call, getJson } from "./api.js";
+import { apiKey, getJson } from "./api.js";
 import { badge, fill, html, redraw } from "./dom.js";
-import { number } from "./format.js";
-import { current, link, modelView } from "./model.js";
-import { HEADLINE_S, requestRate } from "./plots.js";
+import { listModels } from "./list.js";
+import { modelView } from "./model.js";
+import { modelsOf, serverState, unconfirmed } from "./status.js";
 import { Traffic } from "./traffic.js";
 
 // The server's work for each reading grows with its models, so with many of them the readings come less often.
@@ -12,46 +12,48 @@ const POLL_MS = { least: 1000, perModel: 100, most: 10_000 };
 
 const byId = (id) => document.getElementById(id);
 const traffic = new Traffic();
-let page = null;
+// A model's page is kept, with what was typed and said there, while another is shown.
+const views = new Map();
+let shownView = null;
+// The statuses of each model's versions, or null before the first reading.
+let models = null;
 let wake = () => {};
 
 async function refresh() {
-  const [status, metrics] = await Promise.all([
-    getJson("v1/console/status"),
-    call("metrics").then((reply) => reply.text()),
-  ]);
-  traffic.read(metrics, performance.now() / 1000);
-  const models = Map.groupBy(status.models, (model) => model.name);
+  const { servers, time } = await getJson("v1/console/status");
+  traffic.read(servers, time);
+  models = modelsOf(servers);
+  const causes = servers.map((server) => server.error).filter(Boolean);
+  showServer(serverState(servers), causes.length > 0 && `The figures leave out a server: ${causes.join("; ")}.`);
+  showLocked(false);
+}
+
+/** What was last heard stays on the page, but none of it may pass for the present. */
+function showOutage({ message }) {
+  traffic.interrupt();
+  models &&= unconfirmed(models);
+  showServer(["failed", "no answer"], `Not up to date: ${message}. Trying again.`);
+  if (!byId("unlock").hidden) showKeyError("The server is unreachable, so it has not checked the key yet.");
+}
+
+function showServer(state, warning) {
+  redraw(byId("server"), state, () => badge(...state));
+  redraw(byId("outage"), warning, () => warning);
+}
+
+function showModels() {
+  if (!models) return;
   const asked = new URLSearchParams(location.hash.slice(1));
   const name = asked.get("model") ?? models.keys().next().value;
-  showLocked(false);
-  redraw(byId("server"), status.ready, (ready) => (ready ? badge("ready") : badge("loading", "not ready")));
-  listModels(models, name);
-  await showModel(name, asked.get("version"), models.get(name));
-}
-
-function listModels(models, chosen) {
-  const nav = byId("models");
-  const entry = (name) => html("a", { href: link(name) }, html("span", { class: "name" }, name), html("span"));
-  redraw(nav, [...models.keys()], (names) => names.map(entry));
-  const recent = traffic.recent(HEADLINE_S);
-  [...models].forEach(([model, statuses], index) => {
-    const [element, { state }, rate] = [nav.children[index], current(statuses), requestRate(recent.where({ model }))];
-    element.className = state;
-    element.ariaCurrent = model === chosen ? "page" : null;
-    redraw(element.lastChild, state !== "ready" ? state : rate ? `${number(rate)}/s` : "", String);
-  });
-}
-
-async function showModel(name, version, statuses) {
-  const key = JSON.stringify([name, version, Boolean(statuses)]);
-  if (page?.key !== key) {
-    const absent = name === undefined ? "This server has no models yet." : `This server has no model named “${name}”.`;
-    page = { key, ...(statuses ? modelView(name, version) : { element: html("p", { class: "muted" }, absent) }) };
-    document.title = statuses ? `${name} · opserve` : "opserve";
-  }
-  await page.update?.(statuses, traffic);
-  if (!page.element.isConnected) fill(byId("model"), page.element);
+  listModels(byId("models"), models, name, traffic);
+  if (models.has(name) && !views.has(name)) views.set(name, modelView(name, traffic));
+  const view = models.has(name) ? views.get(name) : null;
+  if (view !== shownView) shownView?.leave();
+  shownView = view;
+  view?.update(models.get(name), asked.get("version"));
+  const absent = name === undefined ? "This server has no models yet." : `This server has no model named “${name}”.`;
+  redraw(byId("model"), [name, Boolean(view)], () => view?.element ?? html("p", { class: "muted" }, absent));
+  document.title = view ? `${name} · opserve` : "opserve";
 }
 
 function showLocked(locked) {
@@ -62,42 +64,50 @@ function showLocked(locked) {
   byId("forget").hidden = locked || !apiKey.get();
 }
 
-async function askForKey() {
-  fill(byId("key-error"), apiKey.get() && "The server refused that key.");
+const showKeyError = (text) => redraw(byId("key-error"), text, () => text);
+
+function askForKey() {
+  showKeyError(apiKey.get() && "The server refused that key.");
   apiKey.forget();
+  traffic.interrupt();
+  showServer(["locked"], null);
   showLocked(true);
-  redraw(byId("server"), "locked", badge);
-  const [form, input] = [byId("unlock"), byId("key")];
-  input.focus();
-  await new Promise((resolve) => {
-    form.onsubmit = (event) => {
-      event.preventDefault();
-      if (/^[ -~]+$/.test(input.value.trim())) resolve();
-      else fill(byId("key-error"), "A key is made of ASCII letters, digits and punctuation.");
-    };
-  });
-  apiKey.set(input.value.trim());
-  form.reset();
+  byId("key").focus();
 }
 
-function showOutage(failure) {
-  redraw(byId("outage"), failure ? `Not up to date: ${failure.message}. Trying again.` : "", (text) => text || null);
-  if (failure) redraw(byId("server"), "no answer", (text) => badge("failed", text));
+function takeKey(event) {
+  event.preventDefault();
+  const key = byId("key").value.trim();
+  if (!/^[ -~]+$/.test(key)) return showKeyError("A key is made of ASCII letters, digits and punctuation.");
+  apiKey.set(key);
+  showKeyError(null);
+  event.target.reset();
+  wake();
 }
 
-addEventListener("hashchange", () => wake());
+byId("unlock").addEventListener("submit", takeKey);
 byId("forget").addEventListener("click", () => {
   apiKey.forget();
   location.reload();
 });
+addEventListener("hashchange", showModels);
+document.addEventListener("visibilitychange", () => traffic.interrupt());
 
 for (;;) {
-  const waitMs = Math.min(Math.max(POLL_MS.least, POLL_MS.perModel * byId("models").children.length), POLL_MS.most);
+  const key = apiKey.get();
+  const waitMs = Math.min(Math.max(POLL_MS.least, POLL_MS.perModel * (models?.size ?? 0)), POLL_MS.most);
   const due = new Promise((resolve) => setTimeout((wake = resolve), waitMs));
   const failure = await refresh().catch((failure) => failure);
-  const locked = failure?.status === 401;
-  showOutage(locked ? null : failure);
-  await (locked ? askForKey() : due);
+  // The answer says nothing of a key that was entered since.
+  if (key !== apiKey.get()) continue;
+  if (failure?.status === 401) {
+    askForKey();
+    await new Promise((resolve) => (wake = resolve));
+    continue;
+  }
+  if (failure) showOutage(failure);
+  showModels();
+  await due;
   // A tab that is out of sight gets no frames, and so asks nothing.
   await new Promise(requestAnimationFrame);
 }

@@ -1,77 +1,109 @@
 // The page of one model.
 
 import { getJson, modelPath } from "./api.js";
-import { chatView } from "./chat.js";
-import { badge, fill, html, redraw, section, switcher } from "./dom.js";
-import { formView } from "./form.js";
+import { badge, html, redraw, section } from "./dom.js";
 import { bytes, counted, shape } from "./format.js";
 import { pipelineView } from "./pipeline.js";
 import { plotsView } from "./plots.js";
+import { defaultOf, isReady, remarks, versionsOf, versionState } from "./status.js";
+import { trialView } from "./trial.js";
 
 export const link = (model, version) => `#${new URLSearchParams(version ? { model, version } : { model })}`;
 
-/** Of a model's statuses, that of the version that a request would get. */
-export const current = (statuses) => statuses.findLast((status) => status.state === "ready") ?? statuses.at(-1);
-
-/** With no `pinned` version, it follows the newest. */
-export function modelView(name, pinned) {
-  const [title, facts, faults, trial, signature] = ["title", "facts", "", "", ""].map((kind) =>
+export function modelView(name, traffic) {
+  const [title, facts, faults, signature] = ["title", "facts", "faults", ""].map((kind) =>
     html("div", { class: kind }),
   );
-  const [plots, pipeline] = [plotsView(name), pipelineView()];
-  const loaded = html("div", { hidden: true }, pipeline.element, trial, signature);
-  let signatureId;
+  const [plots, pipeline, trial] = [plotsView(name), pipelineView(), trialView(name)];
+  const watch = html("div", { class: "watch" }, plots.element, pipeline.element);
+  // By version: its metadata and example, why they could not be fetched, and whether they are being fetched.
+  const [described, failures, fetching] = [new Map(), new Map(), new Set()];
+  // With no `pinned` version, the page follows the default.
+  let statuses, pinned, description;
+
+  function chosen() {
+    const versions = versionsOf(statuses);
+    const shown = pinned ? versions.find((status) => status.version === pinned) : defaultOf(versions);
+    return { versions, shown };
+  }
+
+  async function describe(version) {
+    fetching.add(version);
+    try {
+      const model = await getJson(`${modelPath(name, "metadata")}?version=${version}`);
+      const before = described.get(version);
+      const example =
+        before?.model.signature_id === model.signature_id
+          ? before.example
+          : await getJson(`v1/console/example?${new URLSearchParams({ model: name, version })}`);
+      described.set(version, { model, example });
+      failures.delete(version);
+    } catch (failure) {
+      if (!described.has(version)) failures.set(version, `Cannot describe version ${version}: ${failure.message}`);
+    }
+    fetching.delete(version);
+    draw();
+  }
+
+  function draw() {
+    const { versions, shown } = chosen();
+    redraw(title, [versions, shown], () => [
+      html("h1", {}, name),
+      shown && badge(...versionState(shown)),
+      versionLinks(name, versions, shown),
+    ]);
+    const trouble = shown ? failures.get(shown.version) : `Version ${pinned} is not loaded.`;
+    redraw(faults, [statuses, trouble], () => faultNotes(statuses, trouble));
+    plots.update(traffic);
+
+    // A version that stops answering keeps its form, where a request may be about to show why.
+    // One that is still being described borrows the last one's, so that typing and a chat go on.
+    description = described.get(shown?.version) ?? (isReady(shown) && !trouble ? description : null);
+    for (const part of [facts, pipeline.element, trial.element, signature]) part.hidden = !description;
+    if (!description) return trial.leave();
+    const { model } = description;
+    facts.hidden = !isReady(shown);
+    redraw(facts, factsOf(model, traffic.now.where({ model: name, version: model.version })), factList);
+    redraw(signature, model.signature_id, () => signatureSection(model));
+    pipeline.update(model, traffic);
+    trial.update(description, pinned, shown === defaultOf(versions));
+  }
+
   return {
-    element: html("article", {}, title, facts, faults, plots.element, loaded),
-    async update(statuses, traffic) {
-      const shown = pinned ? statuses.find((status) => status.version === pinned) : current(statuses);
-      const model =
-        shown?.state === "ready" ? await getJson(`${modelPath(name, "metadata")}?version=${shown.version}`) : null;
-      // What was typed into the form survives a reload that keeps the signature.
-      if (model && model.signature_id !== signatureId) {
-        const example = await getJson(
-          `v1/console/example?${new URLSearchParams({ model: name, version: model.version })}`,
-        );
-        fill(trial, trialSection(model, pinned, example, shown === current(statuses)));
-        fill(signature, signatureSection(model));
-        signatureId = model.signature_id;
-      }
-      redraw(title, statuses, () => [
-        html("h1", {}, name),
-        shown && badge(shown.state),
-        versionLinks(name, statuses, shown),
-      ]);
-      redraw(faults, statuses, () => faultNotes(statuses, shown, pinned));
-      redraw(facts, model ? factsOf(model, traffic.now.where({ model: name, version: model.version })) : [], factList);
-      plots.update(traffic);
-      if (model) pipeline.update(model, traffic);
-      loaded.hidden = !model;
+    element: html("article", {}, title, facts, faults, watch, trial.element, signature),
+    leave: trial.leave,
+    update(...news) {
+      [statuses, pinned] = news;
+      const { shown } = chosen();
+      if (isReady(shown) && !fetching.has(shown.version)) describe(shown.version);
+      draw();
     },
   };
 }
 
-function versionLinks(name, statuses, shown) {
-  const one = ({ version, state }) =>
-    html(
+function versionLinks(name, versions, shown) {
+  const one = (status) => {
+    const [tone, words] = versionState(status);
+    const marks = [status.default && versions.length > 1 && "default", tone !== "ready" && words].filter(Boolean);
+    return html(
       "a",
-      { href: link(name, version), "aria-current": version === shown?.version && "true" },
-      `Version ${version}`,
-      state !== "ready" && ` (${state})`,
+      { href: link(name, status.version), "aria-current": status === shown && "true" },
+      `Version ${status.version}`,
+      marks.length > 0 && ` (${marks.join(", ")})`,
     );
+  };
   return html(
     "nav",
     { class: "versions", "aria-label": "Versions" },
-    statuses.filter((status) => status.version).map(one),
+    versions.filter((status) => status.version).map(one),
   );
 }
 
-function faultNotes(statuses, shown, pinned) {
-  const faults = statuses
-    .filter((status) => status.error)
-    .map(({ version, error }) => (version ? `Version ${version}: ${error}` : error));
-  return [...(shown ? [] : [`Version ${pinned} is not loaded.`]), ...faults].map((text) =>
-    html("p", { class: "error" }, text),
-  );
+function faultNotes(statuses, trouble) {
+  return [
+    [trouble, ...remarks(statuses, "error")].map((text) => text && html("p", { class: "error" }, text)),
+    remarks(statuses, "note").map((text) => html("p", { class: "notice" }, text)),
+  ];
 }
 
 function factsOf(model, now) {
@@ -92,20 +124,6 @@ const factList = (facts) =>
     {},
     facts.map(([term, text, title]) => html("div", { title }, html("dt", {}, term), html("dd", {}, text))),
   );
-
-/** OpenAI's API cannot name a version, so only the newest offers a chat. */
-function trialSection(model, pinned, example, isNewest) {
-  const form = formView(model, pinned, example);
-  const chats = isNewest && model.slots && model.inputs.some((spec) => spec.name === "messages");
-  if (!chats) return section("Try it", null, form);
-  const views = { Chat: chatView(model.name, JSON.parse(example.feed.messages)[0].content), Tensors: form };
-  const holder = html("div", {}, views.Chat);
-  return section(
-    "Try it",
-    switcher("Kind of request", Object.keys(views), (name) => fill(holder, views[name])),
-    holder,
-  );
-}
 
 function signatureSection({ inputs, outputs, undeclared_outputs: undeclared }) {
   const note = html(
@@ -140,9 +158,10 @@ function tensorTable(role, specs) {
   );
 }
 
-function notes({ optional, id_limit: limit, base64, labels }) {
+function notes({ optional, nullable, id_limit: limit, base64, labels }) {
   const all = [
     optional && "optional",
+    nullable && "null for a missing value",
     limit && `ids below ${limit}`,
     base64 && "a file in base64",
     labels.length && counted(labels.length, "label"),

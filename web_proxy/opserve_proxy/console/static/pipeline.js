@@ -6,6 +6,8 @@ import { WINDOW_S } from "./traffic.js";
 
 // How much of its stage a box takes.
 const BOX_SHARE = 0.78;
+// The characters in one line of the narrowest box. A longer name wraps, since names may differ anywhere.
+const COLUMNS = 12;
 
 export function pipelineView() {
   const [note, graph] = [html("span", { class: "muted" }), html("div", { class: "card scrolls" })];
@@ -58,9 +60,11 @@ function draw({ boxes, stages, lanes }, seconds) {
   const edges = stages
     .flat()
     .flatMap((node) => node.before.map((from) => edge(from, node, BOX_SHARE / stages.length / 2)));
+  const lines = Math.ceil(Math.max(...boxes.map((node) => node.name.length)) / COLUMNS);
+  const sizes = { "--stages": stages.length, "--lanes": lanes, "--lines": lines, "--box-share": BOX_SHARE };
   return html(
     "div",
-    { class: "graph", "--stages": stages.length, "--lanes": lanes, "--box": `${(100 * BOX_SHARE) / stages.length}%` },
+    { class: "graph", ...sizes },
     svg("svg", { viewBox: "0 0 1 1", preserveAspectRatio: "none", "aria-hidden": "true" }, edges),
     html(
       "ol",

@@ -35,11 +35,10 @@ export function plotsView(model) {
   return {
     element: section("Traffic", note, html("div", { class: "plots" }, figures)),
     update(traffic) {
-      const end = traffic.intervals.at(-1)?.at;
-      const history = traffic.intervals.map(({ at, growth }) => [
-        100 + (100 * (at - end)) / WINDOW_S,
-        growth.where({ model }),
-      ]);
+      const { end, intervals } = traffic;
+      const history = intervals
+        .map(({ at, growth }) => [100 + (100 * (at - end)) / WINDOW_S, growth.where({ model })])
+        .filter(([x]) => x >= 0);
       const latest = traffic.recent(HEADLINE_S).where({ model });
       PLOTS.forEach((plot, index) => fill(figures[index], draw(plot, history, latest)));
     },

@@ -7,11 +7,28 @@ const MAX_ROWS = 8;
 const MAX_BARS = 10;
 const MAX_CHARACTERS = 20_000;
 
-export function failureNote({ message, requestId }) {
-  return html("p", { class: "error", role: "alert" }, message, requestId && html("small", {}, `Request ${requestId}`));
+export const CUT_ANSWER = "Cut: the answer reached max_tokens, or the model’s limit.";
+
+export function failureNote({ message, requestId }, lead) {
+  const id = requestId && html("small", {}, `Request ${requestId}`);
+  return html("p", { class: "error", role: "alert" }, lead, message, id);
 }
 
-export function resultView(result, model) {
+/** What was cut comes first, so that nobody reads the outputs without it. */
+export function replyView({ result, truncated_rows: cutInputs = [] }, model) {
+  const reasons = model.slots ? (result.finish_reason ?? []) : [];
+  const cutAnswers = reasons.flatMap((reason, row) => (reason === "length" ? [row] : []));
+  const several = Object.values(result).some((value) => sizes(value)[0] > 1);
+  const notice = (text, rows) =>
+    rows.length > 0 && html("p", { class: "notice" }, text, several && ` Rows, from 0: ${rows.join(", ")}.`);
+  return [
+    notice("Cut: the text was too long, so the model read only part of it.", cutInputs),
+    notice(CUT_ANSWER, cutAnswers),
+    resultView(result, model),
+  ];
+}
+
+function resultView(result, model) {
   const { labels, scores, spans } = result;
   const scored = sizes(labels).length === 2 && shape(sizes(labels)) === shape(sizes(scores));
   const shownAsBars = scored ? ["labels", "scores", "spans"] : [];

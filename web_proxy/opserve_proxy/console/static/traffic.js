@@ -1,8 +1,8 @@
-// Turns successive readings of /metrics into what happened between them.
+// Turns successive readings of the servers' metrics into what happened between them.
 
 export const WINDOW_S = 60;
 
-const LINE = /^opserve_(\w+)\{(.*)\} (\S+)$/gm;
+const LINE = /^opserve_(\w+)(?:\{(.*)\})? (\S+)$/gm;
 const LABEL = /(\w+)="((?:[^"\\]|\\.)*)"/g;
 
 /** Samples of metrics: either their values, or how much they grew in `seconds`. */
@@ -50,45 +50,79 @@ class Samples {
 export class Traffic {
   /** The values at the last reading. */
   now = new Samples([]);
-  /** The growth between readings, oldest first, each as `{at, growth}`. */
+  /** The growth between readings, oldest first, each as `{at, growth}`. A gap lasts 0 seconds, and has no rate. */
   intervals = [];
+  // By endpoint: when its server started, and when it last answered, with what values.
+  #servers = new Map();
+  // The time of the last reading, and how far the readings lag behind this page's clock.
   #at;
-  #values = new Map();
-  #upstreams = new Set();
+  #lag;
+  #interrupted = true;
+  // What came before a gap or a restart belongs in no figure for the present.
+  #since;
 
-  /** `at` is in seconds. */
-  read(text, at) {
-    const samples = [...text.matchAll(LINE)].map(parseLine);
-    const grown = [];
-    for (const sample of samples) {
-      const before = this.#values.get(sample.series) ?? 0;
-      this.#values.set(sample.series, sample.value);
-      // What a server counted before we first heard from it is not recent. A count that fell has begun anew.
-      if (sample.value !== before && this.#upstreams.has(sample.labels.upstream)) {
-        grown.push({ ...sample, value: sample.value - (sample.value < before ? 0 : before) });
-      }
+  /** Each server has an `endpoint`, and `metrics` unless it was silent. `at` is in seconds since 1970. */
+  read(servers, at) {
+    const readings = servers.filter((server) => server.metrics).map((server) => this.#compare(server, at));
+    const unbroken = readings.some((reading) => reading.continues);
+    const ages = readings.filter((reading) => reading.isNew).map((reading) => reading.age);
+    if (!unbroken) this.intervals.push({ at, growth: new Samples([], 0) });
+    if (!unbroken || ages.length) this.#since = at;
+    this.now = new Samples(readings.flatMap((reading) => reading.samples));
+    if (unbroken || ages.length) {
+      const grown = readings.flatMap((reading) => reading.grown);
+      // Only series that grew are kept, but a quantile needs the empty buckets below them too.
+      const busy = new Set(grown.map((sample) => sample.labels.model));
+      const buckets = this.now.list.filter((sample) => sample.labels.le && busy.has(sample.labels.model));
+      const seconds = unbroken ? at - this.#at : Math.max(...ages, 1);
+      const growth = new Samples([...grown, ...buckets.map((sample) => ({ ...sample, value: 0 }))], seconds);
+      this.intervals.push({ at, growth });
     }
-    for (const sample of samples) this.#upstreams.add(sample.labels.upstream);
-    // Only series that grew are kept, but a quantile needs the empty buckets below them too.
-    const busy = new Set(grown.map((sample) => sample.labels.model));
-    const buckets = samples.filter((sample) => sample.labels.le && busy.has(sample.labels.model));
-    const growth = new Samples([...grown, ...buckets.map((sample) => ({ ...sample, value: 0 }))], at - this.#at);
-    if (growth.seconds <= WINDOW_S) this.intervals.push({ at, growth });
     this.intervals = this.intervals.filter((interval) => interval.at >= at - WINDOW_S);
-    [this.now, this.#at] = [new Samples(samples), at];
+    [this.#at, this.#lag, this.#interrupted] = [at, Date.now() / 1000 - at, false];
+  }
+
+  /** Call it when a reading fails or is skipped. Nobody can tell when the traffic since the last one came. */
+  interrupt() {
+    this.#interrupted = true;
+    this.#since = Infinity;
+  }
+
+  /** The right edge of a plot, which moves on through an outage. */
+  get end() {
+    return this.#interrupted ? Date.now() / 1000 - this.#lag : this.#at;
   }
 
   /** The growth over about the last `seconds`. */
   recent(seconds) {
-    const parts = this.intervals.filter(({ at }) => at > this.#at - seconds).map(({ growth }) => growth);
+    const parts = this.intervals.filter(({ at }) => at > this.#at - seconds && at >= this.#since);
     return new Samples(
-      parts.flatMap((part) => part.list),
-      parts.reduce((total, part) => total + part.seconds, 0),
+      parts.flatMap(({ growth }) => growth.list),
+      parts.reduce((total, { growth }) => total + growth.seconds, 0),
     );
+  }
+
+  /** All that a server has counted is recent only if it has just started, while this page was open. */
+  #compare({ endpoint, metrics }, at) {
+    const samples = [...metrics.matchAll(LINE)].map(parseLine);
+    const startedAt = new Samples(samples).sum("start_time_seconds");
+    const before = this.#servers.get(endpoint);
+    this.#servers.set(endpoint, {
+      startedAt,
+      at,
+      values: new Map(samples.map(({ series, value }) => [series, value])),
+    });
+    const [same, age] = [before?.startedAt === startedAt, at - startedAt];
+    const continues = same && before.at === this.#at && !this.#interrupted;
+    const isNew = !same && this.#at !== undefined && age <= WINDOW_S;
+    const grown = (continues || isNew ? samples : [])
+      .map((sample) => ({ ...sample, value: sample.value - ((continues && before.values.get(sample.series)) || 0) }))
+      .filter((sample) => sample.value > 0);
+    return { samples, grown, continues, isNew, age };
   }
 }
 
-function parseLine([, name, labelText, value]) {
+function parseLine([, name, labelText = "", value]) {
   const pairs = [...labelText.matchAll(LABEL)].map(([, key, text]) => [key, text.replace(/\\(.)/g, "$1")]);
   return { series: name + labelText, name, labels: Object.fromEntries(pairs), value: Number(value) };
 }
