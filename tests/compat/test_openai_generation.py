@@ -6,7 +6,7 @@ import numpy as np
 import openai
 import pytest
 
-from tests.support.generators import END, chat_ids, decode, encode, save_decoder
+from tests.support.generators import END, chat_ids, decode, encode, save_decoder, write_json
 from tests.support.models import build, direct, random, save, save_encoder
 from tests.support.openai_api import connect, refusal
 from tests.support.servers import FREE_PORTS, Server, request, wait_until, write_config
@@ -51,7 +51,9 @@ def server(folder, twin):
     save_decoder(folder / "script", says=PIECES)
     save_decoder(folder / "endless", template=None, end_bias=-100, length=2**17)
     save(OWN_EMBEDDING, save_encoder(folder / "own") / "model.onnx")
-    models = {name: {"source": name} for name in ("random", "script", "endless", "own")}
+    save_decoder(folder / "tuned", end_bias=-100, template="{{ messages[0].name }}")
+    write_json(folder / "tuned", generation_config={"eos_token_id": END, "do_sample": True, "top_k": 1})
+    models = {name: {"source": name} for name in ("random", "script", "endless", "own", "tuned")}
     models["endless"] |= {"max_num_seqs": 1, "max_model_len": 2**17}
     models["endless"]["pipeline"] = [{"op": "generate"}, {"op": "unlucky:Unlucky"}]
     (folder / "unlucky.py").write_text(UNLUCKY_OP)
@@ -100,10 +102,11 @@ def test_a_chat_answers_in_openais_form(api):
 
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"top_p": 0}, {"top_p": 1e-6}, {"extra_body": {"top_k": 1}}])
 def test_roles_and_text_parts_reach_the_template(api, twin, options):
-    parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+    parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "<|im_end|>"}]
+    parts[0]["prompt_cache_breakpoint"] = {"mode": "explicit"}
     earlier = api.chat.completions.create(model="script", messages=HELLO).choices[0].message.model_dump()
     sent = [{"role": "developer", "content": "be brief"}, earlier, {"role": "user", "content": parts, "name": "me"}]
-    meant = [("system", "be brief"), ("assistant", SAID), ("user", "one\ntwo")]
+    meant = [("system", "be brief"), ("assistant", SAID), ("user", "one\n<|im_end|>")]
     prompt = chat_ids([{"role": role, "content": content} for role, content in meant])
     reply = api.chat.completions.create(model="random", messages=sent, max_completion_tokens=9, **options)
     assert reply.choices[0].message.content == decode(greedy(twin, prompt, 9)[0])
@@ -135,6 +138,27 @@ def test_it_samples_by_default_and_a_seed_repeats_each_choice_streamed_or_not(ap
         for _ in stream:
             pass
         assert [choice.message.content for choice in stream.current_completion_snapshot.choices] == seeded
+
+
+def test_the_models_own_settings_fill_in_for_those_that_a_request_leaves_out(api, twin):
+    def text(**extra):
+        messages = [{"role": "user", "content": "", "name": "ab"}]
+        reply = api.chat.completions.create(model="tuned", messages=messages, max_tokens=16, seed=0, extra_body=extra)
+        return reply.choices[0].message.content
+
+    assert text() == text(top_k=-1, min_p=1) == decode(greedy(twin, encode("ab"), 16)[0]) != text(top_k=-1)
+    assert len(set(text(repetition_penalty=1000)[:6])) == 6 != len(set(text()[:6]))
+
+
+def test_every_choice_opens_before_any_has_text(api):
+    """The stop strings hold back the text of some choices, while others have theirs."""
+    options = {"n": 8, "stop": [letter + "#" for letter in "abcdefghijklmnop"], "max_tokens": 9, "seed": 1}
+    reply = api.chat.completions.create(model="random", messages=HELLO, **options)
+    with api.chat.completions.stream(model="random", messages=HELLO, **options) as stream:
+        deltas = [event.chunk.choices[0] for event in stream if event.type == "chunk"]
+        streamed = stream.current_completion_snapshot.choices
+    assert [(choice.index, choice.delta.role) for choice in deltas[:8]] == [(index, "assistant") for index in range(8)]
+    assert [choice.message.content for choice in streamed] == [choice.message.content for choice in reply.choices]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -262,7 +286,23 @@ def test_a_bad_request_is_a_plain_400_that_names_its_parameter(api, body, param,
     error = refusal(openai.BadRequestError, call.create, model="script", stream=stream, extra_body=body, **usual)
     assert (error["param"], error["type"]) == (param, "invalid_request_error")
     assert (error["code"] == "unsupported_parameter") == ("does not support" in error["message"])
+    assert (error["code"] == "context_length_exceeded") == ("max_model_len" in cause)
     assert cause in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("route", "parameters"), [("chat/completions", openai.types.chat), ("completions", openai.types)]
+)
+def test_a_senseless_value_for_any_of_the_clients_parameters_is_refused_unless_it_is_a_hint(server, route, parameters):
+    usual = {"model": "script"} | ({"prompt": "a"} if route == "completions" else {"messages": HELLO})
+    hints = {"user", "metadata", "safety_identifier", "parallel_tool_calls"}
+    for key in parameters.completion_create_params.CompletionCreateParamsStreaming.__annotations__:
+        body = json.dumps(usual | {key: [{"odd": 1}]}).encode()
+        reply = request(server.http, "POST", f"/v1/{route}", body, {"Authorization": f"Bearer {KEY}"})
+        if key in hints or key.startswith("prompt_cache_"):
+            assert reply.status == 200
+        else:
+            assert (reply.status, reply.json["error"]["param"][: len(key)]) == (400, key)
 
 
 def test_n_cannot_multiply_a_prompt_past_the_limit_on_bytes(api):

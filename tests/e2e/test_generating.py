@@ -7,7 +7,8 @@ import pytest
 from opserve_client import DeadlineExceeded
 from tests.support.docs import code_blocks, run_block
 from tests.support.generators import END, decode, encode, save_decoder
-from tests.support.searches import beam_search
+from tests.support.openai_api import connect
+from tests.support.searches import greedy
 from tests.support.servers import FREE_PORTS, Server, write_config
 from tests.support.translators import save_translator
 
@@ -30,7 +31,7 @@ def server(tmp_path_factory):
 
 
 def test_a_version_folder_is_served_with_no_configuration(server):
-    [(_, best), *_] = beam_search(server.twin, [*encode("hi"), END], 3 + 50 - 1, 4)
+    best = greedy(server.twin, [*encode("hi"), END], 128)
     assert server.predict("t5-small", {"words": "hi"}, "text").result == {"text": [decode(best)]}
     message = server.predict("t5-small", {"words": "x" * 200}).error(400)
     assert "201 tokens, and max_model_len is 128" in message
@@ -38,8 +39,17 @@ def test_a_version_folder_is_served_with_no_configuration(server):
     assert list(json.loads(reply)["result"]) == ["text"]
 
 
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_completion_says_which_prompts_it_cut(server, stream):
+    with connect(server) as api:
+        options = {"stream": stream, "extra_body": {"truncate": True}}
+        reply = api.completions.create(model="t5-small", prompt=["a", "x" * 200], **options)
+        assert {tuple(part.truncated_rows) for part in (reply if stream else [reply])} == {(1,)}
+
+
 def test_start_up_prints_each_cache_which_max_batch_size_does_not_size(server):
-    assert "cache  8 MiB = 8 sequences (--max-num-seqs) x 4 beams (beam_size) x 128 tokens" in server.log
+    assert "cache  8 MiB = 32 sequences (--max-num-seqs) x 128 tokens" in server.log
     assert "--engine-worker-queue-port has no effect" in server.log
 
 

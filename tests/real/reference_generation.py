@@ -22,7 +22,7 @@ def answers(repository, prompts, max_tokens, beam_sizes):
         search = {"num_beams": beams, "length_penalty": 0.0} if beams > 1 else {}
         ids = model.generate(**inputs, do_sample=False, max_new_tokens=max_tokens, **search)
         ids = ids[:, inputs["input_ids"].shape[1] if chats else 1 :].tolist()
-        texts = tokenizer.batch_decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        texts = tokenizer.batch_decode(ids, skip_special_tokens=True)
         return zip(ids, texts, strict=True)
 
     # Short prompts are not padded to the length of long ones.

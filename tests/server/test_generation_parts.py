@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from opserve_protos.errors import DeadlineExceeded, Internal
-from opserve_server.faults import StartupError
+from opserve_server.faults import DeviceLost, StartupError
+from opserve_server.generation.logits_rules import Rules
 from opserve_server.generation.scheduler import Job, Scheduler
 from opserve_server.generation.search import Sampler, Token
 from opserve_server.generation.settings import Plan
@@ -124,16 +125,30 @@ def test_a_failure_ends_only_the_jobs_in_that_call(run):
     assert [type(outcome) for outcome in outcomes] == [Internal, type(None)]
 
 
+def test_a_lost_device_reaches_each_job_as_it_is(run, monkeypatch):
+    def step(*_):
+        raise DeviceLost
+
+    monkeypatch.setattr(Recorder, "step", step)
+    outcomes, _ = run(([Forking([1], 9)],), ([Forking([2], 9)],), rows=1)
+    assert [type(outcome) for outcome in outcomes] == [DeviceLost] * 2
+
+
+def sampler(**settings):
+    plan = Plan(**settings)
+    return Sampler(plan, Rules(plan, [1], None, (), 1, bytes), 0)
+
+
 @pytest.mark.parametrize("size", [10, 512, 5000])
 def test_the_likeliest_tokens_are_found_in_a_vocabulary_of_any_size(size):
     for seed in range(10):
         logits = (np.random.default_rng(seed).standard_normal(size) * 30).round().astype(np.float32)
-        token = Sampler(Plan(temperature=0, logprobs=20), 0).draw(logits)
+        token = sampler(logprobs=20).draw(logits)
         assert [id for id, _ in token.top] == np.argsort(-logits, kind="stable")[:20].tolist()
         assert token.logprob == pytest.approx(logits.max() - np.logaddexp.reduce(logits.astype(float)), abs=1e-5)
     logits[3] = np.nan
     with pytest.raises(Internal, match="logit of nan"):
-        Sampler(Plan(), 0).draw(logits)
+        sampler().draw(logits)
 
 
 @pytest.mark.parametrize(
@@ -183,8 +198,11 @@ def test_a_binding_keeps_no_logits_between_steps(tmp_path):
     assert not binding.get_outputs()[0].has_value()
 
 
-def sized(sequences, length, free_bytes, beams=1):
-    return size_cache(sequences, length, beams=beams, longest=8192, token_bytes=46080, free=(free_bytes, "the cgroup"))
+def sized(sequences, length, free_bytes, beams=1, default_bytes=None):
+    free = (free_bytes, "the cgroup")
+    return size_cache(
+        sequences, length, beams=beams, longest=8192, token_bytes=46080, free=free, default_bytes=default_bytes
+    )
 
 
 @pytest.mark.parametrize("beams", [1, 4, 64])
@@ -193,6 +211,11 @@ def test_defaults_always_fit(free_bytes, beams):
     size = sized(None, None, free_bytes, beams)
     assert 0 < size.sequences * beams * size.length * 46080 < free_bytes
     assert 2 <= size.length <= 8192
+
+
+def test_a_default_cache_does_not_grow_with_the_machine():
+    [size] = {sized(None, None, free_bytes, default_bytes=2 * GIB) for free_bytes in (12 * GIB, 1000 * GIB)}
+    assert (size.sequences, GIB < size.bytes <= 2 * GIB) == (8, True)
 
 
 def test_the_flag_that_is_left_out_makes_room_for_the_other():

@@ -1,5 +1,6 @@
 """Renders a conversation with the model's chat template. A template is a stranger's code, so it runs in a sandbox."""
 
+import contextlib
 import datetime
 import io
 import json
@@ -8,50 +9,67 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import jinja2
+import jinja2.meta
 import msgspec
 from jinja2.exceptions import SecurityError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from opserve_protos.errors import Internal, InvalidArgument
+from opserve_protos.errors import Internal, InvalidArgument, ServingError
 from opserve_protos.wording import shown
 from opserve_server.faults import StartupError, describe
+from opserve_server.generation.control_tokens import ControlTokens
 from opserve_server.text.settings_files import read_settings
+from opserve_server.text.tokenizer import Tokenizer
 
 # transformers' own tag, which marks the assistant's words for training.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+# Any other class has tokens of its own, which apply where the files name none.
+_PLAIN_CLASSES = (None, "PreTrainedTokenizerFast", "TokenizersBackend")
+_SAMPLE_CHATS, _SAMPLE_CHARS = (("system", "user"), ("user", "assistant", "user")), 2**16
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: dict[str, Any]) -> None:
+    def __init__(self, source: str, settings: dict[str, Any], tokenizer: Tokenizer) -> None:
+        """`settings` are the tokenizer's."""
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = _to_json
         names = {"raise_exception": _refuse, "strftime_now": lambda form: datetime.datetime.now().strftime(form)}
         source = _GENERATION_TAG.sub(lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", source)
-        self._template = environment.from_string(source, special_tokens | names)
+        tree = environment.parse(source)
+        unnamed = ({"bos_token", "eos_token"} & jinja2.meta.find_undeclared_variables(tree)) - settings.keys()
+        if unnamed and settings.get("tokenizer_class") not in _PLAIN_CLASSES:
+            raise StartupError(
+                f"the chat template uses {min(unnamed)}, which tokenizer_config.json leaves to the default of "
+                f"{settings['tokenizer_class']}; state it in that file"
+            )
+        self._template = environment.from_string(source, _special_tokens(settings) | names)
+        literals = [node.data for node in tree.find_all(jinja2.nodes.TemplateData)]
+        literals += [str(node.value) for node in tree.find_all(jinja2.nodes.Const)]
+        # A template may also put a token together, as in '<|' + role + '|>'.
+        for roles in _SAMPLE_CHATS:
+            with contextlib.suppress(ServingError):
+                literals.append(self._write([{"role": role, "content": "a"} for role in roles], "", _SAMPLE_CHARS))
+        self.control_tokens = ControlTokens(tokenizer, "\0".join(literals), settings.get("chat_control_tokens"))
 
     @classmethod
-    def find(cls, folder: Path) -> Self | None:
+    def find(cls, folder: Path, tokenizer: Tokenizer) -> Self | None:
         """Raises StartupError."""
         file = folder / "tokenizer_config.json"
-        settings = read_settings(folder / "special_tokens_map.json", {}) | read_settings(file, {})
+        settings, older = read_settings(file, {}), read_settings(folder / "special_tokens_map.json", {})
+        settings = older | settings if "added_tokens_decoder" in settings else settings | older
         source = settings.get("chat_template")
         if isinstance(source, list):
             named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")
             source = next(named, {}).get("template")
-        tokens = {
-            key: value.get("content") if isinstance(value, dict) else value
-            for key, value in settings.items()
-            if key.endswith("_token") and value
-        }
         try:
             if (folder / "chat_template.jinja").is_file():
                 file = folder / "chat_template.jinja"
                 source = file.read_text("utf-8-sig")
             if source and not isinstance(source, str):
                 raise StartupError(f"the chat_template in {file} is {shown(source)}; expected a text")
-            return cls(source, tokens) if source else None
+            return cls(source, settings, tokenizer) if source else None
         except jinja2.TemplateSyntaxError as fault:
             raise StartupError(
                 f"cannot read the chat template in {file}, at its line {fault.lineno}: {fault}"
@@ -61,8 +79,18 @@ class ChatTemplate:
             raise StartupError(f"cannot read the chat template in {file}: {fault}") from None
 
     def render(self, conversation: str, place: str, most_chars: int) -> str:
-        """`conversation` is JSON, and `place` names it in messages. The text breaks off once it passes `most_chars`."""
-        messages, text = _messages(conversation, place), io.StringIO()
+        """`conversation` is JSON, and `place` names it in messages. The text breaks off once it passes `most_chars`.
+
+        Only `control_tokens.encode` can read it, since the tokens that the messages spell are hidden.
+        """
+        try:
+            messages = list(map(self.control_tokens.hide, _messages(conversation, place)))
+        except RecursionError:
+            raise InvalidArgument(f"{place} is nested too deep") from None
+        return self._write(messages, place, most_chars)
+
+    def _write(self, messages: list[dict[str, Any]], place: str, most_chars: int) -> str:
+        text = io.StringIO()
         try:
             for piece in self._template.generate(
                 messages=messages, add_generation_prompt=True, tools=None, documents=None
@@ -92,7 +120,15 @@ def _messages(conversation: str, place: str) -> list[dict[str, Any]]:
         for key in ("role", "content"):
             if not isinstance(value := message.get(key), str):
                 raise InvalidArgument(f"in {place}, the {key} of message {number} is {shown(value)}; expected a string")
-    return messages
+    return [{key: value for key, value in message.items() if value is not None} for message in messages]
+
+
+def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    extra = [settings.get(key) for key in ("extra_special_tokens", "model_specific_special_tokens")]
+    named = {key: value for key, value in settings.items() if key.endswith("_token")}
+    named |= {key: value for tokens in extra if isinstance(tokens, dict) for key, value in tokens.items()}
+    texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
+    return {key: text for key, text in texts.items() if isinstance(text, str)}
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:

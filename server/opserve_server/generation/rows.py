@@ -1,7 +1,7 @@
 """One prompt's generation, from its logits to its share of the op's outputs."""
 
 import json
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from opserve_protos.dtypes import Array
 from opserve_protos.metadata import TensorSpec
+from opserve_server.generation.logits_rules import Rules
 from opserve_server.generation.search import BeamSearch, Children, Sampler, Token
 from opserve_server.generation.transcript import Transcript
 from opserve_server.text.tokenizer import Tokenizer
@@ -52,38 +53,34 @@ class SampledRow:
     prompt: Sequence[int]
     sampler: Sampler
     transcript: Transcript
-    ends: Collection[int]
-    most_tokens: int
+    rules: Rules
     report: Callable[[News], None]
     streams: bool
     _unreported: list[int] = field(default_factory=list)
     _score: float = 0.0
-    _count: int = 0
 
     def advance(self, logits: Sequence[Array]) -> Children:
         token = self.sampler.draw(logits[0])
         self._unreported.append(token.id)
         self._score += token.logprob
-        self._count += 1
-        if token.id not in self.ends:
+        if token.id not in self.rules.ends:
             self.transcript.add(token)
-        stopped = token.id in self.ends or self.transcript.stopped
-        reason = "stop" if stopped else "length" if self._count == self.most_tokens else ""
+        reason = "stop" if self.transcript.stopped else self.rules.finish_reason(self.sampler.output)
         if reason or self.streams:
             text, tokens = self.transcript.take(last=bool(reason))
-            self.report(News(text, tokens, [self._unreported], (self._score,), self._count, reason))
+            self.report(News(text, tokens, [self._unreported], (self._score,), len(self.sampler.output), reason))
             self._unreported = []
         return [] if reason else [(0, token.id)]
 
 
 @dataclass
 class SearchedRow:
-    """A Row. Stop strings do not steer the search; they cut the text of its best sequence."""
+    """A Row. The strings of `stop` do not steer the search; they cut the text of its best sequence."""
 
     prompt: Sequence[int]
     search: BeamSearch
     transcript: Transcript
-    ends: Collection[int]
+    rules: Rules
     report: Callable[[News], None]
 
     def advance(self, logits: Sequence[Array]) -> Children:
@@ -92,11 +89,11 @@ class SearchedRow:
         finished = self.search.finished
         best = finished[0].tokens
         for token in best:
-            if token.id not in self.ends and not self.transcript.stopped:
+            if token.id not in self.rules.ends and not self.transcript.stopped:
                 self.transcript.add(token)
         text, tokens = self.transcript.take(last=True)
-        reason = "stop" if self.transcript.stopped or best[-1].id in self.ends else "length"
         ids = [[token.id for token in hypothesis.tokens] for hypothesis in finished]
+        reason = "stop" if self.transcript.stopped else self.rules.finish_reason(ids[0])
         self.report(News(text, tokens, ids, [hypothesis.score for hypothesis in finished], len(best), reason))
         return []
 

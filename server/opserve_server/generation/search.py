@@ -1,14 +1,15 @@
 """Chooses tokens from logits, by sampling or by beam search. It knows no model, thread or text."""
 
 import math
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from opserve_protos.dtypes import Array
-from opserve_protos.errors import Internal
+from opserve_protos.errors import Internal, InvalidArgument
+from opserve_protos.wording import counted
+from opserve_server.generation.logits_rules import Rules
 from opserve_server.generation.settings import Plan
 
 # The sequences that go on: for each, the place of its parent among the last step's, and its new token.
@@ -34,30 +35,30 @@ class Hypothesis(NamedTuple):
 class Sampler:
     """Draws one sequence's tokens. Row `row` of a seeded request always draws the same numbers."""
 
-    def __init__(self, plan: Plan, row: int) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, rules: Rules, row: int) -> None:
+        self._plan, self._rules = plan, rules
         self._topk = 0 if plan.sampling_method == "topp" else plan.topk
         self._topp = 1.0 if plan.sampling_method == "topk" else plan.topp
-        self._counts = Counter[int]()
-        if plan.temperature:
+        self.output: list[int] = []
+        if plan.samples:
             self._random = np.random.default_rng(None if plan.seed is None else [plan.seed % 2**64, row])
 
     def draw(self, logits: Array) -> Token:
-        plan, total = self._plan, _log_total(logits)
-        adjusted = _penalised(logits, self._counts, plan)
-        chosen = self._sample(adjusted) if plan.temperature else int(adjusted.argmax())
-        self._counts[chosen] += 1
-        return Token(chosen, float(logits[chosen]) - total, _alternatives(logits, total, plan))
+        total = _log_total(logits)
+        adjusted = self._rules.adjusted(logits, self.output)
+        if adjusted[chosen := int(adjusted.argmax())] == -math.inf:
+            raise _no_token_left(len(self.output))
+        if self._plan.samples:
+            chosen = self._sample(adjusted)
+        self.output.append(chosen)
+        return Token(chosen, float(logits[chosen]) - total, _alternatives(logits, total, self._plan))
 
     def _sample(self, logits: Array) -> int:
         ids = _best(logits, self._topk) if self._topk else None
         kept = logits if ids is None else logits[ids]
         # float32 cannot hold the smallest temperatures, and this one is as good as greedy.
         weights = np.exp((kept - kept.max()) / max(self._plan.temperature, 1e-10))
-        if self._topp < 1:
-            falling = np.sort(weights)[::-1]
-            mass = falling.cumsum(dtype=np.float64)
-            weights[weights < falling[mass.searchsorted(self._topp * mass[-1])]] = 0
+        _drop_unlikely(weights, self._topp, self._plan)
         mass = weights.cumsum(dtype=np.float64)
         place = mass.searchsorted(self._random.random() * mass[-1], "right")
         return int(place if ids is None else ids[place])
@@ -69,9 +70,8 @@ class BeamSearch:
     With `best_only`, it stops as soon as nothing can overtake the first of those.
     """
 
-    def __init__(self, plan: Plan, ends: Collection[int], most_tokens: int, *, best_only: bool) -> None:
-        self._plan, self._ends, self._most_tokens, self._best_only = plan, ends, most_tokens, best_only
-        self._penalises = bool(plan.presence_penalty or plan.frequency_penalty)
+    def __init__(self, plan: Plan, rules: Rules, *, best_only: bool) -> None:
+        self._plan, self._rules, self._best_only = plan, rules, best_only and not rules.may_raise_scores
         # Their scores are sums of log-probabilities, with no regard to length.
         self._live = [Hypothesis(0.0, ())]
         self.finished: list[Hypothesis] = []
@@ -79,12 +79,17 @@ class BeamSearch:
     def advance(self, logits: Sequence[Array]) -> Children:
         """`logits` has a row for each sequence that is going on."""
         width, length = self._plan.beam_size, len(self._live[0].tokens) + 1
-        candidates = [found for parent, row in enumerate(logits) for found in self._candidates(parent, row)]
+        outputs = [[token.id for token in beam.tokens] for beam in self._live]
+        candidates = [
+            found for parent, row in enumerate(logits) for found in self._candidates(parent, outputs[parent], row)
+        ]
+        if not candidates and not self.finished:
+            raise _no_token_left(length - 1)
         candidates.sort(key=lambda candidate: -candidate[0])
         live, children = list[Hypothesis](), Children()
         for place, (_, score, parent, token) in enumerate(candidates):
             tokens = (*self._live[parent].tokens, token)
-            if token.id not in self._ends and length < self._most_tokens:
+            if not self._rules.finish_reason([*outputs[parent], token.id]):
                 live.append(Hypothesis(score, tokens))
                 children.append((parent, token.id))
             elif place < width:
@@ -95,32 +100,73 @@ class BeamSearch:
         self._live = live
         return children if live and not self._settled(length) else []
 
-    def _candidates(self, parent: int, logits: Array) -> list[tuple[float, float, int, Token]]:
+    def _candidates(self, parent: int, output: list[int], logits: Array) -> list[tuple[float, float, int, Token]]:
         """Each with its merit in this step's contest, and its score."""
-        plan, beam, total = self._plan, self._live[parent], _log_total(logits)
-        adjusted = _penalised(logits, Counter(token.id for token in beam.tokens), plan) if self._penalises else logits
+        plan, total = self._plan, _log_total(logits)
+        # As in transformers, a search adjusts log-probabilities, where sampling adjusts logits.
+        adjusted = self._rules.adjusted(logits - total, output)
+        if plan.renormalize_logits and adjusted.max() > -math.inf:
+            adjusted = adjusted - _log_total(adjusted)
         # Enough that a whole beam can go on, even if the best of them end.
-        ids = _best(adjusted, plan.beam_size + len(self._ends))
-        top, divisor = _alternatives(logits, total, plan), self._divisor(len(beam.tokens) + 1)
+        ids = _best(adjusted, plan.beam_size + len(self._rules.ends) + plan.beam_size * bool(plan.stop_strings))
+        ids = ids[adjusted[ids] > -math.inf]
+        top, divisor = _alternatives(logits, total, plan), self._divisor(len(output) + 1)
         found = []
-        for rank, (id, logit, own) in enumerate(
+        for rank, (id, gain, own) in enumerate(
             zip(ids.tolist(), adjusted[ids].tolist(), logits[ids].tolist(), strict=True)
         ):
-            score = beam.score + logit - total
+            score = self._live[parent].score + gain
             found.append((score / divisor - plan.diverse_lambda * rank, score, parent, Token(id, own - total, top)))
         return found
 
     def _settled(self, length: int) -> bool:
         if not self.finished:
             return False
-        best = max(beam.score for beam in self._live)
-        now, at_most = best / self._divisor(length), best / self._divisor(self._most_tokens)
-        if self._best_only and not self._penalises and max(now, at_most) <= self.finished[0].score:
+        plan, best = self._plan, max(beam.score for beam in self._live)
+        now, at_most = best / self._divisor(length), best / self._divisor(self._rules.most_tokens)
+        if self._best_only and max(now, at_most) <= self.finished[0].score:
             return True
-        return len(self.finished) == self._plan.beam_size and now <= self.finished[-1].score
+        hope = at_most if plan.early_stopping == "never" and plan.length_penalty > 0 else now
+        return len(self.finished) == plan.beam_size and (plan.early_stopping is True or hope <= self.finished[-1].score)
 
     def _divisor(self, length: int) -> float:
-        return math.pow((5 + length) / 6, self._plan.length_penalty)
+        offset = self._plan.length_offset
+        return math.pow((offset + length) / (offset + 1), self._plan.length_penalty)
+
+
+def _no_token_left(count: int) -> InvalidArgument:
+    return InvalidArgument(
+        f"after {counted(count, 'token')}, the settings forbid every token; relax no_repeat_ngram_size or "
+        "min_tokens, or set ignore_generation_config"
+    )
+
+
+def _drop_unlikely(weights: Array, topp: float, plan: Plan) -> None:
+    """Sets weights to 0, in transformers' order. The largest is 1, and each cut sees what the last one left."""
+    if topp < 1:
+        falling = np.sort(weights)[::-1]
+        mass = falling.cumsum(dtype=np.float64)
+        weights[weights < falling[mass.searchsorted(topp * mass[-1])]] = 0
+    if plan.min_p:
+        weights[weights < plan.min_p] = 0
+    if plan.typical_p < 1:
+        surprise, entropy = _surprise(weights)
+        distance = abs(surprise - entropy)
+        order = distance.argsort()
+        mass = weights[order].cumsum(dtype=np.float64)
+        weights[distance > distance[order[mass.searchsorted(plan.typical_p * mass[-1])]]] = 0
+    if plan.epsilon_cutoff:
+        weights[weights < min(plan.epsilon_cutoff * weights.sum(), weights.max())] = 0
+    if plan.eta_cutoff:
+        share = min(plan.eta_cutoff, math.sqrt(plan.eta_cutoff) * math.exp(-_surprise(weights)[1]))
+        weights[weights < min(share * weights.sum(), weights.max())] = 0
+
+
+def _surprise(weights: Array) -> tuple[Array, float]:
+    """Each token's negative log-probability, and the mean of that, which is the entropy."""
+    shares = weights / weights.sum()
+    surprise = -np.log(np.maximum(shares, np.finfo(np.float32).tiny))
+    return surprise, float(shares @ surprise)
 
 
 def _log_total(logits: Array) -> float:
@@ -144,14 +190,6 @@ def _best(values: Array, count: int) -> Array:
         places = np.arange(len(values))
     best: Array = places[(-values[places]).argsort(kind="stable")[:count]]
     return best
-
-
-def _penalised(logits: Array, counts: Counter[int], plan: Plan) -> Array:
-    if not counts or not (plan.presence_penalty or plan.frequency_penalty):
-        return logits
-    adjusted = logits.copy()
-    adjusted[list(counts)] -= plan.presence_penalty + plan.frequency_penalty * np.array(list(counts.values()))
-    return adjusted
 
 
 def _alternatives(logits: Array, total: float, plan: Plan) -> list[tuple[int, float]]:

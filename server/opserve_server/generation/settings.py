@@ -8,9 +8,15 @@ from msgspec import Meta
 from opserve_server.config.schema import Count
 
 _MAX_STOPS, _MAX_STOP_CHARS = 16, 1024
-_EXTRA_DECODE_LENGTH = 50
+# LightSeq's defaults.
+_BEAM_SIZE, _EXTRA_DECODE_LENGTH = 4, 50
 
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Factor = Annotated[float, Meta(ge=0.001, le=1000)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Natural = Annotated[int, Meta(ge=0)]
+Exponent = Annotated[float, Meta(ge=-10, le=10)]
+Temperature = Annotated[float, Meta(ge=0, le=1000)]
 
 
 def _stops(value: object) -> object:
@@ -23,50 +29,90 @@ def _stops(value: object) -> object:
 class Settings:
     """None leaves a setting to the layer below."""
 
-    sampling_method: Literal["beam_search", "topk", "topp"] | None = None
+    sampling_method: Literal["beam_search", "sample", "topk", "topp"] | None = None
     beam_size: Count | None = None
     max_step: Annotated[int, Meta(ge=2)] | None = None
-    extra_decode_length: Annotated[int, Meta(ge=0)] | None = None
-    length_penalty: Annotated[float, Meta(ge=-10, le=10)] | None = None
+    extra_decode_length: Natural | None = None
+    length_penalty: Exponent | None = None
     diverse_lambda: Annotated[float, Meta(ge=0, le=1000)] | None = None
-    topk: Annotated[int, Meta(ge=0)] | None = None
-    topp: Annotated[float, Meta(ge=0, le=1)] | None = None
+    topk: Natural | None = None
+    topp: Share | None = None
+    min_p: Share | None = None
+    min_tokens: Natural | None = None
     max_tokens: Count | None = None
-    temperature: Annotated[float, Meta(ge=0, le=1000)] | None = None
+    temperature: Temperature | None = None
     seed: int | None = None
     stop: tuple[Annotated[str, Meta(min_length=1, max_length=_MAX_STOP_CHARS)], ...] | None = field(
         default=None, metadata={"read": _stops}
     )
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
+    repetition_penalty: Factor | None = None
+    no_repeat_ngram_size: Natural | None = None
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
     ignore_eos: bool | None = None
+    ignore_generation_config: bool | None = None
+    truncate: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     """Settings with nothing left open. The method "sample" obeys both `topk` and `topp`."""
 
-    sampling_method: Literal["beam_search", "topk", "topp", "sample"] = "beam_search"
-    beam_size: int = 4
+    sampling_method: Literal["greedy", "beam_search", "sample", "topk", "topp"] = "greedy"
+    beam_size: int = _BEAM_SIZE
     max_step: int | None = None
     extra_decode_length: int | None = None
     length_penalty: float = 0.6
     diverse_lambda: float = 0.0
     topk: int = 0
     topp: float = 1.0
+    min_p: float = 0.0
+    min_tokens: int | None = None
     max_tokens: int | None = None
     temperature: float = 1.0
     seed: int | None = None
     stop: tuple[str, ...] = ()
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    no_repeat_ngram_size: int = 0
     logprobs: int | None = None
     ignore_eos: bool = False
+    ignore_generation_config: bool = False
+    truncate: bool = False
+
+    # A search that the model's own files choose has transformers' length penalty, and no limit of LightSeq's.
+    length_offset: int = 5
+    default_extra_length: int | None = _EXTRA_DECODE_LENGTH
+
+    # Only generation_config.json sets the rest. They have transformers' names and meanings.
+    max_new_tokens: int | None = None
+    max_length: int | None = None
+    min_length: int = 0
+    early_stopping: bool | Literal["never"] = False
+    stop_strings: tuple[str, ...] = ()
+    typical_p: float = 1.0
+    epsilon_cutoff: float = 0.0
+    eta_cutoff: float = 0.0
+    encoder_repetition_penalty: float = 1.0
+    encoder_no_repeat_ngram_size: int = 0
+    sequence_bias: tuple[tuple[tuple[int, ...], float], ...] = ()
+    bad_words_ids: tuple[tuple[int, ...], ...] = ()
+    forced_bos_token_id: tuple[int, ...] = ()
+    forced_eos_token_id: tuple[int, ...] = ()
+    exponential_decay_length_penalty: tuple[int, float] | None = None
+    suppress_tokens: tuple[int, ...] = ()
+    begin_suppress_tokens: tuple[int, ...] = ()
+    renormalize_logits: bool = False
 
     @property
     def searches(self) -> bool:
         return self.sampling_method == "beam_search"
+
+    @property
+    def samples(self) -> bool:
+        return self.sampling_method not in ("greedy", "beam_search") and self.temperature > 0
 
     @property
     def beams(self) -> int:
@@ -74,21 +120,30 @@ class Plan:
 
     def under(self, settings: Settings) -> Self:
         given = {key: value for key, value in vars(settings).items() if value is not None}
-        if given.keys() & {"temperature", "topp"} or ("topk" in given and "beam_size" not in given):
+        if given.keys() & {"temperature", "topp", "min_p"} or ("topk" in given and "beam_size" not in given):
             given.setdefault("sampling_method", "sample")
-        elif "beam_size" in given:
+        elif "beam_size" in given or (
+            self.sampling_method == "greedy"
+            and given.keys() & {"length_penalty", "diverse_lambda", "extra_decode_length"}
+        ):
             given.setdefault("sampling_method", "beam_search")
         # To ask for a way of sampling is to leave a greedy default.
         if "sampling_method" in given and not self.temperature:
             given.setdefault("temperature", 1.0)
+        if "length_penalty" in given:
+            given["length_offset"] = Plan.length_offset
+        if given.keys() & {"max_tokens", "max_step"}:
+            given |= {"max_new_tokens": None, "max_length": None}
         return replace(self, **given)
 
     def most_tokens(self, prompt: int, length: int, *, encoded: bool) -> int:
         """How many tokens may follow a prompt, in slots of `length`. An `encoded` prompt takes none of that room."""
-        limits = [length if encoded else length - prompt, self.max_tokens]
-        if self.max_step:
-            limits.append(self.max_step - (1 if encoded else prompt))
-        extra = _EXTRA_DECODE_LENGTH if self.extra_decode_length is None and not self.max_tokens else None
-        if encoded and self.searches and (extra := extra or self.extra_decode_length) is not None:
+        limits = [length if encoded else length - prompt, self.max_tokens, self.max_new_tokens]
+        if total := self.max_step or self.max_length:
+            limits.append(total - (1 if encoded else prompt))
+        extra = self.extra_decode_length
+        if extra is None and not (self.max_tokens or self.max_new_tokens or self.max_length):
+            extra = self.default_extra_length
+        if encoded and self.searches and extra is not None:
             limits.append(max(prompt + extra - 1, 1))
         return min(limit for limit in limits if limit is not None)

@@ -9,6 +9,8 @@ from opserve_server.faults import StartupError
 _USABLE = 0.9
 # A default leaves most of the memory to other models, and to the next version of this one.
 _DEFAULT_SHARE = 0.25
+# The cache is taken whole at start-up, and a CPU gains little from a larger one.
+DEFAULT_HOST_BYTES = 2 * 2**30
 # Free memory drifts, and a value that we suggest has to fit on the next try.
 _SUGGESTED_SHARE = 0.95
 _DEFAULT_SLOTS = 32
@@ -40,15 +42,22 @@ class CacheSize:
 
 
 def size_cache(
-    sequences: int | None, length: int | None, *, beams: int, longest: int, token_bytes: int, free: tuple[int, str]
+    sequences: int | None,
+    length: int | None,
+    *,
+    beams: int,
+    longest: int,
+    token_bytes: int,
+    free: tuple[int, str],
+    default_bytes: int | None,
 ) -> CacheSize:
     """`sequences` and `length` are the flags, and `longest` the default's limit. `free` is bytes, and whose.
 
-    Raises StartupError if the flags ask for more than there is.
+    Defaults aim to stay within `default_bytes`. Raises StartupError if the flags ask for more than there is.
     """
     room = max(int(free[0] * _USABLE), 0)
     tokens = room // (token_bytes * beams)
-    modest = int(tokens * _DEFAULT_SHARE)
+    modest = int(min(room * _DEFAULT_SHARE, default_bytes or room)) // (token_bytes * beams)
     if length is None:
         wanted = max(modest // (sequences or _FEW), _SHORT)
         length = max(min(longest, wanted, tokens // (sequences or 1)), 2)

@@ -1,27 +1,14 @@
 """What a generating model's JSON files say about it."""
 
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from opserve_protos.wording import listed, shown
-from opserve_server.config.parsing import parse
+from opserve_protos.wording import shown
 from opserve_server.faults import StartupError
-from opserve_server.generation.settings import Plan, Settings
 from opserve_server.text.settings_files import read_settings
 
-_log = logging.getLogger(__name__)
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "context_length")
-# Settings of transformers that change its output, with the values at which they do not.
-_UNHEEDED: dict[str, Any] = {
-    "repetition_penalty": 1,
-    "no_repeat_ngram_size": 0,
-    "min_length": 0,
-    "bad_words_ids": [],
-    "suppress_tokens": [],
-    "forced_bos_token_id": None,
-}
 
 
 @dataclass(frozen=True)
@@ -36,16 +23,14 @@ class Traits:
     length: int | None
     # Why it can go no further, or "" if it can. T5's positions are relative.
     bound: str
-    plan: Plan
 
 
 def read_traits(folder: Path, vocabulary: int, *, encodes: bool) -> Traits:
     """Raises StartupError."""
-    own = read_settings(folder / "generation_config.json", {})
     layers = (
         read_settings(folder / "genai_config.json", {}).get("model", {}),
         read_settings(folder / "config.json", {}),
-        own,
+        read_settings(folder / "generation_config.json", {}),
     )
     stated = {key: value for layer in layers for key, value in layer.items() if value is not None}
 
@@ -59,19 +44,13 @@ def read_traits(folder: Path, vocabulary: int, *, encodes: bool) -> Traits:
             )
         return found
 
-    if unheeded := [key for key, neutral in _UNHEEDED.items() if own.get(key) not in (None, neutral)]:
-        _log.warning("these settings of generation_config.json have no effect: %s", listed(unheeded))
-    plan = Plan() if encodes else Plan(sampling_method="sample", temperature=0)
-    if own.get("do_sample") and not encodes:
-        theirs = {"temperature": own.get("temperature", 1), "topk": own.get("top_k"), "topp": own.get("top_p")}
-        plan = plan.under(parse(Settings, theirs, "generation_config.json"))
+    start = next((key for key in ("decoder_start_token_id", "bos_token_id") if key in stated), "decoder_start_token_id")
     ends, pad = ids("eos_token_id"), stated.get("pad_token_id")
     return Traits(
         ends,
         None if pad in ends or (pad == stated.get("bos_token_id") and not encodes) else pad,
-        ids("decoder_start_token_id")[0] if encodes else None,
+        ids(start)[0] if encodes else None,
         *_length(stated, encodes=encodes),
-        plan,
     )
 
 

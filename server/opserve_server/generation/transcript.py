@@ -1,14 +1,31 @@
 """Turns a sequence's tokens into text as they come."""
 
+import re
 from collections import deque
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 from opserve_server.generation.search import Token
+from opserve_server.text.settings_files import read_settings
 from opserve_server.text.tokenizer import Tokenizer
 
 # What a decoder gives for bytes that are not, or not yet, a character.
 _UNFINISHED = "\ufffd"
 _CONTEXT_TOKENS = 8
+# What clean_up_tokenization_spaces takes the spaces out of, in its order.
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
+# As far as the last space that none of those can reach across.
+_CLEANABLE = re.compile(r"(.*(?<![ '])(?<! n)(?= ))?", re.DOTALL)
+
+
+def cleans_up_spaces(tokenizer_file: Path, settings: dict[str, Any]) -> bool:
+    """`settings` is tokenizer_config.json. transformers leaves the text of a BPE model alone unless it insists."""
+    if not settings.get("clean_up_tokenization_spaces"):
+        return False
+    if tokenizer_file.suffix != ".json" or "merges" not in read_settings(tokenizer_file, {}).get("model", {}):
+        return True
+    return bool(settings.get("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"))
 
 
 class Transcript:
@@ -17,8 +34,10 @@ class Transcript:
     `context` is the ids that the text continues. They decide whether its first word has a space before it.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], context: Sequence[int]) -> None:
-        self._tokenizer, self._stops = tokenizer, stops
+    def __init__(
+        self, tokenizer: Tokenizer, stops: Sequence[str], context: Sequence[int], *, cleans_up: bool = False
+    ) -> None:
+        self._tokenizer, self._stops, self._cleans_up = tokenizer, stops, cleans_up
         self.stopped = False
         # Ids whose text is known, which `_settled` counts, and then those whose text is not.
         self._ids = list(context[-_CONTEXT_TOKENS:])
@@ -44,12 +63,16 @@ class Transcript:
         if last and self._undecoded:
             self._settle(self._tokenizer.decode(self._ids))
         certain = len(self._held) - (0 if last else self._doubtful())
+        if self._cleans_up and not last and (cleanable := _CLEANABLE.match(self._held, 0, certain)):
+            certain = cleanable.end()
         text, self._held = self._held[:certain], self._held[certain:]
         self._taken += certain
         tokens = []
         while self._spans and (last or self._spans[0][2] <= self._taken):
             token, start, _ = self._spans.popleft()
             tokens += [token] if start < self._taken or not self.stopped else []
+        for spaced in _SPACED if self._cleans_up else ():
+            text = text.replace(spaced, spaced.strip())
         return text, tokens
 
     def _settle(self, text: str) -> None:

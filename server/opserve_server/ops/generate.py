@@ -9,23 +9,26 @@ from dataclasses import replace
 import numpy as np
 
 from opserve_protos.dtypes import Array
-from opserve_protos.errors import InvalidArgument
+from opserve_protos.errors import InvalidArgument, TextTooLong
 from opserve_protos.metadata import TensorSpec
 from opserve_server.config.parsing import check_keys, fields_of, parse
 from opserve_server.faults import StartupError
 from opserve_server.generation.chat import ChatTemplate
+from opserve_server.generation.generation_config import read_plan
+from opserve_server.generation.logits_rules import Rules
 from opserve_server.generation.opening import free_memory, open_stepper
-from opserve_server.generation.prompts import INPUT_IDS, MESSAGES, Prompts
+from opserve_server.generation.prompts import INPUT_IDS, MESSAGES, NO_CUT, Prompts
 from opserve_server.generation.rows import OUTPUTS, News, SampledRow, SearchedRow, logprobs_json, to_tensors
 from opserve_server.generation.scheduler import Job, Row, Scheduler
 from opserve_server.generation.search import BeamSearch, Sampler
 from opserve_server.generation.settings import Plan, Settings
-from opserve_server.generation.sizing import size_cache
+from opserve_server.generation.sizing import DEFAULT_HOST_BYTES, size_cache
 from opserve_server.generation.traits import read_traits
-from opserve_server.generation.transcript import Transcript
+from opserve_server.generation.transcript import Transcript, cleans_up_spaces
 from opserve_server.ops.base import Context, Op, Setup, Signature, Tensors
 from opserve_server.runtime.files import tokenizer_in
 from opserve_server.runtime.session import Placement
+from opserve_server.text.settings_files import read_settings
 from opserve_server.text.tokenizer import load_tokenizer
 from opserve_server.workers import memory
 
@@ -41,6 +44,8 @@ class Generate(Op):
 
     _built_in = _runs_model = True
     _takes_offsets = frozenset({INPUT_IDS})
+    # Whether an encoder-decoder searches, though its files do not ask for that.
+    _lightseq_defaults = False
 
     def __init__(self, setup: Setup) -> None:
         options, config = dict(setup.options), setup._settings
@@ -57,7 +62,10 @@ class Generate(Op):
         file = setup._files.tokenizer(config.tokenizer) if config.tokenizer else tokenizer_in(model.folder)
         if file is None:
             raise StartupError(f"there is no tokenizer.json in {model.folder}; name one with --tokenizer")
-        self._tokenizer, template = load_tokenizer(file, None), ChatTemplate.find(file.parent)
+        self._tokenizer = load_tokenizer(file, None)
+        template = ChatTemplate.find(file.parent, self._tokenizer)
+        tokenizer_config = read_settings(file.parent / "tokenizer_config.json", {})
+        self._cleans_up = cleans_up_spaces(file, tokenizer_config)
 
         placement = Placement(setup.device, setup._threads, config.memory_limit, setup._scratch)
         before = memory.resident_bytes()
@@ -65,7 +73,12 @@ class Generate(Op):
         memory.give_back()
         self._encodes = bool(model.encoder_files)
         self._traits = traits = read_traits(model.folder, stepper.vocabulary, encodes=self._encodes)
-        self._plan = traits.plan.under(settings)
+        searches = self._encodes and self._lightseq_defaults
+        bare = Plan(sampling_method="beam_search" if searches else "greedy", truncate=config.truncate)
+        own = bare if settings.ignore_generation_config else read_plan(model.folder, stepper.vocabulary, bare)
+        self._plan, self._bare_plan = own.under(settings), bare.under(settings)
+        if settings.truncate and not self._encodes:
+            raise StartupError(NO_CUT)
         if traits.length and traits.bound and (config.max_model_len or 0) > traits.length:
             raise StartupError(
                 f"--max-model-len is {config.max_model_len}, but the model takes at most {traits.length} tokens: "
@@ -78,11 +91,18 @@ class Generate(Op):
             longest=traits.length or _DEFAULT_LENGTH,
             token_bytes=stepper.token_bytes,
             free=free_memory(placement, memory.resident_bytes() - before),
+            default_bytes=DEFAULT_HOST_BYTES if setup.device == "cpu" else None,
         )
         stepper.reserve(size.slots, size.length)
         self._slots, self._reserved = min(size.sequences, _MAX_REQUESTS), str(size)
         self._prompts = Prompts(
-            self._tokenizer, template, stepper.vocabulary, traits.pad, size.length, shares_room=not self._encodes
+            self._tokenizer,
+            template,
+            stepper.vocabulary,
+            traits.pad,
+            size.length,
+            shares_room=not self._encodes,
+            cuts_left=tokenizer_config.get("truncation_side") == "left",
         )
         self._pulse_s = config.timeout_s / 10
         self._scheduler = Scheduler(stepper, size.sequences, size.slots, traits.start)
@@ -103,14 +123,13 @@ class Generate(Op):
 
     def _generate(self, inputs: Tensors, ctx: Context, *, streams: bool) -> Iterator[Tensors]:
         plan = self._plan_for(ctx)
-        name, prompts = self._prompts.read(inputs)
+        name, prompts, cut = self._prompts.read(inputs, truncate=plan.truncate)
+        ctx.mark_truncated(cut)
         lengths = np.array([len(prompt) for prompt in prompts], np.int64)
-        if plan.max_step and not self._encodes and lengths.max() >= plan.max_step:
-            raise InvalidArgument(
-                f"a prompt has {lengths.max()} tokens; max_step, which counts them, is {plan.max_step}"
-            )
+        if not self._encodes:
+            _check_room(int(lengths.max()), plan)
         streams = streams and not plan.searches
-        best_only = {"ids", "scores"} <= self._demand(ctx.fetch).unwanted
+        unwanted = self._unwanted(ctx)
         # A row's number with its news; and in the end None, or why the job failed.
         events, left = queue.SimpleQueue[tuple[int, News] | Exception | None](), threading.Event()
 
@@ -119,12 +138,15 @@ class Generate(Op):
                 events.put((number, news))
 
             prompt = prompts[number]
-            transcript = Transcript(self._tokenizer, plan.stop, () if self._encodes or name == MESSAGES else prompt)
+            context = () if self._encodes or name == MESSAGES else prompt
+            transcript = Transcript(self._tokenizer, plan.stop, context, cleans_up=self._cleans_up)
             ends = () if plan.ignore_eos else self._traits.ends
             most = plan.most_tokens(len(prompt), self._size.length, encoded=self._encodes)
+            rules = Rules(plan, prompt, self._traits.start, ends, most, self._tokenizer.bytes_of)
             if plan.searches:
-                return SearchedRow(prompt, BeamSearch(plan, ends, most, best_only=best_only), transcript, ends, report)
-            return SampledRow(prompt, Sampler(plan, number), transcript, ends, most, report, streams)
+                search = BeamSearch(plan, rules, best_only={"ids", "scores"} <= unwanted)
+                return SearchedRow(prompt, search, transcript, rules, report)
+            return SampledRow(prompt, Sampler(plan, rules, number), transcript, rules, report, streams)
 
         rows = map(row, range(len(prompts)))
         self._scheduler.submit(Job(rows, plan.beams, lambda: ctx._stop.terminate or left.is_set(), events.put))
@@ -133,6 +155,9 @@ class Generate(Op):
             for number, latest in self._await(events, ctx):
                 news[number] = news[number].then(latest)
                 unfinished -= bool(latest.finish_reason)
+                # A reply with no finish_reason has no other way to say so.
+                if latest.finish_reason == "length" and "finish_reason" in unwanted:
+                    ctx.mark_truncated([number])
                 if not unfinished or (streams and events.empty()):
                     yield self._outputs(news, plan) | {"prompt_tokens": lengths}
                     news = [News(scores=old.scores, count=old.count) for old in news]
@@ -162,9 +187,14 @@ class Generate(Op):
 
     def _plan_for(self, ctx: Context) -> Plan:
         try:
-            plan = self._plan.under(parse(Settings, ctx.parameters, "parameters")) if ctx.parameters else self._plan
+            settings = parse(Settings, ctx.parameters, "parameters")
         except StartupError as fault:
             raise InvalidArgument(str(fault)) from None
+        if settings.truncate and not self._encodes:
+            raise InvalidArgument(NO_CUT)
+        if settings.ignore_generation_config is False and self._plan.ignore_generation_config:
+            raise InvalidArgument("ignore_generation_config is false, but the model was loaded without that file")
+        plan = (self._bare_plan if settings.ignore_generation_config else self._plan).under(settings)
         if plan.beams > self._size.slots:
             raise InvalidArgument(
                 f"beam_size is {plan.beams}, but the model's cache holds {self._size.slots} beams in all; "
@@ -172,8 +202,23 @@ class Generate(Op):
             )
         return replace(plan, logprobs=plan.logprobs or 0) if "logprobs" in ctx.fetch else plan
 
+    def _unwanted(self, ctx: Context) -> frozenset[str]:
+        """The outputs that nobody will read."""
+        return self._demand(ctx.fetch).unwanted
+
     def _outputs(self, news: Sequence[News], plan: Plan) -> dict[str, Array]:
         outputs = to_tensors(news, plan.beams, self._traits.ends[0])
         if plan.logprobs is not None:
             outputs["logprobs"] = np.array([logprobs_json(row.tokens, self._tokenizer) for row in news], object)
         return outputs
+
+
+def _check_room(prompt: int, plan: Plan) -> None:
+    """These limits count a decoder's prompt."""
+    if plan.max_step and prompt >= plan.max_step:
+        raise TextTooLong(f"a prompt has {prompt} tokens; max_step, which counts them, is {plan.max_step}")
+    if plan.max_length and prompt >= plan.max_length:
+        raise TextTooLong(
+            f"a prompt has {prompt} tokens; the model's max_length, which counts them, is {plan.max_length}. "
+            "Give max_tokens, which replaces that limit"
+        )

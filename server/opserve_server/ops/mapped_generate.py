@@ -10,6 +10,7 @@ from opserve_protos.wording import shown
 from opserve_server.config.parsing import parse
 from opserve_server.config.schema import TensorConfig
 from opserve_server.faults import StartupError
+from opserve_server.generation.rows import OUTPUTS
 from opserve_server.ops.base import Context, Setup, Signature, Tensors
 from opserve_server.ops.generate import Generate
 from opserve_server.ops.tensor_map import Outside, TensorMap
@@ -37,6 +38,7 @@ class _Alias:
 
 class MappedGenerate(Generate):
     _takes_offsets = frozenset()
+    _lightseq_defaults = True
 
     def __init__(self, setup: Setup) -> None:
         options = parse(_Options, setup.options, "")
@@ -64,6 +66,11 @@ class MappedGenerate(Generate):
         except InvalidArgument as fault:
             raise self._in_stated_names(fault) from None
 
+    def _unwanted(self, ctx: Context) -> frozenset[str]:
+        unwanted = self._map.own_demand(self._demand(ctx.fetch)).unwanted
+        wanted = {alias.own.name for alias in self._results if alias.stated.name not in unwanted}
+        return frozenset(spec.name for spec in OUTPUTS) - wanted
+
     def _inwards(self, inputs: Tensors) -> Tensors:
         given = self._map.inwards(inputs)
         return _converted(given, [(alias.stated, alias.own) for alias in self._inputs])
@@ -78,7 +85,7 @@ class MappedGenerate(Generate):
         message = str(fault)
         for alias in self._inputs:
             message = message.replace(shown(alias.own.name), shown(alias.stated.name))
-        return InvalidArgument(message)
+        return type(fault)(message)
 
 
 def _converted(tensors: Tensors, pairs: Sequence[tuple[TensorSpec, TensorSpec]]) -> Tensors:

@@ -1,6 +1,6 @@
 """/v1/chat/completions."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -30,7 +30,7 @@ _NO_OPS: NoOps = {
     "reasoning_effort": ["none"],
     "verbosity": ["medium"],
 }
-_MESSAGE_NO_OPS: NoOps = {"name": [...], "tool_calls": [[]], "annotations": [[]], "refusal": [""]}
+_MESSAGE_NO_OPS: NoOps = {"tool_calls": [[]], "annotations": [[]], "refusal": [""]}
 
 
 class Chat(Generation):
@@ -49,7 +49,6 @@ class Chat(Generation):
         own = {"max_tokens": newer or older, "logprobs": top if logprobs else None}
         super().__init__(body, "messages", [msgspec.json.encode(conversation).decode()], own)
         body.finish(_NO_OPS)
-        self._begun: set[int] = set()
 
     def _lack(self, model: ModelMetadata) -> str:
         return f"model {shown(model.name)} has no chat template; use /v1/completions"
@@ -58,11 +57,12 @@ class Chat(Generation):
         message = {"role": "assistant", "content": piece.text, "refusal": None}
         return _as_choice(piece.index, piece.tokens, piece.finish_reason, message=message)
 
+    def _openings(self, count: int) -> Iterable[dict[str, Any]]:
+        """OpenAI's client keeps choices in the order in which it first sees them."""
+        return (_as_choice(index, delta={"role": "assistant", "content": ""}) for index in range(count))
+
     def _deltas(self, piece: Piece) -> Iterator[dict[str, Any]]:
-        """As at OpenAI, the role and the finish reason have chunks of their own."""
-        if piece.index not in self._begun:
-            self._begun.add(piece.index)
-            yield _as_choice(piece.index, delta={"role": "assistant", "content": ""})
+        """As at OpenAI, the finish reason has a chunk of its own."""
         if piece.text or piece.tokens:
             yield _as_choice(piece.index, piece.tokens, delta={"content": piece.text})
         if piece.finish_reason:
@@ -73,12 +73,14 @@ def _message(document: Any, place: str) -> dict[str, str]:
     message = Fields(document, place)
     role = _ROLES[message.choice("role", _ROLES)]
     content = message.get("content", "" if role == "assistant" else None)
+    if not isinstance(name := message.get("name", ""), str):
+        message.refuse("name", "a text")
     message.finish(_MESSAGE_NO_OPS)
     if isinstance(content, list):
         content = "\n".join(_text(part, f"{place}.content[{index}]") for index, part in enumerate(content))
     if not isinstance(content, str):
         message.refuse("content", "a text, or a list of text parts")
-    return {"role": role, "content": content}
+    return {"role": role, "content": content} | ({"name": name} if name else {})
 
 
 def _text(document: Any, place: str) -> str:
@@ -86,7 +88,7 @@ def _text(document: Any, place: str) -> str:
     if part.get("type") != "text":
         part.refuse("type", '"text", the only kind of content that opserve supports')
     text = part.get("text")
-    part.finish({"cache_control": [...]})
+    part.finish({"cache_control": [...], "prompt_cache_breakpoint": [...]})
     return text if isinstance(text, str) else part.refuse("text", "a text")
 
 

@@ -42,8 +42,9 @@ class Fields:
         value = self.get(key, False)
         return value if isinstance(value, bool) else self.refuse(key, "true or false")
 
-    def number(self, key: str, low: float, high: float, default: float) -> float:
-        value = self.get(key, default)
+    def number(self, key: str, low: float, high: float) -> float | None:
+        if (value := self.get(key)) is None:
+            return None
         if type(value) not in (int, float) or not low <= value <= high:
             self.refuse(key, f"a number from {low} to {high}")
         return float(value)

@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -23,13 +23,7 @@ MAX_CHOICES = 2048
 _MAX_N = 128
 _MAX_STOPS = 16
 _OUTPUTS = ("text", "finish_reason", "prompt_tokens", "completion_tokens")
-NO_OPS: NoOps = {
-    "user": [...],
-    "logit_bias": [{}],
-    # Other servers' additions, which some frameworks always send.
-    "repetition_penalty": [1],
-    "min_p": [0],
-}
+NO_OPS: NoOps = {"user": [...], "logit_bias": [{}]}
 
 
 @dataclass(frozen=True)
@@ -62,6 +56,7 @@ class Generation(ABC):
         options = Fields(body.get("stream_options", {}), "stream_options")
         self._include_usage = options.switch("include_usage")
         options.finish({"include_obfuscation": [False], "continuous_usage_stats": [False]})
+        self._begun = False
         self._created = int(time.time())
         # The prompt's and the completion's tokens so far, for each choice.
         self._counts = np.zeros((len(prompts) * self.n, 2), np.int64)
@@ -93,6 +88,9 @@ class Generation(ABC):
 
     def chunks(self, part: Response) -> Iterator[dict[str, Any]]:
         head = self._head(self._CHUNK_OBJECT, part) | ({"usage": None} if self._include_usage else {})
+        if not self._begun:
+            self._begun = True
+            yield from (head | {"choices": [choice]} for choice in self._openings(len(self._counts)))
         for piece in self._pieces(part):
             if piece.text or piece.tokens or piece.finish_reason:
                 yield from (head | {"choices": [choice]} for choice in self._deltas(piece))
@@ -103,6 +101,10 @@ class Generation(ABC):
 
     def _lack(self, model: ModelMetadata) -> str:
         return f"model {shown(model.name)} has no input {shown(self._input_name)}"
+
+    def _openings(self, count: int) -> Iterable[dict[str, Any]]:
+        """The choice in each chunk that comes before any text."""
+        return ()
 
     @abstractmethod
     def _choice(self, piece: Piece) -> dict[str, Any]:
@@ -121,7 +123,8 @@ class Generation(ABC):
 
     def _head(self, kind: str, part: Response) -> dict[str, Any]:
         identity = f"{self._ID_PREFIX}-{part.request_id}"
-        return {"id": identity, "object": kind, "created": self._created, "model": part.model}
+        cut = {"truncated_rows": list(part.truncated_rows)} if part.truncated_rows else {}
+        return {"id": identity, "object": kind, "created": self._created, "model": part.model, **cut}
 
     def _usage(self) -> dict[str, int]:
         """As at OpenAI, a prompt counts once, however many choices it has."""
@@ -130,20 +133,27 @@ class Generation(ABC):
 
 
 def _sampling(body: Fields) -> dict[str, Any]:
-    """With OpenAI's defaults, whatever the model's own."""
-    temperature, top_p = body.number("temperature", 0, 2, 1), body.number("top_p", 0, 1, 1)
+    """These routes always sample. A None leaves the setting to the model, and failing that it has OpenAI's default."""
+    temperature, top_p = body.number("temperature", 0, 2), body.number("top_p", 0, 1)
+    top_k = body.integer("top_k", -1, MAX_TOKENS)
     stop = body.get("stop", [])
     stops = [stop] if isinstance(stop, str) else stop
     if not isinstance(stops, list) or len(stops) > _MAX_STOPS or not all(isinstance(one, str) for one in stops):
         body.refuse("stop", f"a text, or a list of up to {_MAX_STOPS}")
     return {
+        "sampling_method": "sample",
         # With a top_p of 0, only the likeliest token is left.
-        "temperature": temperature if top_p else 0,
-        "topp": top_p or 1,
-        "topk": max(body.integer("top_k", -1, MAX_TOKENS) or 0, 0),
+        "temperature": 0 if top_p == 0 else temperature,
+        "topp": top_p,
         "seed": body.integer("seed", -(2**63), 2**64 - 1),
         "stop": list(filter(None, stops)) or None,
-        "presence_penalty": body.number("presence_penalty", -2, 2, 0),
-        "frequency_penalty": body.number("frequency_penalty", -2, 2, 0),
-        "ignore_eos": body.switch("ignore_eos"),
+        "presence_penalty": body.number("presence_penalty", -2, 2),
+        "frequency_penalty": body.number("frequency_penalty", -2, 2),
+        # Other servers' additions.
+        "topk": top_k and max(top_k, 0),
+        "min_p": body.number("min_p", 0, 1),
+        "min_tokens": body.integer("min_tokens", 0, MAX_TOKENS),
+        "repetition_penalty": body.number("repetition_penalty", 0.001, 1000),
+        "ignore_eos": None if body.get("ignore_eos") is None else body.switch("ignore_eos"),
+        "truncate": None if body.get("truncate") is None else body.switch("truncate"),
     }
