@@ -11,6 +11,7 @@ COPY server server
 RUN pip install --no-cache-dir --constraint dev.txt . && useradd --uid 10001 --user-group --home-dir /tmp opserve
 
 # Caches go under HOME, and /tmp is the one folder that must be writable.
+# It listens on every address, so it starts only with OPSERVE_API_KEY, or with OPSERVE_NO_AUTH=true.
 ENV HOME=/tmp OPSERVE_HOST=0.0.0.0
 USER 10001:10001
 WORKDIR /tmp

@@ -14,7 +14,16 @@ spec:
   containers:
     - name: kserve-container
       image: opserve
-      args: [serve, --model=/mnt/models, "--name={{.Name}}", --port=8080, --grpc-port=9000, --log-format=json]
+      args:
+        - serve
+        - --model=/mnt/models
+        - "--name={{.Name}}"
+        - --port=8080
+        - --grpc-port=9000
+        - --log-format=json
+        # KServe's gateway checks callers, and sends here only the host names that it made for this service.
+        - --no-auth
+        - "--allowed-host=*"
       readinessProbe:
         httpGet: {path: /v2/health/ready, port: 8080}
       resources:

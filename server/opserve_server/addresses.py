@@ -7,6 +7,7 @@ import socket
 from opserve_server.faults import StartupError
 
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_BACKLOG = 4096
 
 
 def address(host: str, port: int) -> str:
@@ -31,8 +32,18 @@ def numeric_host(host: str) -> str:
     return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
 
 
+def listening_socket(host: str, port: int) -> socket.socket:
+    """One of several on a port that `reserve` has checked. Linux spreads connections evenly over them."""
+    family, dual = (socket.AF_INET6, True) if ":" in host else (socket.AF_INET, False)
+    listener = socket.create_server((host, port), family=family, backlog=_BACKLOG, reuse_port=True, dualstack_ipv6=dual)
+    # Connections inherit it.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    listener.setblocking(False)
+    return listener
+
+
 def reserve(host: str, port: int, flag: str) -> socket.socket:
-    """Bind a port, to learn that it is free. granian would share one that is in use, and say nothing.
+    """Bind a port, to learn that it is free. A listening socket would share one that is in use, and say nothing.
 
     While the socket is open, we can listen on the port, and Linux gives it to nobody who asks for any.
     """

@@ -9,8 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 from opserve_protos.collector import settle_collector
+from opserve_protos.heap import keep_returning_memory, use_one_heap
 from opserve_protos.logs import start_logging
-from opserve_server.addresses import address, is_loopback, numeric_host, reachable, reserve
+from opserve_server.addresses import address, reachable, reserve
+from opserve_server.config.access import ready_to_listen
 from opserve_server.config.loading import flag_name
 from opserve_server.config.parsing import fields_of
 from opserve_server.config.schema import Config, HttpSettings, ProxySettings, ServerSettings
@@ -30,9 +32,9 @@ _FLUSH_S = 3.0
 async def serve(config: Config, on_ready: Callable[[ServerSettings, Catalog], None]) -> None:
     """`on_ready` gets the settings with the ports that were chosen. Raises StartupError."""
     start_logging("server", config.server.log_format, config.server.log_level)
+    use_one_heap()
     async with contextlib.AsyncExitStack() as running:
-        settings = running.enter_context(_with_ports(config.server))
-        warn_if_open(settings)
+        settings = running.enter_context(_with_ports(ready_to_listen(config.server)))
         catalog = await running.enter_async_context(open_catalog(config))
         stopping = asyncio.Event()
         server = make_server(catalog, settings, stopping)
@@ -66,6 +68,7 @@ async def serve(config: Config, on_ready: Callable[[ServerSettings, Catalog], No
             keep_heap()
             on_ready(settings, catalog)
             with contextlib.ExitStack() as keeping:
+                keeping.callback(asyncio.create_task(keep_returning_memory()).cancel)
                 for each in proxies:
                     keeping.callback(asyncio.create_task(each.keep_up(count_restart)).cancel)
                 await catalog.watch()
@@ -87,10 +90,9 @@ async def _drain(catalog: Catalog, proxy: ProxyProcess | None) -> None:
 
 async def serve_proxy(settings: ProxySettings, on_ready: Callable[[ProxySettings], None]) -> None:
     start_logging("server", settings.log_format, settings.log_level)
-    host = numeric_host(settings.host)
-    reserved = reserve(host, settings.port, "--port")
-    settings = replace(settings, host=host, port=reserved.getsockname()[1])
-    warn_if_open(settings)
+    settings = ready_to_listen(settings)
+    reserved = reserve(settings.host, settings.port, "--port")
+    settings = replace(settings, port=reserved.getsockname()[1])
     proxy = ProxyProcess(settings)
 
     async def run() -> None:
@@ -117,7 +119,6 @@ async def check(config: Config, report: Callable[[Catalog], None]) -> None:
 
 @contextlib.contextmanager
 def _with_ports(settings: ServerSettings) -> Iterator[ServerSettings]:
-    host = numeric_host(settings.host)
     wanted = {"grpc_port": settings.grpc_port, "port": None if settings.no_proxy else settings.port}
     chosen: dict[str, Any] = {}
     with contextlib.ExitStack() as reserved:
@@ -127,13 +128,8 @@ def _with_ports(settings: ServerSettings) -> Iterator[ServerSettings]:
                     f"two protocols cannot share port {port}; change {flag_name(key)} or {flag_name(other)}"
                 )
             if port is not None:
-                chosen[key] = reserved.enter_context(reserve(host, port, flag_name(key))).getsockname()[1]
-        yield replace(settings, host=host, **chosen)
-
-
-def warn_if_open(settings: HttpSettings) -> None:
-    if not (is_loopback(settings.host) or settings.api_key or settings.tls_client_ca):
-        _log.warning("listening on %s with no --api-key: whoever can reach this machine can call it", settings.host)
+                chosen[key] = reserved.enter_context(reserve(settings.host, port, flag_name(key))).getsockname()[1]
+        yield replace(settings, **chosen)
 
 
 def _start_proxies(settings: ServerSettings, upstream: str) -> tuple[ProxyProcess | None, list[ProxyProcess]]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import re
 import socket
 import threading
@@ -15,7 +14,7 @@ import pytest
 import opserve_client as opserve
 from opserve_proxy.app import create_app
 from opserve_proxy.upstream import Upstream
-from opserve_server import launcher
+from opserve_server.config.access import ready_to_listen
 from opserve_server.config.loading import load_config, load_proxy_settings
 from opserve_server.config.schema import ServerSettings
 from opserve_server.faults import StartupError
@@ -41,7 +40,8 @@ def locked(tmp_path_factory):
     (folder / "house/1").mkdir(parents=True)
     save(house(), folder / "house/1/model.onnx")
     models = ("--model-repository", folder, "--model-control-mode", "explicit", "--load-model", "house")
-    flags = ("--cors-origin", "HTTPS://Friend.example:443/", "--log-level", "debug", "--proxy-processes", 1)
+    flags = ("--cors-origin", "HTTPS://Friend.example:443/", "--log-level", "debug")
+    flags += ("--allowed-host", "Models.example,*.svc")
     server = Server("serve", *FREE_PORTS, *models, *flags, env={"OPSERVE_API_KEY": f"{KEY}\n"}, api_key=KEY)
     try:
         yield server.ready()
@@ -119,7 +119,7 @@ def test_readiness_fits_its_schema_with_the_key_and_without(locked):
 def test_a_request_is_refused_before_its_body_is_sent(locked):
     host, _, port = locked.http.partition(":")
     with socket.create_connection((host, int(port)), timeout=90) as connection:
-        connection.sendall(b"POST /house/prediction HTTP/1.1\r\nHost: x\r\nContent-Length: 99\r\n")
+        connection.sendall(b"POST /house/prediction HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n")
         connection.sendall(b"Expect: 100-continue\r\n\r\n")
         assert connection.recv(12) == b"HTTP/1.1 401"
     with locked.begin_upload("house", 10**6, b"") as connection:
@@ -210,18 +210,36 @@ def test_baidu_std_cannot_go_with_a_key(launch):
     assert message.startswith("--brpc-port cannot go with --api-key")
 
 
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1"])
+def test_listening_beyond_loopback_needs_a_key_or_no_auth(host):
+    with pytest.raises(StartupError, match="Set OPSERVE_API_KEY, or give --no-auth"):
+        ready_to_listen(ServerSettings(host=host))
+    for lock in ({"api_key": KEY}, {"tls_client_ca": "ca.pem"}, {"no_auth": True}):
+        assert ready_to_listen(ServerSettings(host=host, **lock)).host == host
+
+
+@pytest.mark.parametrize("host", ["127.0.0.2", "::1", "localhost"])
+def test_loopback_needs_no_key_and_its_name_is_allowed(host):
+    assert host in ready_to_listen(ServerSettings(host=host)).allowed_host
+
+
 @pytest.mark.parametrize(
-    ("settings", "warns"),
+    ("host", "status"),
     [
-        *(({"host": host}, True) for host in ("0.0.0.0", "::", "192.0.2.1")),
-        *(({"host": host}, False) for host in ("127.0.0.2", "::1")),
-        ({"host": "0.0.0.0", "api_key": KEY}, False),
+        *((host, 200) for host in ("10.1.2.3:80", "[::1]:9292", "LocalHost", "models.example:443", "MODELS.example.")),
+        ("opserve.default.svc:9292", 200),
+        *((host, 403) for host in ("a.models.example", "localhost.example", "127.0.0.1.example", "svc", "nosvc")),
     ],
 )
-def test_listening_beyond_loopback_with_no_key_is_warned_of(caplog, settings, warns):
-    with caplog.at_level(logging.WARNING):
-        launcher.warn_if_open(ServerSettings(**settings))
-    assert ("with no --api-key" in caplog.text) == warns
+def test_only_addresses_and_listed_names_are_answered(locked, host, status):
+    assert locked.post("house", BODY, {"Host": host}).status == status
+    assert request(locked.http, "GET", "/health/live", None, {"Host": host}).status == status
+
+
+@pytest.mark.parametrize("text", ["https://a.example", "a.example:80", "a*.example"])
+def test_an_allowed_host_is_a_bare_name(text):
+    with pytest.raises(StartupError, match="expected a name with no scheme or port"):
+        load_proxy_settings(None, {"allowed_host": (text,)})
 
 
 def test_a_listed_origin_may_call_and_read_errors(locked):

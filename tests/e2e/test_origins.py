@@ -21,6 +21,15 @@ def test_cors_is_off_by_default(zoo):
     assert zoo.post("house", BODY, {"Origin": STRANGER, "Sec-Fetch-Site": "same-origin"}).status == 200
 
 
+@pytest.mark.parametrize("path", ["/", "/house/metadata", "/house/prediction", "/v2/repository/models/house/unload"])
+def test_a_page_whose_own_name_was_pointed_at_the_server_is_refused(zoo, path):
+    headers = {"Host": "stranger.example:9292", "Sec-Fetch-Site": "same-origin"}
+    for method in ("GET", "POST"):
+        reply = zoo.request(method, path, BODY, headers)
+        assert reply.status == 403
+        assert "--allowed-host" in str(reply.json["error"])
+
+
 @pytest.mark.parametrize("verb", ["load", "unload"])
 @pytest.mark.parametrize(
     "headers",
@@ -28,8 +37,6 @@ def test_cors_is_off_by_default(zoo):
         {"Origin": STRANGER},
         {"Origin": "null"},
         {"Origin": "http://127.0.0.1:1", "Sec-Fetch-Site": "same-site"},
-        # A page whose own name has been pointed at the server.
-        {"Origin": "http://stranger.example", "Host": "stranger.example"},
     ],
 )
 def test_no_page_from_another_origin_loads_or_unloads(zoo, verb, headers):

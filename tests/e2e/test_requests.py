@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.support.models import POSITIONS, VOCABULARY, assert_same, direct, embedding, random, token_feed
-from tests.support.servers import read_reply
+from tests.support.servers import read_reply, wait_until
 from tests.support.zoo import MODELS, NUMERIC
 
 ROWS = random(3, 13)
@@ -292,10 +292,12 @@ def test_stalled_uploads_get_408_and_hold_up_nobody(zoo):
         assert "stalled after" in read_reply(connection).error(408, "REQUEST_TIMEOUT")
 
 
-def test_an_upload_that_ends_short_is_a_400(zoo):
+def test_an_upload_that_ends_short_counts_as_cancelled(zoo):
+    before = zoo.metric("requests_total", model="house", code="CANCELLED")
     connection = zoo.begin_upload("house", len(BODY) + 10, BODY)
     connection.shutdown(socket.SHUT_WR)
-    assert "short of its Content-Length" in read_reply(connection).error(400)
+    assert "short of its Content-Length" in read_reply(connection).error(499, "CANCELLED")
+    wait_until(lambda: zoo.metric("requests_total", model="house", code="CANCELLED") > before)
 
 
 @pytest.mark.parametrize(("offered", "kept"), [("trace-7", True), ("a b\tc", False), ("x" * 200, False)])

@@ -35,18 +35,20 @@ def test_models_share_a_server_under_their_own_names(serve, tmp_path):
 
 def test_the_halves_start_apart_and_the_proxy_outlives_a_server(launch, tmp_path):
     port, file = free_port(), save(house(), tmp_path / "house.onnx")
-    # Each process reconnects by itself, so one's readiness says nothing of another's.
-    proxy = launch("proxy", "--port", 0, "--proxy-processes", 1, "--upstream", f"127.0.0.1:{port}").ready()
+    proxy = launch("proxy", "--port", 0, "--proxy-processes", 3, "--upstream", f"127.0.0.1:{port}").ready()
     for model, feed in ((house(), {"x": X}), (build("(int8[N] v) => (int8[N] w) { w = Neg(v) }"), {"v": np.int8([3])})):
         down = proxy.predict("house", feed)
         assert f"127.0.0.1:{port}" in down.error(503, "UNAVAILABLE")
         assert down.headers["Retry-After"] == "1"
-        assert (proxy.get("/health/live").status, proxy.get("/health/ready").status) == (200, 503)
+        assert proxy.get("/health/live").status == 200
+        assert {proxy.get("/health/ready").status for _ in range(20)} == {503}
 
         server = launch("serve", "--no-proxy", "--grpc-port", port, "--model", save(model, file)).ready()
         assert not server.children("opserve_proxy")
         wait_until(lambda: proxy.get("/health/ready").status == 200)
-        assert_same(proxy.predict("house", feed).result, direct(model, feed))
+        # Each connection reaches a process at random, and none may be behind the one that said ready.
+        for _ in range(20):
+            assert_same(proxy.predict("house", feed).result, direct(model, feed))
         server.process.terminate()
         assert server.process.wait(60) == 0
 

@@ -18,13 +18,6 @@ def is_gone(process):
         return True
 
 
-def answers(server):
-    try:
-        return ask(server).status == 200
-    except OSError:
-        return False
-
-
 def test_no_request_is_lost_when_workers_are_killed_under_load(serve, tmp_path):
     server = serve("--config", obedient_config(tmp_path))
     with good_traffic(server) as traffic:
@@ -87,13 +80,17 @@ def test_callers_are_answered_when_a_new_worker_never_loads(serve, tmp_path):
     wait_until(lambda: b"a new worker did not load" in server.get("/health/ready").body)
 
 
-def test_the_proxy_is_restarted_whichever_of_its_processes_is_killed(serve, tmp_path):
-    server = serve("--config", obedient_config(tmp_path))
-    for victim in (0, -1):
-        old = server.children("opserve_proxy")
-        old[victim].kill()
-        wait_until(lambda old=old: all(map(is_gone, old)))
-        wait_until(lambda: answers(server))
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_port_stays_open_while_a_proxy_process_is_replaced(serve, tmp_path, count):
+    server = serve("--config", obedient_config(tmp_path), "--proxy-processes", count)
+    for _ in range(2):
+        victim, *others = server.children("opserve_proxy")
+        victim.kill()
+        wait_until(lambda victim=victim: is_gone(victim))
+        for seed in range(20):
+            assert_right(ask(server, seed), seed)
+        assert not any(map(is_gone, others))
+        wait_until(lambda: len(server.children("opserve_proxy")) == count)
     assert server.metric("proxy_restarts_total") == 2
 
 

@@ -66,12 +66,12 @@ def test_a_default_that_cannot_be_downloaded_points_to_the_built_in_model(launch
     assert "opserve serve --model builtin:example" in message
 
 
-# As sitecustomize, this holds a forked process at one moment of its start, until the test lets it go.
+# As sitecustomize, this holds a proxy process at one moment of its start, until the test lets it go.
 HOLD = """
 import os, pathlib, signal, time
 
 def hold(moment):
-    if moment == os.environ["MOMENT"] and os.getpid() != first:
+    if moment == os.environ["MOMENT"] and "_OPSERVE_PROXY_SETTINGS" in os.environ:
         held = pathlib.Path(__file__).with_name("held")
         held.touch()
         while held.exists():
@@ -83,14 +83,13 @@ def set_handler(number, handler, original=signal.signal):
         hold("handler")
     return before
 
-first, signal.signal = os.getpid(), set_handler
-os.register_at_fork(after_in_child=lambda: hold("fork"))
+signal.signal = set_handler
+hold("import")
 """
 
 
-@pytest.mark.parametrize("moment", ["fork", "handler"])
+@pytest.mark.parametrize("moment", ["import", "handler"])
 def test_a_signal_stops_a_proxy_process_that_is_still_starting(launch, tmp_path, moment):
-    (tmp_path / "sitecustomize.py").write_text(HOLD)
     flags = ["--port", "0", "--proxy-processes", "1", "--drain-timeout-s", "600"]
     proxy = launch("proxy", *flags, env={"PYTHONPATH": str(tmp_path), "MOMENT": moment})
     wait_until((tmp_path / "held").exists)

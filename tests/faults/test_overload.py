@@ -40,43 +40,38 @@ def test_a_full_queue_refuses_at_once_while_health_and_other_models_answer(serve
 
 
 ROW = [0] * 13
-# For each dialect: its path, a good body, and one that is a 400 if it is read.
-FLOODS = {
-    "feed": ("/house/prediction", {"feed": {"x": ROW}}, {"feed": {"x": [0]}}),
-    "v2": (
-        "/v2/models/house/infer",
-        {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 13], "data": ROW}]},
-        {},
-    ),
-}
+GOOD = json.dumps({"feed": {"x": ROW}}).encode()
 
 
-@pytest.mark.parametrize("dialect", FLOODS)
-def test_a_flood_is_refused_unread_with_the_same_reply_and_is_counted(serve, background, tmp_path, dialect):
-    config = obedient_config(tmp_path, server={"thread": 1}, max_queue_size=1)
-    server, (path, good, bad), replies = serve("--config", config, "--proxy-processes", 1), FLOODS[dialect], []
+def test_past_the_cap_a_request_is_refused_unparsed_while_health_and_other_models_answer(serve, tmp_path):
+    config = obedient_config(tmp_path, others={"other": {"source": "house.onnx"}})
+    server = serve("--config", config, "--max-in-flight", 8, "--upload-timeout-s", 100)
+    stalled = [server.begin_upload("house", len(GOOD), GOOD[:-1]) for _ in range(4)]
+    wait_until(lambda: server.post("house", "not JSON").status == 503)
+    refusal = server.post("house", "not JSON")
+    assert "max_in_flight" in refusal.error(503, "OVERLOADED")
+    assert (refusal.headers["Retry-After"], refusal.headers["Connection"]) == ("1", None)
+    assert "max_in_flight" in server.request("POST", "/v2/models/house/infer", "{}").json["error"]
+    assert "max_in_flight" in server.request("POST", "/v1/embeddings", '{"model": "house"}').json["error"]["message"]
+    wait_until(lambda: server.metric("requests_total", model="house", code="OVERLOADED") == 4)
+    assert (server.get("/health/ready").status, server.post("other", GOOD).status) == (200, 200)
+    for connection in stalled:
+        connection.sendall(GOOD[-1:])
+        assert read_reply(connection).status == 200
+    assert_right(ask(server))
 
-    def post(body, request_id="flood"):
-        replies.append(server.request("POST", path, json.dumps(body).encode(), {"X-Request-Id": request_id}))
-        return replies[-1]
 
-    def bad_one_is_refused_unread():
-        assert all(post(good).status == 503 for _ in range(20))
-        assert server.predict("house", {"x": [0]}, version=1).status == 400
-        return post(bad, "unread").status == 503
-
-    held, queued = hold(server, background, tmp_path), background(post, good)
-    wait_until(lambda: server.metric("queue_depth", model="house") == 1)
-    wait_until(bad_one_is_refused_unread)
-    first, unread = replies[0], replies[-1]
-    assert unread.body == first.body.replace(b"flood", b"unread")
-    assert (unread.headers["X-Request-Id"], unread.headers["Retry-After"]) == ("unread", "1")
-    refused = sum(reply.status == 503 for reply in replies)
-    wait_until(lambda: server.metric("requests_total", model="house", version="1", code="OVERLOADED") == refused)
-
+def test_the_cap_falls_to_what_a_full_queue_has_room_for(serve, background, tmp_path):
+    server = serve("--config", obedient_config(tmp_path, server={"thread": 1}, max_queue_size=20))
+    accepted = [hold(server, background, tmp_path), *(background(ask, server) for _ in range(20))]
+    wait_until(lambda: server.metric("queue_depth", model="house") == 20)
+    assert server.post("house", "not JSON").status == 400
+    message = ask(server).error(503, "OVERLOADED")
+    assert server.post("house", "not JSON").error(503, "OVERLOADED") == message
     (tmp_path / "gate").touch()
-    assert_right(held.result())
-    assert (queued.result().status, post(good).status) == (200, 200)
+    for call in accepted:
+        assert_right(call.result())
+    assert server.post("house", "not JSON").status == 400
 
 
 def test_a_request_waits_only_so_long(serve, background, tmp_path):

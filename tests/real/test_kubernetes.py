@@ -198,6 +198,8 @@ def test_the_pods_run_and_roll_without_failing_a_call(launch, rendered, tmp_path
             wait_until(lambda: proxy.log.count("the servers are now") == 2)
             assert_probes_pass(containers["proxy"], old)
             request(proxy.http, "GET", "/example/metadata").error(401)
+            for host, status in (("opserve:9292", 200), ("opserve.prod.svc.cluster.local", 200), ("a.example", 403)):
+                assert proxy.request("GET", "/health/live", None, {"Host": host}).status == status
             with Traffic(predict):
                 assert answered(new) == 0
                 point_at(old, new)
@@ -207,7 +209,6 @@ def test_the_pods_run_and_roll_without_failing_a_call(launch, rendered, tmp_path
                 point_at(new)
                 leaving.process.terminate()
                 assert leaving.process.wait(60) == 0
-        assert "--api-key" not in leaving.log
 
 
 def test_the_kserve_container_runs(launch, tmp_path):
@@ -223,7 +224,7 @@ def test_the_kserve_container_runs(launch, tmp_path):
             server.http = f"{node.address}:8080"
             assert server.get("/v2/models/house/ready").status == 200
             assert_right(ask(server))
-        assert "listening on 0.0.0.0 with no --api-key" in server.log
+            assert server.request("GET", "/v2/models/house", None, {"Host": "house.default.example.com"}).status == 200
 
 
 @pytest.mark.parametrize(("dockerfile", "device"), [("Dockerfile", "cpu"), ("Dockerfile.cuda", "gpu")])
@@ -231,7 +232,9 @@ def test_an_images_own_command_runs(launch, tmp_path, dockerfile, device):
     (tmp_path / "models/house/1").mkdir(parents=True)
     save(house(), tmp_path / "models/house/1/model.onnx")
     with loopback_namespace() as node, node.entered():
-        server = start_container(launch, node, tmp_path, {}, dockerfile).ready()
+        assert "--no-auth" in start_container(launch, node, tmp_path, {}, dockerfile).failure()
+        keyed = {"env": [{"name": "OPSERVE_API_KEY"}]}
+        server = start_container(launch, node, tmp_path, keyed, dockerfile).ready()
         server.http = "127.0.0.1:9292"
         if device == "gpu" and ask(server).status != 200:
             assert "device gpu is not usable" in ask(server).error(503)

@@ -10,7 +10,7 @@ from tests.support.servers import request
 
 
 def proxy_settings(**settings):
-    return msgspec.convert(asdict(ProxySettings(proxy_processes=1, **settings)) | {"only_metrics": False}, Settings)
+    return msgspec.convert(asdict(ProxySettings(**settings)) | {"only_metrics": False}, Settings)
 
 
 def preflight(server, path, origin):

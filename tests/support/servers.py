@@ -117,7 +117,8 @@ class Server:
             [*map(str, (*command, *arguments))],
             stdout=self._output,
             stderr=subprocess.STDOUT,
-            env=os.environ | (env or {}),
+            # Each proxy process costs half a second to start. A test that needs several asks with the flag.
+            env=os.environ | {"OPSERVE_PROXY_PROCESSES": "1"} | (env or {}),
             cwd=cwd,
         )
         self.http = self.grpc = self.metrics = None
@@ -188,7 +189,7 @@ class Server:
         """A raw connection on which `sent` is all of the body so far."""
         host, _, port = self.http.rpartition(":")
         connection = socket.create_connection((host, int(port)), timeout=90)
-        head = f"POST /{model}/prediction HTTP/1.1\r\nHost: x\r\nContent-Length: {content_length}\r\n\r\n"
+        head = f"POST /{model}/prediction HTTP/1.1\r\nHost: {self.http}\r\nContent-Length: {content_length}\r\n\r\n"
         connection.sendall(head.encode() + sent)
         return connection
 

@@ -7,6 +7,7 @@ from flask import request
 
 from opserve_protos.api_keys import KeyCheck
 from opserve_protos.errors import ServingError
+from opserve_proxy.hosts import Hosts
 from opserve_proxy.origins import Origins, is_preflight
 from opserve_proxy.settings import Settings
 
@@ -34,14 +35,19 @@ def has_key() -> bool:
 class Access:
     def __init__(self, settings: Settings) -> None:
         self._key = KeyCheck(settings.api_key) if settings.api_key else None
+        self._hosts = Hosts(settings.allowed_host)
         self.origins = Origins(settings.cors_origin, keyed=self._key is not None)
 
     def is_plain(self, environ: dict[str, Any]) -> bool:
         """Whether a request may reach any view, as most may. It costs next to nothing."""
-        return "HTTP_ORIGIN" not in environ and not self._key_refusal(environ)
+        return not (
+            "HTTP_ORIGIN" in environ or self._hosts.refusal(environ.get("HTTP_HOST")) or self._key_refusal(environ)
+        )
 
     def admit(self, view: Callable[..., Any] | None) -> ServingError | None:
         """Why the current request may not reach `view`, if it may not. A preflight never has the key."""
+        if denial := self._hosts.refusal(request.environ.get("HTTP_HOST")):
+            return denial
         if denial := self.origins.refusal(request.environ, hasattr(view, "own_pages_only")):
             return denial
         if refusal := self._key_refusal(request.environ):

@@ -1,13 +1,13 @@
 """The Flask application, which owns every route."""
 
 import functools
-import inspect
 import logging
-import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from types import CoroutineType
 from typing import Any, NoReturn
 
 from flask import Flask, Request, Response, g, request
+from flask.sessions import NullSession, SessionInterface
 
 from opserve_protos import errors
 from opserve_protos.messages import request_id_from
@@ -16,7 +16,6 @@ from opserve_proxy import console, health, metrics, openapi
 from opserve_proxy.access import Access, has_key
 from opserve_proxy.dialects import feed_fetch, open_inference, openai, paddle, simple_server
 from opserve_proxy.failures import error_reply
-from opserve_proxy.floods import Floods
 from opserve_proxy.origins import is_preflight
 from opserve_proxy.routes import RememberedRoutes
 from opserve_proxy.settings import Settings
@@ -27,7 +26,10 @@ _LONGEST_TIMEOUT_S = 1e7
 
 
 class App(Flask):
-    """Flask on the event loop. A view must not block; it awaits its RPC, and no thread waits for it."""
+    """Flask on the event loop. A view must not block; it awaits its RPC, and no thread waits for it.
+
+    Hooks and error handlers are plain functions.
+    """
 
     def __init__(self, settings: Settings, fallback: str) -> None:
         """`fallback` is the view for paths that match no rule."""
@@ -36,7 +38,8 @@ class App(Flask):
         self.url_map.merge_slashes = False
         self._access = Access(settings)
         self._fallback = fallback
-        self.floods = Floods()
+        self.session_interface = _NoSessions()
+        self.before_request(_begin)
 
     def ensure_sync(self, func: Callable[..., Any]) -> Callable[..., Any]:
         return func
@@ -57,17 +60,15 @@ class App(Flask):
             return refusal or (None if has_key() else b"")
 
     async def respond(self, environ: dict[str, Any], body: bytes | errors.ServingError, arrived_at: float) -> Response:
-        """What `wsgi_app` does, for views that are coroutines. `body` may be why there is none."""
+        """The gate calls this in place of `wsgi_app`. `body` may be the error that stopped the request there."""
         request_id = request_id_from(environ.get("HTTP_X_REQUEST_ID", ""))
-        if (
-            isinstance(body, bytes)
-            and environ["REQUEST_METHOD"] == "POST"
-            and (refusal := self.floods.refusal_for(environ["PATH_INFO"], body, time.monotonic()))
-        ):
-            response = refusal.repeat(request_id)
-        else:
-            with self.floods.answering(environ["PATH_INFO"]):
-                response = await self._dispatch(environ, body, request_id, arrived_at)
+        with self.request_context(environ):
+            vars(g).update(request_id=request_id, body=body, arrived_at=arrived_at)
+            try:
+                reply: Any = self.full_dispatch_request()
+                response: Response = await reply if isinstance(reply, CoroutineType) else reply
+            except Exception as failure:
+                response = self.handle_exception(failure)
         response.headers.add("X-Request-Id", request_id)
         if self._access.origins.listed:
             response.headers.extend(self._access.origins.headers(environ))
@@ -78,22 +79,35 @@ class App(Flask):
         )
         return response
 
-    async def _dispatch(
-        self, environ: dict[str, Any], body: bytes | errors.ServingError, request_id: str, arrived_at: float
-    ) -> Response:
-        with self.request_context(environ):
-            g.request_id = request_id
-            try:
-                if isinstance(body, errors.ServingError):
-                    raise body
-                g.body = body
-                g.deadline = _deadline(environ.get("HTTP_X_REQUEST_TIMEOUT"), arrived_at)
-                result: Any = ("", 204) if is_preflight(environ) else self.dispatch_request()
-                if inspect.isawaitable(result):
-                    result = await result
-            except Exception as failure:
-                result = self.handle_user_exception(failure)
-            return self.make_response(result)
+    def finalize_request(self, rv: Any, from_error_handler: bool = False) -> Any:
+        """Flask calls this with what the view returned. A coroutine has to finish first."""
+        if isinstance(rv, CoroutineType):
+            return self._finalize_later(rv)
+        return super().finalize_request(rv, from_error_handler)
+
+    async def _finalize_later(self, view: Awaitable[Any]) -> Response:
+        try:
+            result = await view
+        except Exception as failure:
+            result = self.handle_user_exception(failure)
+        return super().finalize_request(result)
+
+
+class _NoSessions(SessionInterface):
+    """Flask would build an empty session for each request."""
+
+    _NONE = NullSession()
+
+    def open_session(self, app: Flask, request: Request) -> NullSession:
+        return self._NONE
+
+
+def _begin() -> tuple[str, int] | None:
+    state, environ = vars(g), request.environ
+    if isinstance(state["body"], errors.ServingError):
+        raise state["body"]
+    state["deadline"] = _deadline(environ.get("HTTP_X_REQUEST_TIMEOUT"), state["arrived_at"])
+    return ("", 204) if is_preflight(environ) else None
 
 
 def create_app(settings: Settings, upstream: Upstream) -> App:
@@ -107,7 +121,7 @@ def create_app(settings: Settings, upstream: Upstream) -> App:
     app.register_blueprint(open_inference.blueprint(upstream))
     app.register_blueprint(openai.blueprint(upstream))
     app.register_blueprint(simple_server.blueprint(upstream))
-    app.register_error_handler(Exception, functools.partial(error_reply, upstream, app.floods))
+    app.register_error_handler(Exception, functools.partial(error_reply, upstream))
     return app
 
 
@@ -118,7 +132,7 @@ def create_metrics_app(settings: Settings, upstream: Upstream) -> App:
     app = App(settings, "elsewhere")
     app.add_url_rule("/<path:path>", view_func=elsewhere, build_only=True, provide_automatic_options=False)
     app.register_blueprint(metrics.blueprint(upstream))
-    app.register_error_handler(Exception, functools.partial(error_reply, upstream, app.floods))
+    app.register_error_handler(Exception, functools.partial(error_reply, upstream))
     return app
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import msgspec
+import numpy as np
 
 from opserve_protos import limits
 from opserve_protos.errors import InvalidArgument
@@ -19,6 +20,9 @@ _Result = TypeVar("_Result")
 _INLINE_BYTES = 256 * 1024
 _ARRAYS_FROM_BYTES = 8 * 1024
 _INLINE_ARRAYS_BYTES = 4 * 2**20
+# Twice the samples that a request may have, which leaves room for any other objects.
+_MAX_OBJECTS = 2 * limits.MAX_ROWS
+_ALL_BUT_QUOTE_AND_BRACE = bytes(set(range(256)) - set(b'"{'))
 _HINTS = {
     "'": "JSON takes double quotes",
     "“": "JSON takes straight quotes",
@@ -46,6 +50,7 @@ def parse_object(body: bytes, example: str, tensor_keys: Collection[str] = ()) -
 
     Under `tensor_keys`, a list of numbers may come as a NumPy array.
     """
+    _check_object_count(body)
     if tensor_keys and len(body) >= _ARRAYS_FROM_BYTES and (document := parse_with_arrays(body, tensor_keys)):
         return document
     try:
@@ -63,6 +68,21 @@ def parse_object(body: bytes, example: str, tensor_keys: Collection[str] = ()) -
     if not isinstance(document, dict):
         raise InvalidArgument(f"the body is {shown(document)}; expected an object like {example}")
     return document
+
+
+def _check_object_count(body: bytes) -> None:
+    """Counts before anything is built, since an object takes twenty times the memory of its text."""
+    if len(body) <= _MAX_OBJECTS or body.count(b"{") <= _MAX_OBJECTS:
+        return
+    if not (encoding := json.detect_encoding(body)).startswith("utf-8"):
+        body = body.decode(encoding, "replace").encode()
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    is_quote = np.frombuffer(unescaped.translate(None, _ALL_BUT_QUOTE_AND_BRACE), np.uint8) == ord('"')
+    if (count := len(is_quote) - np.count_nonzero(is_quote | np.logical_xor.accumulate(is_quote))) > _MAX_OBJECTS:
+        raise InvalidArgument(
+            f"the body has {count} JSON objects; the limit is {_MAX_OBJECTS}, and a request may have "
+            f"{limits.MAX_ROWS} rows. Send the rows in several requests"
+        )
 
 
 def _syntax_fault(text: str, reason: str) -> str:

@@ -1,8 +1,6 @@
 """Turns whatever a view raised into a reply, in its dialect."""
 
 import logging
-import time
-from collections.abc import Callable
 
 from flask import Response, g, request
 from werkzeug import exceptions
@@ -10,49 +8,39 @@ from werkzeug import exceptions
 from opserve_protos import errors
 from opserve_protos.wording import shown
 from opserve_proxy.dialects import open_inference, openai
-from opserve_proxy.floods import Floods, Refusal
 from opserve_proxy.replies import json_reply
 from opserve_proxy.upstream import Upstream
 
 _log = logging.getLogger(__name__)
 _RETRY_AFTER_S = "1"
-_ErrorBody = Callable[[errors.ServingError], object]
+# Keys of a request's WSGI environment. The gate sets the model that it counted the request for, and reads the
+# message with which a server refused it as overloaded.
+TARGET, OVERLOAD = "opserve.target", "opserve.overload"
 
 
-def error_reply(upstream: Upstream, floods: Floods, failure: Exception) -> Response:
-    """A view may set `g.error_body`; and `g.for_newest`, a Refusal's `covers`, to have floods refused unparsed."""
-    error, name = _as_serving_error(failure), (request.view_args or {}).get("name", "")
+def error_reply(upstream: Upstream, failure: Exception) -> Response:
+    """A view may set `g.error_body`, a function that gives the body for an error."""
+    error, environ = _as_serving_error(failure), request.environ
+    # An error has an id if its request reached a server.
+    if error.request_id:
+        if isinstance(error, errors.Overloaded):
+            environ[OVERLOAD] = error.message
+    elif request.method == "POST":
+        name = (request.view_args or {}).get("name") or None
+        if (name := environ.get(TARGET, name) if error is g.body else name) is not None:
+            upstream.report_refusal(name, error.code)
     if request.blueprint == open_inference.NAME:
         g.error_body = open_inference.error_body
     elif request.path.split("/")[1] == openai.ROOT:
         g.error_body = openai.error_body
-    error_body = g.get("error_body")
-    # An error has an id if its request reached a server.
-    if not error.request_id:
-        if request.method == "POST" and name:
-            upstream.report_refusal(name, error.code)
-    elif isinstance(error, errors.Overloaded) and "for_newest" in g and g.for_newest(g.body):
-        # The original's traceback holds its request's tensors.
-        bare = errors.Overloaded(error.message)
-
-        def repeat(request_id: str) -> Response:
-            upstream.report_refusal(name, bare.code)
-            return _reply(bare, error_body, request_id)
-
-        floods.note(request.environ["PATH_INFO"], Refusal(g.for_newest, repeat), time.monotonic())
-    reply = _reply(error, error_body, g.request_id)
-    if isinstance(failure, exceptions.MethodNotAllowed):
-        reply.headers["Allow"] = ", ".join(sorted(failure.valid_methods or ()))
-    return reply
-
-
-def _reply(error: errors.ServingError, error_body: _ErrorBody | None, request_id: str) -> Response:
-    own = {"error": {"code": error.code, "message": error.message, "request_id": request_id}}
-    reply = json_reply(error_body(error) if error_body else own, error.http_status)
+    own = {"error": {"code": error.code, "message": error.message, "request_id": g.request_id}}
+    reply = json_reply(g.error_body(error) if "error_body" in g else own, error.http_status)
     if error.http_status == 503:
         reply.headers["Retry-After"] = _RETRY_AFTER_S
     if error.http_status == 401:
         reply.headers["WWW-Authenticate"] = "Bearer"
+    if isinstance(failure, exceptions.MethodNotAllowed):
+        reply.headers["Allow"] = ", ".join(sorted(failure.valid_methods or ()))
     return reply
 
 
@@ -67,6 +55,9 @@ def _as_serving_error(failure: Exception) -> errors.ServingError:
     if isinstance(failure, exceptions.MethodNotAllowed):
         allowed = " or ".join(sorted(set(failure.valid_methods or ()) - {"HEAD", "OPTIONS"}))
         return errors.MethodNotAllowed(f"{shown(request.path)} takes {allowed}, not {shown(request.method)}")
+    if isinstance(failure, exceptions.InternalServerError):
+        # An after_request hook failed, and Flask has logged it.
+        return errors.Internal("the proxy failed while it finished the reply; its log has the details")
     if isinstance(failure, exceptions.HTTPException):
         return errors.InvalidArgument(failure.description or failure.name)
     _log.error("unexpected failure", exc_info=failure, extra={"request_id": g.request_id})

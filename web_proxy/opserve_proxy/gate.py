@@ -3,16 +3,19 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable
 from typing import Any
 
 from flask import Response
 
-from opserve_protos.errors import ServingError
+from opserve_protos.errors import Overloaded, ServingError
+from opserve_proxy.admission import InFlight, Ticket
 from opserve_proxy.app import App
+from opserve_proxy.failures import OVERLOAD, TARGET
+from opserve_proxy.offload import Offload, is_large
 from opserve_proxy.replies import StreamedReply
 from opserve_proxy.settings import Settings
-from opserve_proxy.uploads import BodyBudget, Receive, discard, read_body
+from opserve_proxy.targets import is_health_check, target_in_body, target_in_head
+from opserve_proxy.uploads import Receive, discard, read_body
 
 # Most requests are answered sooner, and never pay for a task that watches their connection.
 _WATCH_AFTER_S = 0.1
@@ -22,31 +25,32 @@ class Gate:
     def __init__(self, app: App, settings: Settings) -> None:
         self._app = app
         self._settings = settings
-        self._budget = BodyBudget(settings.max_body_size)
+        self._in_flight = InFlight(settings.max_in_flight, settings.max_body_size)
+        self._offload = Offload()
 
     async def __call__(self, scope: dict[str, Any], receive: Receive, send: Any) -> None:
-        with self._budget.share(scope["path"]) as hold:
-            await self._handle(scope, receive, send, hold)
-
-    async def _handle(self, scope: dict[str, Any], receive: Receive, send: Any, hold: Callable[[int], None]) -> None:
         environ, arrived_at = _environ(scope), time.monotonic()
         body = self._app.admit(environ)
         if isinstance(body, ServingError):
             await _turn_away(await self._app.respond(environ, body, arrived_at), environ, receive, send)
             return
-        try:
-            if body is None:
-                body = await read_body(receive, environ, self._settings, hold)
-        except ServingError as refusal:
-            body = refusal
-        if isinstance(body, ServingError):
-            response = await self._app.respond(environ, body, arrived_at)
-            # The rest of the upload may still be on the wire.
-            response.headers["Connection"] = "close"
-        else:
+        with Ticket(self._in_flight) as ticket:
+            try:
+                body = await self._take_in(environ, receive, ticket) if body is None else body
+            except ServingError as refusal:
+                response = await self._app.respond(environ, refusal, arrived_at)
+                # The rest of the upload may still be on the wire. Under overload, new connections would add to it.
+                if not isinstance(refusal, Overloaded):
+                    response.headers["Connection"] = "close"
+                await _send_whole(response, environ, send)
+                return
             watch = _DisconnectWatch(receive)
             try:
-                response = await self._app.respond(environ, body, arrived_at)
+                if is_large(body) and environ["REQUEST_METHOD"] != "HEAD":
+                    response = await self._respond_elsewhere(environ, body, arrived_at)
+                else:
+                    response = await self._app.respond(environ, body, arrived_at)
+                    ticket.answered(environ.get(OVERLOAD))
                 if isinstance(response, StreamedReply):
                     await _send_chunks(response, send, watch)
                     return
@@ -57,8 +61,27 @@ class Gate:
                 response = self._app.response_class(status=499)
             finally:
                 watch.stop()
-        await _send_head(response, send)
-        await send({"type": "http.response.body", "body": b"" if scope["method"] == "HEAD" else response.get_data()})
+        await _send_whole(response, environ, send)
+
+    async def _take_in(self, environ: dict[str, Any], receive: Receive, ticket: Ticket) -> bytes:
+        """The body of a request that is within the caps. Raises a ServingError."""
+        target = environ[TARGET] = target_in_head(environ)
+        try:
+            ticket.admit(target, always=is_health_check(environ))
+        except Overloaded:
+            await discard(receive, environ)
+            raise
+        body = await read_body(receive, environ, self._settings, ticket.hold)
+        if (named := target_in_body(environ, body)) is not None:
+            environ[TARGET] = named
+            ticket.admit(named)
+        return body
+
+    async def _respond_elsewhere(self, environ: dict[str, Any], body: bytes, arrived_at: float) -> Response:
+        try:
+            return await self._offload.respond(environ, body, arrived_at)
+        except ServingError as failure:
+            return await self._app.respond(environ, failure, arrived_at)
 
 
 class _DisconnectWatch:
@@ -90,6 +113,12 @@ async def _send_head(response: Response, send: Any) -> None:
     await send({"type": "http.response.start", "status": response.status_code, "headers": headers})
 
 
+async def _send_whole(response: Response, environ: dict[str, Any], send: Any) -> None:
+    await _send_head(response, send)
+    body = b"" if environ["REQUEST_METHOD"] == "HEAD" else response.get_data()
+    await send({"type": "http.response.body", "body": body})
+
+
 async def _turn_away(response: Response, environ: dict[str, Any], receive: Receive, send: Any) -> None:
     """Answers at once. Then drops what is still coming, since some clients read nothing until they have sent it."""
     response.headers["Connection"] = "close"
@@ -98,8 +127,7 @@ async def _turn_away(response: Response, environ: dict[str, Any], receive: Recei
     await _send_head(response, send)
     if environ["REQUEST_METHOD"] != "HEAD":
         await send({"type": "http.response.body", "body": response.get_data(), "more_body": True})
-        if "HTTP_EXPECT" not in environ:
-            await discard(receive)
+        await discard(receive, environ)
     await send({"type": "http.response.body", "body": b""})
 
 

@@ -10,12 +10,11 @@ from typing import Any
 
 from opserve_protos.errors import PermissionDenied
 from opserve_protos.wording import shown
+from opserve_proxy.hosts import FIXED_HOST
 
 _EXPOSED = "X-Request-Id, X-Model-Version, Retry-After, Inference-Header-Content-Length"
 _ASKED_METHOD = "HTTP_ACCESS_CONTROL_REQUEST_METHOD"
 _PREFLIGHT_LASTS_S = "600"
-# No page can point one of these at us through DNS, and so pass for our own.
-_FIXED_HOST = re.compile(r"(localhost|[\d.]+|\[.*\])(:\d+)?")
 
 
 def is_preflight(environ: dict[str, Any]) -> bool:
@@ -31,7 +30,7 @@ class Origins:
         if (origin := environ.get("HTTP_ORIGIN")) is None:
             return None
         if own_pages_only:
-            if _is_own(environ) and (self._keyed or _FIXED_HOST.fullmatch(environ.get("HTTP_HOST", ""))):
+            if _is_own(environ) and (self._keyed or FIXED_HOST.fullmatch(environ.get("HTTP_HOST", ""))):
                 return None
             return PermissionDenied(f"a page from {shown(origin)} cannot load or unload models; call from a program")
         if environ["REQUEST_METHOD"] in ("GET", "HEAD") or self._allows(origin) or _is_own(environ):

@@ -9,18 +9,17 @@ import msgspec
 
 @dataclass(frozen=True)
 class Settings:
-    host: str
-    port: int
     upstream: str
     max_body_size: int
     upload_timeout_s: float
-    proxy_processes: int
+    max_in_flight: int
     log_format: str
     log_level: str
     api_key: str | None = field(repr=False)
     tls_cert: str | None
     tls_key: str | None
     tls_client_ca: str | None
+    allowed_host: tuple[str, ...]
     cors_origin: tuple[str, ...]
     upstream_tls: bool
     upstream_ca: str | None

@@ -5,12 +5,11 @@ import contextlib
 import gzip
 import io
 import zlib
-from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeAlias
 
-from opserve_protos.errors import InvalidArgument, Overloaded, RequestTimeout, TooLarge, UnsupportedEncoding
-from opserve_protos.wording import shown, sized
+from opserve_protos.errors import Cancelled, InvalidArgument, Overloaded, RequestTimeout, TooLarge, UnsupportedEncoding
+from opserve_protos.wording import shown
 from opserve_proxy.settings import Settings
 
 Receive: TypeAlias = Callable[[], Awaitable[dict[str, Any]]]
@@ -20,45 +19,8 @@ _MIN_BYTES_PER_S = 16 * 1024
 # Some clients read no reply until they have sent everything, and would see only a broken pipe.
 _DISCARD_S = 2.0
 _INFLATE_STEP_BYTES = 2**20
-_MIN_BUDGET_BYTES = 256 * 2**20
-_SMALL_BODY_BYTES = 16 * 1024
-
-
-class BodyBudget:
-    """Bounds the bytes of all the bodies that one process holds. Small ones are never refused.
-
-    One path gets half, so that a model which is backed up leaves room for the others.
-    """
-
-    def __init__(self, max_body_size: int) -> None:
-        self._limit = max(4 * max_body_size, _MIN_BUDGET_BYTES)
-        self._held = 0
-        self._held_for: Counter[str] = Counter()
-
-    @contextlib.contextmanager
-    def share(self, path: str) -> Iterator[Callable[[int], None]]:
-        """Gives a function to call with each growth of one request's body. It raises Overloaded."""
-        own = 0
-
-        def hold(size: int) -> None:
-            nonlocal own
-            own += size
-            self._add(path, size)
-            if own > _SMALL_BODY_BYTES and (self._held_for[path] > self._limit or self._held > 2 * self._limit):
-                self._add(path, -own)
-                own = 0
-                raise Overloaded(f"the proxy is overloaded: it holds {sized(self._limit)} of bodies; try again later")
-
-        try:
-            yield hold
-        finally:
-            self._add(path, -own)
-
-    def _add(self, path: str, size: int) -> None:
-        self._held += size
-        self._held_for[path] += size
-        if not self._held_for[path]:
-            del self._held_for[path]
+# Joining more than this on the event loop would hold up other requests.
+_INLINE_JOIN_BYTES = 4 * 2**20
 
 
 async def read_body(
@@ -68,9 +30,7 @@ async def read_body(
     limit = settings.max_body_size
     declared = int(environ["CONTENT_LENGTH"]) if environ.get("CONTENT_LENGTH", "").isdigit() else None
     if declared is not None and declared > limit:
-        # A client that waits for our go-ahead has sent nothing yet.
-        if "HTTP_EXPECT" not in environ:
-            await discard(receive)
+        await discard(receive, environ)
         raise _too_large(f"the body has {declared} bytes", limit)
     body = await _receive_all(receive, declared, settings, hold)
 
@@ -102,7 +62,7 @@ async def _receive_all(
                     chunks.clear()
                     timeout.reschedule(None)
                     if more:
-                        await discard(receive)
+                        await discard(receive, {})
                     raise
                 if not more:
                     break
@@ -113,11 +73,14 @@ async def _receive_all(
         ) from None
     if message["type"] != "http.request" or size < (declared or 0):
         promised = "" if declared is None else f", short of its Content-Length of {declared}"
-        raise InvalidArgument(f"the body ended after {size} bytes{promised}")
-    return b"".join(chunks)
+        raise Cancelled(f"the body ended after {size} bytes{promised}")
+    return b"".join(chunks) if size <= _INLINE_JOIN_BYTES else await asyncio.to_thread(b"".join, chunks)
 
 
-async def discard(receive: Receive) -> None:
+async def discard(receive: Receive, environ: dict[str, Any]) -> None:
+    # A client that waits for our go-ahead has sent nothing yet.
+    if "HTTP_EXPECT" in environ:
+        return
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_DISCARD_S):
             while (await receive()).get("more_body"):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import random
 import time
+from collections.abc import Collection
 from typing import Any
 
 import grpc
@@ -14,6 +15,8 @@ from opserve_client.dialing import Dialer, Tls
 from opserve_client.routing import Router
 from opserve_protos.errors import DeadlineExceeded, ServingError, Unauthenticated, Unavailable
 from opserve_protos.open_inference.service import METHODS, SERVICE
+from opserve_protos.pieces import Pieces
+from opserve_protos.v1 import inference_pb2 as pb
 from opserve_proxy.discovery import Discovery, Target
 from opserve_proxy.settings import Settings
 
@@ -22,19 +25,74 @@ _QUICK_CALL_S = 5.0
 _RETIRE_POLL_S = 1.0
 # Refusals are counted in batches, or each would wake a server that is already overloaded.
 _REPORT_AFTER_S = 0.1
+# How long a call waits to learn whether a server is back, and then for gRPC's back-off to end.
+_PROBE_S, _RECONNECT_S = 1.0, 3.0
+_READY, _DOWN = grpc.ChannelConnectivity.READY, grpc.ChannelConnectivity.TRANSIENT_FAILURE
 
 
 class _Connection(StreamingConnection):
+    """Between attempts to reconnect, gRPC fails calls without trying the server. Each proxy process makes its attempts
+    at other moments, so one would report ready while another refused requests. Here such a call tries the server first.
+    """
+
+    def __init__(self, target: Target, dialer: Dialer) -> None:
+        super().__init__(target.address, dialer, target.name)
+        self._authority = target.name
+        self._reconnecting: asyncio.Task[None] | None = None
+        # Calls do not wait for a host that is silent, since each would take the whole of `_PROBE_S`.
+        self._is_silent = False
+
+    async def predict(self, request: Pieces, deadline: float | None) -> pb.PredictResponse:
+        if (self._stream is None or self._stream.ended) and self._is_down:
+            await self._until_tried(deadline)
+        return await super().predict(request, deadline)
+
     async def open_inference(self, method: str, message: Message, deadline: float | None) -> Any:
         asked, answer = METHODS[method]
         stub = self._channel.unary_unary(f"/{SERVICE}/{method}", asked.SerializeToString, answer.FromString)
         return await self._call(stub, message, deadline)
+
+    async def _call(self, method: Any, request: Any, deadline: float | None) -> Any:
+        if self._is_down:
+            await self._until_tried(deadline)
+        return await super()._call(method, request, deadline)
+
+    @property
+    def _is_down(self) -> bool:
+        return not self._why_closed and self._channel.get_state() is _DOWN
+
+    async def _until_tried(self, deadline: float | None) -> None:
+        if not self._reconnecting or self._reconnecting.done():
+            self._reconnecting = asyncio.create_task(self._reconnect())
+        if not self._is_silent:
+            await asyncio.wait([self._reconnecting], timeout=self._time_left(deadline))
+
+    async def _reconnect(self) -> None:
+        # A new channel has no back-off to wait for.
+        async with self._dialer.open(grpc.aio, self.endpoint, self._authority) as probe:
+            state = await _reach(probe, (_READY, _DOWN), _PROBE_S)
+        self._is_silent = state is None
+        if state is _READY:
+            # The channel may be closed meanwhile.
+            with contextlib.suppress(grpc.aio.UsageError):
+                await _reach(self._channel, (_READY,), _RECONNECT_S)
 
     def _error(self, failure: grpc.RpcError) -> ServingError:
         if isinstance(error := super()._error(failure), Unauthenticated):
             # The proxy's caller is not at fault, and another server may take the key.
             return Unavailable(f"the server at {self.endpoint} refused the proxy; give both the same --api-key")
         return error
+
+
+async def _reach(channel: Any, states: Collection[object], timeout_s: float) -> object:
+    """The first of `states` that the channel gets to, or None if it takes too long."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            while (state := channel.get_state(try_to_connect=True)) not in states:
+                # gRPC cannot cancel `wait_for_state_change`.
+                await asyncio.sleep(0.002)
+            return state
+    return None
 
 
 class Upstream:
@@ -111,7 +169,7 @@ class Upstream:
             return
         self._targets, before = self._discovery.targets, self._current
         self._current = {
-            target: before.pop(target) if target in before else _Connection(target.address, self._dialer, target.name)
+            target: before.pop(target) if target in before else _Connection(target, self._dialer)
             for target in self._targets
         }
         self._router.replace(list(self._current.values()))

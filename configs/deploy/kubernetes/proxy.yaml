@@ -24,7 +24,14 @@ spec:
       containers:
         - name: proxy
           image: opserve
-          args: [proxy, --upstream=opserve-server:9293, --proxy-processes=2, --drain-timeout-s=30, --log-format=json]
+          args:
+            - proxy
+            - --upstream=opserve-server:9293
+            # The Service's names. Add those of your Ingress. Probes use the pod's address, which needs no entry.
+            - "--allowed-host=opserve,*.svc,*.svc.cluster.local"
+            - --proxy-processes=2
+            - --drain-timeout-s=30
+            - --log-format=json
           ports:
             - {name: http, containerPort: 9292}
           # A new proxy must reach a server. After that it stays in service, to say why a call failed.

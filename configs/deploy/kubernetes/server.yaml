@@ -29,6 +29,8 @@ spec:
             - --no-proxy
             - --config=/mnt/config/models.yaml
             - --metrics-port=9294
+            # For a scraper that calls the metrics port by the Service's name.
+            - "--allowed-host=opserve-server,*.svc,*.svc.cluster.local"
             - --drain-timeout-s=30
             - --log-format=json
           ports:

@@ -3,11 +3,16 @@
 import base64
 import re
 from collections.abc import Iterable
+from dataclasses import replace
+from typing import TypeVar
 
 from opserve_protos.certificates import read_certificates, read_identity
 from opserve_protos.wording import shown
+from opserve_server.addresses import is_loopback, numeric_host
 from opserve_server.config.schema import HttpSettings, ProxySettings, ServerSettings
 from opserve_server.faults import StartupError
+
+_Settings = TypeVar("_Settings", bound=HttpSettings)
 
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 # In DER: the field that opens a certificate, and the identifiers of RSA, P-256 and P-384.
@@ -39,6 +44,17 @@ def check_access(settings: HttpSettings) -> None:
         raise StartupError(str(fault)) from None
 
 
+def ready_to_listen(settings: _Settings) -> _Settings:
+    """`settings` with `host` as an address, and the name that it had among the allowed ones. Raises StartupError."""
+    host = numeric_host(settings.host)
+    if not (is_loopback(host) or settings.api_key or settings.tls_client_ca or settings.no_auth):
+        raise StartupError(
+            f"--host {settings.host} is not loopback and there is no key, so whoever can reach this machine could call "
+            "the server. Set OPSERVE_API_KEY, or give --no-auth if something else keeps strangers out"
+        )
+    return replace(settings, host=host, allowed_host=(*settings.allowed_host, settings.host.lower().removesuffix(".")))
+
+
 def _check_servable(chain: bytes, name: str) -> None:
     """OpenSSL takes certificates on which granian would panic, or gRPC fail every handshake."""
     own = base64.b64decode(chain.partition(b"-----BEGIN CERTIFICATE-----")[2].partition(b"-----")[0])
@@ -46,6 +62,18 @@ def _check_servable(chain: bytes, name: str) -> None:
         raise ValueError(f"{name} is a version 1 certificate; make one with a subjectAltName")
     if not any(kind in own for kind in _KEY_KINDS):
         raise ValueError(f"{name} has a kind of key that cannot be served; use RSA, or ECDSA on P-256 or P-384")
+
+
+def read_host_names(values: Iterable[str], where: str) -> tuple[str, ...]:
+    """Names as they are compared with a Host header. A value may list several."""
+    names = [text for value in values for text in value.replace(",", " ").split()]
+    for name in names:
+        if not re.fullmatch(r"\*|(\*\.)?[\w-]+(\.[\w-]+)*\.?", name, re.ASCII):
+            raise StartupError(
+                f"{where} is {shown(name)}; expected a name with no scheme or port, such as models.example.com, "
+                "*.example.com or *"
+            )
+    return tuple(name.lower().removesuffix(".") for name in names)
 
 
 def read_origins(values: Iterable[str], where: str) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from opserve_protos.api_keys import read_api_key
 from opserve_protos.wording import counted, listed, shown
-from opserve_server.config.access import check_access, read_origins
+from opserve_server.config.access import check_access, read_host_names, read_origins
 from opserve_server.config.parsing import as_mapping, check_keys, fields_of, parse, parse_field
 from opserve_server.config.schema import (
     FORMAT,
@@ -141,6 +141,8 @@ def _setting(field: "dataclasses.Field[Any]", value: object, where: str, base_di
     setting = parse_field(field, value, where)
     if field.name == "cors_origin":
         return read_origins(setting, where)
+    if field.name == "allowed_host":
+        return read_host_names(setting, where)
     return anchored(setting, base_dir) if field.metadata.get("path") else setting
 
 

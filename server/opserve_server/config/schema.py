@@ -77,12 +77,19 @@ class HttpSettings:
     )
     upload_timeout_s: Seconds = _flag(10.0, "SECONDS", "How long an HTTP upload may stall.")
     proxy_processes: Count | None = _flag(None, "N", "Processes that answer HTTP.  [default: by the cores granted]")
+    max_in_flight: Annotated[int, Meta(ge=2)] = _flag(
+        8192, "REQUESTS", "How many requests each of them holds at once. One model may take half."
+    )
     drain_timeout_s: Seconds = _flag(30.0, "SECONDS", "How long requests have to finish after SIGTERM or Ctrl-C.")
     log_format: Literal["text", "json"] = _flag("text", "text|json", "How the log is written.")
     log_level: Literal["debug", "info", "warning", "error"] = _flag(
         "info", "debug|info|warning|error", "At debug, each process logs each request."
     )
     api_key: str | None = _flag(None, "KEY", "Callers must send it as a Bearer token.  [default: none]", secret=True)
+    no_auth: bool = _flag(False, "", "Listen beyond loopback with no key, open to whoever can reach the ports.")
+    allowed_host: tuple[str, ...] = _flag(
+        (), "NAME", "A name by which HTTP callers reach the server, or *.SUFFIX, or *. Repeat it."
+    )
     tls_cert: str | None = _flag(None, "FILE", "Serve over TLS, with this PEM certificate chain.", path=True)
     tls_key: str | None = _flag(None, "FILE", "The certificate's private key.", path=True)
     tls_client_ca: str | None = _flag(None, "FILE", "Callers must show a certificate signed by this CA.", path=True)

@@ -26,7 +26,7 @@ def blueprint(upstream: Upstream) -> Blueprint:
 
     @routes.route("/<path:name>/prediction", methods=ANY_METHOD)
     async def prediction(name: str) -> Response:
-        request_id, g.for_newest = g.request_id, _feeds_newest
+        request_id = g.request_id
         try:
             allow_only("POST")
             document, size = await read_object(g.body, _EXAMPLE, ["feed"])
@@ -59,10 +59,6 @@ def blueprint(upstream: Upstream) -> Blueprint:
         return reply
 
     return routes
-
-
-def _feeds_newest(body: bytes) -> bool:
-    return b'"feed"' in body and b'"version"' not in body
 
 
 def _check_keys(document: dict[str, Any]) -> None:

@@ -1,0 +1,54 @@
+"""Flask's hooks run around views that are coroutines."""
+
+import asyncio
+import time
+
+import pytest
+from flask import request
+from werkzeug.test import EnvironBuilder
+
+from opserve_protos.errors import NotFound
+from opserve_proxy.app import create_app
+from opserve_proxy.upstream import Upstream
+from tests.support.access import proxy_settings
+
+
+@pytest.mark.parametrize(
+    ("action", "status", "expected"),
+    [
+        ("answer", 200, ["before", "view", "after 200", "teardown"]),
+        ("raise", 404, ["before", "view", "after 404", "teardown"]),
+        ("intercept", 202, ["before", "after 202", "teardown"]),
+        ("break", 500, ["before", "view", "after 200", "after 500", "teardown"]),
+    ],
+)
+def test_hooks_run_in_flasks_order(action, status, expected):
+    settings, events = proxy_settings(), []
+    app = create_app(settings, Upstream(settings))
+
+    @app.get("/hooked")
+    async def view():
+        await asyncio.sleep(0)
+        events.append("view")
+        if action == "raise":
+            raise NotFound("no")
+        return "yes"
+
+    @app.before_request
+    def before():
+        events.append("before")
+        return ("later", 202) if action == "intercept" else None
+
+    @app.after_request
+    def after(response):
+        events.append(f"after {response.status_code}")
+        assert action != "break"
+        return response
+
+    @app.teardown_request
+    def teardown(_):
+        assert request.path == "/hooked"
+        events.append("teardown")
+
+    response = asyncio.run(app.respond(EnvironBuilder("/hooked").get_environ(), b"", time.monotonic()))
+    assert (response.status_code, events) == (status, expected)
