@@ -55,7 +55,6 @@ def blueprint(upstream: Upstream) -> Blueprint:
 
 async def _answer(upstream: Upstream, name: str) -> Response:
     body, request_id, as_lists = g.body, g.request_id, False
-    g.for_newest = lambda _: True
 
     async def translate(model: ModelMetadata) -> Request:
         nonlocal as_lists

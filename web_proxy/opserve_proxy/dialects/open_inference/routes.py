@@ -110,7 +110,6 @@ def blueprint(upstream: Upstream) -> Blueprint:
 
 async def _infer(upstream: Upstream, name: str, version: str) -> Response:
     body, request_id = g.body, g.request_id
-    g.for_newest = lambda _: not version
     call: Call
     wanted: framing.Framing
     try:
