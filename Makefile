@@ -12,13 +12,13 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 # The tests start hundreds of Python processes, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-faults test-real soak bench bench-ray bench-shards lint format protos lock
+.PHONY: serve test test-faults test-real test-release soak bench bench-ray bench-shards lint format protos lock
 
 serve: $(VENV)/.serve
 	@exec $(BIN)/opserve serve $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -m "not real" --ignore tests/faults --numprocesses 4 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -m "not real and not release" --ignore tests/faults --numprocesses 4 --dist loadgroup $(ARGS)
 
 test-faults: $(VENV)/.dev
 	$(BIN)/pytest tests/faults --numprocesses 4 $(ARGS)
@@ -26,10 +26,14 @@ test-faults: $(VENV)/.dev
 include tests/real/tools.mk benchmarks/tools.mk
 
 # Several jobs share the cores, and torch's threads would spin while they wait for one another.
-test-real: export OMP_NUM_THREADS := 1
+test-real test-release: export OMP_NUM_THREADS := 1
 test-real: $(VENV)/.dev
 	$(MAKE) --jobs 3 --output-sync real-tools
-	$(BIN)/pytest -m real --numprocesses 3 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -m "real and not release" --numprocesses 3 --dist loadgroup $(ARGS)
+
+test-release: $(VENV)/.dev
+	$(MAKE) --jobs 3 --output-sync release-tools
+	$(BIN)/pytest -m release --numprocesses 3 --dist loadgroup $(ARGS)
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -19,11 +19,15 @@ def call(call_id, array):
 
 
 def written(outbox):
+    # Not the coroutine's result, which asyncio.run would write out as text.
+    messages = []
+
     async def drain():
         outbox.close()
-        return [pb.StreamRequest.FromString(message) async for message in outbox]
+        messages.extend([pb.StreamRequest.FromString(message) async for message in outbox])
 
-    return asyncio.run(drain())
+    asyncio.run(drain())
+    return messages
 
 
 # A length takes one more byte at each of these, and each level of nesting crosses it at another size.

@@ -46,18 +46,18 @@ JOBS = {
 }
 
 
-@pytest.fixture(scope="module")
-def expected():
+def generated_by_transformers(name):
     command = [ROOT / ".venv-reference/bin/python", Path(__file__).with_name("reference_generation.py")]
-    return json.loads(subprocess.check_output(command, input=json.dumps(JOBS), text=True))
+    return json.loads(subprocess.check_output(command, input=json.dumps({name: JOBS[name]}), text=True))
 
 
 def feed(prompt):
     return {"words": prompt} if isinstance(prompt, str) else {"messages": json.dumps(prompt)}
 
 
-@pytest.mark.parametrize("name", JOBS)
-def test_outputs_equal_transformers_alone_and_among_callers_that_come_and_go(serve, expected, name):
+@pytest.mark.parametrize("name", ["t5-small", "smollm2", pytest.param("flan-t5-small", marks=pytest.mark.release)])
+def test_outputs_equal_transformers_alone_and_among_callers_that_come_and_go(serve, name):
+    expected = generated_by_transformers(name)
     _, prompts, max_tokens, beam_sizes = JOBS[name]
     end = json.loads((ROOT / ".exports" / name / "generation_config.json").read_text())["eos_token_id"]
     calls = [
@@ -88,6 +88,7 @@ def test_outputs_equal_transformers_alone_and_among_callers_that_come_and_go(ser
         assert list(threads.map(leave_and_ask, range(len(calls)))) == answers
 
 
+@pytest.mark.release
 def test_the_int4_export_answers(serve):
     server = serve("--model", ROOT / ".exports/smollm2-int4", "--no-proxy")
     question = json.dumps([{"role": "user", "content": "What is the capital of France?"}])

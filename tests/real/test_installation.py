@@ -29,7 +29,13 @@ def wheel(repository, tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("python", "protobuf", "origin"),
-    [("own", 7, "git"), ("own", 6, "wheel"), ("3.12", 7, "wheel"), ("3.13", 6, "git"), ("3.13", 7, "wheel")],
+    [
+        ("own", 6, "wheel"),
+        *(
+            pytest.param(*repeat, marks=pytest.mark.release)
+            for repeat in [("own", 7, "git"), ("3.12", 7, "wheel"), ("3.13", 6, "git"), ("3.13", 7, "wheel")]
+        ),
+    ],
 )
 def test_an_installed_opserve_serves(launch, repository, wheel, tmp_path, python, protobuf, origin):
     scripts = tmp_path / "environment/bin"

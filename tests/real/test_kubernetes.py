@@ -20,7 +20,7 @@ from tests.support.namespaces import joined_namespaces, loopback_namespace
 from tests.support.servers import ROOT, Server, bearer, request, wait_until
 from tests.support.traffic import Traffic, ask, assert_right
 
-pytestmark = pytest.mark.real
+pytestmark = [pytest.mark.real, pytest.mark.release]
 
 DEPLOY, TOOLS = ROOT / "configs/deploy", ROOT / ".tools/kubernetes/bin"
 BIN = Path(sys.executable).parent

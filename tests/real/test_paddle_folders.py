@@ -34,7 +34,7 @@ def exports(fit_a_line, tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module", params=CONVERTERS)
+@pytest.fixture(scope="module", params=["3.12", pytest.param("3.11", marks=pytest.mark.release)])
 def server(request, exports):
     """Every export, each under its folder's name, on one converter. `server.options` start another on its cache."""
     models = {name: {"source": name, "optional": True} for name in (*LAYOUTS, "bag_of_words", "gamma_json")}
@@ -153,6 +153,7 @@ def test_convert_overwrites_nothing(launch, quick, fit_a_line, fit_a_line_conver
     assert "nothing to convert" in launch("convert", fit_a_line_converted, tmp_path / "out", **quick).failure()
 
 
+@pytest.mark.release
 def test_on_python_3_13_the_extra_installs_and_the_message_says_how_to_convert(
     serve, launch, fit_a_line, fit_a_line_converted, tmp_path
 ):

@@ -115,6 +115,7 @@ def elastic(cluster, shared):
         server.stop()
 
 
+@pytest.mark.release
 def test_a_range_grows_under_load(server, elastic):
     assert elastic.metric("workers") == 1
     with Traffic(lambda seed: assert_right(ask(elastic, seed, do="nap", seconds=0.05), seed)):
@@ -189,6 +190,7 @@ def test_a_broken_version_is_refused_and_a_sound_one_rolls_out_with_no_failed_ca
     assert checked(server)[0] == 3
 
 
+@pytest.mark.release
 def test_a_range_shrinks_without_cutting_a_request_short(server, elastic):
     with Traffic(lambda seed: time.sleep(0.1) or assert_right(ask(elastic, seed, do="nap", seconds=0.05), seed), 1):
         wait_until(lambda: "is leaving" in elastic.log, PATIENCE_S)
@@ -196,6 +198,7 @@ def test_a_range_shrinks_without_cutting_a_request_short(server, elastic):
     assert "ERROR" not in elastic.log
 
 
+@pytest.mark.release
 def test_a_killed_server_leaves_no_deployment_and_none_had_an_ingress(cluster, elastic):
     assert cluster.applications_and_proxies() == (2, 0)
     elastic.process.kill()
@@ -228,6 +231,7 @@ def test_a_server_that_stops_removes_its_deployment_and_its_copies(cluster, shar
     assert not list(cluster.folder.glob("opserve-copies-*"))
 
 
+@pytest.mark.release
 def test_a_local_cluster_comes_and_goes_with_the_server_and_a_wrong_address_is_one_message(tmp_path_factory):
     with loopback_namespace() as namespace, namespace.entered():
         config = obedient_config(tmp_path_factory.mktemp("local"), server={"thread": 1})

@@ -126,8 +126,8 @@ def kill_during_streams(address, pid):
         return messages
 
 
-@pytest.mark.parametrize("minor", ["3.11", "3.12"])
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("minor", ["3.11", pytest.param("3.12", marks=pytest.mark.release)])
+@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.release)])
 def test_callers_who_stream_together_get_the_unsharded_models_tokens(sharded, namespace, unsharded_tokens, size, minor):
     with sharded(SMOLLM2, size, minor=minor) as server:
         streams = namespace.call(stream_together, server.ready(500).grpc)
@@ -136,7 +136,7 @@ def test_callers_who_stream_together_get_the_unsharded_models_tokens(sharded, na
     assert all(len(parts) > 1 for parts in streams)
 
 
-@pytest.mark.parametrize("minor", ["3.11", "3.12"])
+@pytest.mark.parametrize("minor", ["3.11", pytest.param("3.12", marks=pytest.mark.release)])
 def test_four_ranks_are_refused(sharded, minor):
     with sharded(SMOLLM2, 4, minor=minor) as server:
         message = server.failure()
@@ -144,6 +144,7 @@ def test_four_ranks_are_refused(sharded, minor):
     assert "the sizes that would work are 1 to 3" in message
 
 
+@pytest.mark.release
 def test_a_quantised_export_is_sharded_too(sharded, namespace):
     """Its runs round to 8 bits, which can swap two close tokens, so the prompt is one that leaves no doubt."""
     folder, repetitive = ROOT / ".exports/smollm2-int4", PROMPTS[2]

@@ -6,15 +6,17 @@ REFERENCE := .venv-reference
 KSERVE := .venv-kserve
 EXPORTERS := $(TOOLS)/exporters/installed
 PADDLE_CLIENT := $(TOOLS)/paddle-client
-EXPORTED := $(addprefix $(EXPORTS)/,smollm2 smollm2-int4 t5-small flan-t5-small sst2 ner resnet)
+EXPORTED := $(addprefix $(EXPORTS)/,smollm2 t5-small sst2 ner resnet)
+EXPORTED_FOR_RELEASE := $(addprefix $(EXPORTS)/,smollm2-int4 flan-t5-small)
 CONDA := micromamba create --quiet --yes --channel conda-forge --prefix $(CURDIR)/$(TOOLS)
 # Installs those of the Debian packages $(1) that are missing.
 APT = $(if $(filter $(words $(1)),$(shell dpkg-query --show --showformat '$${db:Status-Status}\n' $(1) 2>&1 | grep -cx installed)),true,\
 	$(if $(filter 0,$(shell id -u)),,sudo) sh -c 'apt-get update -qq && apt-get install -qq --no-install-recommends $(1)')
 
-.PHONY: real-tools
+.PHONY: real-tools release-tools
 real-tools: $(EXPORTERS) $(TOOLS)/.debian $(TOOLS)/.extras $(KSERVE)/.installed $(PADDLE_CLIENT)/.installed
 real-tools: $(REFERENCE)/.installed $(EXPORTED)
+release-tools: real-tools $(TOOLS)/.conda-release $(EXPORTED_FOR_RELEASE)
 
 # A browser for the console, network namespaces, Redis, and gRPC for the C++ example.
 $(TOOLS)/.debian:
@@ -23,10 +25,13 @@ $(TOOLS)/.debian:
 
 $(TOOLS)/.conda:
 	$(CONDA)/3.12 python=3.12 grpcurl
-	$(CONDA)/3.13 python=3.13
-	$(CONDA)/kubernetes kubernetes-server=1.34 kubernetes-client=1.34 etcd
 	$(CONDA)/paddle-client python=3.9 pip 'setuptools<81'
 	$(CONDA)/openssl-1.0 openssl=1.0.2u
+	@touch $@
+
+$(TOOLS)/.conda-release: | $(TOOLS)/.conda
+	$(CONDA)/3.13 python=3.13
+	$(CONDA)/kubernetes kubernetes-server=1.34 kubernetes-client=1.34 etcd
 	@touch $@
 
 # opserve with its extras, whose Paddle converter differs on each Python, and a Paddle to export old models with.
@@ -76,6 +81,6 @@ CONVERT_flan-t5-small := hf:google/flan-t5-small
 CONVERT_smollm2 := hf:HuggingFaceTB/SmolLM2-135M-Instruct
 CONVERT_smollm2-int4 := $(CONVERT_smollm2) --quantize int4
 
-$(EXPORTED) $(EXPORTS)/t5-small-int8: $(EXPORTS)/%: $(EXPORTERS) $(wildcard server/opserve_server/conversion/hugging_face*.py)
+$(EXPORTED) $(EXPORTED_FOR_RELEASE) $(EXPORTS)/t5-small-int8: $(EXPORTS)/%: $(EXPORTERS) $(wildcard server/opserve_server/conversion/hugging_face*.py)
 	rm -rf $@
 	$(BIN)/opserve convert $(CONVERT_$*) $@
