@@ -111,6 +111,7 @@ class Metrics(Collector):
         self.unknown = VersionMetrics()
         self.proxy_restarts = 0
         self.storage_ok = True
+        self._started_at = time.time()
 
     def of(self, model: str, version: str) -> VersionMetrics:
         return self._versions.setdefault((model, version), VersionMetrics())
@@ -150,4 +151,5 @@ class Metrics(Collector):
                 gauges.add_metric(key, getattr(levels, name))
             yield gauges
         yield CounterMetricFamily("opserve_proxy_restarts", "Proxies started in another's place.", self.proxy_restarts)
+        yield GaugeMetricFamily("opserve_start_time_seconds", "When the server started, since 1970.", self._started_at)
         yield GaugeMetricFamily("opserve_storage_ok", "Whether the last look at storage worked.", self.storage_ok)

@@ -31,6 +31,11 @@ def stamp_of(path: Path) -> Stamp:
     return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
+def written_times(folder: Path) -> dict[Path, float]:
+    """When each file under `folder` last changed. Raises OSError."""
+    return {path: path.stat().st_ctime for path in folder.rglob("*") if path.is_file()}
+
+
 def graphs_in(folder: Path) -> list[str]:
     """The folder's ONNX files or, if it has none, its Paddle programs."""
     names = {str(file.relative_to(folder)) for glob in ("*", "onnx/*") for file in folder.glob(glob)}

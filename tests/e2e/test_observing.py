@@ -49,6 +49,14 @@ def test_a_callers_text_cannot_forge_a_log_line(serve, tmp_path):
     ask(server, do="x\nforged")
     assert "/a\\nforged\\x1b/metadata" in server.log
     assert not [line for line in server.log.splitlines() if line.startswith(("forged", "Traceback"))]
+    assert "\n    Traceback (most recent call last):\n      File " in server.log
+
+
+def test_an_ops_own_logging_is_shown_at_the_chosen_level(zoo):
+    assert zoo.predict("obey", {"x": random(1, 13)}, parameters={"do": "log"}).status == 200
+    assert "INFO worker obey: from the root logger" in zoo.log
+    assert "INFO worker obey: from its own logger" in zoo.log
+    assert "in detail" not in zoo.log
 
 
 def test_a_caller_can_ask_for_its_own_timings(zoo):

@@ -56,7 +56,7 @@ def test_versions_and_models_come_and_go_under_load(serve, tmp_path):
 def test_a_policy_chooses_the_versions_that_callers_can_name(serve, tmp_path, policy, served):
     for version in (1, 2, 3):
         publish(tmp_path, version)
-    for ignored in ("007", "staging"):
+    for ignored in ("v6", "staging"):
         (tmp_path / "house" / ignored).mkdir()
     server, x = serve("--model-repository", tmp_path, "--version-policy", policy), random(1, 13)
     assert list(server.statuses()) == [("house", str(version)) for version in served]
@@ -65,6 +65,39 @@ def test_a_policy_chooses_the_versions_that_callers_can_name(serve, tmp_path, po
             assert_same(result := client.predict({"x": x}), direct(house(version), {"x": x}))
             assert result.version == str(version)
     assert version_of(server) == "3"
+    assert 'skipped: "staging", "v6"' in server.statuses()["house", "3"].note
+    assert '"v6"' in server.log
+
+
+def test_a_version_that_todays_callers_could_not_call_is_not_the_default(serve, tmp_path):
+    publish(tmp_path, 1)
+    server = serve("--model-repository", tmp_path, *WATCHING)
+    with checked_traffic(server):
+        save(build("(float[N, 13] X) => (float[N, 13] y) { y = Neg(X) }"), tmp_path / "house/00000002/model.onnx")
+        held = wait_until(
+            lambda: (status := server.statuses().get(("house", "2"))) and status.state == "ready" and status
+        )
+        assert not held.default
+        assert 'no input "x"' in held.note
+        assert 'no output "z"' in held.note
+        assert held.note in server.log
+        assert server.predict("house", {"X": [1] * 13}, version=2).result == {"y": [[-1] * 13]}
+        assert version_of(server) == "1"
+    shutil.rmtree(tmp_path / "house/1")
+    wait_until(lambda: server.predict("house", {"X": [1] * 13}).status == 200)
+    assert server.statuses()["house", "2"].default
+
+
+def test_a_version_whose_other_files_are_still_arriving_takes_no_traffic(serve, tmp_path):
+    publish(tmp_path, 1)
+    server = serve("--model-repository", tmp_path, *WATCHING)
+    (tmp_path / "house/2").mkdir()
+    (partial := tmp_path / "house/2/labels.txt.part").write_text("a")
+    publish(tmp_path, 2)
+    wait_until(lambda: "labels.txt.part" in getattr(server.statuses().get(("house", "2")), "note", ""))
+    assert version_of(server) == "1"
+    partial.rename(partial.with_suffix(""))
+    wait_until(lambda: version_of(server) == "2")
 
 
 def test_a_half_copied_version_waits_until_it_is_whole(serve, tmp_path):
@@ -99,6 +132,7 @@ def test_a_model_overwritten_in_place_keeps_its_answers_until_the_new_one_is_rea
     weights.write_bytes(b"")
     wait_until(lambda: "has 0 bytes" in error_of(server, 1))
     assert (answer(), server.get("/health/ready").status) == (old, 200)
+    assert "loaded earlier still serves" in server.statuses()["house", "1"].note
     weights.write_bytes(new)
     seen = set()
     wait_until(lambda: seen.add(answer()) or new in seen)

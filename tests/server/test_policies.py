@@ -6,7 +6,7 @@ import pytest
 
 from opserve_protos.errors import Overloaded
 from opserve_server.config.schema import ModelConfig, VersionPolicy
-from opserve_server.repository.policy import versions_to_keep
+from opserve_server.repository.policy import default_version, versions_to_keep
 from opserve_server.workers.queue import Company, Job, Queue
 
 LATEST, LATEST_2, ALL = VersionPolicy(latest=1), VersionPolicy(latest=2), VersionPolicy()
@@ -34,6 +34,27 @@ LATEST, LATEST_2, ALL = VersionPolicy(latest=1), VersionPolicy(latest=2), Versio
 )
 def test_which_versions_are_kept(policy, stored, states, kept):
     assert versions_to_keep(policy, stored, states) == kept
+
+
+@pytest.mark.parametrize(
+    ("current", "serving", "stored", "compatible", "default"),
+    [
+        (None, [], [1], [], None),
+        (None, [1, 2], [1, 2], [], 2),
+        (1, [1, 2], [1, 2], [2], 2),
+        (1, [1, 2], [1, 2], [], 1),
+        (1, [1, 2, 3], [1, 2, 3], [2], 2),
+        (1, [1, 2], [2], [], 2),
+        (2, [1, 2], [1], [], 1),
+        (2, [2], [1], [], 2),
+    ],
+)
+def test_which_version_is_the_default(current, serving, stored, compatible, default):
+    assert default_version(current, serving, stored, compatible.__contains__) == default
+
+
+def test_the_default_is_kept_beside_a_newer_version_that_did_not_replace_it():
+    assert versions_to_keep(LATEST, [1, 2], {1: "ready", 2: "ready"}, default=1) == {1, 2}
 
 
 def queue_of(count, **settings):

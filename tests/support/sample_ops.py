@@ -1,6 +1,7 @@
 """Ops as users write them, sound and faulty. Servers under test import a copy of this file."""
 
 import ctypes
+import logging
 import os
 import subprocess
 import sys
@@ -39,6 +40,20 @@ class Liar(Total):
         return {"total": inputs["y"]} if len(inputs["y"]) > 1 else {}
 
 
+class Evaluate(Op):
+    """Returns what its option `returns` evaluates to."""
+
+    def __init__(self, setup):
+        self.code = setup.options["returns"]
+
+    def run(self, inputs, ctx):
+        return eval(self.code, {"np": np, "inputs": inputs})
+
+
+class Reshape(Evaluate):
+    changes_rows = True
+
+
 class Echo(Op):
     """Gives back its inputs, each as out_NAME."""
 
@@ -67,6 +82,11 @@ class Obey(Op):
     def report(self, inputs, ctx):
         left = ctx.deadline and ctx.deadline - time.monotonic()
         return {"report": np.array([ctx.request_id, ",".join(ctx.fetch), str(left)])}
+
+    def log(self, inputs, ctx):
+        logging.info("from the root logger")
+        logging.getLogger(__name__).info("from its own logger")
+        logging.getLogger(__name__).debug("in detail")
 
     def refuse(self, inputs, ctx):
         raise InvalidArgument("x must be a house")

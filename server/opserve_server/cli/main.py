@@ -8,7 +8,8 @@ import click
 import uvloop
 
 from opserve_server import launcher
-from opserve_server.cli import banner, report
+from opserve_server.cli import banner
+from opserve_server.cli.check import check_models
 from opserve_server.cli.convert import convert
 from opserve_server.cli.load_table import load_table
 from opserve_server.cli.options import ModelsCommand, config_option, model_options, settings_options
@@ -69,13 +70,13 @@ def serve(config: Path | None, model: Sequence[Sequence[str]], name: tuple[str, 
 @model_options
 @settings_options(ServerSettings, ModelSettings)
 def check(config: Path | None, model: Sequence[Sequence[str]], name: tuple[str, ...], **flags: Any) -> None:
-    """Load and warm what `serve` would, and print each model or what is wrong with it.
+    """Load what `serve` would, send it a made-up request, and print each model or what is wrong with it.
 
     \b
     Example:
       opserve check --model-repository models/
     """
-    uvloop.run(launcher.check(load_config(config, model, name, flags), report.report_models))
+    uvloop.run(check_models(load_config(config, model, name, flags)))
 
 
 @main.command()

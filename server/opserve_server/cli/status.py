@@ -31,8 +31,8 @@ def status(ctx: click.Context, /, **flags: Any) -> None:
     for row in rows:
         click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
     for model in found.models:
-        if model.error:
-            click.echo(f"model {shown(model.name)}{model.version and f' version {model.version}'}: {model.error}")
+        for text in filter(None, (model.error, model.note)):
+            click.echo(f"model {shown(model.name)}{model.version and f' version {model.version}'}: {text}")
     ctx.exit(0 if found.ready else 1)
 
 

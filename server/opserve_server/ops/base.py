@@ -89,6 +89,8 @@ class Op:
 
     # Set it to False if running one request twice would do harm. Such a request is never retried.
     idempotent: ClassVar[bool] = True
+    # Set it to True if the op returns more or fewer rows than it gets. Otherwise that is a 500.
+    changes_rows: ClassVar[bool] = False
     # Callers can fetch what this op and those after it give, and feed what it and those before it take.
     _runs_model: ClassVar[bool] = False
     # Its results are known to be sound tensors that match its signature.

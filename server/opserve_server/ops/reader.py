@@ -1,8 +1,9 @@
 """The `reader` op: where a request's tensors enter a pipeline."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from opserve_protos import dtypes
 from opserve_protos.metadata import TensorSpec
 from opserve_protos.wording import shown
 from opserve_server.config.parsing import parse
@@ -39,7 +40,8 @@ class Reader(Op):
         self._specs = []
         for name, given in (inputs or {}).items():
             if given.dtype:
-                self._specs.append(TensorSpec(name, given.dtype, given.shape, given.batch_axis, given.optional))
+                spec = TensorSpec(name, given.dtype, given.shape, given.batch_axis, given.optional)
+                self._specs.append(replace(spec, nullable=given.optional and dtypes.is_float(given.dtype)))
             elif given != _Input():
                 raise StartupError(f'input {shown(name)} needs a "dtype" beside its other keys')
 

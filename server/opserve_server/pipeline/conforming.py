@@ -21,20 +21,21 @@ def can_cast(given: str, wanted: str) -> bool:
     return dtypes.is_integer(wanted) and (dtypes.is_integer(given) or given == "bool")
 
 
-def conform(tensors: dict[str, Array], specs: Iterable[TensorSpec], step: str) -> None:
-    """Cast, in `tensors`, what the step takes to the types that it declared."""
-    for spec in specs:
-        array = tensors.get(spec.name)
-        if array is None:
-            if spec.optional:
-                continue
-            raise Internal(f"step {shown(step)} takes {shown(spec.name)}, but got only {listed(tensors)}")
-        if array.dtype != dtypes.TO_NUMPY[spec.dtype]:
-            tensors[spec.name] = _cast(array, spec, step)
-        if spec.shape is not None and not shapes_agree(array.shape, spec.shape):
-            # A size can follow from the caller's data; a rank cannot.
-            fault = InvalidArgument if array.ndim == len(spec.shape) else Internal
-            raise fault(f"step {shown(step)} takes {spec}, but got shape {list(array.shape)}")
+def conformed(array: Array, spec: TensorSpec, step: str) -> Array:
+    """`array` in the type that the step takes. Raises InvalidArgument for what can follow from the caller's data."""
+    if array.dtype != dtypes.TO_NUMPY[spec.dtype]:
+        array = _cast(array, spec, step)
+    if spec.shape is not None and not shapes_agree(array.shape, spec.shape):
+        fault = InvalidArgument if array.ndim == len(spec.shape) else Internal
+        raise fault(f"step {shown(step)} takes {spec}, but got shape {list(array.shape)}")
+    return array
+
+
+def check_ids(array: Array, spec: TensorSpec, step: str) -> None:
+    if spec.id_limit and (outside := array[(array < 0) | (array >= spec.id_limit)]).size:
+        raise InvalidArgument(
+            f"step {shown(step)} takes {shown(spec.name)} as ids from 0 to {spec.id_limit - 1}, but got {outside[0]}"
+        )
 
 
 def check_declared(tensors: dict[str, Array], specs: Iterable[TensorSpec], step: str) -> None:

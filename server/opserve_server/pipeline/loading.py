@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from opserve_protos.logs import hear_from
 from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.config.schema import StepConfig
 from opserve_server.faults import StartupError, describe
@@ -43,6 +44,7 @@ def find_op(name: str) -> type[Op]:
         module = importlib.import_module(module_name)
     except Exception as fault:
         raise StartupError(f"cannot import {shown(module_name)}: {where_it_failed(fault)}") from None
+    hear_from(module_name)
     classes = {key: kind for key, kind in vars(module).items() if isinstance(kind, type) and issubclass(kind, Op)}
     classes.pop("Op", None)
     if class_name not in classes:

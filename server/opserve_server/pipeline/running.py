@@ -11,13 +11,15 @@ from typing import Any
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import DeadlineExceeded, Internal, InvalidArgument, ServingError, error_from_code
 from opserve_protos.messages import Request
+from opserve_protos.metadata import TensorSpec
 from opserve_protos.sequences import OFFSETS, joined_names
-from opserve_protos.wording import shown
+from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.faults import DeviceLost, describe, without_folders
 from opserve_server.ops.base import Context, Op, RunRowsApart, Tensors
 from opserve_server.pipeline.apart import join_rows, split_rows
-from opserve_server.pipeline.conforming import as_tensors, check_declared, conform
-from opserve_server.pipeline.wiring import Stage, Wiring, demand_on, rivalry
+from opserve_server.pipeline.conforming import as_tensors, check_declared, check_ids, conformed
+from opserve_server.pipeline.op_checks import WatchedTensors, check_row_counts, unused_tensor
+from opserve_server.pipeline.wiring import Stage, Wiring, demand_on, readers_of, rivalry
 from opserve_server.runtime.session import StopSignal
 from opserve_server.workers.protocol import Outcome, OutOfMemory, Outputs
 
@@ -34,6 +36,10 @@ class _Passage:
     ctx: Context
     results: dict[Stage, Tensors] = field(default_factory=dict)
     error: ServingError | None = None
+    # Whether it holds a part of a stream, which may have any rows.
+    is_part: bool = False
+    # Tensors from users' ops that look misspelt, until a later op reads them.
+    unread: dict[str, Stage] = field(default_factory=dict)
 
 
 class Pipeline:
@@ -53,6 +59,7 @@ class Pipeline:
         # Every step between the reader and the response has to take them. `conform` knows only plain tensors.
         taken = [stage.op._takes_offsets - {spec.name for spec in stage.unchecked} for stage in stages[1:-1]]
         self._takes_offsets = frozenset.intersection(*taken or [frozenset()])
+        self._readers = {stage: readers_of(stage, stages) for stage in stages if not stage.op._built_in}
         for stage in stages:
             stage.op._demand = functools.lru_cache(64)(functools.partial(demand_on, stage, stages))
 
@@ -98,13 +105,51 @@ class Pipeline:
             for passage in passages:
                 if passage.ctx._stop.terminate or (passage.ctx.deadline or now) < now:
                     passage.error = passage.error or DeadlineExceeded("the request's timeout passed while it ran")
-            _run_stage(stage, [passage for passage in passages if passage.error is None])
+            self._run_stage(stage, [passage for passage in passages if passage.error is None])
             began, now = now, time.monotonic()
             seconds[place] += now - began
+
+    def _run_stage(self, stage: Stage, passages: list[_Passage]) -> None:
+        entering, arguments = [], []
+        for passage in passages:
+            if stage.op._skippable and len(stage.op._demand(passage.ctx.fetch).unwanted) == len(stage.gives):
+                passage.results[stage] = {}
+                continue
+            try:
+                if passage.unread and stage is self.stages[-1]:
+                    name, maker = passage.unread.popitem()
+                    raise unused_tensor(name, maker.name, sorted(self._readers[maker].names))
+                view = _view(stage, passage)
+                arguments.append((WatchedTensors(view, passage.unread) if passage.unread else view, passage.ctx))
+                entering.append((passage, view))
+            except (ServingError, MemoryError) as error:
+                _fail(passage, stage, error)
+        for (passage, view), result in zip(entering, _call(stage, arguments), strict=True):
+            if isinstance(result, BaseException):
+                _fail(passage, stage, result)
+                continue
+            try:
+                passage.results[stage] = tensors = _accepted(stage, result)
+                if not stage.op._built_in:
+                    self._check_use(stage, passage, tensors.keys() - view.keys())
+                    if not stage.op.changes_rows and not passage.is_part:
+                        check_row_counts(tensors, view, self.wiring.inputs | stage.incoming | stage.gives, stage.name)
+            except Exception as failure:
+                _fail(passage, stage, failure)
+
+    def _check_use(self, stage: Stage, passage: _Passage, new_names: set[str]) -> None:
+        readers = self._readers[stage]
+        for name in () if readers.reply else new_names - readers.names:
+            if not readers.undeclared and name not in stage.gives:
+                raise unused_tensor(name, stage.name, sorted(readers.names))
+            # A later op may read it for some requests only, so it must also resemble a name that is used.
+            if name not in stage.gives and suggestion(name, readers.names - passage.results[stage].keys()):
+                passage.unread[name] = stage
 
     def _stream(self, passage: _Passage, place: int, seconds: list[float], report: Report) -> Outcome:
         stage, begun = self.stages[place], False
         self._pass([passage], seconds, end=place)
+        passage.is_part = True
         began, elsewhere = time.monotonic(), sum(seconds)
         try:
             with contextlib.closing(_parts(stage, passage)) as parts:
@@ -156,27 +201,6 @@ def _begin(inputs: Tensors, ctx: Context) -> _Passage:
     return _Passage(inputs, ctx)
 
 
-def _run_stage(stage: Stage, passages: list[_Passage]) -> None:
-    entering, arguments = [], []
-    for passage in passages:
-        if stage.op._skippable and len(stage.op._demand(passage.ctx.fetch).unwanted) == len(stage.gives):
-            passage.results[stage] = {}
-            continue
-        try:
-            arguments.append((_view(stage, passage), passage.ctx))
-            entering.append(passage)
-        except (ServingError, MemoryError) as error:
-            _fail(passage, stage, error)
-    for passage, result in zip(entering, _call(stage, arguments), strict=True):
-        if isinstance(result, BaseException):
-            _fail(passage, stage, result)
-            continue
-        try:
-            passage.results[stage] = _accepted(stage, result)
-        except Exception as failure:
-            _fail(passage, stage, failure)
-
-
 def _parts(stage: Stage, passage: _Passage) -> Generator[Tensors, None, None]:
     if passage.error is None:
         parts = iter(stage.op.stream(_view(stage, passage), passage.ctx))
@@ -199,11 +223,36 @@ def _view(stage: Stage, passage: _Passage) -> dict[str, Array]:
     for name, other in stage.reporters.items():
         if name in results[other]:
             view.setdefault(name, results[other][name])
-    conform(view, stage.unchecked, stage.name)
+    for spec in stage.unchecked:
+        if spec.name in view:
+            view[spec.name] = _taken(view[spec.name], spec, stage, passage)
+        elif not spec.optional:
+            raise Internal(f"step {shown(stage.name)} takes {shown(spec.name)}, but got only {listed(view)}")
     if not stage.op._built_in:
         for array in view.values():
             array.flags.writeable = False
     return view
+
+
+def _taken(array: Array, spec: TensorSpec, stage: Stage, passage: _Passage) -> Array:
+    """A tensor that does not suit the stage is the fault of the user's op that made it so, if there is one."""
+    makers = [other for other in stage.sees if spec.name in passage.results[other]]
+    if not makers or makers[-1].op._built_in:
+        return conformed(array, spec, stage.name)
+    try:
+        return _fitted(array, spec, stage)
+    except ServingError as misfit:
+        # The op may only have passed on what the caller got wrong.
+        sent = passage.inputs.get(spec.name)
+        if sent is not None and sent.shape == array.shape:
+            with contextlib.suppress(Internal):
+                _fitted(sent, spec, stage)
+        raise Internal(f"step {shown(makers[-1].name)} returned a wrong tensor: {misfit}") from None
+
+
+def _fitted(array: Array, spec: TensorSpec, stage: Stage) -> Array:
+    check_ids(array := conformed(array, spec, stage.name), spec, stage.name)
+    return array
 
 
 def _call(stage: Stage, arguments: Sequence[tuple[Tensors, Context]]) -> Sequence[Any]:

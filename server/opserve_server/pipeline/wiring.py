@@ -30,6 +30,8 @@ class Stage:
     # For a response, the stage that each reported tensor comes from.
     reporters: dict[str, "Stage"] = field(default_factory=dict)
     declared: bool = True
+    # What is known of the tensors that reach it.
+    incoming: dict[str, TensorSpec] = field(default_factory=dict)
     takes: Sequence[TensorSpec] = ()
     # What it takes that has not been checked on the way in.
     unchecked: list[TensorSpec] = field(default_factory=list)
@@ -52,8 +54,10 @@ class Wiring:
         self.undeclared_outputs = False
         # The reader's list of what callers send, if it has one.
         self._listed: list[str] | None = None
+        self._stages: list[Stage] = []
 
     def add(self, stage: Stage) -> None:
+        self._stages.append(stage)
         stage.sees = stage.earlier
         if isinstance(stage.op, Reader):
             self._listed = stage.op.names
@@ -66,6 +70,7 @@ class Wiring:
                 for spec in other.op._reports:
                     if spec.name not in incoming:
                         incoming[spec.name], stage.reporters[spec.name] = spec, other
+        stage.incoming = incoming
         signature = stage.op.signature(dict(incoming))
         stage.declared = signature is not None
         if not isinstance(signature, Signature | None):
@@ -96,7 +101,12 @@ class Wiring:
             if not uncertain and not (can_cast(given.dtype, wanted.dtype) and shapes_agree(given.shape, wanted.shape)):
                 raise StartupError(f"it takes {wanted}, but gets {given}")
             if name not in produced and not uncertain:
-                self.inputs[name] = _stricter(given, wanted)
+                # A missing value needs the reader's leave, or that of every other step that takes the input.
+                reader, *others = ([spec for spec in other.takes if spec.name == name] for other in self._stages)
+                nullable = any(spec.nullable for spec in reader) or all(
+                    spec.nullable for specs in others for spec in specs
+                )
+                self.inputs[name] = replace(_stricter(given, wanted), nullable=nullable)
         elif name in self._listed if self._listed is not None else wanted.optional or not stage.follows_model:
             self.inputs[name] = replace(wanted, id_limit=None) if uncertain else wanted
         elif not uncertain and not wanted.optional:
@@ -149,6 +159,27 @@ class Wiring:
                 f'no step declares the reader\'s input {shown(untyped[0])}; check its name, or give it a "dtype" '
                 'and a "shape"'
             )
+
+
+@dataclass(frozen=True)
+class Readers:
+    """What the steps after a stage make of its tensors."""
+
+    # The names that they declare that they take, or that the response lists.
+    names: frozenset[str]
+    # Whether the response offers every tensor of the stage.
+    reply: bool
+    # Whether a user's op is among them, which may read what it does not declare.
+    undeclared: bool
+
+
+def readers_of(stage: Stage, stages: Sequence[Stage]) -> Readers:
+    """`stages` is the whole pipeline, which ends with its response."""
+    later, response = [other for other in stages if stage in other.earlier], stages[-1]
+    assert isinstance(response.op, Response)
+    names = {*(spec.name for other in later for spec in other.takes), *(response.op.names or ())}
+    reply = response.op.names is None and stage in response.sees
+    return Readers(frozenset(names), reply, not all(other.op._built_in for other in later))
 
 
 def demand_on(stage: Stage, stages: Sequence[Stage], fetch: tuple[str, ...]) -> Demand:

@@ -4,13 +4,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from opserve_protos.v1 import model_config_pb2
+from opserve_protos.wording import listed
 from opserve_server.config.loading import check_name
 from opserve_server.config.schema import Config, ModelConfig
 from opserve_server.config.triton.files import CONFIG_FILE
 from opserve_server.config.triton.models import read_model
 from opserve_server.faults import StartupError
 from opserve_server.locations import anchored, hub_location
-from opserve_server.repository.layout import advice_for, version_folders
+from opserve_server.repository.layout import advice_for, skipped_folders, version_folders
 from opserve_server.storage import Stamp, graphs_in, stamp_of
 
 
@@ -27,6 +28,8 @@ class Found:
     # What its config.pbtxt says, and how that file looked just before it was read.
     stated: model_config_pb2.ModelConfig = field(default_factory=model_config_pb2.ModelConfig)
     stamps: dict[Path, Stamp] = field(default_factory=dict)
+    # The folder of each version that has one.
+    folders: dict[int, Path] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -69,12 +72,11 @@ def _find_configured(model: ModelConfig, config: Config) -> Found:
                 # What our own file says of the tensors or the pipeline takes the place of a config.pbtxt.
                 if (folder / CONFIG_FILE).exists() and not (model.pipeline or model.inputs or model.outputs):
                     return _read_folder(folder, model, config)
-                versions = {
-                    number: replace(model, source=str(path)) for number, path in version_folders(folder).items()
-                }
+                folders = version_folders(folder)
+                versions = {number: replace(model, source=str(path)) for number, path in folders.items()}
                 advice = advice_for((file.name for file in folder.iterdir()), str(folder))
                 fault = f"{folder} has no .onnx file and no numbered versions; {advice}"
-                return Found(model, versions, "" if versions else fault)
+                return Found(model, versions, "" if versions else fault, warning=_skipped(folder), folders=folders)
     except (OSError, StartupError) as fault:
         return Found(model, fault=str(fault))
     return Found(model, {1: model})
@@ -93,8 +95,15 @@ def _read_folder(folder: Path, model: ModelConfig, config: Config) -> Found:
     """A folder of versions, which may have a config.pbtxt. Raises OSError."""
     stamps = {folder / CONFIG_FILE: stamp_of(folder / CONFIG_FILE)}
     try:
+        folders = version_folders(folder)
         read = read_model(folder, model, config.overrides)
     except StartupError as fault:
         return Found(model, fault=str(fault), refused=True)
-    warning = f"these settings of its {CONFIG_FILE} have no effect: {', '.join(read.ignored)}" if read.ignored else ""
-    return Found(read.model, read.versions, warning=warning, stated=read.stated, stamps=stamps)
+    ignored = f"these settings of its {CONFIG_FILE} have no effect: {', '.join(read.ignored)}" if read.ignored else ""
+    warning = "; ".join(filter(None, (ignored, _skipped(folder))))
+    return Found(read.model, read.versions, warning=warning, stated=read.stated, stamps=stamps, folders=folders)
+
+
+def _skipped(folder: Path) -> str:
+    names = skipped_folders(folder)
+    return f"a version's folder is named by a whole number, so these are skipped: {listed(names)}" if names else ""

@@ -5,13 +5,28 @@ import shlex
 from collections.abc import Iterable
 from pathlib import Path
 
-_VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
+from opserve_server.faults import StartupError
+
+_VERSION = re.compile(r"0*[0-9]{1,18}")
+# Triton keeps data of its own in these.
+_NOT_VERSIONS = ("warmup", "initial_state", "configs")
 _HUGGING_FACE_WEIGHTS = re.compile(r".*\.safetensors|pytorch_model.*\.bin")
 
 
 def version_folders(folder: Path) -> dict[int, Path]:
-    """Raises OSError."""
-    return {int(path.name): path for path in folder.iterdir() if _VERSION.fullmatch(path.name) and not path.is_file()}
+    """Raises OSError, or StartupError if two names are one number."""
+    folders: dict[int, Path] = {}
+    for path in sorted(folder.iterdir()):
+        if _VERSION.fullmatch(path.name) and not path.is_file():
+            if (other := folders.setdefault(int(path.name), path)) != path:
+                raise StartupError(f"{other} and {path} are both version {int(path.name)}; remove one")
+    return folders
+
+
+def skipped_folders(folder: Path) -> list[str]:
+    """Those that may have been meant as versions. Raises OSError."""
+    names = (path.name for path in folder.iterdir() if path.is_dir() and not _VERSION.fullmatch(path.name))
+    return sorted(name for name in names if not name.startswith((".", "__")) and name not in _NOT_VERSIONS)
 
 
 def advice_for(names: Iterable[str], place: str) -> str:

@@ -11,14 +11,17 @@ from opserve_protos.errors import NotFound, Unavailable
 from opserve_protos.metadata import ModelStatus, State
 from opserve_protos.wording import listed, shown
 from opserve_server.faults import StartupError, cause_of, without_folders
+from opserve_server.repository.compatibility import breaking_changes
 from opserve_server.repository.finding import Found
-from opserve_server.repository.policy import versions_to_keep
+from opserve_server.repository.policy import default_version, versions_to_keep
 from opserve_server.repository.version import Host, Version
 from opserve_server.workers.worker import DiedLoading
 
 _log = logging.getLogger(__name__)
 # How long a version's files must have been still, or a copy to them may be under way.
 _SETTLE_S = 1.0
+# How long its whole folder must have been still, if it is to replace another.
+_COPIED_S = 10.0
 # A load that takes longer than this lets the next one begin.
 _TURN_S = 20.0
 _MAX_RETRY_S = 600.0
@@ -58,8 +61,13 @@ class Model:
         self._host, self._turns, self._retiring = host, turns, retiring
         self._found = found
         self._slots: dict[int, _Slot] = {}
-        # Those that have loaded and are not retired, newest first.
+        # Those that have loaded and are not retired: the default, then the newest first.
         self.serving: list[Version] = []
+        self._default: int | None = None
+        # Versions that were there from the start, or that a caller asked to load. They need not suit today's callers.
+        self._chosen = set(found.versions)
+        # For each newer version that is not the default, why.
+        self._held: dict[int, str] = {}
         self._reconcile()
         if found.warning:
             _log.warning("model %s: %s", shown(self.name), found.warning)
@@ -88,12 +96,14 @@ class Model:
         return next((status.error for status in reversed(self.statuses(in_full=True)) if status.error), "")
 
     async def update(self, found: Found, *, retry: bool = False) -> None:
-        """With `retry`, a version that failed is loaded again even if nothing has changed."""
+        """With `retry`, which is a caller's request, a failed version loads again and the newest becomes the default."""
         if found.warning and found.warning != self.warning:
             _log.warning("model %s: %s", shown(self.name), found.warning)
         if found.fault and found.fault != self._found.fault:
             _log.error("model %s: %s", shown(self.name), found.fault)
         self._found = found
+        if retry:
+            self._chosen = set(found.versions)
         for number, slot in list(self._slots.items()):
             if model := found.versions.get(number):
                 failed = bool(slot.fault) and not slot.loading
@@ -104,44 +114,85 @@ class Model:
                     self._abandon_load(slot)
                     self._load_anew(slot)
         self._reconcile()
+        self._chosen &= {number for number, slot in self._slots.items() if slot.loading}
 
     def retire(self) -> None:
         self._found = Found(self._found.model)
         self._reconcile()
 
     def find(self, number: str) -> Version:
-        """A version that can answer. `number` is empty for the newest."""
+        """A version that can answer. `number` is empty for the default."""
         for version in self.serving:
-            if number in ("", str(version.number)) and not version.fault:
+            if not version.fault and (number == str(version.number) or not (number or version.number in self._held)):
                 return version
         statuses = self.statuses()
+        number = number or ("" if self._default is None else str(self._default))
         status = next((status for status in reversed(statuses) if number in ("", status.version)), None)
         if status is None:
             numbers = listed([status.version for status in statuses if status.version])
-            raise NotFound(f"model {shown(self.name)} has no version {shown(number)}; it has {numbers}")
+            stored = number.isdecimal() and len(number) < 20 and int(number) in self._found.versions
+            why = ". That one is stored, but --version-policy leaves it out" if stored else ""
+            raise NotFound(f"model {shown(self.name)} has no version {shown(number)}; it has {numbers}{why}")
         raise Unavailable(f"model {shown(self.name)} {f'failed: {status.error}' if status.error else 'is loading'}")
 
     def statuses(self, *, in_full: bool = False) -> list[ModelStatus]:
         """Oldest version first. Only `in_full` do the errors hold paths, which are not for callers."""
 
-        def status(number: str, state: State, fault: str) -> ModelStatus:
-            return ModelStatus(self.name, number, state, fault if in_full else without_folders(fault), self.optional)
+        def status(number: str, state: State, fault: str, default: bool = False, note: str = "") -> ModelStatus:
+            error = fault if in_full else without_folders(fault)
+            return ModelStatus(self.name, number, state, error, self.optional, default, note)
 
         statuses = []
         for number, slot in sorted(self._slots.items()):
-            down = slot.serving.fault if slot.serving else ""
-            statuses.append(status(str(number), slot.state, down or slot.fault or self._found.fault))
+            fault = (slot.serving.fault if slot.serving else "") or slot.fault or self._found.fault
+            statuses.append(status(str(number), slot.state, fault, number == self._default, self._note(number, fault)))
         stored = ", ".join(map(str, sorted(self._found.versions)))
         why_none = (
             f"its version_policy allows none of its versions ({stored})" if stored else "it has no version folder"
         )
-        return statuses or [status("", "failed", self._found.fault or why_none)]
+        return statuses or [status("", "failed", self._found.fault or why_none, note=self.warning)]
+
+    def _note(self, number: int, fault: str) -> str:
+        slot = self._slots[number]
+        notes = [self._held.get(number), slot.latest.awaiting]
+        if fault and slot.state == "ready":
+            notes.append("the copy that loaded earlier still serves")
+        elif fault and self._default not in (None, number):
+            notes.append(f"version {self._default} serves in its place")
+        if number == (max(self._slots) if self._default is None else self._default):
+            if unloaded := sorted(self._found.versions.keys() - self._slots.keys()):
+                numbers = ", ".join(map(str, unloaded[-8:]))
+                notes.append(f"--version-policy leaves out the stored version{'s' * (len(unloaded) > 1)} {numbers}")
+            notes.append(self.warning)
+        return "; ".join(filter(None, notes))
+
+    def _choose_default(self) -> None:
+        loaded = {number: slot.serving for number, slot in self._slots.items() if slot.serving}
+        policy = self._found.model.version_policy
+        stored = [number for number in self._found.versions if not policy.listed or number in policy.listed]
+
+        def changes(number: int) -> list[str]:
+            if number in self._chosen or self._default not in loaded:
+                return []
+            return breaking_changes(loaded[self._default].metadata, loaded[number].metadata)
+
+        self._default = default = default_version(self._default, loaded, stored, lambda number: not changes(number))
+        held = {
+            number: f"it is not the default, since callers of version {default} could not call it: {', '.join(found)}. "
+            f"Call it by its number; to make it the default, remove version {default}"
+            for number in loaded
+            if number > (default or 0) and (found := changes(number))
+        }
+        for number, why in held.items() - self._held.items():
+            _log.warning("%s: %s", loaded[number].pool.label, why)
+        self._held = held
 
     def _reconcile(self) -> None:
         found = self._found
         if not found.fault:
+            self._choose_default()
             states = {number: slot.state for number, slot in self._slots.items()}
-            keep = versions_to_keep(found.model.version_policy, found.versions, states)
+            keep = versions_to_keep(found.model.version_policy, found.versions, states, self._default)
             for number in states.keys() - keep:
                 slot = self._slots.pop(number)
                 self._abandon_load(slot)
@@ -151,7 +202,8 @@ class Model:
             for number in keep - states.keys():
                 slot = self._slots[number] = _Slot(Version(found, number, self._host))
                 slot.loading = asyncio.create_task(self._load(slot))
-        self.serving = [slot.serving for _, slot in sorted(self._slots.items(), reverse=True) if slot.serving]
+        loaded = (slot.serving for slot in self._slots.values() if slot.serving)
+        self.serving = sorted(loaded, key=lambda version: (version.number != self._default, -version.number))
 
     def _load_anew(self, slot: _Slot) -> None:
         slot.latest = Version(self._found, slot.latest.number, self._host)
@@ -182,6 +234,7 @@ class Model:
         version.metrics.loads["failed" if slot.fault else "ok"] += 1
         slot.loading = None
         self._reconcile()
+        self._chosen.discard(version.number)
 
     async def _load_in_turn(self, version: Version) -> None:
         await self._turns.acquire()
@@ -193,6 +246,8 @@ class Model:
         settle_s = min(_SETTLE_S, self._host.settings.reload_interval or math.inf)
         # One that is to replace another always waits, to show that its worker stays up.
         await asyncio.sleep(settle_s - (0 if self.serving else min(await version.still_for_s(), settle_s)))
+        if self.serving and version.number not in self._chosen:
+            await version.until_copied(min(_COPIED_S, self._host.settings.reload_interval))
         if await version.files_changed():
             raise _StillChanging("its files changed while it loaded")
         if self.serving and (how := version.pool.crew.early_death()):

@@ -1,15 +1,27 @@
 """Decides which of a model's versions to load and which to retire."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from opserve_protos.metadata import State
 from opserve_server.config.schema import VersionPolicy
 
 
-def versions_to_keep(policy: VersionPolicy, stored: Collection[int], states: Mapping[int, State]) -> set[int]:
+def default_version(
+    current: int | None, serving: Collection[int], stored: Collection[int], may_replace: Callable[[int], bool]
+) -> int | None:
+    """The version for requests that name none: the newest that `may_replace` the `current` one, while that is stored."""
+    if current not in serving or current not in stored:
+        return max([number for number in serving if number in stored] or serving, default=None)
+    return max(number for number in serving if number == current or (number in stored and may_replace(number)))
+
+
+def versions_to_keep(
+    policy: VersionPolicy, stored: Collection[int], states: Mapping[int, State], default: int | None = None
+) -> set[int]:
     """The versions that should be present: load those not in `states`, and retire the rest of `states`.
 
     A failed version stays, so that it shows in the status and is not loaded again and again.
+    The `default` stays until another takes its place.
     """
     allowed = sorted(number for number in stored if not policy.listed or number in policy.listed)
     failed = {number for number in allowed if states.get(number) == "failed"}
@@ -20,4 +32,4 @@ def versions_to_keep(policy: VersionPolicy, stored: Collection[int], states: Map
     # What serves now goes on serving until all that replaces it is ready.
     settled = wanted and all(states.get(number) == "ready" for number in wanted)
     serving = set() if settled or not allowed else {number for number, state in states.items() if state == "ready"}
-    return wanted | failed | serving
+    return wanted | failed | serving | {number for number in usable if number == default}

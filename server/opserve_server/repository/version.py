@@ -1,6 +1,7 @@
 """One load of one version of a model, from its private copy to its retirement."""
 
 import asyncio
+import functools
 import hashlib
 import shutil
 import tempfile
@@ -17,10 +18,13 @@ from opserve_protos.wording import shown
 from opserve_server.config.schema import ServerSettings
 from opserve_server.metrics import Levels, Metrics
 from opserve_server.repository.finding import Found
-from opserve_server.storage import off_loop, stamp_of
+from opserve_server.storage import off_loop, stamp_of, written_times
 from opserve_server.workers.places import Places
 from opserve_server.workers.pool import Pool
 from opserve_server.workers.protocol import Load, Loaded
+
+# Downloaders and copiers give these endings to a file until it is whole.
+_UNFINISHED = (".part", ".partial", ".incomplete", ".crdownload", ".filepart", ".gstmp", "._COPYING_")
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,9 @@ class Version:
     def __init__(self, found: Found, number: int, host: Host) -> None:
         self.model = model = found.versions[number]
         self.stated, self._stamps = found.stated, found.stamps
-        self.number = number
+        self.number, self._folder = number, found.folders.get(number)
+        # What it waits for, once it has loaded.
+        self.awaiting = ""
         self.metrics = host.metrics.of(model.name, str(number))
         self._settings = settings = host.settings
         # A cleaner of temporary files may have taken it.
@@ -89,6 +95,25 @@ class Version:
         except OSError:
             return 0
         return max(time.time() - written_at, 0)
+
+    async def until_copied(self, quiet_s: float) -> None:
+        """Wait until nothing in its folder has changed for `quiet_s`. Any file may be the last of a copy."""
+        before = None
+        while folder := self._folder:
+            try:
+                times = await off_loop(functools.partial(written_times, folder))
+            except OSError:
+                times = before = None
+            unfinished = [path for path in times or () if path.name.endswith(_UNFINISHED)]
+            if times == {} or (times and times == before and not unfinished):
+                break
+            before, wait_s = times, quiet_s
+            if times:
+                newest = unfinished[0] if unfinished else max(times, key=times.__getitem__)
+                self.awaiting = f"it may still be being copied: {shown(newest.name)} is new or unfinished"
+                wait_s -= 0 if unfinished else min(max(time.time() - times[newest], 0), quiet_s)
+            await asyncio.sleep(wait_s)
+        self.awaiting = ""
 
     def lost_its_copy(self) -> bool:
         return bool(self.fault) and not self._private_dir.exists()

@@ -1,29 +1,60 @@
-"""What `opserve check` prints."""
+"""The `opserve check` command."""
 
 import itertools
 
 import click
 
+from opserve_client.feed import feed_to_tensors
+from opserve_protos.errors import InvalidArgument, ServingError, TooLarge, Unimplemented
+from opserve_protos.examples import example_body
+from opserve_protos.logs import start_logging
+from opserve_protos.messages import Request
 from opserve_protos.metadata import Step, TensorSpec
 from opserve_protos.wording import counted, shown, sized
+from opserve_server.config.schema import Config
 from opserve_server.faults import StartupError
-from opserve_server.repository.catalog import Catalog
+from opserve_server.repository.catalog import Catalog, open_catalog
 from opserve_server.repository.version import Version
 
 
-def report_models(catalog: Catalog) -> None:
-    """Raises StartupError if anything is wrong, even with an optional model."""
+async def check_models(config: Config) -> None:
+    """Load and try every model. Raises StartupError if anything is wrong, even with an optional one."""
+    start_logging("server", config.server.log_format, "error")
+    async with open_catalog(config) as catalog:
+        await catalog.try_all()
+        await _report(catalog)
+
+
+async def _report(catalog: Catalog) -> None:
     faults = 0
     for model in catalog.models.values():
         serving = {str(version.number): version for version in model.serving}
         for status in model.statuses(in_full=True):
             title = f"model {shown(model.name)}" + (f" version {status.version}" if status.version else "")
-            faults += bool(status.error)
-            rows = [("fault", status.error)] if status.error else _describe(serving[status.version])
+            version = None if status.error else serving[status.version]
+            rows = [*_describe(version), await _try_a_request(version)] if version else [("fault", status.error)]
+            faults += rows[-1][0] == "fault"
             rows += [("warning", model.warning)] if model.warning else []
             click.echo("\n".join([title, *(f"  {key:<9} {text}" for key, text in rows)]))
     if catalog.outage or faults:
         raise StartupError(catalog.outage or f"found {counted(faults, 'fault')}")
+
+
+async def _try_a_request(version: Version) -> tuple[str, str]:
+    model = version.metadata
+    if not model.idempotent:
+        return "request", "none was sent, since an op is not idempotent"
+    if (body := example_body(model)) is None:
+        return "request", "none was sent, since its inputs are too large to make up"
+    try:
+        inputs, fetch = feed_to_tensors(body["feed"], model), tuple(body.get("fetch", ()))
+        await version.submit(Request(model.name, "", inputs, fetch, body.get("parameters", {}), "check"))
+    except (InvalidArgument, TooLarge, Unimplemented) as refusal:
+        # A sound model may well refuse made-up values.
+        return "request", f"a made-up one was refused: {refusal}"
+    except ServingError as failure:
+        return "fault", f"a made-up request failed: {failure}"
+    return "request", "a made-up one was answered"
 
 
 def _describe(version: Version) -> list[tuple[str, str]]:
