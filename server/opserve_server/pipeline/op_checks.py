@@ -50,7 +50,8 @@ class WatchedTensors(dict[str, Array]):
         return super().__contains__(name)
 
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default
+        self._unread.pop(name, None)
+        return super().get(name, default)
 
     def __iter__(self) -> Iterator[str]:
         # With this overridden, dict(inputs) and {**inputs} go through __getitem__.

@@ -17,9 +17,9 @@ def version_folders(folder: Path) -> dict[int, Path]:
     """Raises OSError, or StartupError if two names are one number."""
     folders: dict[int, Path] = {}
     for path in sorted(folder.iterdir()):
-        if _VERSION.fullmatch(path.name) and not path.is_file():
-            if (other := folders.setdefault(int(path.name), path)) != path:
-                raise StartupError(f"{other} and {path} are both version {int(path.name)}; remove one")
+        is_version = _VERSION.fullmatch(path.name) and not path.is_file()
+        if is_version and (other := folders.setdefault(int(path.name), path)) != path:
+            raise StartupError(f"{other} and {path} are both version {int(path.name)}; remove one")
     return folders
 
 

@@ -96,7 +96,7 @@ class Model:
         return next((status.error for status in reversed(self.statuses(in_full=True)) if status.error), "")
 
     async def update(self, found: Found, *, retry: bool = False) -> None:
-        """With `retry`, which is a caller's request, a failed version loads again and the newest becomes the default."""
+        """With `retry`, which a caller asks for, a failed version loads again and the newest becomes the default."""
         if found.warning and found.warning != self.warning:
             _log.warning("model %s: %s", shown(self.name), found.warning)
         if found.fault and found.fault != self._found.fault:

@@ -9,7 +9,7 @@ from opserve_server.config.schema import VersionPolicy
 def default_version(
     current: int | None, serving: Collection[int], stored: Collection[int], may_replace: Callable[[int], bool]
 ) -> int | None:
-    """The version for requests that name none: the newest that `may_replace` the `current` one, while that is stored."""
+    """The version for requests that name none. While `current` is stored, only one that `may_replace` it does."""
     if current not in serving or current not in stored:
         return max([number for number in serving if number in stored] or serving, default=None)
     return max(number for number in serving if number == current or (number in stored and may_replace(number)))
