@@ -37,6 +37,6 @@ def in_our_names(steps: Sequence[StepConfig]) -> Iterator[StepConfig]:
             # Paddle's op looks the rows up, and also runs the model.
             for_infer = {key: value for key, value in step.options.items() if key in _INFER_OPTIONS}
             for_lookup = {key: value for key, value in step.options.items() if key not in for_infer}
-            yield replace(ours, name=f"{name}_lookup", rename={}, options=for_lookup)
+            yield replace(ours, name=f"{name}_lookup", rename={}, options={"missing": "zeros"} | for_lookup)
             ours = replace(ours, op="infer", after=None, options=for_infer)
         yield ours

@@ -98,21 +98,20 @@ class Version:
 
     async def until_copied(self, quiet_s: float) -> None:
         """Wait until nothing in its folder has changed for `quiet_s`. Any file may be the last of a copy."""
-        before = None
+        before: dict[Path, float] = {}
         while folder := self._folder:
             try:
                 times = await off_loop(functools.partial(written_times, folder))
             except OSError:
-                times = before = None
-            unfinished = [path for path in times or () if path.name.endswith(_UNFINISHED)]
-            if times == {} or (times and times == before and not unfinished):
+                # A file was renamed or removed while it looked.
+                await asyncio.sleep(quiet_s)
+                continue
+            unfinished = [path for path in times if path.name.endswith(_UNFINISHED)]
+            if not times or (times == before and not unfinished):
                 break
-            before, wait_s = times, quiet_s
-            if times:
-                newest = unfinished[0] if unfinished else max(times, key=times.__getitem__)
-                self.awaiting = f"it may still be being copied: {shown(newest.name)} is new or unfinished"
-                wait_s -= 0 if unfinished else min(max(time.time() - times[newest], 0), quiet_s)
-            await asyncio.sleep(wait_s)
+            before, newest = times, max(unfinished or times, key=times.__getitem__)
+            self.awaiting = f"it may still be being copied: {shown(newest.name)} is new or unfinished"
+            await asyncio.sleep(quiet_s - (0 if unfinished else min(max(time.time() - times[newest], 0), quiet_s)))
         self.awaiting = ""
 
     def lost_its_copy(self) -> bool:
