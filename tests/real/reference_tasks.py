@@ -2,11 +2,8 @@
 
 import json
 import sys
-from pathlib import Path
 
-import numpy as np
 import transformers
-from transformers.image_utils import load_image
 
 job = json.load(sys.stdin)
 sst2, ner, resnet = (
@@ -17,6 +14,7 @@ sst2, ner, resnet = (
         ("image-classification", "microsoft/resnet-50"),
     )
 )
+sst2.tokenizer.split_special_tokens = True
 answers = {
     "sst2": sst2(job["texts"], top_k=None, truncation=True),
     "ner": {name: ner(job["entities"], aggregation_strategy=name) for name in job["aggregations"]},
@@ -28,7 +26,4 @@ for repository in job["tokenizers"]:
     answers["offsets"][repository] = dict(
         tokenizer(job["awkward"], add_special_tokens=False, return_offsets_mapping=True)
     )
-for folder in map(Path, job["processors"]):
-    processor = transformers.AutoImageProcessor.from_pretrained(folder)
-    np.save(folder / "expected.npy", processor([*map(load_image, job["images"])], return_tensors="np").pixel_values)
 json.dump(answers, sys.stdout, default=lambda number: number.item())

@@ -16,6 +16,7 @@ from tests.support.texts import PAIRS, TEXTS
 
 pytestmark = pytest.mark.real
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
+CUT = {"truncate": True}
 
 
 def assert_close(actual, expected):
@@ -25,19 +26,27 @@ def assert_close(actual, expected):
 
 def test_each_text_alone_over_http(bert, reference):
     for text, vector in zip(TEXTS, reference["vectors"], strict=True):
-        assert_close(bert.predict("bert", [{"words": text}], ["pooled_output"]).result["pooled_output"], [vector])
+        assert_close(
+            bert.predict("bert", [{"words": text}], ["pooled_output"], parameters=CUT).result["pooled_output"], [vector]
+        )
+
+
+def test_a_long_text_is_refused(bert):
+    assert "has 2002 tokens, but the limit is 256" in bert.predict("bert", {"words": "word " * 2000}).error(400)
 
 
 def test_all_texts_at_once_over_grpc(bert, reference):
     with bert.client() as client:
-        assert_close(client.predict({"words": TEXTS}, "pooled_output")["pooled_output"], reference["vectors"])
+        assert_close(
+            client.predict({"words": TEXTS}, "pooled_output", parameters=CUT)["pooled_output"], reference["vectors"]
+        )
 
 
 def test_pairs_are_tokenised_as_transformers_does(bert, reference):
     file = hf_hub_download(REPOSITORY, "onnx/model.onnx")
     for row, (first, second) in enumerate(PAIRS):
         expected = direct(file, {name: np.array([rows[row]]) for name, rows in reference["pairs"].items()})
-        result = bert.predict("bert", {"text": first, "text_pair": second}, "last_hidden_state").result
+        result = bert.predict("bert", {"text": first, "text_pair": second}, "last_hidden_state", parameters=CUT).result
         assert_close(result["last_hidden_state"], expected["last_hidden_state"])
 
 
@@ -45,7 +54,9 @@ def test_a_vocab_txt_gives_the_same_vectors(serve, reference):
     vocabulary = hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "vocab.txt")
     server = serve("--no-proxy", "--model", f"hf:{REPOSITORY}", "--tokenizer", vocabulary, "--max-length", 256)
     with server.client() as client:
-        assert_close(client.predict({"words": TEXTS}, "pooled_output")["pooled_output"], reference["vectors"])
+        assert_close(
+            client.predict({"words": TEXTS}, "pooled_output", parameters=CUT)["pooled_output"], reference["vectors"]
+        )
 
 
 def test_ids_and_lengths_are_checked_against_the_models_tables(bert):

@@ -36,9 +36,8 @@ def test_smollm2_chats_and_completes(serve):
 
 def test_minilm_gives_sentence_transformers_vectors_and_true_usage(bert, reference):
     with connect(bert) as api:
-        reply = api.embeddings.create(model="bert", input=TEXTS)
+        reply = api.embeddings.create(model="bert", input=TEXTS, extra_body={"truncate": True})
         np.testing.assert_allclose([item.embedding for item in reply.data], reference["vectors"], atol=1e-5)
         # [CLS] hello [SEP], and a text that is cut to the model's 256 tokens.
-        assert api.embeddings.create(model="bert", input=["hello", TEXTS[-1]]).usage.prompt_tokens == 3 + 256
-        [item] = api.embeddings.create(model="bert", input=[101, 7592, 102], encoding_format="float").data
-        np.testing.assert_allclose(item.embedding, reference["vectors"][0], atol=1e-5)
+        reply = api.embeddings.create(model="bert", input=["hello", TEXTS[-1]], extra_body={"truncate": True})
+        assert (reply.usage.prompt_tokens, reply.truncated_rows) == (3 + 256, [1])

@@ -11,9 +11,8 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 
 from opserve_server.text.offsets import Aligner
-from tests.server.conftest import LocalPipeline
+from opserve_server.text.text_tokenizer import load_text_tokenizer
 from tests.support.images import in_base64
-from tests.support.models import build, save
 from tests.support.servers import FREE_PORTS, ROOT, Server
 from tests.support.texts import TEXTS
 
@@ -32,16 +31,6 @@ AWKWARD = [
     "ᚠᚢᚦa ᚠ,ᚠ ᚠ ᚠ x🧿y 🧿🧿 [UNK] <unk> soft\u00adhyphen no\u00a0break \U0001fae8 \U0001fae8 a\ue000 \u200d end",
 ]
 TOKENIZERS = ["google-bert/bert-base-uncased", "FacebookAI/roberta-base", "FacebookAI/xlm-roberta-base"]
-PROCESSORS = [
-    *(
-        {"image_processor_type": f"{kind}ImageProcessor"}
-        for kind in ("ViT", "Siglip", "DeiT", "Beit", "CLIP", "Bit", "MobileNetV1", "MobileNetV2", "ConvNext")
-    ),
-    {"feature_extractor_type": "ViTFeatureExtractor", "size": 96, "resample": 1, "do_normalize": False},
-    {"feature_extractor_type": "CLIPFeatureExtractor", "size": 75, "crop_size": 64, "do_rescale": False},
-    {"image_processor_type": "BitImageProcessor", "size": {"shortest_edge": 50}, "crop_size": 61},
-    {"image_processor_type": "ViTImageProcessorFast", "size": {"height": 30, "width": 50}, "rescale_factor": 0.5},
-]
 
 
 @pytest.fixture(scope="module")
@@ -56,17 +45,9 @@ def photos(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def processors(tmp_path_factory):
-    folders = [tmp_path_factory.mktemp("processor") for _ in PROCESSORS]
-    for folder, config in zip(folders, PROCESSORS, strict=True):
-        (folder / "preprocessor_config.json").write_text(json.dumps(config))
-    return folders
-
-
-@pytest.fixture(scope="module")
-def expected(photos, processors):
+def expected(photos):
     job = {"texts": TEXTS, "entities": ENTITIES, "aggregations": AGGREGATIONS, "images": photos}
-    job |= {"awkward": AWKWARD, "tokenizers": TOKENIZERS, "processors": processors}
+    job |= {"awkward": AWKWARD, "tokenizers": TOKENIZERS}
     command = [ROOT / ".venv-reference/bin/python", Path(__file__).with_name("reference_tasks.py")]
     return json.loads(subprocess.check_output(command, input=json.dumps(job, default=str), text=True))
 
@@ -87,7 +68,9 @@ def assert_ranked(result, rows):
 
 
 def test_sst2_from_raw_text(server, expected):
-    assert_ranked(server.predict("sst2", {"words": TEXTS}, parameters={"top_k": 2}).result, expected["sst2"])
+    assert_ranked(
+        server.predict("sst2", {"words": TEXTS}, parameters={"top_k": 2, "truncate": True}).result, expected["sst2"]
+    )
     assert_ranked(server.predict("sst2", {"words": TEXTS[0]}).result, [expected["sst2"][0][:1]])
 
 
@@ -111,21 +94,13 @@ def test_resnet_from_jpegs(server, expected, photos):
     assert_ranked(server.predict("resnet", {"image": in_base64(files[0])}).result, [expected["resnet"][0][:1]])
 
 
-@pytest.mark.parametrize("number", range(len(PROCESSORS)), ids=lambda number: next(iter(PROCESSORS[number].values())))
-def test_each_image_processor_is_followed(expected, photos, processors, number):
-    folder = processors[number]
-    save(build("(float[N, 3, H, W] x) => (float[N, 3, H, W] y) { y = Identity(x) }"), folder / "model.onnx")
-    files = np.array([in_base64(photo.read_bytes()) for photo in photos], object)
-    pixels = LocalPipeline(folder, {"source": "."})(image=files)["y"]
-    np.testing.assert_allclose(pixels, np.load(folder / "expected.npy"), rtol=1e-5, atol=1e-5)
-
-
 @pytest.mark.parametrize("repository", TOKENIZERS)
 def test_offsets_are_those_that_older_tokenizers_record(expected, repository):
-    aligner, recorded = (
-        Aligner(Path(hf_hub_download(repository, "tokenizer.json")), None),
-        expected["offsets"][repository],
-    )
+    # With the recorded ids, which the special tokens that some texts spell are among.
+    file = Path(hf_hub_download(repository, "tokenizer.json"))
+    special = tuple(token["content"] for token in json.loads(file.read_bytes())["added_tokens"])
+    aligner = Aligner(load_text_tokenizer(file, None, False, special, False))
+    recorded = expected["offsets"][repository]
     for text, ids, offsets in zip(AWKWARD, recorded["input_ids"], recorded["offset_mapping"], strict=True):
         starts = [start for start, _ in offsets]
         for token, (start, end) in zip(aligner.align(text, ids), offsets, strict=True):

@@ -48,7 +48,22 @@ def test_config_json_picks_classify_and_names_the_labels(classifier):
 def test_a_config_json_that_is_not_a_classifiers_adds_nothing(classifier, pipeline, tmp_path):
     assert list(classifier(architectures=["BertModel"]).outputs) == ["logits"]
     (tmp_path / "config.json").write_text("// another program's")
-    assert list(pipeline(source=".").outputs) == ["logits"]
+    model = pipeline(source=".")
+    assert list(model(x=LOGITS)) == ["logits"]
+    with pytest.raises(InvalidArgument, match=r'cannot give "labels": cannot read config\.json'):
+        ask(model, {"x": LOGITS}, ("labels",))
+
+
+def test_a_cross_encoders_scores_get_the_activation_that_it_names(classifier):
+    def scores(activation):
+        model = classifier(classes=1, id2label=None, sentence_transformers={"activation_fn": activation})
+        return ask(model, {"x": np.float32([[20], [18]])}, ("scores",))["scores"].tolist()
+
+    assert scores("torch.nn.modules.linear.Identity") == [[20], [18]]
+    with pytest.raises(
+        InvalidArgument, match=r'sentence_transformers\.activation_fn in config\.json is "my\.Identity"'
+    ):
+        scores("my.Identity")
 
 
 def test_a_multi_label_model_gives_every_label_above_one_half(classifier):

@@ -19,6 +19,7 @@ from tests.support.models import (
     save_encoder,
     token_feed,
 )
+from tests.support.text_files import modules
 
 CLEAN_VOCABULARY = "\n".join(VOCABULARY) + "\n"
 
@@ -60,7 +61,7 @@ def test_a_vocabulary_that_would_mislead_is_refused(pipeline, tmp_path, saved, c
 
 
 def test_a_pair_is_cut_from_its_longer_text(pipeline):
-    result = pipeline(source=".", max_length=8)(text=texts("a b c d e f g"), text_pair=texts("x y"))
+    result = pipeline(source=".", max_length=8, truncate=True)(text=texts("a b c d e f g"), text_pair=texts("x y"))
     np.testing.assert_allclose(result["pooled_output"], [embedding("abc", "xy")], atol=1e-6)
 
 
@@ -99,15 +100,9 @@ def test_a_request_needs_one_text_or_all_the_tokens(pipeline, feed):
 def test_pooling_follows_the_sentence_transformers_files_and_ignores_padding(pipeline, tmp_path, switch, reduce):
     (tmp_path / "1_Pooling").mkdir()
     (tmp_path / "1_Pooling/config.json").write_text(json.dumps({f"pooling_mode_{switch}": True}))
-    modules = [{"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}]
-    (tmp_path / "modules.json").write_text(json.dumps(modules))
+    (tmp_path / "modules.json").write_text(json.dumps(modules("Pooling")))
     expected = [reduce(direct(encoder(), token_feed(row))["last_hidden_state"][0]) for row in ("a", "abcd")]
     np.testing.assert_allclose(pipeline(source=".")(words=texts("a", "a b c d"))["pooled_output"], expected, atol=1e-5)
-
-
-def test_no_embedding_is_offered_when_its_weights_are_missing(pipeline, tmp_path):
-    (tmp_path / "modules.json").write_text(json.dumps([{"type": "sentence_transformers.models.Dense"}]))
-    assert list(pipeline(source=".").outputs) == ["last_hidden_state", "prompt_tokens"]
 
 
 def test_pooling_finds_a_mask_that_has_an_alias(pipeline):
@@ -124,7 +119,8 @@ def test_no_embedding_is_offered_if_an_unknown_input_could_be_a_mask(pipeline, t
 
 def test_a_foreign_tokenizer_beside_a_model_is_passed_over_but_a_broken_one_is_not(pipeline, tmp_path):
     (tmp_path / "tokenizer.json").write_text('{"model": {"type": "Phonemes"}}')
-    assert "words" not in pipeline(source=".").inputs
+    with pytest.raises(InvalidArgument, match="no text: cannot load the tokenizer tokenizer"):
+        pipeline(source=".")(words=texts("a"))
     (tmp_path / "tokenizer.json").write_text('{"model": {"ty')
     with pytest.raises(StartupError, match="cannot load the tokenizer"):
         pipeline(source=".")

@@ -21,11 +21,13 @@ from opserve_server.ops.base import Context, Setup
 from opserve_server.runtime.graph import read_graph
 from opserve_server.runtime.serving_conf import tensor_settings
 from opserve_server.text.roles import role_of
+from opserve_server.text.sentence_transformers import read_score_activation
 from opserve_server.text.settings_files import read_settings
 
 Activation: TypeAlias = Literal["softmax", "sigmoid", "none"]
 Probability: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
 LOGITS = "logits"
+_FROM_TORCH: dict[str, Activation] = {"Identity": "none", "Sigmoid": "sigmoid", "Softmax": "softmax"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +51,9 @@ class Scores:
         file = setup._files.file(options.label_file) if options.label_file else None
         self.labels = find_labels(options.labels, file, self.folder)
         self.name = options.input or ""
-        self._activation = options.activation
+        named = None if options.activation else read_score_activation(self.folder)
+        self._activation = options.activation or _FROM_TORCH.get(named or "")
+        self._cross_encoder = named is not None
         self._problem = read_settings(self.folder / "config.json", {}).get("problem_type")
         # Each of the model's outputs, with the activation that it has had already.
         self._endings: dict[str, Ending | None] = {}
@@ -98,6 +102,8 @@ class Scores:
     def activation(self, classes: int) -> Activation:
         if self._activation:
             return self._activation
+        if self._cross_encoder:
+            return "sigmoid" if classes == 1 else "none"
         if self._problem == "regression":
             return "none"
         independent = self._problem == "multi_label_classification" or self._endings.get(self.name) == "sigmoid"

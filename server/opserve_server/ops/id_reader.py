@@ -16,8 +16,8 @@ from opserve_server.faults import StartupError
 from opserve_server.ops.base import Context, Op, Setup, Signature, Tensors
 from opserve_server.runtime.graph import read_graph
 from opserve_server.runtime.signature import input_specs
+from opserve_server.text.architectures import read_architecture
 from opserve_server.text.roles import input_roles
-from opserve_server.text.settings_files import read_settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,8 +47,9 @@ class IdReader(Op):
         # A model that takes flat ids, or ids for several tables, has nothing to fill in.
         if "ids" not in self._targets:
             self._targets = {}
-        stated = read_settings(model.folder / "config.json", {}).get("pad_token_id")
-        self._pad_id = stated if options.pad_id is None else options.pad_id
+        architecture = read_architecture(model.folder)
+        self._pad_id = architecture.pad_id if options.pad_id is None else options.pad_id
+        self._first_position = architecture.first_position
 
     def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
         takes = [
@@ -76,7 +77,8 @@ class IdReader(Op):
                     )
                 given[role] = array
         mask = (given["mask"] != 0 if "mask" in given else given["ids"] != self._pad_id).reshape(rows, length)
-        made = {"mask": mask, "segments": np.zeros_like(mask), "positions": np.maximum(mask.cumsum(1) - 1, 0) * mask}
+        positions = (mask.cumsum(1) - 1 + self._first_position) * mask
+        made = {"mask": mask, "segments": np.zeros_like(mask), "positions": positions}
         tensors = {}
         for role, spec in self._targets.items():
             array = given[role] if role in given else made[role].astype(spec.dtype)

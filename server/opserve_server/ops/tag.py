@@ -16,7 +16,7 @@ from opserve_server.faults import StartupError
 from opserve_server.labels.scores import Probability, ScoreOptions, Scores, parameter
 from opserve_server.labels.spans import Aggregation, Span, find_spans
 from opserve_server.ops.base import Context, Op, Setup, Signature, Tensors
-from opserve_server.runtime.files import tokenizer_in
+from opserve_server.ops.text_reader import TokenizerOptions, open_tokenizer
 from opserve_server.text.offsets import Aligner
 from opserve_server.text.roles import input_roles, role_of
 
@@ -25,13 +25,10 @@ _OUTPUTS = {name: PaddedSpec(name, dtype, (-1, -1), optional=True) for name, dty
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Options(ScoreOptions):
+class _Options(ScoreOptions, TokenizerOptions):
     aggregation: Aggregation = "simple"
     threshold: Probability | None = None
     ignore: tuple[str, ...] = ("O",)
-    # As the text_reader step has them.
-    tokenizer: str | None = None
-    lowercase: bool | None = None
 
 
 class Tag(Op):
@@ -42,10 +39,8 @@ class Tag(Op):
     def __init__(self, setup: Setup) -> None:
         self._options = options = parse(_Options, setup.options, "")
         self._scores = Scores(options, setup)
-        file = setup._files.tokenizer(options.tokenizer) if options.tokenizer else tokenizer_in(self._scores.folder)
-        if file is None:
-            raise StartupError("it needs the tokenizer of a text_reader step before it")
-        self._aligner = Aligner(file, options.lowercase)
+        self._tokenizer = open_tokenizer(options, setup, self._scores.folder)
+        self._aligner = Aligner(self._tokenizer)
 
     def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
         tokens = {name: spec for name, spec in incoming.items() if role_of(name) or spec.id_limit}
@@ -76,13 +71,18 @@ class Tag(Op):
         aggregation, threshold, ignore = (
             parameter(self._options, key, ctx) for key in ("aggregation", "threshold", "ignore")
         )
+        if ctx.parameters.get("prompt") or ctx.parameters.get("prompt_name"):
+            raise InvalidArgument("the request has a prompt, whose spans would lie outside the text; leave it out")
         probabilities, _ = self._scores.probabilities(inputs[self._scores.name])
         names = self._scores.labels.of(np.arange(probabilities.shape[2]))
         ids = inputs[self._names["ids"]].reshape(len(texts), -1)
-        mask = inputs[self._names["mask"]].reshape(ids.shape) if "mask" in self._names else ids != self._aligner.pad_id
+        mask = (
+            inputs[self._names["mask"]].reshape(ids.shape) if "mask" in self._names else ids != self._tokenizer.pad_id
+        )
         rows = []
         for row, text in enumerate(texts):
-            own = slice(self._aligner.before, np.flatnonzero(mask[row]).max(initial=-1) + 1 - self._aligner.after)
+            seen = np.flatnonzero(mask[row])
+            own = slice(seen[0] + self._aligner.before, seen[-1] + 1 - self._aligner.after)
             tokens = self._aligner.align(text, ids[row, own].tolist())
             spans = find_spans(tokens, probabilities[row, own], names, aggregation)
             rows.append(

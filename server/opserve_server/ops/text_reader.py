@@ -1,7 +1,9 @@
 """The `text_reader` op: turns raw text into a model's token tensors."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,22 +11,27 @@ import tokenizers
 
 from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
-from opserve_protos.errors import InvalidArgument
+from opserve_protos.errors import InvalidArgument, TextTooLong
 from opserve_protos.metadata import TensorSpec
 from opserve_protos.validation import TEXT_INPUTS
-from opserve_protos.wording import listed, shown
+from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.config.parsing import parse
 from opserve_server.config.schema import Count, TensorConfig
 from opserve_server.faults import StartupError
+from opserve_server.labels.scores import LOGITS
 from opserve_server.ops.base import Context, Op, RunRowsApart, Setup, Signature, Tensors
+from opserve_server.ops.pool import PROMPT_LENGTH, ROW_VECTORS
 from opserve_server.runtime.files import tokenizer_in
 from opserve_server.runtime.graph import read_graph
 from opserve_server.runtime.signature import input_specs
 from opserve_server.runtime.tables import position_limit
+from opserve_server.text.architectures import read_architecture
 from opserve_server.text.roles import Role, input_roles
-from opserve_server.text.sentence_transformers import read_recipe
-from opserve_server.text.tokenizer import load_tokenizer
+from opserve_server.text.sentence_transformers import read_text_recipe, transformer_folder
+from opserve_server.text.settings_files import Unsupported
+from opserve_server.text.text_tokenizer import TextTokenizer, load_text_tokenizer
 
+_log = logging.getLogger(__name__)
 _PAIR = "text_pair"
 _COUNTS = "prompt_tokens"
 _USUAL_INPUTS = {
@@ -35,14 +42,31 @@ _DEFAULT_MAX_LENGTH = 512
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Options:
+class TokenizerOptions:
     tokenizer: str | None = None
-    max_length: Count | None = None
-    truncate: bool = True
     lowercase: bool | None = None
+    # Those that a caller's text may spell.
+    special_tokens: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Options(TokenizerOptions):
+    max_length: Count | None = None
+    truncate: bool = False
+    # If false, settings that cannot be followed fail only the requests that bring text.
+    required: bool = True
     # The model that the tokens are for, as an infer step names it.
     source: str | None = None
     inputs: dict[str, TensorConfig] = field(default_factory=dict)
+
+
+def open_tokenizer(options: TokenizerOptions, setup: Setup, folder: Path, fills_masks: bool = False) -> TextTokenizer:
+    """The tokenizer that `options` name, or else that of the model in `folder`."""
+    file = setup._files.tokenizer(options.tokenizer) if options.tokenizer else tokenizer_in(transformer_folder(folder))
+    if file is None:
+        raise StartupError(f'there is no tokenizer.json or vocab.txt in {folder}; name one with "tokenizer"')
+    lower_first = read_text_recipe(folder).lowercase or bool(options.lowercase)
+    return load_text_tokenizer(file, options.lowercase, lower_first, options.special_tokens, fills_masks)
 
 
 class TextReader(Op):
@@ -66,23 +90,36 @@ class TextReader(Op):
         self._fixed_length = max((self._targets["ids"].shape or (-1, -1))[1], 0)
 
         folder = model.folder if model else setup.model_dir
-        file = setup._files.tokenizer(options.tokenizer) if options.tokenizer else tokenizer_in(folder)
-        if file is None:
-            raise StartupError(f'there is no tokenizer.json or vocab.txt in {folder}; name one with "tokenizer"')
-        self._tokenizer = load_tokenizer(file, options.lowercase)
-        recipe = read_recipe(folder)
-        self._lowercase = recipe.lowercase or options.lowercase
-        self._truncate = options.truncate
+        architecture = read_architecture(transformer_folder(folder))
+        outputs = {output.name for output in graph.model.graph.output} if graph else set()
+        self._graph_pools = not outputs.isdisjoint(ROW_VECTORS)
+        self._truncate, self._first_position, self._refusal = options.truncate, architecture.first_position, ""
+        try:
+            self._recipe = read_text_recipe(folder)
+            fills_masks = architecture.name.endswith("ForMaskedLM") and LOGITS in outputs
+            self._tokenizer = open_tokenizer(options, setup, folder, fills_masks)
+        except Unsupported as fault:
+            if options.required:
+                raise
+            self._refusal = f"the model takes only token ids, and no text: {fault}"
+            _log.warning("%s", self._refusal)
+            return
+        self._prompts = {name: self._tokenizer.as_template(text) for name, text in self._recipe.prompts.items()}
+        self._default_prompt = self._tokenizer.as_template(self._recipe.default_prompt)
 
         positions = self._targets["positions"].id_limit if "positions" in self._targets else None
+        counted = position_limit(graph) if graph else None
+        # A graph that counts positions by itself would count the padding too.
+        self._can_pad = "mask" in self._targets and not (self._tokenizer.padding_side == "left" and counted)
         ids = next(key for key, role in roles.items() if role == "ids")
-        checked = graph if options.inputs.get(ids, TensorConfig()).check_ids else None
-        limits = (self._fixed_length, positions, position_limit(checked) if checked else None)
+        checked = options.inputs.get(ids, TensorConfig()).check_ids
+        limits = (self._fixed_length, positions and positions - self._first_position, checked and counted)
         limit = min(filter(None, limits), default=None)
         if limit and (options.max_length or 0) > limit:
             raise StartupError(f"max_length is {options.max_length}, but the model takes at most {limit} tokens")
-        stated = options.max_length or recipe.max_length or self._tokenizer.max_length
-        self._max_length = min(filter(None, (stated, limit)), default=_DEFAULT_MAX_LENGTH)
+        asked = options.max_length or self._recipe.max_length
+        stated = (asked,) if asked else (self._tokenizer.max_length, architecture.max_length)
+        self._max_length = min(filter(None, (*stated, limit)), default=_DEFAULT_MAX_LENGTH)
         self._special = special = len(self._tokenizer.compiled.encode(("", "")))
         if self._max_length <= special:
             raise StartupError(f"max_length is {self._max_length}, but the tokenizer adds {special} tokens itself")
@@ -93,7 +130,8 @@ class TextReader(Op):
         # Tokens that an earlier text_reader made for another model are not the caller's.
         self._follows_tokens = any(spec.name in incoming for spec in tokens)
         texts = [TensorSpec(name, "string", (-1,), optional=True) for name in (*self._text_names, _PAIR)]
-        return Signature([*texts, *(replace(spec, optional=True) for spec in tokens)], tokens)
+        prompts = [] if self._refusal or self._recipe.include_prompt else [PROMPT_LENGTH]
+        return Signature([*texts, *(replace(spec, optional=True) for spec in tokens)], [*tokens, *prompts])
 
     def run(self, inputs: Tensors, ctx: Context) -> Tensors:
         texts = [name for name in self._text_names if name in inputs]
@@ -101,18 +139,39 @@ class TextReader(Op):
         if not texts:
             given = self._pass_through(inputs, tokens)
             return given | {_COUNTS: self._count(given)} if _COUNTS in ctx.fetch else given
+        if self._refusal:
+            raise InvalidArgument(self._refusal)
         if len(texts) > 1 or (tokens and not self._follows_tokens):
             raise InvalidArgument(f"the request has {listed(texts + tokens)}; send text under one name, or tokens")
-        truncate = ctx.parameters.get("truncate", self._truncate)
-        if not isinstance(truncate, bool):
-            raise InvalidArgument(f"parameters.truncate is {shown(truncate)}; expected true or false")
-        columns = [inputs[name].tolist() for name in (texts[0], _PAIR) if name in inputs]
-        if self._lowercase:
-            columns = [[text.lower() for text in column] for column in columns]
-        rows: list[Any] = columns[0] if len(columns) == 1 else list(zip(*columns, strict=True))
-        encodings = self._encode(rows, truncate, self._limit(ctx.parameters.get("max_length")), texts[0])
+        prompt = self._prompt(ctx.parameters)
+        rows: list[Any] = [prompt + text for text in inputs[texts[0]].tolist()]
+        if _PAIR in inputs:
+            rows = list(zip(rows, inputs[_PAIR].tolist(), strict=True))
+        encodings = self._encode(rows, texts[0], ctx)
         lengths = np.array([len(encoding) for encoding in encodings], np.int64)
-        return self._to_tensors(encodings, lengths) | ({_COUNTS: lengths} if _COUNTS in ctx.fetch else {})
+        tensors = self._to_tensors(encodings, lengths)
+        if prompt and not self._recipe.include_prompt:
+            tensors[PROMPT_LENGTH.name] = np.full(len(rows), self._tokenizer.prefix_length(prompt), np.int64)
+        return tensors | ({_COUNTS: lengths} if _COUNTS in ctx.fetch else {})
+
+    def _prompt(self, parameters: Mapping[str, Any]) -> str:
+        """What goes before each text. A request's own prompt is plain text, like the rest of what it sends."""
+        prompt, name = parameters.get("prompt"), parameters.get("prompt_name")
+        if not isinstance(prompt, str | None) or (prompt is not None and name is not None):
+            raise InvalidArgument(f"the parameter prompt is {shown(prompt)}; expected a text, and no prompt_name")
+        if name is not None and not (isinstance(name, str) and name in self._prompts):
+            raise InvalidArgument(
+                f"the parameter prompt_name is {shown(name)}{suggestion(str(name), self._prompts)}; "
+                f"the model's prompts are {listed(self._prompts)}"
+            )
+        if prompt is None:
+            prompt = self._default_prompt if name is None else self._prompts[name]
+        if prompt and self._graph_pools and not self._recipe.include_prompt:
+            raise InvalidArgument(
+                "include_prompt is false in the model's pooling settings, but its graph pools every token; "
+                'export it without its pooling, or send the parameter "prompt": ""'
+            )
+        return prompt
 
     def _limit(self, asked: object) -> int:
         """A request may lower the limit, but not raise it."""
@@ -139,34 +198,46 @@ class TextReader(Op):
         seen = np.ones(tokens[self._targets["ids"].name].shape[:2]) if mask is None else mask
         return np.array([np.count_nonzero(row) for row in seen], np.int64)
 
-    def _encode(self, rows: list[Any], truncate: bool, limit: int, name: str) -> list[tokenizers.Encoding]:
+    def _encode(self, rows: list[Any], name: str, ctx: Context) -> list[tokenizers.Encoding]:
         if not rows:
             raise InvalidArgument(f"input {shown(name)} has no rows; expected a text or a list of texts")
-        truncation = tokenizers.Truncation(limit) if truncate else None
-        encodings = self._tokenizer.compiled.encode_batch(rows, truncation=truncation)
+        truncate, limit = ctx.parameters.get("truncate", self._truncate), self._limit(ctx.parameters.get("max_length"))
+        if not isinstance(truncate, bool):
+            raise InvalidArgument(f"parameters.truncate is {shown(truncate)}; expected true or false")
+        encodings = self._tokenizer.compiled.encode_batch(rows)
         for row, encoding in enumerate(encodings):
-            if not 0 < len(encoding) <= limit:
-                raise InvalidArgument(
-                    f"row {row} of {shown(name)} has {len(encoding)} tokens; the model takes 1 to "
-                    f"{limit}{'' if truncate else ', and truncate is false'}"
+            if not len(encoding):
+                raise InvalidArgument(f"row {row} of {shown(name)} has no tokens; the model takes 1 to {limit}")
+            if len(encoding) <= limit:
+                continue
+            if not truncate:
+                raise TextTooLong(
+                    f"row {row} of {shown(name)} has {len(encoding)} tokens, but the limit is {limit}; shorten it, or "
+                    'ask for a cut with the parameter "truncate": true, or by serving the model with --truncate'
                 )
+            truncation = tokenizers.Truncation(limit, direction=self._tokenizer.truncation_side)
+            encodings[row] = self._tokenizer.compiled.encode(rows[row], truncation=truncation)
+            ctx.mark_truncated([row])
         return encodings
 
     def _to_tensors(self, encodings: list[tokenizers.Encoding], lengths: Array) -> dict[str, Array]:
-        if "mask" not in self._targets and not self._fixed_length and lengths.min() != lengths.max():
+        if not self._can_pad and not self._fixed_length and lengths.min() != lengths.max():
             raise RunRowsApart(
                 f"the texts have from {lengths.min()} to {lengths.max()} tokens, and padding would change "
-                "the answers of a model with no attention mask; send one text per request"
+                "this model's answers; send one text per request"
             )
-        steps = np.arange(self._fixed_length or lengths.max())
-        mask = steps < lengths[:, np.newaxis]
+        mask = np.arange(self._fixed_length or lengths.max()) < lengths[:, np.newaxis]
+        if self._tokenizer.padding_side == "left":
+            mask = mask[:, ::-1]
         tensors = {}
         for role, spec in self._targets.items():
             array = np.full(mask.shape, self._tokenizer.pad_id if role == "ids" else 0, dtypes.TO_NUMPY[spec.dtype])
-            if role in ("ids", "segments"):
-                array[mask] = np.concatenate([row.ids if role == "ids" else row.type_ids for row in encodings])
-            else:
-                array[:] = mask if role == "mask" else steps * mask
+            if role == "ids":
+                array[mask] = np.concatenate([row.ids for row in encodings])
+            elif role == "segments" and self._tokenizer.gives_segments:
+                array[mask] = np.concatenate([row.type_ids for row in encodings])
+            elif role != "segments":
+                array[:] = mask if role == "mask" else (mask.cumsum(1) - 1 + self._first_position) * mask
             # Some models want [rows, length, 1].
             tensors[spec.name] = array.reshape(array.shape + (1,) * (len(spec.shape or ()) - 2))
         return tensors

@@ -7,15 +7,13 @@ from typing import Any
 
 from opserve_protos import dtypes
 from opserve_protos.metadata import TensorSpec
-from opserve_protos.wording import listed
 from opserve_server.config.parsing import as_mapping, parse
 from opserve_server.config.schema import ModelConfig, StepConfig, TensorConfig
-from opserve_server.faults import StartupError
-from opserve_server.images.fitting import image_input, settled
-from opserve_server.images.recipe import Recipe, read_image_recipe
+from opserve_server.faults import StartupError, without_folders
 from opserve_server.labels.names import find_labels
 from opserve_server.labels.scores import LOGITS
-from opserve_server.ops.pool import POOLED_OUTPUT, token_vectors
+from opserve_server.ops.image_reader import default_image_steps
+from opserve_server.ops.pool import POOLED_OUTPUT, pooling_of, row_vectors, token_vectors
 from opserve_server.pipeline.chain import chained
 from opserve_server.pipeline.order import ancestors, order_steps
 from opserve_server.pipeline.paddle_names import in_our_names
@@ -24,13 +22,19 @@ from opserve_server.runtime.graph import read_graph
 from opserve_server.runtime.ports import output_ports
 from opserve_server.runtime.signature import configured, input_specs
 from opserve_server.text.roles import input_roles, role_of
-from opserve_server.text.sentence_transformers import read_recipe
-from opserve_server.text.settings_files import read_settings
-from opserve_server.text.tokenizer import ForeignTokenizer, load_tokenizer
+from opserve_server.text.sentence_transformers import (
+    read_score_activation,
+    read_text_recipe,
+    read_truncate_dim,
+    transformer_folder,
+)
+from opserve_server.text.settings_files import Unsupported, read_settings
+from opserve_server.text.text_tokenizer import load_text_tokenizer
 
 _log = logging.getLogger(__name__)
 _FEED_A_MODEL = ("text_reader", "id_reader", "image_reader", "kv_lookup")
 _LABEL_A_MODEL = ("classify", "tag")
+_LABELS = {"labels": "string", "label_ids": "int64", "scores": "float32"}
 # What a config.json's architecture is for, with the op that reads such a model's logits, and their rank.
 _TASKS = {
     "ForSequenceClassification": ("classify", 2),
@@ -76,11 +80,9 @@ def _from_neighbours(
     if step.op == "generate":
         defaults = {"source": model.source}
     elif step.op == "text_reader":
-        # Spans past a cut would be lost without a word.
-        truncate = all(other.op != "tag" for other in after)
-        defaults |= {"tokenizer": model.tokenizer, "max_length": model.max_length, "truncate": truncate}
+        defaults |= {"tokenizer": model.tokenizer, "max_length": model.max_length, "truncate": model.truncate}
     elif step.op == "tag":
-        defaults |= _options(before, "text_reader", "tokenizer", "lowercase")
+        defaults |= _options(before, "text_reader", "tokenizer", "lowercase", "special_tokens")
     elif step.op == "pool":
         last = _options(before, "infer", "source", "inputs")
         defaults = {"source": last["source"], "mask": _alias_of_mask(last["inputs"])}
@@ -102,38 +104,50 @@ def _alias_of_mask(inputs: object) -> str | None:
     return next((config.alias for name, config in configs.items() if role_of(name) == "mask"), None)
 
 
-def _has_tokenizer(folder: Path) -> bool:
-    """Nobody asked for this one, so the model is served even if we cannot run it."""
-    try:
-        return bool((file := tokenizer_in(folder)) and load_tokenizer(file, None))
-    except ForeignTokenizer as fault:
-        _log.warning("the model takes tensors only: %s", fault)
-        return False
+def _unavailable(outputs: dict[str, str], fault: StartupError) -> StepConfig:
+    """Nobody asked for the step that would give these, so the model is served without them."""
+    reason = without_folders(str(fault))
+    _log.warning("the model cannot give %s: %s", ", ".join(outputs), reason)
+    options = {"outputs": outputs, "reason": reason}
+    return StepConfig(
+        op="opserve_server.ops.unavailable:Unavailable", name=f"no_{next(iter(outputs))}", options=options
+    )
 
 
-def _has_image_recipe(folder: Path, inputs: dict[str, TensorSpec]) -> bool:
-    target = image_input(inputs.values())
-    try:
-        return bool(target and (recipe := read_image_recipe(folder)) != Recipe() and settled(recipe, Recipe(), target))
-    except StartupError as fault:
-        _log.warning("the model takes tensors only: %s", fault)
-        return False
-
-
-def _labelling_op(folder: Path, outputs: dict[str, TensorSpec]) -> str | None:
+def _labelling_steps(model: ModelConfig, folder: Path, outputs: dict[str, TensorSpec]) -> list[StepConfig]:
     logits = outputs.get(LOGITS) or (next(iter(outputs.values())) if len(outputs) == 1 else None)
     if not (logits and logits.shape and logits.batch_axis and dtypes.is_float(logits.dtype)):
-        return None
+        return []
     try:
         architectures = str(read_settings(folder / "config.json", {}).get("architectures"))
-        for task, (op, rank) in _TASKS.items():
-            if task in architectures and rank == len(logits.shape):
-                # An export can leave the architecture's head out.
-                has_head = logits.name == LOGITS or logits.shape[-1] == len(find_labels(None, None, folder).names)
-                return op if has_head else None
+        op = next(
+            (op for task, (op, rank) in _TASKS.items() if task in architectures and rank == len(logits.shape)), ""
+        )
+        # An export can leave the architecture's head out.
+        if not op or (logits.name != LOGITS and logits.shape[-1] != len(find_labels(None, None, folder).names)):
+            return []
+        read_score_activation(folder)
+        if op == "tag" and not model.tokenizer:
+            if not (file := tokenizer_in(folder)):
+                return []
+            load_text_tokenizer(file, None, read_text_recipe(folder).lowercase, (), False)
     except StartupError as fault:
-        _log.warning("the model gives no labels: %s", fault)
-    return None
+        return [_unavailable(_LABELS, fault)]
+    return [StepConfig(op=op)]
+
+
+def _pooling_steps(folder: Path, outputs: dict[str, TensorSpec]) -> list[StepConfig]:
+    if POOLED_OUTPUT in outputs:
+        return []
+    if row_vectors(outputs):
+        return [StepConfig(op="pool")] if token_vectors(outputs) or read_truncate_dim(folder) else []
+    if not token_vectors(outputs):
+        return []
+    try:
+        pooling_of(folder)
+    except Unsupported as fault:
+        return [_unavailable({POOLED_OUTPUT: "float32"}, fault)]
+    return [StepConfig(op="pool")]
 
 
 def _default_steps(model: ModelConfig, files: Files) -> list[StepConfig]:
@@ -148,19 +162,12 @@ def _default_steps(model: ModelConfig, files: Files) -> list[StepConfig]:
     declared = (spec for port in output_ports(graph) for spec in port.specs)
     outputs = {spec.name: spec for spec in configured(declared, model.outputs, "output", graph).values()}
 
-    ops = ["infer"]
-    if model.tokenizer or (roles and _has_tokenizer(local.folder)):
-        ops.insert(0, "text_reader")
-    if _has_image_recipe(local.folder, inputs):
-        ops.insert(0, "image_reader")
-    labelling = _labelling_op(local.folder, outputs)
-    if labelling and (labelling != "tag" or "text_reader" in ops):
-        ops.append(labelling)
+    steps = default_image_steps(local.folder, inputs)
+    in_rows = roles and all(len(inputs[name].shape or (0, 0)) > 1 for name in roles)
+    if model.tokenizer or (in_rows and tokenizer_in(transformer_folder(local.folder))):
+        steps.append(StepConfig(op="text_reader", options={"required": bool(model.tokenizer)}))
+    steps += [StepConfig(op="infer"), *_labelling_steps(model, local.folder, outputs)]
     # Any other input could be a mask that pooling would miss.
-    encoder = roles and all(name in roles or spec.optional for name, spec in inputs.items())
-    if encoder and token_vectors(outputs) and POOLED_OUTPUT not in outputs:
-        if foreign := read_recipe(local.folder).foreign_modules:
-            _log.warning("no %s: it needs %s, which the ONNX file lacks", POOLED_OUTPUT, listed(foreign))
-        else:
-            ops.append("pool")
-    return [StepConfig(op=op) for op in ops]
+    if roles and all(name in roles or spec.optional for name, spec in inputs.items()):
+        steps += _pooling_steps(local.folder, outputs)
+    return steps

@@ -11,12 +11,9 @@ import string
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from opserve_protos.errors import Unimplemented
-from opserve_protos.wording import shown
-from opserve_server.text.settings_files import read_settings
-from opserve_server.text.tokenizer import load_tokenizer
+from opserve_server.text.text_tokenizer import TextTokenizer
 
 # A byte-level vocabulary spells a printable byte as itself, and the others as the characters from 256 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -25,7 +22,6 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _IDEOGRAPH = re.compile("[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002ceaf\U0002f800-\U0002fa1f]")
-_VOCAB_TXT = {"type": "WordPiece", "unk_token": "[UNK]", "continuing_subword_prefix": "##"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,18 +35,16 @@ class Token:
 
 
 class Aligner:
-    def __init__(self, file: Path, lowercase: bool | None) -> None:
-        tokenizer = load_tokenizer(file, lowercase)
-        self._compiled, self.pad_id = tokenizer.compiled, tokenizer.pad_id
-        settings = read_settings(file, {}) if file.suffix.lower() == ".json" else {"model": _VOCAB_TXT}
-        model = settings["model"]
-        self._wordpiece = model.get("type") == "WordPiece" or "max_input_chars_per_word" in model
+    def __init__(self, tokenizer: TextTokenizer) -> None:
+        self._compiled, model = tokenizer.compiled, tokenizer.model
+        self._cuts_the_start = tokenizer.truncation_side == "left"
+        self._wordpiece = model["type"] == "WordPiece"
         # Only BERT's normaliser drops private-use and unassigned characters.
         dropped = ("Mn", "Z", "C") if self._wordpiece else ("Mn", "Z", "Cc", "Cf")
         self._fold = functools.lru_cache(2**14)(functools.partial(_folded, dropped))
         self._prefix = model.get("continuing_subword_prefix") or ""
         self._suffix = model.get("end_of_word_suffix") or ""
-        self._byte_level = "ByteLevel" in repr((settings.get("pre_tokenizer"), settings.get("decoder")))
+        self._byte_level = model.get("byte_level")
         self._added = self._compiled.added_tokens.keys()
         unknown = model.get("unk_token")
         self._unknown_id = self._compiled.token_to_id(unknown) if unknown else model.get("unk_id")
@@ -60,7 +54,13 @@ class Aligner:
         self.after = len(whole) - len(bare) - self.before
 
     def align(self, text: str, ids: Sequence[int]) -> list[Token]:
-        """`ids` are the text's own tokens, or its first ones."""
+        """`ids` are the text's own tokens, or what a cut has left of them."""
+        if not self._cuts_the_start:
+            return self._from_the_start(text, ids)
+        whole = self._compiled.encode(text, add_special_tokens=False).ids
+        return self._from_the_start(text, whole)[len(whole) - len(ids) :]
+
+    def _from_the_start(self, text: str, ids: Sequence[int]) -> list[Token]:
         names = self._compiled.decode_tokens(ids)
         pieces, unfinished = self._pieces(ids, names)
         cursor, tokens = _Cursor(text, self._fold), list[Token]()
@@ -71,8 +71,7 @@ class Aligner:
                 found = self._unknown_word(cursor) if self._wordpiece else cursor.take_until(following)
             if found is None:
                 raise Unimplemented(
-                    f"the tokenizer rewrites the text near character {cursor.place}, so the token "
-                    f"{shown(names[place])} has no offsets"
+                    f"the tokenizer rewrites the text near character {cursor.place}, so its tokens have no offsets"
                 )
             start, end = found
             if self._wordpiece:

@@ -9,6 +9,10 @@ from opserve_server.faults import StartupError
 _Document = TypeVar("_Document", dict[str, Any], list[Any])
 
 
+class Unsupported(StartupError):
+    """A model's files are whole, but ask for something that we cannot do. The message names the field."""
+
+
 def read_settings(file: Path, default: _Document) -> _Document:
     """The contents of `file`, which have the type of `default`; or `default` if there is no such file."""
     try:

@@ -1,32 +1,25 @@
-"""Loads a tokenizer.json, or makes BERT's tokenizer from a WordPiece vocab.txt."""
+"""Loads a tokenizer.json, or a WordPiece vocab.txt, with the files that transformers reads beside it."""
 
+import copy
 import functools
 import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import tokenizers
 
-from opserve_protos.wording import listed
 from opserve_server.faults import StartupError
-from opserve_server.text.settings_files import read_settings
+from opserve_server.text.settings_files import Unsupported
+from opserve_server.text.tokenizer_classes import apply_class, from_vocabulary
+from opserve_server.text.tokenizer_config import TokenizerConfig, read_tokenizer_config
 
-_BERT_REQUIRED = ("[CLS]", "[SEP]", "[UNK]")
-_BERT_SPECIAL = (*_BERT_REQUIRED, "[PAD]", "[MASK]")
-# transformers writes 1e30 for "no limit".
-_UNLIMITED = 10**9
 # In GPT-2's alphabet a byte that prints stands for itself, and the others take the letters from 256 on.
 _PRINTING = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTING} | {
     chr(letter): byte for letter, byte in enumerate(sorted({*range(256)} - {*_PRINTING}), 256)
 }
-
-
-class ForeignTokenizer(StartupError):
-    """The file is whole, but is not a tokenizer of a kind that we can run."""
 
 
 @dataclass(frozen=True)
@@ -54,31 +47,57 @@ class Tokenizer:
 @functools.cache
 def load_tokenizer(file: Path, lowercase: bool | None) -> Tokenizer:
     """`lowercase` is for a vocab.txt, which does not record it."""
-    settings = read_settings(file.parent / "tokenizer_config.json", {})
+    config = read_tokenizer_config(file.parent)
+    editable, compiled = read_tokenizer(file, config, lowercase)
+    byte_level = isinstance(editable.decoder, tokenizers.decoders.ByteLevel)
+    return Tokenizer(compiled, find_pad_id(editable, compiled, config), config.max_length, byte_level)
+
+
+def read_tokenizer(
+    file: Path, config: TokenizerConfig, lowercase: bool | None
+) -> tuple[tokenizers.Tokenizer, tokenizers.CompiledTokenizer]:
+    """The tokenizer as transformers would build it. Only the first of the two keeps the file's padding and cut."""
     try:
         text = file.read_text(encoding="utf-8-sig")
         if file.suffix.lower() == ".json":
             editable = tokenizers.Tokenizer.from_str(text)
+            apply_class(editable, config)
         else:
-            editable = _wordpiece(text, settings, lowercase)
-        # Published files often pad and cut every text to the length that training happened to use.
-        padding, editable.padding, editable.truncation = editable.padding, None, None
-        compiled = editable.compile()
+            editable = from_vocabulary(text, config, lowercase)
+        compiled = _compile(editable)
+        known = {token.content for token in compiled.added_tokens.values()}
+        # The older files have no flags for a token, so those in tokenizer.json stand.
+        flagged = "added_tokens_decoder" in config.fields
+        changes = editable.add_tokens([token for token in config.added if flagged or token.content not in known])
+        known |= {token.content for token in config.added}
+        unmarked = [
+            name for name in config.special_tokens if name not in known and compiled.token_to_id(name) is not None
+        ]
+        changes += editable.add_special_tokens(unmarked)
+        return editable, _compile(editable) if changes else compiled
     except UnicodeDecodeError as fault:
         raise StartupError(f"the tokenizer {file} is not UTF-8 text (at byte {fault.start})") from None
     except OSError as fault:
         raise StartupError(f"cannot read the tokenizer {file}: {fault.strerror}") from None
     except ValueError as fault:
-        kind = ForeignTokenizer if _is_whole(file, text) else StartupError
-        raise kind(f"cannot load the tokenizer {file}: {fault}") from None
+        if _is_whole(file, text):
+            raise Unsupported(f"cannot load the tokenizer {file.name}: {fault}") from None
+        raise StartupError(f"cannot load the tokenizer {file}: {fault}") from None
 
-    pad_token = settings.get("pad_token")
-    pad_token = pad_token.get("content") if isinstance(pad_token, dict) else pad_token
-    pad_ids = (compiled.token_to_id(token) for token in (pad_token, "[PAD]", "<pad>") if token)
-    pad_id = padding.pad_id if padding else next((found for found in pad_ids if found is not None), 0)
-    longest = settings.get("model_max_length")
-    byte_level = isinstance(editable.decoder, tokenizers.decoders.ByteLevel)
-    return Tokenizer(compiled, pad_id, int(longest) if longest and longest < _UNLIMITED else None, byte_level)
+
+def find_pad_id(editable: tokenizers.Tokenizer, compiled: tokenizers.CompiledTokenizer, config: TokenizerConfig) -> int:
+    saved = editable.padding.pad_token if editable.padding else None
+    ids = [compiled.token_to_id(name) for name in (config.token("pad_token"), saved) if name]
+    # MPNet's vocabulary has both, and pads with the earlier one.
+    usual = [id for name in ("[PAD]", "<pad>") if (id := compiled.token_to_id(name)) is not None]
+    return next((id for id in ids if id is not None), min(usual, default=0))
+
+
+def _compile(editable: tokenizers.Tokenizer) -> tokenizers.CompiledTokenizer:
+    """Published files often pad and cut every text to the length that training happened to use."""
+    plain = copy.copy(editable)
+    plain.padding = plain.truncation = None
+    return plain.compile()
 
 
 def _is_whole(file: Path, text: str) -> bool:
@@ -86,30 +105,3 @@ def _is_whole(file: Path, text: str) -> bool:
         return bool(json.loads(text) if file.suffix.lower() == ".json" else text.partition("\n")[0].strip())
     except ValueError:
         return False
-
-
-def _wordpiece(text: str, settings: dict[str, Any], lowercase: bool | None) -> tokenizers.Tokenizer:
-    # A token's id is its line's number. Not splitlines(): Chinese vocabularies have U+2028 as a token.
-    tokens = [line.strip(" \t") for line in text.rstrip("\n \t").split("\n")]
-    if not tokens[0]:
-        raise ValueError("line 1 is blank, which would shift every id")
-    vocabulary = {token: number for number, token in enumerate(tokens)}
-    if missing := [token for token in _BERT_REQUIRED if token not in vocabulary]:
-        raise ValueError(f"it lacks {listed(missing)}; expected a WordPiece vocabulary, one token on each line")
-    if lowercase is None:
-        cased = any(re.fullmatch("[A-Z][A-Za-z]*", token) for token in tokens)
-        lowercase = bool(settings.get("do_lower_case", not cased))
-
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, max_input_chars_per_word=100))
-    tokenizer.add_special_tokens([token for token in _BERT_SPECIAL if token in vocabulary])
-    tokenizer.normalizer = tokenizers.normalizers.BertNormalizer(
-        handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
-        strip_accents=settings.get("strip_accents"),
-        lowercase=lowercase,
-    )
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
-    start, separator = [vocabulary["[CLS]"]], [vocabulary["[SEP]"]]
-    single: list[dict[str, Any]] = [{"ids": start}, {"seq": "A"}, {"ids": separator}]
-    pair = [*single, {"seq": "B", "type_id": 1}, {"ids": separator, "type_id": 1}]
-    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(single, pair)
-    return tokenizer
