@@ -371,3 +371,19 @@ def test_any_malformed_binary_body_gets_a_400(zoo):
             outputs = {tensor["name"]: tensor["data"] for tensor in reply.json["outputs"]}
             assert outputs == {"out_int32": list(range(count)), "out_string": [text.decode() for text in texts]}
     assert zoo.metric("requests_total", model="echo", code="OK") == before + 50
+
+
+@pytest.mark.parametrize(
+    ("more", "status", "cause"),
+    [
+        ({"parameters": {"sequence_start": True}}, 501, "leave out sequence_start"),
+        ({"parameters": {"priority": "high"}}, 400, '"priority" of the request is "high"'),
+        ({"parameters": {"content_type": "pd"}}, 400, '"content_type" of the request is "pd"'),
+        ({"inputs": [JSON_X | {"parameters": {"content_type": "base64"}}]}, 400, 'of input "x" is "base64"'),
+        ({"inputs": [JSON_X | {"parameters": {"shared_memory_offset": 4}}]}, 501, "no shared memory"),
+        ({"outputs": [{"name": "y", "parameters": {"top_k": 1}}]}, 400, 'output "y" has the unknown parameter "top_k"'),
+    ],
+)
+def test_a_parameter_that_would_have_no_effect_is_refused(zoo, more, status, cause):
+    reply = zoo.request("POST", "/v2/models/house/infer", json.dumps({"inputs": [JSON_X]} | more))
+    assert (reply.status, cause in reply.json["error"]) == (status, True)

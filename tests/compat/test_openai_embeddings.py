@@ -24,7 +24,7 @@ def vectors(reply):
 
 @pytest.mark.parametrize("options", [{}, {"encoding_format": "float", "dimensions": 8, "user": "u"}])
 def test_texts_give_the_models_vectors_and_the_tokens_that_it_read(api, options):
-    reply = api.embeddings.create(model="text", input=["Hello worlds!", "a", "b " * 99], **options)
+    reply = api.embeddings.create(model="text", input=["Hello worlds!", "a", "b " * (POSITIONS - 2)], **options)
     rows = [["hello", "world", "##s", "!"], ["a"], ["b"] * (POSITIONS - 2)]
     np.testing.assert_allclose(vectors(reply), [embedding(row) for row in rows], atol=1e-6)
     assert (reply.object, reply.model) == ("list", "text")
@@ -36,7 +36,7 @@ def test_base64_is_little_endian_float32(api):
     np.testing.assert_allclose(np.frombuffer(base64.b64decode(text), "<f4"), embedding("a"), atol=1e-6)
 
 
-@pytest.mark.parametrize("model", ["text", "tokens"])
+@pytest.mark.parametrize("model", ["cutting", "tokens"])
 def test_token_ids_of_any_lengths_need_no_mask_and_no_tokenizer(api, model):
     short, long = (token_feed(row)["input_ids"][0].tolist() for row in ("a", "bcd"))
     reply = api.embeddings.create(model=model, input=[short, long])
@@ -60,7 +60,9 @@ def test_prompt_tokens_is_sent_only_when_fetched_and_skips_padding(zoo):
         ({"input": ["a", [1]]}, "input", "a list of texts"),
         ({"input": [[1], []]}, "input[1]", "one or more token ids"),
         ({"input": [1, 2.5]}, "input", "input[1] is 2.5"),
-        ({"input": [[1], [2, 39]]}, None, "input[1][1] is 39; expected an id from 0 to 38"),
+        ({"model": "tokens", "input": [[1], [2, 39]]}, None, "input[1][1] is 39; expected an id from 0 to 38"),
+        ({"input": [[2, 5, 3]]}, "input", "check_embedding_ctx_length=False"),
+        ({"prompt_name": "query"}, None, "the model's prompts are none"),
         ({"input": ["a"] * 2049}, "input", "the limit is 2048"),
         ({"dimensions": 4}, "dimensions", "gives only 8"),
         ({"encoding_format": "int8"}, "encoding_format", '"float", "base64"'),

@@ -197,13 +197,8 @@ def test_non_finite_numbers_are_strings_both_ways(zoo):
     ids=["plain", "empty", "chinese", "emoji", "long"],
 )
 def test_any_text_works(zoo, text, tokens):
-    result = zoo.predict("text", [{"words": text}], ["pooled_output"]).result
+    result = zoo.predict("cutting", [{"words": text}], ["pooled_output"]).result
     assert_same(result, {"pooled_output": [embedding(tokens)]})
-
-
-def test_long_text_is_refused_if_the_caller_asks(zoo):
-    reply = zoo.predict("text", {"words": "hello " * 20}, parameters={"truncate": False})
-    assert f"has 22 tokens; the model takes 1 to {POSITIONS}" in reply.error(400)
 
 
 def test_texts_of_different_lengths_get_their_own_answers(zoo):

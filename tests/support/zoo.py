@@ -78,6 +78,8 @@ def save_zoo(folder):
     every_type = {dtype: {"dtype": dtype, "optional": True} for dtype in TO_NUMPY}
     return models | {
         "text": {"source": str(save_encoder(folder / "text"))},
+        "cutting": {"source": "text", "truncate": True, "allow_token_ids": True},
+        "tokens": models["tokens"] | {"allow_token_ids": True},
         "external": {"source": "external"},
         "unchecked": models["tokens"] | {"inputs": {"input_ids": {"check_ids": False}}},
         "aliased": {

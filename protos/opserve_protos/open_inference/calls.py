@@ -27,7 +27,15 @@ Parameters: TypeAlias = Mapping[str, Any]
 Values: TypeAlias = Callable[[str], Array]
 
 # These are for the server, so ops do not see them.
-_OWN_PARAMETERS = ("binary_data_output", "priority", "timeout", "sequence_id", "sequence_start", "sequence_end")
+_SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
+_OWN_PARAMETERS = (
+    *("binary_data_output", "priority", "timeout", "triton_enable_empty_final_response", "content_type"),
+    *_SEQUENCE_PARAMETERS,
+)
+_INPUT_PARAMETERS = ("binary_data_size", "content_type")
+_OUTPUT_PARAMETERS = ("binary_data", "classification", "content_type")
+# MLServer's names for a tensor that is just what its datatype says.
+_PLAIN_CONTENT = ("np", "str")
 _LONGEST_TIMEOUT_US = 10**13
 
 
@@ -52,11 +60,15 @@ class Call:
     """`outputs` are those asked for, with their parameters. Raises a ServingError for a call that is unsound."""
 
     def __init__(self, parameters: Parameters, inputs: Sequence[Input], outputs: Sequence[tuple[str, Parameters]]):
-        if parameters.get("sequence_id"):
-            raise Unimplemented("opserve has no sequence batching; leave out sequence_id, and send state as an input")
-        for given in (*(tensor.parameters for tensor in inputs), *(given for _, given in outputs)):
-            if "shared_memory_region" in given:
-                raise Unimplemented(NO_SHARED_MEMORY)
+        for key in filter(parameters.get, _SEQUENCE_PARAMETERS):
+            raise Unimplemented(f"opserve has no sequence batching; leave out {key}, and send state as an input")
+        _check_content_type(parameters, "the request")
+        for tensor in inputs:
+            _check_parameters(tensor.parameters, _INPUT_PARAMETERS, f"input {shown(tensor.name)}")
+        for name, given in outputs:
+            _check_parameters(given, _OUTPUT_PARAMETERS, f"output {shown(name)}")
+        # It would change only the order of the answers.
+        _whole_number(parameters, "priority", "the request")
         self._timeout_us = _whole_number(parameters, "timeout", "the request")
         self._parameters = {key: value for key, value in parameters.items() if key not in _OWN_PARAMETERS}
         self._parameter_bytes = size = len(msgspec.json.encode(self._parameters)) if self._parameters else 0
@@ -100,6 +112,27 @@ def check_tensor_counts(inputs: int, outputs: int) -> None:
     """For a transport to call before it looks at each tensor."""
     if max(inputs, outputs) > limits.MAX_NAMES:
         raise InvalidArgument(f"the request names too many tensors; the limit is {limits.MAX_NAMES}")
+
+
+def reply_parameters(response: Response) -> dict[str, str]:
+    """A parameter cannot be a list, so the rows' numbers are joined by commas."""
+    return {"truncated_rows": ",".join(map(str, response.truncated_rows))} if response.truncated_rows else {}
+
+
+def _check_parameters(parameters: Parameters, known: Sequence[str], owner: str) -> None:
+    for key in parameters:
+        if key.startswith("shared_memory_"):
+            raise Unimplemented(NO_SHARED_MEMORY)
+        if key not in known:
+            raise InvalidArgument(f"{owner} has the unknown parameter {shown(key)}; its parameters are {listed(known)}")
+    _check_content_type(parameters, owner)
+
+
+def _check_content_type(parameters: Parameters, owner: str) -> None:
+    if (kind := parameters.get("content_type")) not in (None, *_PLAIN_CONTENT):
+        raise InvalidArgument(
+            f'parameter "content_type" of {owner} is {shown(kind)}; opserve decodes only {listed(_PLAIN_CONTENT)}'
+        )
 
 
 def _whole_number(parameters: Parameters, key: str, owner: str) -> int:

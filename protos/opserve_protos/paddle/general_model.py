@@ -11,7 +11,7 @@ from opserve_protos.errors import Unimplemented
 from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import ModelMetadata
 from opserve_protos.paddle import general_model_pb2 as pb
-from opserve_protos.paddle.tensors import NUMERIC_TYPES, check_count, read_tensor, to_inputs
+from opserve_protos.paddle.tensors import NUMERIC_TYPES, check_count, outputs_of, read_tensor, to_inputs
 from opserve_protos.sequences import OFFSETS
 from opserve_protos.wording import shown
 
@@ -56,7 +56,7 @@ def write_response(response: Response) -> bytes:
 
 def output_tensors(response: Response) -> Iterator[dict[str, Any]]:
     """The fields of each output's Tensor message. Its values are a flat array, or bytes."""
-    outputs = response.outputs
+    outputs = outputs_of(response)
     for name, array in outputs.items():
         if name.endswith(OFFSETS) and name.removesuffix(OFFSETS) in outputs:
             continue

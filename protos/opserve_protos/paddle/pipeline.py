@@ -7,7 +7,7 @@ from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import ModelMetadata
 from opserve_protos.paddle import array_text
 from opserve_protos.paddle import pipeline_pb2 as pb
-from opserve_protos.paddle.tensors import check_count, read_tensor, to_inputs
+from opserve_protos.paddle.tensors import check_count, outputs_of, read_tensor, to_inputs
 from opserve_protos.sequences import OFFSETS
 from opserve_protos.validation import what_it_takes
 from opserve_protos.wording import counted, shown
@@ -19,6 +19,7 @@ _PROFILE_KEY = "pipeline.profile"
 _ERROR_NUMBERS = {
     errors.NotFound: 3002,
     errors.InvalidArgument: 5000,
+    errors.TextTooLong: 5000,
     errors.TooLarge: 5000,
     errors.DeadlineExceeded: 6000,
 }
@@ -41,7 +42,8 @@ def reply_fields(outcome: Response | errors.ServingError) -> dict[str, Any]:
     """The fields of a Response message, which are also its JSON."""
     fields: dict[str, Any] = {"err_no": 0, "err_msg": "", "key": [], "value": [], "tensors": []}
     if isinstance(outcome, Response):
-        return fields | {"key": list(outcome.outputs), "value": list(map(array_text.write, outcome.outputs.values()))}
+        outputs = outputs_of(outcome)
+        return fields | {"key": list(outputs), "value": list(map(array_text.write, outputs.values()))}
     return fields | {"err_no": _ERROR_NUMBERS.get(type(outcome), _OTHER_ERROR_NUMBER), "err_msg": outcome.message}
 
 

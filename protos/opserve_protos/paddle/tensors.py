@@ -9,6 +9,7 @@ import numpy as np
 from opserve_protos import dtypes, limits
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
+from opserve_protos.messages import Response
 from opserve_protos.metadata import ModelMetadata, TensorSpec, shapes_agree
 from opserve_protos.paddle import general_model_pb2, pipeline_pb2
 from opserve_protos.paddle.npy import read_npy
@@ -37,6 +38,13 @@ _LISTS = {
 }
 _STRING_LISTS = ("data", "str_data")
 _BYTES = ("tensor_content", "byte_data")
+
+
+def outputs_of(response: Response) -> dict[str, Array]:
+    """Paddle's replies have room only for tensors, so the rows that were cut come as one more, at the end."""
+    if not response.truncated_rows:
+        return response.outputs
+    return {**response.outputs, "truncated_rows": np.array(response.truncated_rows, np.int64)}
 
 
 def check_count(*groups: Any) -> None:

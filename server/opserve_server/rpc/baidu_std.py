@@ -23,6 +23,7 @@ _INTERNAL, _STOPPING = 2001, 2003
 _ERROR_CODES = {
     errors.NotFound: 1002,
     errors.InvalidArgument: 1003,
+    errors.TextTooLong: 1003,
     errors.TooLarge: 1003,
     errors.UnsupportedEncoding: 1003,
     errors.DeadlineExceeded: 1008,

@@ -15,7 +15,7 @@ from opserve_protos.messages import Request
 from opserve_protos.metadata import ModelMetadata
 from opserve_protos.paddle import general_model, general_model_pb2, pipeline, pipeline_pb2
 from opserve_protos.paddle.messages import from_bytes, from_json
-from opserve_protos.paddle.tensors import check_count, to_inputs
+from opserve_protos.paddle.tensors import check_count, outputs_of, to_inputs
 from opserve_protos.sequences import OFFSETS
 from opserve_proxy.bodies import off_loop_if_large, parse_object
 from opserve_proxy.replies import json_reply, json_tensor
@@ -75,7 +75,7 @@ async def _answer_flat(upstream: Upstream, name: str, document: dict[str, Any], 
         outputs = response.outputs
         whole = unbatched | {key.removesuffix(OFFSETS) for key in outputs if key.endswith(OFFSETS)}
         rows = {key: array[0, ...] for key, array in outputs.items() if key not in whole and array.shape[:1] == (1,)}
-        return json_reply({key: json_tensor(key, array) for key, array in (outputs | rows).items()})
+        return json_reply({key: json_tensor(key, array) for key, array in (outputs_of(response) | rows).items()})
 
     return await _predict(upstream, name, read, write)
 

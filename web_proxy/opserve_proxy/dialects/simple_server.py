@@ -67,7 +67,8 @@ async def _answer(upstream: Upstream, name: str) -> Response:
 
     response = await upstream.router.predict(name, "", translate, g.deadline)
     size = sum(array.nbytes for array in response.outputs.values())
-    reply = await off_loop_if_large(size, lambda: json_reply({"result": _result(response.outputs, as_lists)}))
+    cut = {"truncated_rows": response.truncated_rows} if response.truncated_rows else {}
+    reply = await off_loop_if_large(size, lambda: json_reply({"result": _result(response.outputs, as_lists)} | cut))
     reply.headers["X-Model-Version"] = response.version
     return reply
 

@@ -10,7 +10,7 @@ from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.messages import Response
-from opserve_protos.open_inference.calls import Call, Input, Output, check_tensor_counts
+from opserve_protos.open_inference.calls import Call, Input, Output, check_tensor_counts, reply_parameters
 from opserve_protos.tensors import array_data
 from opserve_protos.v1 import open_inference_pb2 as pb
 from opserve_protos.wording import counted, shown
@@ -59,6 +59,8 @@ def read_call(message: pb.InferRequest) -> Call:
 def write_response(response: Response, outputs: Iterable[Output], call_id: str) -> pb.InferResponse:
     """Always raw, since Triton's client reads nothing else."""
     message = pb.InferResponse(model_name=response.model, model_version=response.version, id=call_id)
+    for key, value in reply_parameters(response).items():
+        message.parameters[key].string_param = value
     for output in outputs:
         message.outputs.add(name=output.name, datatype=output.datatype, shape=output.array.shape)
         message.raw_output_contents.append(bytes(array_data(output.array)))

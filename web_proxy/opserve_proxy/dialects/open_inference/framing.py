@@ -15,7 +15,7 @@ from opserve_protos import dtypes, messages
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import ModelMetadata, TensorSpec
-from opserve_protos.open_inference.calls import Call, Input, Output, check_tensor_counts
+from opserve_protos.open_inference.calls import Call, Input, Output, check_tensor_counts, reply_parameters
 from opserve_protos.open_inference.datatypes import TO_DATATYPE
 from opserve_protos.tensors import array_data
 from opserve_protos.validation import what_it_takes
@@ -127,7 +127,9 @@ def write_reply(response: messages.Response, outputs: list[Output], framing: Fra
         else:
             tensor["data"] = json_tensor(output.name, output.array.ravel())
         tensors.append(tensor)
-    document = {"model_name": response.model, "model_version": response.version, "outputs": tensors}
+    document: dict[str, Any] = {"model_name": response.model, "model_version": response.version, "outputs": tensors}
+    if parameters := reply_parameters(response):
+        document["parameters"] = parameters
     head = orjson.dumps(document | ({"id": framing.id} if framing.id else {}), option=orjson.OPT_SERIALIZE_NUMPY)
     body, headers = b"".join([head, *pieces]), {"X-Model-Version": response.version}
     if pieces:

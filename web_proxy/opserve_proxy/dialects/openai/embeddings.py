@@ -32,6 +32,16 @@ class Embedding:
         self._is_text = isinstance(self._rows[0], str)
         self._in_base64 = body.choice("encoding_format", ("float", "base64"), "float") == "base64"
         self._dimensions = body.integer("dimensions", 1, 2**31)
+        # Our own additions, which OpenAI's clients send through extra_body.
+        self._parameters: dict[str, Any] = {}
+        if body.get("truncate") is not None:
+            self._parameters["truncate"] = body.switch("truncate")
+        if (prompt_name := body.get("prompt_name")) is not None:
+            self._parameters["prompt_name"] = (
+                prompt_name if isinstance(prompt_name, str) else body.refuse("prompt_name", "a text")
+            )
+        for key in () if self._is_text else filter(self._parameters.get, self._parameters):
+            raise BadParameter(key, f"{key} applies to text, but input is token ids")
         body.finish({"user": [...]})
 
     def request(self, model: ModelMetadata, request_id: str) -> Request:
@@ -44,7 +54,7 @@ class Embedding:
             )
         fetch = (name, _COUNTS) if self._is_text and _COUNTS in model.outputs else (name,)
         inputs = self._texts(model) if self._is_text else self._tokens(model)
-        return Request(model.name, "", inputs, fetch, {}, request_id)
+        return Request(model.name, "", inputs, fetch, self._parameters, request_id)
 
     def reply(self, response: Response) -> dict[str, Any]:
         name = next(name for name in _VECTORS if name in response.outputs)
@@ -57,7 +67,8 @@ class Embedding:
             {"object": "embedding", "index": index, "embedding": self._written(name, vector)}
             for index, vector in enumerate(vectors)
         ]
-        return {"object": "list", "data": data, "model": response.model, "usage": self._usage(response.outputs)}
+        reply = {"object": "list", "data": data, "model": response.model, "usage": self._usage(response.outputs)}
+        return reply | {"truncated_rows": response.truncated_rows} if response.truncated_rows else reply
 
     def _texts(self, model: ModelMetadata) -> dict[str, Array]:
         for name in TEXT_INPUTS:
@@ -70,6 +81,13 @@ class Embedding:
         specs = [spec for spec in model.inputs.values() if dtypes.is_integer(spec.dtype) and spec.batch_axis]
         if not specs:
             raise BadParameter("input", f"input is token ids, but {what_it_takes(model)}")
+        if not model.allow_token_ids:
+            raise BadParameter(
+                "input",
+                f"input is token ids, which may come from another tokenizer than that of model {shown(model.name)}; "
+                "send text, as LangChain's OpenAIEmbeddings does with check_embedding_ctx_length=False. If the ids "
+                "are this model's own, serve it with --allow-token-ids",
+            )
         ids = max(specs, key=lambda spec: (not spec.from_offsets, spec.id_limit or 0))
         return sequences.join(ids.name, [to_array(row, ids, f"input[{n}]") for n, row in enumerate(self._rows)])
 
