@@ -19,6 +19,7 @@ from tests.support.translators import save_translator
 WORDS = ["a", "hello", "the quick brown fox", "今天", "one more, please", "long " * 20]
 KINDS = ["decoder", "translator"]
 BEAMS = [{"op": "generate", "beam_size": 4}]
+NO_BOS = {"chat_template": "{{ bos_token }}", "tokenizer_class": "GPT2Tokenizer"}
 PIECES = ["Hel", "lo", " wor", b"ld \xf0\x9f", b"\x99", b"\x82!", " <b>", "END"]
 # As in Phi-3.5's config.json.
 LONG_ROPE = {
@@ -387,6 +388,7 @@ def test_parameters_lie_over_options_over_the_models_own_defaults(tmp_path):
         ({}, "chat_template.jinja", "\n{% if %}", "cannot read the chat template .* at its line 2"),
         ({}, "chat_template.jinja", "{% break %}", "cannot read the chat template"),
         ({}, "tokenizer_config.json", '{"chat_template": {"default": "x"}}', "chat_template .* expected a text"),
+        ({}, "tokenizer_config.json", json.dumps(NO_BOS), "uses bos_token, which tokenizer_config.json leaves"),
         ({"max_model_len": 65}, "config.json", json.dumps(LONG_ROPE), "at most 64 tokens: past that, LongRoPE"),
         ({}, "generation_config.json", '{"eos_token_id": 999}', "eos_token_id is 999"),
         ({"pipeline": [{"op": "generate", "truncate": True}]}, "", "", "truncate is refused"),

@@ -18,8 +18,8 @@ from opserve_protos.errors import Internal, InvalidArgument, ServingError
 from opserve_protos.wording import shown
 from opserve_server.faults import StartupError, describe
 from opserve_server.generation.control_tokens import ControlTokens
-from opserve_server.text.settings_files import read_settings
 from opserve_server.text.tokenizer import Tokenizer
+from opserve_server.text.tokenizer_config import read_tokenizer_config
 
 # transformers' own tag, which marks the assistant's words for training.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
@@ -57,8 +57,7 @@ class ChatTemplate:
     def find(cls, folder: Path, tokenizer: Tokenizer) -> Self | None:
         """Raises StartupError."""
         file = folder / "tokenizer_config.json"
-        settings, older = read_settings(file, {}), read_settings(folder / "special_tokens_map.json", {})
-        settings = older | settings if "added_tokens_decoder" in settings else settings | older
+        settings = read_tokenizer_config(folder).fields
         source = settings.get("chat_template")
         if isinstance(source, list):
             named = (entry for entry in source if isinstance(entry, dict) and entry.get("name") == "default")

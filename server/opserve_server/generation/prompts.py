@@ -13,6 +13,7 @@ from opserve_protos.sequences import OFFSETS
 from opserve_protos.wording import listed, shown
 from opserve_server.generation.chat import ChatTemplate
 from opserve_server.text.tokenizer import Tokenizer
+from opserve_server.text.tokenizer_config import Side
 
 WORDS, MESSAGES, INPUT_IDS = "words", "messages", "input_ids"
 # A text past both of these is refused without the wait for its tokens.
@@ -32,8 +33,8 @@ class Prompts:
     max_model_len: int
     # Whether the output has to fit in max_model_len too.
     shares_room: bool
-    # Whether a cut drops the start of a text, and not its end.
-    cuts_left: bool
+    # The end of a text that a cut drops.
+    cut_side: Side
 
     @property
     def specs(self) -> list[TensorSpec]:
@@ -88,7 +89,7 @@ class Prompts:
 
     def _cut(self, text: str) -> Array:
         """The tokenizer keeps the tokens that it puts around a text."""
-        truncation = tokenizers.Truncation(self.max_model_len, direction="left" if self.cuts_left else "right")
+        truncation = tokenizers.Truncation(self.max_model_len, direction=self.cut_side)
         return np.array(self.tokenizer.compiled.encode(text, truncation=truncation).ids, np.int64)
 
     def _unpadded(self, ids: Array) -> Array:

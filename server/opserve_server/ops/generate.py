@@ -28,8 +28,8 @@ from opserve_server.generation.transcript import Transcript, cleans_up_spaces
 from opserve_server.ops.base import Context, Op, Setup, Signature, Tensors
 from opserve_server.runtime.files import tokenizer_in
 from opserve_server.runtime.session import Placement
-from opserve_server.text.settings_files import read_settings
 from opserve_server.text.tokenizer import load_tokenizer
+from opserve_server.text.tokenizer_config import read_tokenizer_config
 from opserve_server.workers import memory
 
 # For a model that states no length.
@@ -64,8 +64,8 @@ class Generate(Op):
             raise StartupError(f"there is no tokenizer.json in {model.folder}; name one with --tokenizer")
         self._tokenizer = load_tokenizer(file, None)
         template = ChatTemplate.find(file.parent, self._tokenizer)
-        tokenizer_config = read_settings(file.parent / "tokenizer_config.json", {})
-        self._cleans_up = cleans_up_spaces(file, tokenizer_config)
+        tokenizer_config = read_tokenizer_config(file.parent)
+        self._cleans_up = cleans_up_spaces(file, tokenizer_config.fields)
 
         placement = Placement(setup.device, setup._threads, config.memory_limit, setup._scratch)
         before = memory.resident_bytes()
@@ -102,7 +102,7 @@ class Generate(Op):
             traits.pad,
             size.length,
             shares_room=not self._encodes,
-            cuts_left=tokenizer_config.get("truncation_side") == "left",
+            cut_side=tokenizer_config.side("truncation_side", "right"),
         )
         self._pulse_s = config.timeout_s / 10
         self._scheduler = Scheduler(stepper, size.sequences, size.slots, traits.start)
