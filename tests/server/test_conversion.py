@@ -128,6 +128,8 @@ def test_a_decoder_passes_against_its_own_original_and_no_other(tmp_path):
         np.savez(tmp_path / "answers.npz", **{"0/input/words": ["hello"], "0/output/logprobs": steps})
         return asyncio.run(compare(tmp_path / "export", tmp_path / "answers.npz", generates=True, quantised=False))
 
-    assert "the original's token at 6 of 6 steps" in compared_with(save_decoder(tmp_path / "export"))
+    twin = save_decoder(tmp_path / "export")
+    write_json(tmp_path / "export", generation_config={"eos_token_id": 2, "no_repeat_ngram_size": 1, "max_time": 5})
+    assert "the original's token at 6 of 6 steps" in compared_with(twin)
     with pytest.raises(StartupError, match=r"on average; the limit is 0\.01"):
         compared_with(save_decoder(tmp_path / "other", seed=1))

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
+from opserve_protos.errors import Internal
 from opserve_server.faults import StartupError
 from opserve_server.generation import half_attention
 from opserve_server.runtime.devices import choose_device
@@ -89,6 +90,13 @@ def test_callers_share_a_run_at_fp16(pipeline, tmp_path, monkeypatch):
         expected = direct(encoder(), feed)["last_hidden_state"]
         np.testing.assert_allclose(result["last_hidden_state"], expected, atol=0.02 * np.abs(expected).max())
     assert served.batch_rows == [2]
+
+
+def test_input_that_overflows_fp16_is_an_error(pipeline, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    save(house(), tmp_path / "model.onnx")
+    with pytest.raises(Internal, match="do not fit fp16"):
+        pipeline(source="model.onnx", device="gpu", precision="fp16")(x=random(1, 13) * 1e6)
 
 
 def test_a_model_over_2_gb_loads_at_fp16_on_a_gpu_with_no_room_for_fp32(pipeline, tmp_path, monkeypatch):

@@ -63,7 +63,7 @@ class Merger:
             for length, group in self._by_padded_length(pieces).items():
                 tensors = group[0].owner.tensors
                 row_bytes = sum(tensors[name][:1].nbytes for name in self.batched if name in tensors)
-                row_tokens = length or (tensors[self.tokens][:1].size if self.tokens in tensors else 0)
+                row_tokens = length or (tensors[self.tokens][:1].size if self.tokens and self.tokens in tensors else 0)
                 most = self.fixed_rows or rows_per_run(row_bytes, row_tokens, self.max_batch_size, self.costs)
                 for batch in _batches(group, most):
                     self._split(run(self._joined(batch, length)), batch)

@@ -11,7 +11,7 @@ from opserve_protos.dtypes import Array
 from opserve_protos.errors import ServingError
 from opserve_protos.messages import Request
 from opserve_protos.wording import shown
-from opserve_server.config.schema import Config, ModelConfig, ModelSettings, ServerSettings
+from opserve_server.config.schema import Config, ModelConfig, ModelSettings, ServerSettings, StepConfig
 from opserve_server.faults import StartupError
 from opserve_server.repository.catalog import open_catalog
 
@@ -29,7 +29,11 @@ async def compare(folder: Path, answers: Path, *, generates: bool, quantised: bo
     expected = [case["output"] for case in cases]
     # A CPU computes most of an fp16 graph at fp32, which would hide an overflow.
     device = "auto" if half else "cpu"
-    model = ModelConfig(device=device, name=_NAME, source=str(folder), base_dir=folder, max_num_seqs=1, timeout_s=3600)
+    # The original's logits are its own, before any penalty or forced token.
+    steps = (StepConfig(op="generate", options={"ignore_generation_config": True}),) if generates else None
+    model = ModelConfig(
+        name=_NAME, source=str(folder), base_dir=folder, pipeline=steps, device=device, max_num_seqs=1, timeout_s=3600
+    )
     async with open_catalog(Config(ServerSettings(), (model,), ModelSettings())) as catalog:
         await catalog.load()
         try:

@@ -49,8 +49,8 @@ class CacheCheck:
             output = [*random.integers(vocabulary, size=steps - 1).tolist(), last]
             try:
                 self._trials.append(_Trial(prompt, output, uncached(prompt, output)))
-            except ServingError as error:
-                raise StartupError(f"{self._name} cannot run: {error}") from None
+            except ServingError as fault:
+                raise StartupError(f"{self._name} cannot run: {fault}") from None
 
     def verify(self, stepper: Stepper, slots: int, device: str, *, chunks: bool) -> None:
         """A stepper that `chunks` can read a prompt in parts."""
@@ -59,8 +59,8 @@ class CacheCheck:
             cached = (
                 _side_by_side(stepper, long, short, chunks) if slots > 1 else _in_turn(stepper, self._trials, chunks)
             )
-        except ServingError as error:
-            raise StartupError(f"{self._name} cannot take a step on {device}: {error}") from None
+        except ServingError as fault:
+            raise StartupError(f"{self._name} cannot take a step on {device}: {fault}") from None
         error = max(_distance(logits, trial.expected) for logits, trial in zip(cached, self._trials, strict=True))
         spread = _distance(np.zeros_like(long.expected), long.expected)
         limit = self._limit * _distance(long.expected, short.expected) + _ROUNDING * spread

@@ -56,7 +56,7 @@ class Generate(Op):
         if config.precision != "fp32":
             raise StartupError(
                 f"precision {config.precision} is refused: a model that generates runs as it was exported; "
-                "`opserve convert` makes a quantised export"
+                "`opserve convert` makes an export with --quantize, or with --precision fp16"
             )
         model = setup._files.model(str(source))
         file = setup._files.tokenizer(config.tokenizer) if config.tokenizer else tokenizer_in(model.folder)

@@ -108,7 +108,10 @@ class Infer(Op):
         try:
             self._session.run(made_up_inputs(self._inputs, max(self._batch_size, 1)), wide=False)
         except Internal as error:
-            raise StartupError(f"{graph.path} fails its first run, on made-up input: {error}") from None
+            raise StartupError(
+                f"{graph.path} fails its first run, on made-up input: {error}. "
+                "If it takes only certain sizes, give their `shape` under `inputs`"
+            ) from None
         except ServingError:
             pass
 

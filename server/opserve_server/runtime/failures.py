@@ -17,7 +17,7 @@ _BAD_INPUT = re.compile(
     | dimension\ (?:cannot\ be\ less|is\ negative|of\ input\ \d+\ must) | should\ have\ same\ spatial
     | out\ of\ (?:data\ )?(?:range|bounds) | not\ in\ valid\ range | k\ argument | input\ channels
     | by\ zero | unknown\ category | must\ be\ >=\ 0 | scale\ value\ should | must\ be\ at\ least\ targets
-    | \ sto(?:d|f|ll|ull)$"""
+    | should\ be\ (?:equal\ to|a\ scalar) | reduce\ on\ dim\ with\ value\ of\ 0 | \ sto(?:d|f|ll|ull)$"""
 )
 # The status prefix, and the C++ source line and function that the runtime puts in its messages.
 _NOISE = re.compile(

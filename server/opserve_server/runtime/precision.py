@@ -6,15 +6,16 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 
 from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
-from opserve_protos.errors import ServingError
+from opserve_protos.errors import Internal, ServingError
 from opserve_protos.wording import shown
 from opserve_server.faults import StartupError
 from opserve_server.runtime.graph import Graph, all_tensors
@@ -27,6 +28,23 @@ _FORMAT = 1
 _KEPT_IN_CACHE = 16
 # Of an output's length as a vector. That is a cosine of about 0.99.
 _MAX_ERROR = 0.15
+
+
+class HalfSession(Session):
+    """Made-up input may fit fp16 where a caller's does not, so each run is checked for overflow."""
+
+    # Those that had no infinity or NaN at fp32.
+    finite_outputs: Collection[str] = ()
+
+    def run(self, tensors: Mapping[str, Array], *arguments: Any, **options: Any) -> dict[str, Array]:
+        outputs = super().run(tensors, *arguments, **options)
+        for name in self.finite_outputs:
+            if name in outputs and not _is_finite(outputs[name]) and all(map(_is_finite, tensors.values())):
+                raise Internal(
+                    f"output {shown(name)} is not finite: with this input, the model's values do not fit fp16; "
+                    "serve it without --precision fp16"
+                )
+        return outputs
 
 
 def open_at_precision(
@@ -48,8 +66,10 @@ def open_at_precision(
         inputs = samples()
         # On the CPU, since a GPU may have room for the model only at fp16.
         expected = Session(graph, graph.path, Placement("cpu", 1)).run(inputs)
-        session = Session(graph, _converted(graph, precision), placement)
+        session = (HalfSession if precision == "fp16" else Session)(graph, _converted(graph, precision), placement)
         _compare(expected, session.run(inputs), precision)
+        if isinstance(session, HalfSession):
+            session.finite_outputs = [name for name, array in expected.items() if _is_finite(array)]
     except ServingError as error:
         raise StartupError(
             f"precision {precision} is refused: it cannot be checked against fp32, since {error}"
@@ -135,3 +155,7 @@ def _difference(expected: Array, actual: Array, *, is_float: bool) -> tuple[floa
         float(got @ wanted) / length / max(float(np.linalg.norm(got)), 1e-30),
     )
     return error, f"an error of {error:.1%} and a cosine of {cosine:.4f} against fp32"
+
+
+def _is_finite(array: Array) -> bool:
+    return array.dtype.kind != "f" or bool(np.isfinite(array).all())

@@ -1,7 +1,6 @@
 """One loaded ONNX model: tensors in, tensors out, typed errors."""
 
 import ctypes
-import functools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +24,7 @@ from opserve_server.runtime.weights import check_weights
 # The runtime's Python binding converts these types neither from NumPy nor to it.
 _FOREIGN = {dtype for name, dtype in dtypes.TO_NUMPY.items() if name.startswith(("bfloat", "float8"))}
 _FATAL_ONLY = 4
+_CPU_INFO = Path("/proc/cpuinfo")
 # On a GPU, a run this many times larger than is usual gives its memory back afterwards.
 _SPIKE = 4
 
@@ -53,7 +53,6 @@ class Session:
         self._foreign_outputs = any(dtypes.TO_NUMPY[port.spec.dtype] in _FOREIGN for port in self.outputs)
         self._device, self._usual_elements = placement.device, 0.0
         providers = devices.providers(placement.device, placement.memory_limit)
-        options = functools.partial(_options, rewritten=file != graph.path)
 
         def open_session(path: Path, options: Any) -> Any:
             return ort.InferenceSession(path, options, providers=providers, enable_fallback=0)
@@ -62,10 +61,10 @@ class Session:
             if placement.device == "cpu" and placement.threads > 1:
                 size_bytes = graph.path.stat().st_size + sum(graph.weight_files().values())
                 self._wide, self._narrow = open_wide_and_narrow(
-                    file, size_bytes, placement.threads, placement.scratch, options, open_session
+                    file, size_bytes, placement.threads, placement.scratch, _options, open_session
                 )
             else:
-                self._wide = self._narrow = open_session(file, options(placement.threads))
+                self._wide = self._narrow = open_session(file, _options(placement.threads))
         except Exception as fault:
             raise_if_exhausted(fault)
             raise StartupError(f"ONNX Runtime cannot load {graph.path}: {reason(fault)}") from None
@@ -127,7 +126,7 @@ def open_plain(file: Path, placement: Placement, *, own_threads: bool = True, sp
     Without `own_threads`, it uses the pool that the process has set up. If it `spins`, its runs follow one another
     closely, and its threads stay awake between them.
     """
-    options = _options(placement.threads, rewritten=False)
+    options = _options(placement.threads)
     options.use_per_session_threads = own_threads
     options.add_session_config_entry("session.force_spinning_stop", "0" if spins else "1")
     providers = devices.providers(placement.device, placement.memory_limit)
@@ -154,14 +153,14 @@ def run_bound(session: Any, binding: Any, feed: Mapping[str, Array], output: str
             binding.bind_output(output)
 
 
-def _options(threads: int, *, rewritten: bool) -> Any:
+def _options(threads: int) -> Any:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     # Threads spin from one operator of a run to the next, and sleep as soon as it ends.
     options.add_session_config_entry("session.intra_op.spin_duration_us", "2000")
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    if rewritten and "vnni" not in Path("/proc/cpuinfo").read_text():
-        # Slower, but our 8-bit products could otherwise saturate.
+    if _CPU_INFO.exists() and "vnni" not in _CPU_INFO.read_text():
+        # Slower, but 8-bit products, ours or those of a published model, could otherwise saturate.
         options.add_session_config_entry("session.x64quantprecision", "1")
     # An arena never gives memory back, and grows in steps that no limit can foresee. malloc is as fast.
     options.enable_cpu_mem_arena = False
