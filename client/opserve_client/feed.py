@@ -80,7 +80,11 @@ def _read_sample(
         tensors[name] = array if is_sequence else _shaped(array, spec, model.name, where, full_rank)
         if spec.batch_axis and not is_sequence:
             batched[name] = tensors[name]
-    check_rows(batched, f"in {place}, ")
+    rows = check_rows(batched, f"in {place}, ")
+    # Beside inputs with a row for each of its ids, a column of ids cannot be one row's sequence.
+    for name in (tensors.keys() & model.inputs.keys()).difference(joined):
+        if _is_id_sequence(tensors[name], model.inputs[name]) and len(tensors[name]) == rows:
+            tensors[name] = tensors[name].reshape(-1, 1)
     return tensors
 
 

@@ -181,3 +181,10 @@ def test_a_flat_list_for_a_column_is_one_row_for_each_value():
     assert feed_to_tensors([{"age": [70, 30]}, {"age": 5}], model)["age"].tolist() == [[70], [30], [5]]
     with pytest.raises(opserve.InvalidArgument, match=r"has shape \[2\]"):
         feed_to_tensors({"age": [70, 30]}, model, full_rank=True)
+
+
+def test_a_column_of_ids_is_rows_when_the_other_inputs_have_as_many():
+    specs = [opserve.TensorSpec("age", "float32", (-1, 1)), opserve.TensorSpec("user", "int64", (-1, 1), id_limit=9)]
+    model = SimpleNamespace(name="m", inputs={spec.name: spec for spec in specs})
+    assert_same(feed_to_tensors({"age": [70, 30], "user": [4, 7]}, model), {"age": [[70], [30]], "user": [[4], [7]]})
+    assert feed_to_tensors({"age": 70, "user": [4, 7]}, model)["user.lod"].tolist() == [0, 2]

@@ -2,6 +2,8 @@
 
 import base64
 import json
+import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -106,6 +108,15 @@ def test_a_transparent_drawing_is_laid_over_white(reader, mode):
     ink = np.eye(4, dtype=np.uint8)
     drawing = Image.fromarray(np.dstack([0 * ink] * 3 + [255 * ink])).convert(mode)
     np.testing.assert_array_equal(read(reader(scale=1), image_file(drawing)), [[255 - 255 * ink] * 3])
+
+
+def test_a_16_bit_colour_png_keeps_its_upper_bits(reader):
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    rows = b"".join(b"\0" + row.tobytes() for row in (PIXELS.astype(int) * 256 + 17).astype(">u2"))
+    bodies = [b"IHDR" + struct.pack(">2I5B", 6, 4, 16, 2, 0, 0, 0), b"IDAT" + zlib.compress(rows), b"IEND"]
+    np.testing.assert_array_equal(read(reader(scale=1), PNG[:8] + b"".join(map(chunk, bodies))), [CHANNELS_FIRST])
 
 
 def test_a_phones_jpeg_with_a_preview_is_its_first_picture(reader):

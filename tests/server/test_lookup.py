@@ -70,6 +70,7 @@ def test_paddles_op_looks_up_a_column_of_keys_and_runs_the_model(table, pipeline
     reader = {"op": "GeneralReaderOp", "inputs": {"dense": None, "user": {"dtype": "uint64", "shape": [-1, 1]}}}
     model = pipeline(pipeline=[reader, {"op": op, "source": "ctr.onnx", "table": "users.kv", "ids": "user"}])
     assert_same(model(dense=ROWS[5:8], user=KEYS[:3, np.newaxis]), {"y": ROWS[5:8] + ROWS[:3]})
+    assert_same(model(dense=ROWS[:1], user=np.uint64([[8]])), {"y": ROWS[:1]})
 
 
 @pytest.mark.parametrize(
