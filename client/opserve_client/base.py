@@ -74,7 +74,7 @@ class BaseClient:
     ) -> None:
         """`endpoints` is one gRPC `HOST:PORT` or several; it can also come later, through `connect`.
 
-        `model` may be left out when the server has one. `version` defaults to the newest.
+        `model` may be left out when the server has one. `version` defaults to the server's choice.
         `timeout_s` bounds each call that does not set its own. A call goes to at most `retries`
         endpoints after its first; by default, to any. With `hedge_after_ms`, one that has waited that
         long also goes to another endpoint. `api_key` and `tls` are for a server that asks for them.

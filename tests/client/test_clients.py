@@ -76,7 +76,7 @@ def test_metadata_and_status(house):
     assert house.metadata().inputs == {"x": opserve.TensorSpec("x", "float32", (-1, 13))}
     status = house.status()
     assert status.ready
-    assert opserve.ModelStatus("house", "1", "ready", "", False) in status.models
+    assert opserve.ModelStatus("house", "1", "ready", "", False, default=True) in status.models
 
 
 def test_endpoints_may_come_later_and_a_dead_one_is_skipped(zoo):

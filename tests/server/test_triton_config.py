@@ -213,8 +213,7 @@ def test_files_as_people_save_them(repository, saved):
     ("config", "file"), [('default_model_filename: "net.bin"', "net.bin"), (None, "model.onnx/model.onnx")]
 )
 def test_where_the_model_lies(repository, config, file):
-    folder = add_house(repository, config, file=file)
-    (folder / "01").mkdir()
+    add_house(repository, config, file=file)
     x = random(1, 13)
     [answer], _ = run(load(repository, "house"), {"x": x})
     np.testing.assert_allclose(answer["y"], direct(house(), {"x": x})["y"], rtol=1e-5)

@@ -49,7 +49,7 @@ def _json_object(text: str) -> Any:
 @click.option("--fetch", multiple=True, metavar="NAME", help="An output to print. Repeat it.  [default: all]")
 @click.option("--parameters", type=_json_object, metavar="JSON", help="Sent with each request.")
 @click.option("--truncate", is_flag=True, help="Cut a text that is too long, and say so, instead of failing.")
-@click.option("--version", metavar="N", help="The model's version.  [default: the newest]")
+@click.option("--version", metavar="N", help="The model's version.  [default: the server's choice]")
 @click.option("--timeout-s", type=click.FloatRange(0, min_open=True), metavar="SECONDS", help="For each request.")
 @click.option("--format", "kind", type=click.Choice(list(READERS)), help="The file's format.  [default: by its name]")
 @click.option("--input", "inputs", multiple=True, metavar="NAME=COLUMN,...", help="An input's columns. Repeat it.")
