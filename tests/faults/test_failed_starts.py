@@ -90,6 +90,7 @@ hold("import")
 
 @pytest.mark.parametrize("moment", ["import", "handler"])
 def test_a_signal_stops_a_proxy_process_that_is_still_starting(launch, tmp_path, moment):
+    (tmp_path / "sitecustomize.py").write_text(HOLD)
     flags = ["--port", "0", "--proxy-processes", "1", "--drain-timeout-s", "600"]
     proxy = launch("proxy", *flags, env={"PYTHONPATH": str(tmp_path), "MOMENT": moment})
     wait_until((tmp_path / "held").exists)

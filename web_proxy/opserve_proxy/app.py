@@ -6,8 +6,9 @@ from collections.abc import Awaitable, Callable
 from types import CoroutineType
 from typing import Any, NoReturn
 
-from flask import Flask, Request, Response, g, request
+from flask import Flask, Request, Response, abort, request
 from flask.sessions import NullSession, SessionInterface
+from werkzeug.exceptions import HTTPException
 
 from opserve_protos import errors
 from opserve_protos.messages import request_id_from
@@ -39,7 +40,6 @@ class App(Flask):
         self._access = Access(settings)
         self._fallback = fallback
         self.session_interface = _NoSessions()
-        self.before_request(_begin)
 
     def ensure_sync(self, func: Callable[..., Any]) -> Callable[..., Any]:
         return func
@@ -62,8 +62,17 @@ class App(Flask):
     async def respond(self, environ: dict[str, Any], body: bytes | errors.ServingError, arrived_at: float) -> Response:
         """The gate calls this in place of `wsgi_app`. `body` may be the error that stopped the request there."""
         request_id = request_id_from(environ.get("HTTP_X_REQUEST_ID", ""))
-        with self.request_context(environ):
-            vars(g).update(request_id=request_id, body=body, arrived_at=arrived_at)
+        with self.app_context() as shared, self.request_context(environ) as context:
+            shared.g.request_id, shared.g.body = request_id, body
+            try:
+                if isinstance(body, errors.ServingError):
+                    raise body
+                shared.g.deadline = _deadline(environ.get("HTTP_X_REQUEST_TIMEOUT"), arrived_at)
+                if is_preflight(environ):
+                    abort(Response(status=204))
+            except (errors.ServingError, HTTPException) as early_end:
+                # Flask raises it in place of calling the view, as it does a 404.
+                context.request.routing_exception = early_end  # type: ignore[assignment]
             try:
                 reply: Any = self.full_dispatch_request()
                 response: Response = await reply if isinstance(reply, CoroutineType) else reply
@@ -100,14 +109,6 @@ class _NoSessions(SessionInterface):
 
     def open_session(self, app: Flask, request: Request) -> NullSession:
         return self._NONE
-
-
-def _begin() -> tuple[str, int] | None:
-    state, environ = vars(g), request.environ
-    if isinstance(state["body"], errors.ServingError):
-        raise state["body"]
-    state["deadline"] = _deadline(environ.get("HTTP_X_REQUEST_TIMEOUT"), state["arrived_at"])
-    return ("", 204) if is_preflight(environ) else None
 
 
 def create_app(settings: Settings, upstream: Upstream) -> App:

@@ -3,6 +3,7 @@
 The answer decides only whose cap and metrics count the request, never where the request goes.
 """
 
+import functools
 import re
 from typing import Any
 
@@ -24,6 +25,11 @@ def target_in_head(environ: dict[str, Any]) -> str:
         return path
     if path.startswith("/GeneralModelService/"):
         return str(environ.get("HTTP_X_MODEL", ""))
+    return _named_in(path)
+
+
+@functools.lru_cache(1024)
+def _named_in(path: str) -> str:
     found = _IN_PATH.fullmatch(path.encode("latin-1").decode(errors="replace"))
     return found[found.lastindex or 0] if found else path
 
