@@ -143,7 +143,7 @@ class Pool(Op):
             mask[:] = inputs[self._mask].reshape(mask.shape)
         if not mask.size:
             return np.zeros((len(vectors), vectors.shape[2] * len(self._modes)), np.float32)
-        places = (np.arange(1, mask.shape[1] + 1) - (mask > 0).argmax(1, keepdims=True)).astype(np.float32)
+        places = (np.arange(1, vectors.shape[1] + 1) - (mask > 0).argmax(1, keepdims=True)).astype(np.float32)
         if PROMPT_LENGTH.name in inputs:
             mask *= places > inputs[PROMPT_LENGTH.name][:, np.newaxis]
         return np.concatenate([_MODES[mode](vectors, mask, places) for mode in self._modes], axis=1)

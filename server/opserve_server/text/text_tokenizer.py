@@ -5,7 +5,6 @@ ordinary piece. So each special token gets a random name in place of its own, wh
 """
 
 import functools
-import json
 import re
 import secrets
 from collections.abc import Mapping
@@ -17,7 +16,7 @@ import tokenizers
 
 from opserve_protos.wording import listed
 from opserve_server.faults import StartupError
-from opserve_server.text.tokenizer import find_pad_id, read_tokenizer
+from opserve_server.text.tokenizer import Document, compile_document, find_pad_id, read_document
 from opserve_server.text.tokenizer_classes import PADS_ON_THE_LEFT, check_class
 from opserve_server.text.tokenizer_config import Side, read_tokenizer_config
 
@@ -59,9 +58,10 @@ def load_text_tokenizer(
     """
     config = read_tokenizer_config(file.parent)
     check_class(config)
-    editable, compiled = read_tokenizer(file, config, lowercase)
+    document = read_document(file, config, lowercase)
     # A token of one character, such as CLIP's "!" for padding, is the only way to write that character.
-    special = {token.content for token in compiled.added_tokens.values() if token.special and len(token.content) > 1}
+    added = document["added_tokens"]
+    special = {token["content"] for token in added if token["special"] and len(token["content"]) > 1}
     if unknown := set(spellable) - special:
         raise StartupError(
             f"special_tokens has {listed(sorted(unknown))}; the tokenizer's are {listed(sorted(special))}"
@@ -69,7 +69,6 @@ def load_text_tokenizer(
     masks = {config.token("mask_token"), "[MASK]", "<mask>"} if fills_masks else set()
     names = {name: secrets.token_hex(12) for name in special - set(spellable) - masks}
 
-    document = json.loads(editable.to_str()) | {"padding": None, "truncation": None, "role_to_token": None}
     _rename(document, names)
     if lower_first:
         first = document["normalizer"] or {"normalizers": []}
@@ -77,21 +76,21 @@ def load_text_tokenizer(
             "type": "Sequence",
             "normalizers": [{"type": "Lowercase"}, *first.get("normalizers", [first])],
         }
-    usual_side: Side = "left" if config.kind in PADS_ON_THE_LEFT else "right"
+    compiled = compile_document(document | {"role_to_token": None}, file)
     inputs = config.fields.get("model_input_names")
     return TextTokenizer(
-        tokenizers.Tokenizer.from_str(json.dumps(document)).compile(),
-        find_pad_id(editable, compiled, config),
+        compiled,
+        find_pad_id(document, config, lambda name: compiled.token_to_id(names.get(name, name))),
         config.max_length,
-        config.side("truncation_side", editable.truncation.direction if editable.truncation else "right"),
-        config.side("padding_side", editable.padding.direction if editable.padding else usual_side),
+        config.side("truncation_side", "right", document["truncation"]),
+        config.side("padding_side", "left" if config.kind in PADS_ON_THE_LEFT else "right", document["padding"]),
         "token_type_ids" in inputs if inputs else config.kind != "DistilBert",
         {key: value for key, value in document["model"].items() if key not in ("vocab", "merges")},
         names,
     )
 
 
-def _rename(document: dict[str, Any], names: Mapping[str, str]) -> None:
+def _rename(document: Document, names: Mapping[str, str]) -> None:
     """Every token keeps its id."""
     for token in document["added_tokens"]:
         token["content"] = names.get(token["content"], token["content"])

@@ -81,11 +81,19 @@ def apply_class(tokenizer: tokenizers.Tokenizer, config: TokenizerConfig) -> Non
     kind, fields, model = config.kind, config.fields, tokenizer.model
     if kind in _WORDPIECE and isinstance(model, tokenizers.models.WordPiece):
         lowercase = bool(fields.get("do_lower_case", True))
-        _as_wordpiece(tokenizer, config, tokenizer.compile().token_to_id, lowercase, kind == "MPNet")
+        document = json.loads(tokenizer.to_str())
+        ids = piece_ids(document) | {token["content"]: token["id"] for token in document["added_tokens"]}
+        _as_wordpiece(tokenizer, config, ids.get, lowercase, kind == "MPNet")
     elif kind in _BYTE_LEVEL:
         tokenizer.piece_normalizer = piece_normalizers.PrefixSpace() if fields.get("add_prefix_space") else None
     elif kind in ("Albert", "Camembert", "DebertaV2", "T5", "XLMRoberta"):
         _as_sentencepiece(tokenizer, kind, fields)
+
+
+def piece_ids(document: dict[str, Any]) -> dict[str, int]:
+    """The vocabulary of a tokenizer.json. Compiling it would tell too, but takes a second for a large one."""
+    vocabulary = document["model"]["vocab"]
+    return dict(vocabulary) if isinstance(vocabulary, dict) else {piece: id for id, (piece, _) in enumerate(vocabulary)}
 
 
 def _as_wordpiece(

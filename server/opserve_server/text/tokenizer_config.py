@@ -51,8 +51,9 @@ class TokenizerConfig:
         longest = self.fields.get("model_max_length", self.fields.get("max_len"))
         return int(longest) if longest and longest < _UNLIMITED else None
 
-    def side(self, key: str, default: Side) -> Side:
-        side: Side = self.fields.get(key) or default
+    def side(self, key: str, default: Side, saved: dict[str, Any] | None = None) -> Side:
+        """`saved` is the padding or the truncation of a tokenizer.json."""
+        side: Side = self.fields.get(key) or (saved or {}).get("direction", default).lower()
         if side not in ("left", "right"):
             raise Unsupported(f'{key} in tokenizer_config.json is {shown(side)}; expected "left" or "right"')
         return side
