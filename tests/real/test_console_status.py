@@ -11,6 +11,7 @@ import pytest
 from playwright.sync_api import expect
 
 from opserve_client import Tls
+from opserve_protos.errors import InvalidArgument
 from tests.support.browsers import chromium, copied_results, field, figure, output, press, unlock, visits
 from tests.support.certificates import Authority
 from tests.support.models import direct, house, save
@@ -67,9 +68,10 @@ def test_under_tls_behind_a_proxy_it_counts_every_server_and_names_those_that_ha
     expect(figure(page, "Requests")).to_have_text("0")
     with first.client("house") as client:
         client.predict({"x": ROW})
-    with second.client("house") as client:
-        client.predict({"x": ROW})
-    expect(figure(page, "Requests")).to_have_text(SOME)
+    expect(figure(page, "Batch size")).to_have_text("1")
+    with second.client("house") as client, pytest.raises(InvalidArgument):
+        client.predict({"x": ROW}, fetch=["unheard_of"])
+    expect(figure(page, "Errors")).to_have_text(SOME)
     memory = re.search(r"Worker memory\s*([\d.]+) MiB", page.locator(".facts").inner_text())[1]
     assert float(memory) == pytest.approx(proxy.metric("worker_memory_bytes") / 2**20, rel=0.2)
     field(page, "x").fill(str(ROW))
@@ -152,3 +154,6 @@ def test_it_follows_a_repository_says_which_copy_serves_and_notices_a_proxy_that
     page.get_by_role("link", name="Version 2").click()
     with suspended(*server.children("opserve_proxy")):
         expect_outage(page, "gave no answer in 5 s")
+    shutil.rmtree(folder / "1")
+    shutil.rmtree(folder / "2")
+    expect(notes).to_contain_text("MISSING")

@@ -7,9 +7,8 @@ import { duration, json, jsonObject, shape } from "./format.js";
 import { failureNote, replyView } from "./results.js";
 import { fileMark, predictionSnippets, snippetsView } from "./snippets.js";
 
-// The server's refusal of a long text gives its length, and then says how to ask for a cut.
-const OFFERS_CUT = /\btokens\b.*\btruncate\b/;
-const HOW_TO_CUT = /[;.] [^;.]*truncate.*/;
+// The clause that ends the server's refusal of a long text, if that text can be cut.
+const HOW_TO_CUT = /[;.] [^;.]*"truncate": true.*/;
 
 /** `example` is a body that suits the model, or null if its inputs are too large for one. Call `aim` before use. */
 export function formView(model, example) {
@@ -99,12 +98,12 @@ export function formView(model, example) {
 
   function refuse(failure) {
     const field = failure.field ?? (failure.status === 400 && fieldNamed(failure.message, inputs, fetch, parameters));
-    const cuts = failure.status === 400 && OFFERS_CUT.test(failure.message);
+    const cuts = failure.status === 400 && HOW_TO_CUT.test(failure.message);
     const offer = cuts && html("button", { type: "button", onclick: cutAndRun }, "Cut the text and run");
     clear(failure.status ? `HTTP ${failure.status}` : field ? "Not sent" : "No answer");
     if (field) {
       fill(answer, html("p", { class: "empty" }, `See the note under ${field.name}.`));
-      field.blame(inFormsWords(cuts ? failure.message.replace(HOW_TO_CUT, "") : failure.message), offer);
+      field.blame(inFormsWords(failure.message.replace(HOW_TO_CUT, "")), offer);
     } else {
       fill(answer, failureNote(failure), offer);
       result.scrollIntoView({ block: "nearest" });
