@@ -263,6 +263,7 @@ def test_a_generated_text_that_reaches_its_limit_is_marked_in_the_form(console):
     expect(field(page, "parameters")).to_have_accessible_description(re.compile("beam_size"))
 
 
+@pytest.mark.release
 def test_it_works_by_keyboard_alone(visit, server):
     page = visit(f"http://{server.http}/")
 

@@ -110,7 +110,7 @@ def test_the_copied_code_runs_with_settings_that_openais_client_lacks(page):
     assert run_copied(page, "curl").endswith("data: [DONE]\n\n")
 
 
-@pytest.mark.parametrize("size", [{"width": 1280, "height": 720}, PHONE], ids=["desktop", "phone"])
+@pytest.mark.parametrize("size", [PHONE, pytest.param({"width": 1280, "height": 720}, marks=pytest.mark.release)])
 def test_an_answer_that_breaks_off_shows_that_in_view_even_in_a_full_log(page, front, size):
     page.set_viewport_size(size)
     begin_long_answer(page, front)

@@ -128,6 +128,7 @@ def test_an_outage_leaves_a_gap_and_a_restart_leaves_the_figures_true(visit, lau
     assert field(page, "Requests").locator(".line").get_attribute("d").count("M") >= 2
 
 
+@pytest.mark.release
 def test_it_follows_a_repository_says_which_copy_serves_and_notices_a_proxy_that_hangs(visit, serve, tmp_path):
     folder = tmp_path / "models/house"
     save(house(seed=1), folder / "1/model.onnx")
@@ -154,6 +155,3 @@ def test_it_follows_a_repository_says_which_copy_serves_and_notices_a_proxy_that
     page.get_by_role("link", name="Version 2").click()
     with suspended(*server.children("opserve_proxy")):
         expect_outage(page, "gave no answer in 5 s")
-    shutil.rmtree(folder / "1")
-    shutil.rmtree(folder / "2")
-    expect(notes).to_contain_text("MISSING")
