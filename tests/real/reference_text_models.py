@@ -80,16 +80,19 @@ def save_model(name, kind, head="Model", positions=False, **config):
     config |= {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id, "initializer_range": 0.5}
     config = getattr(transformers, f"{kind}Config")(**SIZES, **config, max_position_embeddings=job["positions"])
     model = getattr(transformers, kind + head)._from_config(config, attn_implementation="eager").eval()
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
     sample = dict(tokenizer(["a b c", "a"], padding=True, return_tensors="pt"))
     if positions:
         sample["position_ids"] = sample["attention_mask"].cumsum(1)
-    output = "last_hidden_state" if head == "Model" else "logits"
+    export(folder, model, tokenizer, sample, "last_hidden_state" if head == "Model" else "logits")
+    return folder, model, tokenizer
+
+
+def export(folder, model, tokenizer, sample, output):
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     axes = {name: {0: "rows", 1: "tokens"} for name in (*sample, output)} | {"logits": {0: "rows"}}
     options = {"input_names": list(sample), "output_names": [output], "dynamic_axes": axes, "dynamo": False}
     torch.onnx.export(ByName(model, list(sample)).eval(), tuple(sample.values()), folder / "model.onnx", **options)
-    return folder, model, tokenizer
 
 
 def longest_text(name, kind, **options):
@@ -167,6 +170,16 @@ def embedding_cases():
     }
 
 
+def decoder_scores(name, pad_token_id):
+    """Each text alone, from a classifier whose config.json and tokenizer disagree about the padding."""
+    folder, tokenizer = ROOT / name, new_tokenizer("Roberta")
+    sizes = {"n_embd": 8, "n_layer": 1, "n_head": 2, "vocab_size": len(tokenizer), "initializer_range": 0.5}
+    config = transformers.GPT2Config(**sizes, pad_token_id=pad_token_id, use_cache=False)
+    model = transformers.GPT2ForSequenceClassification._from_config(config, attn_implementation="eager").eval()
+    export(folder, model, tokenizer, dict(tokenizer(["a b c"], return_tensors="pt")), "logits")
+    return [model(**tokenizer([text], return_tensors="pt")).logits[0].tolist() for text in TEXTS]
+
+
 def score_cases():
     one, three = (save_model(f"head{n}", "Bert", "ForSequenceClassification", num_labels=n)[0] for n in (1, 3))
     identity = "torch.nn.modules.linear.Identity"
@@ -185,4 +198,5 @@ answers = {name: tokens_of(name, *case) for name, case in job["tokenizers"].item
 answers |= {name: longest_text(name, **case) for name, case in job["architectures"].items()}
 answers |= {name: embeddings_of(name, *case, **more) for name, (*case, more) in embedding_cases().items()}
 answers |= {name: scores_of(name, base, **more) for name, (base, more) in score_cases().items()}
+answers |= {name: decoder_scores(name, id) for name, id in (("gpt2", 4), ("gpt2 with no padding", None))}
 (ROOT / "answers.json").write_text(json.dumps(answers))

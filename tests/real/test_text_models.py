@@ -121,3 +121,8 @@ def test_embeddings_are_those_of_sentence_transformers(load, expected):
 def test_scores_are_those_of_the_cross_encoder(load, expected):
     result = ask(load(truncate=True), {"top_k": 3}, **pairs())
     np.testing.assert_allclose(result["scores"], -np.sort(-np.array(expected)), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gpt2 with no padding"])
+def test_a_decoder_classifies_each_row_by_its_own_last_token(load, expected):
+    np.testing.assert_allclose(ask(load(), words=TEXTS)["logits"], expected, atol=1e-4)

@@ -25,7 +25,7 @@ from opserve_server.runtime.files import tokenizer_in
 from opserve_server.runtime.graph import read_graph
 from opserve_server.runtime.signature import input_specs
 from opserve_server.runtime.tables import position_limit
-from opserve_server.text.architectures import read_architecture
+from opserve_server.text.architectures import Architecture, read_architecture
 from opserve_server.text.roles import Role, input_roles
 from opserve_server.text.sentence_transformers import read_text_recipe, transformer_folder
 from opserve_server.text.settings_files import Unsupported
@@ -109,8 +109,7 @@ class TextReader(Op):
 
         positions = self._targets["positions"].id_limit if "positions" in self._targets else None
         counted = position_limit(graph) if graph else None
-        # A graph that counts positions by itself would count the padding too.
-        self._can_pad = "mask" in self._targets and not (self._tokenizer.padding_side == "left" and counted)
+        self._pad_id = self._find_pad_id(architecture, counts_positions=bool(counted))
         ids = next(key for key, role in roles.items() if role == "ids")
         checked = options.inputs.get(ids, TensorConfig()).check_ids
         limits = (self._fixed_length, positions and positions - self._first_position, checked and counted)
@@ -123,6 +122,17 @@ class TextReader(Op):
         self._special = special = len(self._tokenizer.compiled.encode(("", "")))
         if self._max_length <= special:
             raise StartupError(f"max_length is {self._max_length}, but the tokenizer adds {special} tokens itself")
+
+    def _find_pad_id(self, architecture: Architecture, *, counts_positions: bool) -> int | None:
+        """None if padding would change the model's answers."""
+        if "mask" not in self._targets:
+            return None
+        if self._tokenizer.padding_side == "left":
+            return None if counts_positions else self._tokenizer.pad_id
+        # A decoder classifies by the last token that is not config.json's padding, whatever the mask says.
+        if architecture.name.endswith("ForSequenceClassification"):
+            return architecture.pad_id if (architecture.pad_id or 0) >= 0 else None
+        return self._tokenizer.pad_id
 
     def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
         tokens = list(self._targets.values())
@@ -221,7 +231,7 @@ class TextReader(Op):
         return encodings
 
     def _to_tensors(self, encodings: list[tokenizers.Encoding], lengths: Array) -> dict[str, Array]:
-        if not self._can_pad and not self._fixed_length and lengths.min() != lengths.max():
+        if self._pad_id is None and not self._fixed_length and lengths.min() != lengths.max():
             raise RunRowsApart(
                 f"the texts have from {lengths.min()} to {lengths.max()} tokens, and padding would change "
                 "this model's answers; send one text per request"
@@ -229,9 +239,10 @@ class TextReader(Op):
         mask = np.arange(self._fixed_length or lengths.max()) < lengths[:, np.newaxis]
         if self._tokenizer.padding_side == "left":
             mask = mask[:, ::-1]
+        pad_id = self._tokenizer.pad_id if self._pad_id is None else self._pad_id
         tensors = {}
         for role, spec in self._targets.items():
-            array = np.full(mask.shape, self._tokenizer.pad_id if role == "ids" else 0, dtypes.TO_NUMPY[spec.dtype])
+            array = np.full(mask.shape, pad_id if role == "ids" else 0, dtypes.TO_NUMPY[spec.dtype])
             if role == "ids":
                 array[mask] = np.concatenate([row.ids for row in encodings])
             elif role == "segments" and self._tokenizer.gives_segments:
