@@ -24,8 +24,6 @@ from opserve_proxy.upstream import Upstream
 # granian makes connections past this number wait, idle ones included. Refusing is the gate's job.
 _MAX_CONNECTIONS = 65_536
 _BACKLOG = 4096
-# The event loop waits this long for the interpreter after each system call, while a thread translates a body.
-_SWITCH_INTERVAL_S = 0.0005
 
 
 class _HttpServer(Server):
@@ -79,7 +77,6 @@ async def _run(settings: Settings, arguments: list[str]) -> None:
 def main() -> None:
     settings = Settings.from_environment()
     start_logging("proxy", settings.log_format, settings.log_level)
-    sys.setswitchinterval(_SWITCH_INTERVAL_S)
     uvloop.run(_run(settings, sys.argv[1:]))
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import sys
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
@@ -23,6 +24,9 @@ _INLINE_ARRAYS_BYTES = 4 * 2**20
 # Twice the samples that a request may have, which leaves room for any other objects.
 _MAX_OBJECTS = 2 * limits.MAX_ROWS
 _ALL_BUT_QUOTE_AND_BRACE = bytes(set(range(256)) - set(b'"{'))
+# While a thread works, the event loop waits this long for the interpreter after each system call. At other times
+# so short an interval would only add switches to granian's threads.
+_BUSY_SWITCH_S, _USUAL_SWITCH_S = 0.0005, sys.getswitchinterval()
 _HINTS = {
     "'": "JSON takes double quotes",
     "“": "JSON takes straight quotes",
@@ -31,8 +35,21 @@ _HINTS = {
 }
 
 
+_threads_at_work = 0
+
+
 async def off_loop_if_large(size: int, work: Callable[..., _Result], *arguments: Any) -> _Result:
-    return work(*arguments) if size < _INLINE_BYTES else await asyncio.to_thread(work, *arguments)
+    global _threads_at_work
+    if size < _INLINE_BYTES:
+        return work(*arguments)
+    _threads_at_work += 1
+    sys.setswitchinterval(_BUSY_SWITCH_S)
+    try:
+        return await asyncio.to_thread(work, *arguments)
+    finally:
+        _threads_at_work -= 1
+        if not _threads_at_work:
+            sys.setswitchinterval(_USUAL_SWITCH_S)
 
 
 async def read_object(body: bytes, example: str, tensor_keys: Collection[str]) -> tuple[dict[str, Any], int]:
