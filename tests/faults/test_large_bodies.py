@@ -6,7 +6,7 @@ import json
 import numpy as np
 import psutil
 
-from tests.support.models import assert_same, direct, house
+from tests.support.models import assert_same, build, direct, house, save
 from tests.support.servers import wait_until
 from tests.support.traffic import ask, assert_right, obedient_config, runs
 
@@ -43,16 +43,18 @@ def test_a_hang_up_cancels_a_large_request(serve, tmp_path):
 
 
 def test_the_memory_goes_back_in_the_proxy_and_the_server(serve, tmp_path):
-    server = serve("--config", obedient_config(tmp_path))
+    save(build("(float[N, M] x) => (float[N, M] y) { y = Neg(x) }"), tmp_path / "wide.onnx")
+    server = serve("--config", obedient_config(tmp_path, others={"wide": {"source": "wide.onnx"}}))
     assert_right(ask(server))
     processes = [psutil.Process(server.process.pid), *server.children("opserve_proxy")]
     before = [process.memory_info().rss for process in processes]
 
     samples = gzip.compress(b'{"feed": [%s]}' % b",".join([b'{"x":[1,2,3,4]}'] * 4_000_000), 1)
     assert "65536 rows" in server.post("house", samples, {"Content-Encoding": "gzip"}).error(400)
-    tensor = json.dumps({"feed": {"x": [[0.1234567890123456] * 13] * 65_536}}).encode().ljust(60 * 10**6)
-    for _ in range(3):
-        assert server.post("house", tensor).status == 200
+    tensor = b'{"feed": {"x": [%s]}}' % b",".join([b"[%s]" % b",".join([b"0.125"] * 10_000)] * 1000)
+    for _ in range(2):
+        assert server.post("wide", tensor).body.count(b"-0.125") == 10**7
+    assert len(server.predict("wide", [{"x": [1, 2, 3]}] * 60_000).result["y"]) == 60_000
 
     wait_until(lambda: not server.children("opserve_proxy offload"))
     wait_until(lambda: all(each.memory_info().rss - rss < 20e6 for each, rss in zip(processes, before, strict=True)))

@@ -27,15 +27,17 @@ from opserve_proxy.app import App
 from opserve_proxy.replies import StreamedReply
 
 # Up to these, a body takes the interpreter for a few tens of milliseconds at most.
-_MOST_BYTES, _MOST_VALUES = 16 * 2**20, 2**18
+_MOST_BYTES, _MOST_VALUES, _MOST_KEYS = 16 * 2**20, 2**18, 2**14
 _IDLE_S = 5.0
 _CHUNK_BYTES = 2**20
 
 
 def is_large(body: bytes) -> bool:
-    if len(body) <= _MOST_VALUES:
-        return False
-    return len(body) > _MOST_BYTES or int(np.count_nonzero(np.frombuffer(body, np.uint8) == ord(","))) > _MOST_VALUES
+    if not 4 * _MOST_KEYS < len(body) <= _MOST_BYTES:
+        return len(body) > _MOST_BYTES
+    commas, colons = (int(np.count_nonzero(np.frombuffer(body, np.uint8) == mark)) for mark in b",:")
+    # Binary tensors hold colons too, so a slower count confirms the quick one.
+    return commas > _MOST_VALUES or (colons > _MOST_KEYS and body.count(b'":') > _MOST_KEYS)
 
 
 class Offload:
