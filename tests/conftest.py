@@ -44,7 +44,7 @@ def zoo(tmp_path_factory):
     """One server with the models of `tests.support.zoo`. Tests must leave it as they found it."""
     folder = tmp_path_factory.mktemp("zoo")
     config = write_config(folder, save_zoo(folder), upload_timeout_s=2, thread=2)
-    server = Server("serve", *FREE_PORTS, "--config", config, cwd="/")
+    server = Server("serve", *FREE_PORTS, "--config", config, "--proxy-processes", 2, cwd="/")
     try:
         yield server.ready()
     finally:

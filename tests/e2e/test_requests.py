@@ -339,6 +339,7 @@ def test_metadata_and_health(zoo):
         "from_offsets": False,
         "base64": False,
         "labels": [],
+        "nullable": False,
     }
     assert [output["name"] for output in metadata["outputs"]] == ["last_hidden_state", "pooled_output"]
     assert [step["op"] for step in metadata["pipeline"]] == ["reader", "infer", "pool", "response"]

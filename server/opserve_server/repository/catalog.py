@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from pathlib import Path
 
 from opserve_protos.errors import KINDS, InvalidArgument, NotFound, ServingError, Unavailable
@@ -12,7 +13,7 @@ from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import ServerStatus
 from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.config.schema import Config
-from opserve_server.faults import StartupError
+from opserve_server.faults import StartupError, without_folders
 from opserve_server.machine import granted_cores
 from opserve_server.metrics import Metrics
 from opserve_server.replicas.cluster import Cluster
@@ -152,7 +153,12 @@ class Catalog:
     def status(self) -> ServerStatus:
         models = self.models.values()
         ready = self._started and not self.draining and all(model.ready or model.optional for model in models)
-        return ServerStatus(ready, tuple(status for model in models for status in model.statuses()))
+        statuses = [status for model in models for status in model.statuses()]
+        if self.outage:
+            configured = {model.name for model in self.config.models}
+            note = f"{without_folders(self.outage)}; what is loaded keeps serving"
+            statuses = [status if status.name in configured else replace(status, note=note) for status in statuses]
+        return ServerStatus(ready, tuple(statuses))
 
     def metrics_text(self) -> str:
         serving = (version for model in self.models.values() for version in model.serving)

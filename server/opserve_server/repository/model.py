@@ -155,7 +155,9 @@ class Model:
     def _note(self, number: int, fault: str) -> str:
         slot = self._slots[number]
         notes = [self._held.get(number), slot.latest.awaiting]
-        if fault and slot.state == "ready":
+        if slot.serving and number not in self._found.versions and not self._found.fault:
+            notes.append("its folder is gone; the copy that loaded earlier serves until another version can")
+        elif fault and slot.state == "ready":
             notes.append("the copy that loaded earlier still serves")
         elif fault and self._default not in (None, number):
             notes.append(f"version {self._default} serves in its place")
