@@ -155,3 +155,8 @@ def test_it_follows_a_repository_says_which_copy_serves_and_notices_a_proxy_that
     page.get_by_role("link", name="Version 2").click()
     with suspended(*server.children("opserve_proxy")):
         expect_outage(page, "gave no answer in 5 s")
+    for version in ("1", "2"):
+        shutil.rmtree(folder / version)
+    expect(notes).to_contain_text("Version 2: its folder is gone")
+    shutil.rmtree(folder)
+    expect(notes).to_contain_text("has no NAME/VERSION folder; what is loaded keeps serving")
