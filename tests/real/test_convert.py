@@ -46,7 +46,7 @@ def test_an_encoder_gives_the_vectors_of_sentence_transformers(launch, serve, re
     assert "Its outputs equal the original's" in command.log
     assert "Installing" not in command.log
     with serve("--no-proxy", "--model", tmp_path / "new/minilm").client() as client:
-        vectors = client.predict({"words": TEXTS}, "pooled_output")["pooled_output"]
+        vectors = client.predict({"words": TEXTS}, "pooled_output", parameters={"truncate": True})["pooled_output"]
     np.testing.assert_allclose(vectors, reference["vectors"], rtol=0, atol=1e-5)
 
 
