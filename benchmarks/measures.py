@@ -20,7 +20,7 @@ from benchmarks.workloads import Workload
 from opserve_client import AsyncClient
 from opserve_protos.messages import Request, Response
 from opserve_protos.v1.inference_pb2 import PredictResponse
-from opserve_server.batching.policy import CPU, padded_lengths
+from opserve_server.runtime.batching.costs import CPU, padded_lengths
 
 CALLERS = 32
 
@@ -91,7 +91,7 @@ def by_unary_calls(server: Contender, value: Any, seconds: float) -> Sample:
             predict: Any = channel.unary_unary("/opserve.v1.Inference/Predict", b"".join, PredictResponse.FromString)
 
             async def call() -> None:
-                Response.from_proto(await predict(Request("", inputs={"x": value[np.newaxis]}).to_pieces()))
+                Response.from_proto(await predict(Request("", inputs={"x": value[np.newaxis]}).to_wire()))
 
             return await closed_loop(call, seconds)
 

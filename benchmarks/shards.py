@@ -13,8 +13,8 @@ import psutil
 
 from benchmarks.generation import EXPORTS, Engine, continuing, served
 from benchmarks.processes import leave_the_network
+from opserve_server.generation.sharding.plan import Plan, stored_bytes
 from opserve_server.runtime.graph import Graph
-from opserve_server.sharding.plan import Plan, stored_bytes
 
 _MODEL, _HEAD_SIZE, _SIZES = "smollm2", 64, (1, 2, 3)
 
@@ -62,14 +62,18 @@ def _report_memory(engines: dict[int, Engine], empty_mb: float) -> None:
     print(f"The attention and MLP weights are {layers_mb:.0f} MB. A rank with no model takes {empty_mb:.0f} MB.\n")
     print(f"| Ranks | Worker, MB | Each rank, MB | Less an empty rank, as a share of those weights |\n{'|---' * 4}|")
     for size, engine in engines.items():
-        [worker] = [each for each in engine.process.family() if "opserve_server.workers.child" in each.cmdline()]
+        [worker] = [each for each in engine.process.family() if "opserve_server.worker.main" in each.cmdline()]
         ranks = [_private_mb(rank) for launcher in worker.children() for rank in launcher.children()]
         shares = ", ".join(f"{(rank - empty_mb) / layers_mb:.2f}" for rank in ranks)
         print(f"| {size} | {_private_mb(worker):.0f} | {', '.join(f'{rank:.0f}' for rank in ranks)} | {shares} |")
 
 
 def _empty_rank_mb(python: Path) -> float:
-    command = [str(python), "-c", "import mpi4py.MPI, opserve_server.sharding.shard; print(flush=True); input()"]
+    command = [
+        str(python),
+        "-c",
+        "import mpi4py.MPI, opserve_server.generation.sharding.shard; print(flush=True); input()",
+    ]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as empty:
         assert empty.stdout is not None
         empty.stdout.readline()

@@ -118,7 +118,7 @@ async def cause_faults(callers: Callers, server: Running, folder: Path, seconds:
             await asyncio.to_thread(publish, folder, next(versions))
         elif fault == "kill":
             with contextlib.suppress(psutil.Error, StopIteration):
-                next(child for child in server.family() if "opserve_server.workers.child" in child.cmdline()).kill()
+                next(child for child in server.family() if "opserve_server.worker.main" in child.cmdline()).kill()
         else:
             await callers.call(fault)
         await asyncio.sleep(3)

@@ -16,9 +16,9 @@ from opserve_client.transport import deadline_passed, error_from_rpc
 from opserve_protos.errors import ServingError, Unavailable
 from opserve_protos.messages import SERVICE
 from opserve_protos.metadata import ModelMetadata, ServerStatus
-from opserve_protos.pieces import Pieces
 from opserve_protos.v1 import inference_pb2 as pb
 from opserve_protos.v1.inference_pb2_grpc import InferenceStub
+from opserve_protos.wire_buffers import WireBuffers
 
 
 class Connection(ABC):
@@ -33,11 +33,11 @@ class Connection(ABC):
         self._predict = channel.unary_unary(f"/{SERVICE}/Predict", None, pb.PredictResponse.FromString)
         self._predict_parts = channel.unary_stream(f"/{SERVICE}/PredictParts", None, pb.PredictResponse.FromString)
 
-    async def predict(self, request: Pieces, deadline: float | None) -> pb.PredictResponse:
+    async def predict(self, request: WireBuffers, deadline: float | None) -> pb.PredictResponse:
         response: pb.PredictResponse = await self._call(self._predict, b"".join(request), deadline)
         return response
 
-    async def parts(self, request: Pieces, deadline: float | None) -> AsyncGenerator[pb.PredictResponse, None]:
+    async def parts(self, request: WireBuffers, deadline: float | None) -> AsyncGenerator[pb.PredictResponse, None]:
         """Close it to cancel the call."""
         call = self._predict_parts(b"".join(request), timeout=self._time_left(deadline), metadata=self._dialer.metadata)
         try:
@@ -133,7 +133,7 @@ class StreamingConnection(Connection):
     def idle(self) -> bool:
         return not self._calls and (self._stream is None or self._stream.idle)
 
-    async def predict(self, request: Pieces, deadline: float | None) -> pb.PredictResponse:
+    async def predict(self, request: WireBuffers, deadline: float | None) -> pb.PredictResponse:
         return await self.stream().predict(request, deadline)
 
     def stream(self) -> SharedStream:

@@ -7,8 +7,8 @@ from typing import Any
 import grpc
 
 from opserve_client.transport import CHANNEL_OPTIONS
-from opserve_protos.api_keys import read_api_key
-from opserve_protos.certificates import File, read_certificates, read_identity
+from opserve_common.api_keys import read_api_key
+from opserve_common.certificates import File, read_certificates, read_identity
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,13 @@ from opserve_client.hedging import Race
 from opserve_protos.errors import DeadlineExceeded, InvalidArgument, Overloaded, TooLarge, Unavailable
 from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import ModelMetadata, ServerStatus
-from opserve_protos.pieces import Pieces, size_of
 from opserve_protos.v1 import inference_pb2 as pb
+from opserve_protos.wire_buffers import WireBuffers, size_of
 from opserve_protos.wording import shown
 
 _Result = TypeVar("_Result")
 Translate = Callable[[ModelMetadata], Awaitable[Request]]
-_Send = Callable[[Connection, Pieces, float | None], Awaitable[_Result]]
+_Send = Callable[[Connection, WireBuffers, float | None], Awaitable[_Result]]
 _Parts = AsyncGenerator[pb.PredictResponse, None]
 
 # How long a server that was unavailable goes to the back of the line.
@@ -180,12 +180,12 @@ async def _ask(
     return await _send(send, server, current, version, translate, deadline)
 
 
-async def _whole(connection: Connection, message: Pieces, deadline: float | None) -> Response:
+async def _whole(connection: Connection, message: WireBuffers, deadline: float | None) -> Response:
     return Response.from_proto(await connection.predict(message, deadline))
 
 
 async def _first_part(
-    connection: Connection, message: Pieces, deadline: float | None
+    connection: Connection, message: WireBuffers, deadline: float | None
 ) -> tuple[pb.PredictResponse | None, _Parts]:
     parts = connection.parts(message, deadline)
     return await anext(parts, None), parts
@@ -201,7 +201,7 @@ async def _send(
 ) -> _Result:
     request = await translate(model)
     request.version, request.signature_id = version, model.signature_id
-    message = request.to_pieces()
+    message = request.to_wire()
     # Checked here because an oversize message would end the stream that other requests share.
     if (size := size_of(message)) > model.max_request_bytes:
         raise TooLarge(

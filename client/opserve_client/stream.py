@@ -10,10 +10,10 @@ from typing import Any
 import grpc
 
 from opserve_client.transport import deadline_passed
+from opserve_common.coalescing_writer import CoalescingWriter
 from opserve_protos.errors import ServingError, Unavailable, error_from_code
-from opserve_protos.outbox import Outbox
-from opserve_protos.pieces import Pieces, extended, nested
 from opserve_protos.v1 import inference_pb2 as pb
+from opserve_protos.wire_buffers import WireBuffers, extended, nested
 
 
 class SharedStream:
@@ -26,7 +26,7 @@ class SharedStream:
         self._as_error = as_error
         self._ids = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[pb.PredictResponse]] = {}
-        self._outbox = Outbox()
+        self._outbox = CoalescingWriter()
         self._writer = asyncio.create_task(self._write())
         self._reader = asyncio.create_task(self._read())
 
@@ -34,7 +34,7 @@ class SharedStream:
     def idle(self) -> bool:
         return not self._waiting
 
-    async def predict(self, request: Pieces, deadline: float | None) -> pb.PredictResponse:
+    async def predict(self, request: WireBuffers, deadline: float | None) -> pb.PredictResponse:
         loop = asyncio.get_running_loop()
         call_id = next(self._ids)
         timeout_s, timer = 0.0, None

@@ -5,6 +5,7 @@ FROM python:3.12-slim-bookworm
 WORKDIR /src
 COPY pyproject.toml README.md requirements/dev.txt ./
 COPY protos protos
+COPY common common
 COPY client client
 COPY web_proxy web_proxy
 COPY server server

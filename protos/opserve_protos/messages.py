@@ -12,9 +12,9 @@ import msgspec
 from opserve_protos import limits
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument, TooLarge
-from opserve_protos.pieces import Pieces
 from opserve_protos.tensors import decode_tensors, encode_tensors
 from opserve_protos.v1 import inference_pb2 as pb
+from opserve_protos.wire_buffers import WireBuffers
 from opserve_protos.wording import shown
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
@@ -43,7 +43,7 @@ class Request:
     # Whether the caller takes its answer in parts.
     stream: bool = False
 
-    def to_pieces(self) -> Pieces:
+    def to_wire(self) -> WireBuffers:
         """A PredictRequest."""
         message = pb.PredictRequest(
             model=self.model,
@@ -86,7 +86,7 @@ class Response:
     timings_ms: dict[str, float] = field(default_factory=dict)
     truncated_rows: tuple[int, ...] = ()
 
-    def to_pieces(self) -> Pieces:
+    def to_wire(self) -> WireBuffers:
         """A PredictResponse."""
         message = pb.PredictResponse(
             model=self.model, version=self.version, request_id=self.request_id, truncated_rows=self.truncated_rows

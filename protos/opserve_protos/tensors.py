@@ -9,14 +9,14 @@ import numpy as np
 from opserve_protos import dtypes, limits
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
-from opserve_protos.pieces import Pieces, extended, nested
 from opserve_protos.v1 import inference_pb2 as pb
+from opserve_protos.wire_buffers import WireBuffers, extended, nested
 from opserve_protos.wording import shown
 
 _LENGTH = struct.Struct("<I")
 
 
-def encode_tensors(arrays: Mapping[str, Array], number: int) -> Pieces:
+def encode_tensors(arrays: Mapping[str, Array], number: int) -> WireBuffers:
     """As the repeated field with that number."""
     pieces = []
     for name, array in arrays.items():

@@ -7,7 +7,7 @@ from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.messages import Request
 from opserve_protos.metadata import ModelMetadata, shapes_agree
-from opserve_protos.sequences import OFFSETS, check_offsets, joined_names
+from opserve_protos.ragged import OFFSETS, check_offsets, joined_names
 from opserve_protos.wording import counted, listed, shown, suggestion
 
 TEXT_INPUTS = ("words", "text")

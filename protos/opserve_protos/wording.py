@@ -1,4 +1,4 @@
-"""Pieces of error messages. Each is short and on one line, whatever a caller sent."""
+"""WireBuffers of error messages. Each is short and on one line, whatever a caller sent."""
 
 import difflib
 import json

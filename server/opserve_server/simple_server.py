@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from opserve_protos.wording import shown
-from opserve_server.faults import StartupError
+from opserve_server.base.errors import StartupError
 
 __all__ = [
     "BaseModelHandler",

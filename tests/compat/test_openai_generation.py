@@ -20,7 +20,7 @@ PIECES = ["Hel", "lo, ", b"\xe4\xbd", b"\xa0", " world"]
 SAID = "Hello, 你 world"
 UNLUCKY = 13
 UNLUCKY_OP = f"""
-from opserve_server.ops.base import Op
+from opserve_server.ops.interface import Op
 
 class Unlucky(Op):
     def run(self, inputs, ctx):

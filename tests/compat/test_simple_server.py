@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from scipy.special import expit, softmax
 
-from opserve_server.config.loading import load_config
-from opserve_server.faults import StartupError
+from opserve_server.base.config.loading import load_config
+from opserve_server.base.errors import StartupError
 from tests.support.docs import code_blocks, run_block
 from tests.support.models import VOCABULARY, build, direct, embedding, random, save, token_feed
 from tests.support.servers import FREE_PORTS, Server, write_config

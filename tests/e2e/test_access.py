@@ -14,11 +14,11 @@ import pytest
 import opserve_client as opserve
 from opserve_proxy.app import create_app
 from opserve_proxy.upstream import Upstream
-from opserve_server.config.access import ready_to_listen
-from opserve_server.config.loading import load_config, load_proxy_settings
-from opserve_server.config.schema import ServerSettings
-from opserve_server.faults import StartupError
-from opserve_server.rpc.server import make_server
+from opserve_server.base.config.access import ready_to_listen
+from opserve_server.base.config.loading import load_config, load_proxy_settings
+from opserve_server.base.config.schema import ServerSettings
+from opserve_server.base.errors import StartupError
+from opserve_server.serving.rpc.server import make_server
 from tests.support.access import cors_headers, preflight, proxy_settings
 from tests.support.models import assert_same, direct, house, random, save
 from tests.support.servers import FREE_PORTS, Server, bearer, read_reply, request

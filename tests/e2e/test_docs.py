@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from opserve_protos.errors import ServingError
-from opserve_server.config.parsing import fields_of
-from opserve_server.config.schema import ModelConfig, ProxySettings, ServerSettings
+from opserve_server.base.config.parsing import fields_of
+from opserve_server.base.config.schema import ModelConfig, ProxySettings, ServerSettings
 from tests.support.docs import code_blocks, run_block
 from tests.support.servers import ROOT
 

@@ -7,11 +7,11 @@ import jsonschema_rs
 import pytest
 from flask import Flask
 
-from opserve_protos.examples import example_body
+from opserve_common.examples import example_body
 from opserve_protos.metadata import ModelMetadata, TensorSpec
 from opserve_proxy import console, openapi
-from opserve_server.config.loading import check_name
-from opserve_server.faults import StartupError
+from opserve_server.base.config.loading import check_name
+from opserve_server.base.errors import StartupError
 from tests.support.models import VOCABULARY
 
 

@@ -21,8 +21,8 @@ from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 import opserve_client as opserve
 from opserve_client import Tls
-from opserve_server.config.loading import load_config, load_proxy_settings
-from opserve_server.faults import StartupError
+from opserve_server.base.config.loading import load_config, load_proxy_settings
+from opserve_server.base.errors import StartupError
 from tests.support.certificates import Authority, serving
 from tests.support.servers import FREE_PORTS, Server, bearer, request
 

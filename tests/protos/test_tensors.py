@@ -11,7 +11,7 @@ from tests.support.tensors import any_tensor
 
 
 def encode(inputs):
-    return pb.PredictRequest.FromString(b"".join(Request("model", inputs=inputs).to_pieces())).inputs
+    return pb.PredictRequest.FromString(b"".join(Request("model", inputs=inputs).to_wire())).inputs
 
 
 def decode(*tensors):

@@ -85,7 +85,7 @@ def test_a_models_own_code_does_not_run(launch, original, tmp_path):
 
 def test_a_conversion_that_is_stopped_leaves_nothing(launch, original, tmp_path):
     command = launch("convert", original, tmp_path / "out")
-    [exporter] = wait_until(lambda: command.children("hugging_face_child"))
+    [exporter] = wait_until(lambda: command.children("hugging_face_process"))
     command.process.terminate()
     assert command.process.wait(90) == 1
     assert not psutil.pid_exists(exporter.pid)

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from opserve_server.generation.chat import ChatTemplate
+from opserve_server.generation.detokenizer import Detokenizer, cleans_up_spaces
 from opserve_server.generation.search import Token
-from opserve_server.generation.transcript import Transcript, cleans_up_spaces
-from opserve_server.text.tokenizer import load_tokenizer
+from opserve_server.tokenization.tokenizer import load_tokenizer
 from tests.support.generating import Model
 from tests.support.generators import END, PAD, encode, save_decoder, write_json
 from tests.support.servers import ROOT
@@ -174,9 +174,9 @@ def test_spaces_are_cleaned_up_as_transformers_does_even_in_a_stream(folder, exp
     file = folder / "always/tokenizer.json"
     cleans_up = cleans_up_spaces(file, json.loads(file.with_name("tokenizer_config.json").read_text()))
     for ids, text in expected["chat"][1]["texts"]:
-        transcript, pieces = Transcript(load_tokenizer(file, None), (), (), cleans_up=cleans_up), []
+        detokenizer, pieces = Detokenizer(load_tokenizer(file, None), (), (), cleans_up=cleans_up), []
         for place, id in enumerate(ids, 1):
-            transcript.add(Token(id, 0, []))
-            pieces.append(transcript.take(last=place == len(ids))[0])
+            detokenizer.add(Token(id, 0, []))
+            pieces.append(detokenizer.take(last=place == len(ids))[0])
         assert "".join(pieces) == text
         assert sum(map(bool, pieces)) > 1

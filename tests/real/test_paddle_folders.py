@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from opserve_server.conversion.paddle_export import pack
-from opserve_server.faults import StartupError
+from opserve_server.base.errors import StartupError
+from opserve_server.compat.paddle.format.export import pack
 from tests.support.docs import code_blocks, run_block
 from tests.support.fit_a_line import CONVERTERS, HOUSE, PRICE
 from tests.support.models import VOCABULARY, assert_same

@@ -9,9 +9,9 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from opserve_client import Client
-from opserve_server.replicas.child import FetchedFiles
-from opserve_server.replicas.depot import Depot
-from opserve_server.replicas.doors import open_door
+from opserve_server.ray.file_server import FileServer
+from opserve_server.ray.transport import listen
+from opserve_server.ray.worker.main import FetchedFiles
 from opserve_server.runtime.private_copy import PrivateCopy
 from tests.real.ray_cluster import processes_in, serve_in, two_nodes
 from tests.support.models import assert_same, direct, embedding, house, random, save, save_encoder
@@ -251,10 +251,10 @@ def test_a_local_cluster_comes_and_goes_with_the_server_and_a_wrong_address_is_o
 
 def test_a_model_and_a_tokenizer_from_the_hub_come_through_the_server(tmp_path):
     (tmp_path / "server").mkdir()
-    with open_door("127.0.0.1", Depot().serve).enter() as depot:
-        depot.send((tmp_path / "server", tmp_path))
+    with listen("127.0.0.1", FileServer().serve).enter() as file_server:
+        file_server.send((tmp_path / "server", tmp_path))
         private = PrivateCopy(tmp_path / "node", filling=False, on_read=print)
-        files = FetchedFiles(tmp_path, private, depot, print)
+        files = FetchedFiles(tmp_path, private, file_server, print)
         copies = {"onnx/model.onnx": files.model(f"hf:{HUB}").onnx_file, "tokenizer.json": files.tokenizer(f"hf:{HUB}")}
     for name, copy in copies.items():
         assert copy.is_relative_to(tmp_path / "node")

@@ -10,8 +10,8 @@ from huggingface_hub import hf_hub_download
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
-from opserve_server.text.offsets import Aligner
-from opserve_server.text.text_tokenizer import load_text_tokenizer
+from opserve_server.tokenization.offsets import Aligner
+from opserve_server.tokenization.text_tokenizer import load_text_tokenizer
 from tests.support.images import in_base64
 from tests.support.servers import FREE_PORTS, ROOT, Server
 from tests.support.texts import TEXTS

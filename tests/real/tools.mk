@@ -59,9 +59,9 @@ $(PADDLE_CLIENT)/.installed: requirements/paddle-client.txt tests/real/paddle_cl
 	@touch $@
 
 # A link to the environment that `opserve convert` makes, which has torch and transformers.
-$(EXPORTERS): $(wildcard server/opserve_server/conversion/requirements/*.txt) | $(VENV)/.dev
+$(EXPORTERS): $(wildcard server/opserve_server/convert/requirements/*.txt) | $(VENV)/.dev
 	@mkdir -p $(TOOLS)
-	folder=$$($(BIN)/python -c 'from opserve_server.conversion.environment import exporters; print(exporters().folder)') && \
+	folder=$$($(BIN)/python -c 'from opserve_server.convert.environment import exporters; print(exporters().folder)') && \
 		ln -sfn "$$folder" $(@D)
 	@touch $@
 
@@ -81,6 +81,6 @@ CONVERT_flan-t5-small := hf:google/flan-t5-small
 CONVERT_smollm2 := hf:HuggingFaceTB/SmolLM2-135M-Instruct
 CONVERT_smollm2-int4 := $(CONVERT_smollm2) --quantize int4
 
-$(EXPORTED) $(EXPORTED_FOR_RELEASE) $(EXPORTS)/t5-small-int8: $(EXPORTS)/%: $(EXPORTERS) $(wildcard server/opserve_server/conversion/hugging_face*.py)
+$(EXPORTED) $(EXPORTED_FOR_RELEASE) $(EXPORTS)/t5-small-int8: $(EXPORTS)/%: $(EXPORTERS) $(wildcard server/opserve_server/convert/hugging_face*.py)
 	rm -rf $@
 	$(BIN)/opserve convert $(CONVERT_$*) $@

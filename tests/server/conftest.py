@@ -6,11 +6,11 @@ import pytest
 
 from opserve_protos.errors import ServingError
 from opserve_protos.messages import Request
-from opserve_server.config.loading import load_config
-from opserve_server.pipeline.building import build_pipeline
+from opserve_server.base.config.loading import load_config
 from opserve_server.runtime.files import Files
 from opserve_server.runtime.private_copy import PrivateCopy
 from opserve_server.runtime.session import StopSignal
+from opserve_server.worker.pipeline.builder import build_pipeline
 from tests.support.servers import write_config
 
 
@@ -23,7 +23,7 @@ class LocalPipeline:
         self.pipeline = build_pipeline(config, 1, Files(folder, private))
         self.inputs, self.outputs = self.pipeline.wiring.inputs, self.pipeline.wiring.outputs
 
-    def run_bundle(self, feeds, fetches=None):
+    def run_batch(self, feeds, fetches=None):
         requests = [
             Request("model", inputs=feed, fetch=fetch)
             for feed, fetch in zip(feeds, fetches or [()] * len(feeds), strict=True)
@@ -32,7 +32,7 @@ class LocalPipeline:
         return outcomes
 
     def __call__(self, **feed):
-        [outcome] = self.run_bundle([feed])
+        [outcome] = self.run_batch([feed])
         if isinstance(outcome, ServingError):
             raise outcome
         return outcome

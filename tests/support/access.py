@@ -5,7 +5,7 @@ from dataclasses import asdict
 import msgspec
 
 from opserve_proxy.settings import Settings
-from opserve_server.config.schema import ProxySettings
+from opserve_server.base.config.schema import ProxySettings
 from tests.support.servers import request
 
 

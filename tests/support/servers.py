@@ -183,7 +183,7 @@ class Server:
             return {(status.name, status.version): status for status in client.status().models}
 
     def workers(self):
-        return self.children("workers.child")
+        return self.children("worker.main")
 
     def begin_upload(self, model, content_length, sent):
         """A raw connection on which `sent` is all of the body so far."""

@@ -12,9 +12,9 @@ from granian.log import LogLevels
 from granian.net import SocketHolder  # type: ignore[attr-defined]
 from granian.server.embed import Server
 
-from opserve_protos.collector import settle_collector
-from opserve_protos.heap import keep_returning_memory
-from opserve_protos.logs import start_logging
+from opserve_common.garbage_collector import settle_collector
+from opserve_common.heap import keep_returning_memory
+from opserve_common.logs import start_logging
 from opserve_proxy.app import create_app, create_metrics_app
 from opserve_proxy.gate import Gate
 from opserve_proxy.offload import serve_offloaded

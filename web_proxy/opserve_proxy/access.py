@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from flask import request
 
-from opserve_protos.api_keys import KeyCheck
+from opserve_common.api_keys import KeyCheck
 from opserve_protos.errors import ServingError
 from opserve_proxy.hosts import Hosts
 from opserve_proxy.origins import Origins, is_preflight

@@ -21,8 +21,8 @@ import numpy as np
 import orjson
 from flask import Response
 
+from opserve_common.json_text import json_line
 from opserve_protos.errors import Unavailable
-from opserve_protos.json_text import json_line
 from opserve_proxy.app import App
 from opserve_proxy.replies import StreamedReply
 

@@ -4,8 +4,8 @@ from collections.abc import AsyncGenerator
 
 from flask import Response
 
-from opserve_protos.json_text import json_line
-from opserve_protos.json_text import json_tensor as json_tensor
+from opserve_common.json_text import json_line
+from opserve_common.json_text import json_tensor as json_tensor
 
 
 class StreamedReply(Response):

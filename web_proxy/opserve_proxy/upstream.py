@@ -13,10 +13,10 @@ from google.protobuf.message import Message
 from opserve_client.connections import StreamingConnection
 from opserve_client.dialing import Dialer, Tls
 from opserve_client.routing import Router
+from opserve_common.open_inference.service import METHODS, SERVICE
 from opserve_protos.errors import DeadlineExceeded, ServingError, Unauthenticated, Unavailable
-from opserve_protos.open_inference.service import METHODS, SERVICE
-from opserve_protos.pieces import Pieces
 from opserve_protos.v1 import inference_pb2 as pb
+from opserve_protos.wire_buffers import WireBuffers
 from opserve_proxy.discovery import Discovery, Target
 from opserve_proxy.settings import Settings
 
@@ -42,7 +42,7 @@ class _Connection(StreamingConnection):
         # Calls do not wait for a host that is silent, since each would take the whole of `_PROBE_S`.
         self._is_silent = False
 
-    async def predict(self, request: Pieces, deadline: float | None) -> pb.PredictResponse:
+    async def predict(self, request: WireBuffers, deadline: float | None) -> pb.PredictResponse:
         if (self._stream is None or self._stream.ended) and self._is_down:
             await self._until_tried(deadline)
         return await super().predict(request, deadline)

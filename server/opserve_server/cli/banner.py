@@ -6,17 +6,17 @@ from urllib.parse import quote
 
 import click
 
-from opserve_protos.examples import example_body
+from opserve_common.examples import example_body
 from opserve_protos.metadata import ModelMetadata
-from opserve_server.addresses import address, reachable
-from opserve_server.config.schema import HttpSettings, ProxySettings, ServerSettings
-from opserve_server.repository.catalog import Catalog
+from opserve_server.base.addresses import address, reachable
+from opserve_server.base.config.schema import HttpSettings, ProxySettings, ServerSettings
+from opserve_server.serving.models.manager import ModelManager
 
 _MAX_EXAMPLE_CHARS = 300
 
 
-def announce_server(settings: ServerSettings, catalog: Catalog) -> None:
-    ready = [version.metadata for model in catalog.models.values() for version in model.serving]
+def announce_server(settings: ServerSettings, manager: ModelManager) -> None:
+    ready = [version.metadata for model in manager.models.values() for version in model.serving]
     lines = ["opserve is ready"]
     lines += [] if settings.no_proxy else [f"  HTTP   {_url(settings, settings.host, settings.port)}"]
     lines += [f"  gRPC   {address(settings.host, settings.grpc_port)}"]

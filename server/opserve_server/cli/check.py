@@ -5,29 +5,29 @@ import itertools
 import click
 
 from opserve_client.feed import feed_to_tensors
+from opserve_common.examples import example_body
+from opserve_common.logs import start_logging
 from opserve_protos.errors import InvalidArgument, ServingError, TooLarge, Unimplemented
-from opserve_protos.examples import example_body
-from opserve_protos.logs import start_logging
 from opserve_protos.messages import Request
 from opserve_protos.metadata import Step, TensorSpec
 from opserve_protos.wording import counted, shown, sized
-from opserve_server.config.schema import Config
-from opserve_server.faults import StartupError
-from opserve_server.repository.catalog import Catalog, open_catalog
-from opserve_server.repository.version import Version
+from opserve_server.base.config.schema import Config
+from opserve_server.base.errors import StartupError
+from opserve_server.serving.models.manager import ModelManager, open_manager
+from opserve_server.serving.models.version import Version
 
 
 async def check_models(config: Config) -> None:
     """Load and try every model. Raises StartupError if anything is wrong, even with an optional one."""
     start_logging("server", config.server.log_format, "error")
-    async with open_catalog(config) as catalog:
-        await catalog.try_all()
-        await _report(catalog)
+    async with open_manager(config) as manager:
+        await manager.try_all()
+        await _report(manager)
 
 
-async def _report(catalog: Catalog) -> None:
+async def _report(manager: ModelManager) -> None:
     faults = 0
-    for model in catalog.models.values():
+    for model in manager.models.values():
         serving = {str(version.number): version for version in model.serving}
         for status in model.statuses(in_full=True):
             title = f"model {shown(model.name)}" + (f" version {status.version}" if status.version else "")
@@ -36,8 +36,8 @@ async def _report(catalog: Catalog) -> None:
             faults += rows[-1][0] == "fault"
             rows += [("warning", model.warning)] if model.warning else []
             click.echo("\n".join([title, *(f"  {key:<9} {text}" for key, text in rows)]))
-    if catalog.outage or faults:
-        raise StartupError(catalog.outage or f"found {counted(faults, 'fault')}")
+    if manager.outage or faults:
+        raise StartupError(manager.outage or f"found {counted(faults, 'fault')}")
 
 
 async def _try_a_request(version: Version) -> tuple[str, str]:

@@ -8,12 +8,13 @@ from pathlib import Path
 import click
 import uvloop
 
-from opserve_protos.logs import start_logging
-from opserve_server.conversion import hugging_face, paddle, progress
-from opserve_server.conversion.comparison import compare
-from opserve_server.conversion.staging import staged
-from opserve_server.faults import StartupError
-from opserve_server.locations import anchored
+from opserve_common.logs import start_logging
+from opserve_server.base.errors import StartupError
+from opserve_server.base.locations import anchored
+from opserve_server.cli.compare_export import compare
+from opserve_server.compat.paddle.format import converter as paddle
+from opserve_server.convert import hugging_face, progress
+from opserve_server.convert.staging import staged
 
 
 @click.command()

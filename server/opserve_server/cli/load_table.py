@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 
 from opserve_protos.wording import counted
-from opserve_server.kv.local import write_file
-from opserve_server.kv.source import Source
+from opserve_server.ops.tables.file_table import write_file
+from opserve_server.ops.tables.source import Source
 
 
 @click.command("load-table")
@@ -26,7 +26,7 @@ def load_table(rows: Path, table: str, keys: Path | None, bits: int, redis: str 
     source = Source(rows, keys, bits)
     if redis:
         # Imported here, since it needs an extra.
-        from opserve_server.kv.in_redis import write_to_redis
+        from opserve_server.ops.tables.redis_table import write_to_redis
 
         write_to_redis(source, redis, table)
     else:

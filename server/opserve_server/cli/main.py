@@ -7,17 +7,16 @@ from typing import Any
 import click
 import uvloop
 
-from opserve_server import launcher
-from opserve_server.cli import banner
+from opserve_server.base.config.loading import load_config, load_proxy_settings
+from opserve_server.base.config.schema import ModelSettings, ProxySettings, ServerSettings
+from opserve_server.base.errors import StartupError
+from opserve_server.cli import banner, launcher
 from opserve_server.cli.check import check_models
 from opserve_server.cli.convert import convert
 from opserve_server.cli.load_table import load_table
 from opserve_server.cli.options import ModelsCommand, config_option, model_options, settings_options
 from opserve_server.cli.predict import predict
 from opserve_server.cli.status import status
-from opserve_server.config.loading import load_config, load_proxy_settings
-from opserve_server.config.schema import ModelSettings, ProxySettings, ServerSettings
-from opserve_server.faults import StartupError
 
 
 class _Commands(click.Group):

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import click
 
+from opserve_server.base.config.loading import flag_name
+from opserve_server.base.config.parsing import fields_of
 from opserve_server.cli import paddle_flags
-from opserve_server.config.loading import flag_name
-from opserve_server.config.parsing import fields_of
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from opserve_protos.wording import listed, shown
-from opserve_server.faults import StartupError
+from opserve_server.base.errors import StartupError
 
 # Joins the values of one --model. No argument can hold it.
 CHAIN_SEPARATOR = "\0"

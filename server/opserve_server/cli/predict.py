@@ -16,7 +16,7 @@ import click
 import msgspec
 
 from opserve_client import InvalidArgument, Overloaded, Prediction, ServingError
-from opserve_protos.json_text import json_line, json_tensor
+from opserve_common.json_text import json_line, json_tensor
 from opserve_protos.validation import check_fetch
 from opserve_protos.wording import counted, shown
 from opserve_server.cli.remote import QUICK_CALL_S, CannotRun, Remote, remote_options

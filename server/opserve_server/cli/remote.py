@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from opserve_client import Client, ServingError, Tls, Unauthenticated
-from opserve_protos.certificates import read_certificates, read_identity
+from opserve_common.certificates import read_certificates, read_identity
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 # For calls that run no model, and so should answer at once.

@@ -11,8 +11,8 @@ import numpy as np
 
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import ServingError
-from opserve_server.faults import StartupError
-from opserve_server.generation.stepping import Stepper
+from opserve_server.base.errors import StartupError
+from opserve_server.generation.model_runner import ModelRunner
 from opserve_server.runtime.graph import Graph
 
 _log = logging.getLogger(__name__)
@@ -52,13 +52,11 @@ class CacheCheck:
             except ServingError as fault:
                 raise StartupError(f"{self._name} cannot run: {fault}") from None
 
-    def verify(self, stepper: Stepper, slots: int, device: str, *, chunks: bool) -> None:
-        """A stepper that `chunks` can read a prompt in parts."""
+    def verify(self, runner: ModelRunner, slots: int, device: str, *, chunks: bool) -> None:
+        """A runner that `chunks` can read a prompt in parts."""
         long, short = self._trials
         try:
-            cached = (
-                _side_by_side(stepper, long, short, chunks) if slots > 1 else _in_turn(stepper, self._trials, chunks)
-            )
+            cached = _side_by_side(runner, long, short, chunks) if slots > 1 else _in_turn(runner, self._trials, chunks)
         except ServingError as fault:
             raise StartupError(f"{self._name} cannot take a step on {device}: {fault}") from None
         error = max(_distance(logits, trial.expected) for logits, trial in zip(cached, self._trials, strict=True))
@@ -73,39 +71,37 @@ class CacheCheck:
         _log.debug("the cache of %s works: %s", self._name, figures)
 
 
-def _side_by_side(stepper: Stepper, long: _Trial, short: _Trial, chunks: bool) -> list[Array]:
+def _side_by_side(runner: ModelRunner, long: _Trial, short: _Trial, chunks: bool) -> list[Array]:
     """As under load: a sequence moves to another slot, and then shares its steps with a shorter one."""
     ahead = len(long.output) - len(short.output)
-    _read(stepper, long.prompt, chunks)
+    _read(runner, long.prompt, chunks)
     for done in range(ahead):
-        _step(stepper, [(long, done)])
-    stepper.move(0, 1, len(long.prompt) + ahead)
-    _read(stepper, short.prompt, chunks)
-    steps = [_step(stepper, [(short, done), (long, ahead + done)]) for done in range(len(short.output))]
+        _step(runner, [(long, done)])
+    runner.move(0, 1, len(long.prompt) + ahead)
+    _read(runner, short.prompt, chunks)
+    steps = [_step(runner, [(short, done), (long, ahead + done)]) for done in range(len(short.output))]
     return [steps[-1][1], steps[-1][0]]
 
 
-def _in_turn(stepper: Stepper, trials: Sequence[_Trial], chunks: bool) -> list[Array]:
+def _in_turn(runner: ModelRunner, trials: Sequence[_Trial], chunks: bool) -> list[Array]:
     last = []
     for trial in trials:
-        _read(stepper, trial.prompt, chunks)
-        steps = [_step(stepper, [(trial, done)]) for done in range(len(trial.output))]
+        _read(runner, trial.prompt, chunks)
+        steps = [_step(runner, [(trial, done)]) for done in range(len(trial.output))]
         last.append(steps[-1][0])
     return last
 
 
-def _read(stepper: Stepper, prompt: list[int], chunks: bool) -> None:
+def _read(runner: ModelRunner, prompt: list[int], chunks: bool) -> None:
     middle = len(prompt) // 2 if chunks else 0
     if middle:
-        stepper.prefill(0, prompt[:middle], 0)
-    stepper.prefill(0, prompt[middle:], middle)
+        runner.prefill(0, prompt[:middle], 0)
+    runner.prefill(0, prompt[middle:], middle)
 
 
-def _step(stepper: Stepper, rows: Sequence[tuple[_Trial, int]]) -> Array:
+def _step(runner: ModelRunner, rows: Sequence[tuple[_Trial, int]]) -> Array:
     """Each row has its number of steps so far."""
-    return stepper.step(
-        [trial.output[done] for trial, done in rows], [len(trial.prompt) + done for trial, done in rows]
-    )
+    return runner.step([trial.output[done] for trial, done in rows], [len(trial.prompt) + done for trial, done in rows])
 
 
 def _distance(first: Array, second: Array) -> float:

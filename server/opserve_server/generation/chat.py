@@ -16,10 +16,10 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from opserve_protos.errors import Internal, InvalidArgument, ServingError
 from opserve_protos.wording import shown
-from opserve_server.faults import StartupError, describe
+from opserve_server.base.errors import StartupError, describe
 from opserve_server.generation.control_tokens import ControlTokens
-from opserve_server.text.tokenizer import Tokenizer
-from opserve_server.text.tokenizer_config import read_tokenizer_config
+from opserve_server.tokenization.tokenizer import Tokenizer
+from opserve_server.tokenization.tokenizer_config import read_tokenizer_config
 
 # transformers' own tag, which marks the assistant's words for training.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from opserve_server.text.tokenizer import Tokenizer
+from opserve_server.tokenization.tokenizer import Tokenizer
 
 # Lone surrogates, which no message can hold, since it comes as UTF-8.
 _STAND_INS = range(0xD800, 0xE000)

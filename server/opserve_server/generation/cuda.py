@@ -3,7 +3,7 @@
 import ctypes
 from ctypes import byref, c_size_t, c_void_p
 
-from opserve_server.faults import DeviceLost
+from opserve_server.base.errors import DeviceLost
 from opserve_server.runtime.devices import lost_gpu
 
 _OUT_OF_MEMORY = 2

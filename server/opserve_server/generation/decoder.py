@@ -9,15 +9,15 @@ import onnx
 
 from opserve_protos.dtypes import Array
 from opserve_protos.wording import listed
-from opserve_server.faults import StartupError
-from opserve_server.generation.cache import Cache
+from opserve_server.base.errors import StartupError
 from opserve_server.generation.cache_check import CacheCheck
 from opserve_server.generation.edited_graphs import editable, open_edited
 from opserve_server.generation.half_attention import attend_at_half, cache_dtype, needs_half
-from opserve_server.generation.stepping import sound
+from opserve_server.generation.kv_cache import Cache
+from opserve_server.generation.model_runner import sound
+from opserve_server.runtime.embedding_bounds import id_ranges
 from opserve_server.runtime.graph import Graph, attribute
 from opserve_server.runtime.session import Placement, open_plain, run_bound
-from opserve_server.runtime.tables import id_ranges
 from opserve_server.runtime.weights import check_weights
 
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids")
@@ -33,7 +33,7 @@ def attention_nodes(graph: Graph) -> list[onnx.NodeProto]:
 
 
 class Decoder:
-    """A Stepper. Raises StartupError."""
+    """A ModelRunner. Raises StartupError."""
 
     _cache: Cache
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import onnx
 
-from opserve_server.faults import StartupError
+from opserve_server.base.errors import StartupError
 from opserve_server.runtime.graph import Graph
 from opserve_server.runtime.session import Placement, open_plain
 

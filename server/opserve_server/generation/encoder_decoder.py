@@ -9,24 +9,24 @@ import numpy as np
 
 from opserve_protos.dtypes import Array
 from opserve_protos.wording import listed
-from opserve_server.faults import StartupError
-from opserve_server.generation.cache import Cache
+from opserve_server.base.errors import StartupError
 from opserve_server.generation.cache_check import CacheCheck
 from opserve_server.generation.edited_graphs import editable, open_edited
+from opserve_server.generation.encoder_decoder_graph import ENCODING, SOURCE, WRITTEN, rewrite_first_step, rewrite_steps
 from opserve_server.generation.half_attention import attend_at_half, cache_dtype, needs_half
-from opserve_server.generation.rewriting import ENCODING, SOURCE, WRITTEN, rewrite_first_step, rewrite_steps
-from opserve_server.generation.stepping import sound
+from opserve_server.generation.kv_cache import Cache
+from opserve_server.generation.model_runner import sound
+from opserve_server.runtime.embedding_bounds import id_ranges
 from opserve_server.runtime.failures import own_faults
 from opserve_server.runtime.graph import Graph
 from opserve_server.runtime.session import Placement, open_plain, run_bound
-from opserve_server.runtime.tables import id_ranges
 from opserve_server.runtime.weights import check_weights
 
 _ENCODER_INPUTS = {"input_ids", "attention_mask"}
 
 
 class EncoderDecoder:
-    """A Stepper whose prompt is the source. That is read whole and gives no logits, and has a cache of its own.
+    """A ModelRunner whose prompt is the source. That is read whole and gives no logits, and has a cache of its own.
 
     So a slot of `length` holds that many tokens of source, and as many of output. Raises StartupError.
     """

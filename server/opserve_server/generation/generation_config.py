@@ -8,10 +8,10 @@ import msgspec
 from msgspec import Meta
 
 from opserve_protos.wording import shown
-from opserve_server.config.schema import Count
-from opserve_server.faults import StartupError
+from opserve_server.base.config.schema import Count
+from opserve_server.base.errors import StartupError
+from opserve_server.base.json_files import read_settings
 from opserve_server.generation.settings import Exponent, Factor, Natural, Plan, Share, Temperature
-from opserve_server.text.settings_files import read_settings
 
 # transformers' defaults.
 _TOP_K, _LENGTH_PENALTY = 50, 1.0

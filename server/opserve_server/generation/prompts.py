@@ -9,11 +9,11 @@ import tokenizers
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument, TextTooLong
 from opserve_protos.metadata import TensorSpec
-from opserve_protos.sequences import OFFSETS
+from opserve_protos.ragged import OFFSETS
 from opserve_protos.wording import listed, shown
 from opserve_server.generation.chat import ChatTemplate
-from opserve_server.text.tokenizer import Tokenizer
-from opserve_server.text.tokenizer_config import Side
+from opserve_server.tokenization.tokenizer import Tokenizer
+from opserve_server.tokenization.tokenizer_config import Side
 
 WORDS, MESSAGES, INPUT_IDS = "words", "messages", "input_ids"
 # A text past both of these is refused without the wait for its tokens.

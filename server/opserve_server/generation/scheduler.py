@@ -9,8 +9,8 @@ from typing import Protocol
 
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import DeadlineExceeded
+from opserve_server.generation.model_runner import ModelRunner
 from opserve_server.generation.search import Children
-from opserve_server.generation.stepping import Stepper
 
 
 class Row(Protocol):
@@ -52,8 +52,8 @@ class Scheduler:
     `start_token` is for a model that encodes its prompt, and starts its output from that token.
     """
 
-    def __init__(self, stepper: Stepper, max_rows: int, slots: int, start_token: int | None) -> None:
-        self._stepper, self._max_rows, self._slots, self._start_token = stepper, max_rows, slots, start_token
+    def __init__(self, runner: ModelRunner, max_rows: int, slots: int, start_token: int | None) -> None:
+        self._runner, self._max_rows, self._slots, self._start_token = runner, max_rows, slots, start_token
         # Rises for as long as the model answers.
         self.turns = 0
         self._inbox = queue.SimpleQueue[Job | None]()
@@ -102,12 +102,12 @@ class Scheduler:
 
     def _read_prompts(self) -> None:
         read = 0
-        while read < self._stepper.chunk and (running := self._reading or self._admit()):
+        while read < self._runner.chunk and (running := self._reading or self._admit()):
             prompt = running.row.prompt
-            chunk = prompt[running.length : running.length + self._stepper.chunk]
+            chunk = prompt[running.length : running.length + self._runner.chunk]
             read += len(chunk)
             try:
-                logits = self._stepper.prefill(running.slots[0], chunk, running.length)
+                logits = self._runner.prefill(running.slots[0], chunk, running.length)
             except Exception as failure:
                 self._end(running.job, failure)
                 continue
@@ -139,7 +139,7 @@ class Scheduler:
         for running in self._live:
             for slot, token in zip(running.slots, running.tokens, strict=True):
                 tokens[slot], lengths[slot] = token, running.length
-        logits = self._stepper.step(tokens, lengths)
+        logits = self._runner.step(tokens, lengths)
         for running in self._live.copy():
             running.length += 1
             # An earlier row of its job may have failed.
@@ -157,7 +157,7 @@ class Scheduler:
                 else:
                     homeless.append((running, place))
         for (running, place), slot in zip(homeless, sorted(free), strict=True):
-            self._stepper.move(running.slots[place], slot, running.length)
+            self._runner.move(running.slots[place], slot, running.length)
             running.slots[place] = slot
         return count
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from msgspec import Meta
 
-from opserve_server.config.schema import Count
+from opserve_server.base.config.schema import Count
 
 _MAX_STOPS, _MAX_STOP_CHARS = 16, 1024
 # LightSeq's defaults.

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from opserve_protos.wording import shown
-from opserve_server.faults import StartupError
-from opserve_server.text.settings_files import read_settings
+from opserve_server.base.errors import StartupError
+from opserve_server.base.json_files import read_settings
 
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "context_length")
 

@@ -2,6 +2,6 @@
 
 from opserve_protos.errors import InvalidArgument, Unavailable
 from opserve_protos.metadata import TensorSpec
-from opserve_server.ops.base import Context, Op, Setup, Signature, Tensors
+from opserve_server.ops.interface import Context, Op, Setup, Signature, Tensors
 
 __all__ = ["Context", "InvalidArgument", "Op", "Setup", "Signature", "TensorSpec", "Tensors", "Unavailable"]

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from opserve_protos.metadata import TensorSpec
 from opserve_protos.wording import listed, shown, suggestion
-from opserve_server.config.parsing import parse
-from opserve_server.faults import StartupError
-from opserve_server.ops.base import Context, Op, Setup, Signature, Tensors
+from opserve_server.base.config.parsing import parse
+from opserve_server.base.errors import StartupError
+from opserve_server.ops.interface import Context, Op, Setup, Signature, Tensors
 
 
 @dataclass(frozen=True, kw_only=True)

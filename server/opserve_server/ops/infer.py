@@ -10,22 +10,22 @@ from opserve_protos.errors import Internal, InvalidArgument, ServingError
 from opserve_protos.metadata import TensorSpec
 from opserve_protos.validation import check_rows
 from opserve_protos.wording import counted
-from opserve_server.batching import policy
-from opserve_server.batching.merging import Merger, Rows, Unsplittable
-from opserve_server.batching.padding import study_padding
-from opserve_server.batching.rows import Run, batch_size, study_rows, unrelated_first_axes
-from opserve_server.batching.samples import made_up_inputs
-from opserve_server.config.parsing import parse
-from opserve_server.config.schema import ModelSettings, TensorConfig
-from opserve_server.faults import StartupError
-from opserve_server.ops.base import Context, Demand, Op, Setup, Signature, Tensors
+from opserve_server.base.config.parsing import parse
+from opserve_server.base.config.schema import ModelSettings, TensorConfig
+from opserve_server.base.errors import StartupError
+from opserve_server.ops.interface import Context, Demand, Op, Setup, Signature, Tensors
+from opserve_server.runtime.batching import costs as policy
+from opserve_server.runtime.batching.merging import Merger, Rows, Unsplittable
+from opserve_server.runtime.batching.padding import study_padding
+from opserve_server.runtime.batching.row_independence import Run, batch_size, study_rows, unrelated_first_axes
 from opserve_server.runtime.graph import Graph, read_graph
 from opserve_server.runtime.input_checks import InputChecks
+from opserve_server.runtime.input_roles import input_roles
 from opserve_server.runtime.ports import Port
 from opserve_server.runtime.precision import open_at_precision
+from opserve_server.runtime.sample_inputs import made_up_inputs
 from opserve_server.runtime.session import Placement
 from opserve_server.runtime.signature import configured, input_specs
-from opserve_server.text.roles import input_roles
 
 _COMPARED_ROWS = 16
 
@@ -144,7 +144,7 @@ class Infer(Op):
         return run(rows.tensors)
 
     def _runner(self, contexts: Sequence[Context]) -> Run:
-        """The requests of a bundle share one stop signal and one record of runs."""
+        """The requests of a batch share one stop signal and one record of runs."""
         demands = (self._own_demand(fetch).unwanted for fetch in {ctx.fetch for ctx in contexts})
         unwanted, first = [self._graph_names[name] for name in frozenset.intersection(*demands)], contexts[0]
         reported_at = time.monotonic()

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from opserve_protos import dtypes
 from opserve_protos.metadata import TensorSpec
 from opserve_protos.wording import shown
-from opserve_server.config.parsing import parse
-from opserve_server.config.schema import Shape
-from opserve_server.faults import StartupError
-from opserve_server.ops.base import Context, Op, Setup, Signature, Tensors
+from opserve_server.base.config.parsing import parse
+from opserve_server.base.config.schema import Shape
+from opserve_server.base.errors import StartupError
+from opserve_server.ops.interface import Context, Op, Setup, Signature, Tensors
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from opserve_protos.metadata import TensorSpec
 from opserve_protos.validation import check_fetch
-from opserve_server.config.parsing import parse
-from opserve_server.ops.base import Context, Op, Setup, Signature, Tensors
+from opserve_server.base.config.parsing import parse
+from opserve_server.ops.interface import Context, Op, Setup, Signature, Tensors
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from opserve_protos import dtypes
 from opserve_protos.metadata import TensorSpec
 from opserve_protos.wording import listed
-from opserve_server.faults import StartupError
-from opserve_server.ops.base import Signature
+from opserve_server.base.errors import StartupError
+from opserve_server.ops.interface import Signature
 from opserve_server.ops.response import Response
 
 

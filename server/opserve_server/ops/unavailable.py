@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import TensorSpec
 from opserve_protos.wording import listed
-from opserve_server.ops.base import Context, Op, Setup, Signature, Tensors
+from opserve_server.ops.interface import Context, Op, Setup, Signature, Tensors
 
 
 class Unavailable(Op):

@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 import onnxruntime as ort
 
-from opserve_server.faults import StartupError, describe
+from opserve_server.base.errors import StartupError, describe
 
 CUDA = "CUDAExecutionProvider"
 _DRIVER = "libcuda.so.1"

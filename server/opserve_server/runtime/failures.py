@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from opserve_protos.errors import Internal, InvalidArgument, ServingError
-from opserve_server.faults import DeviceLost, without_folders
+from opserve_server.base.errors import DeviceLost, without_folders
 from opserve_server.runtime import devices
 
 _NO_MEMORY = re.compile(r"(?i)failed to allocate|bad_alloc|out of memory|alloc_failed|available memory of")

@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from opserve_protos.wording import listed, shown
-from opserve_server.conversion import paddle
-from opserve_server.faults import StartupError
-from opserve_server.locations import HubLocation, anchored, hub_location
-from opserve_server.repository.layout import advice_for
+from opserve_server.base.errors import StartupError
+from opserve_server.base.locations import HubLocation, anchored, hub_location
+from opserve_server.base.storage import GENAI_CONFIG, RELOAD_FILE, SERVING_CONF, STEP_GRAPH, graphs_among, graphs_in
+from opserve_server.base.version_folders import advice_for
+from opserve_server.compat.paddle.format import converter as paddle
 from opserve_server.runtime import hub
 from opserve_server.runtime.graph import read_graph
 from opserve_server.runtime.private_copy import PrivateCopy
 from opserve_server.runtime.side_files import SETTINGS_FILES, TOKENIZER_FILES, VOCABULARIES
-from opserve_server.storage import GENAI_CONFIG, RELOAD_FILE, SERVING_CONF, STEP_GRAPH, graphs_among, graphs_in
 
 # An encoder-decoder's graphs, as optimum names them. The one that takes each step stands for the model.
 _ENCODER, _FIRST_STEP, _STEP = "encoder_model.onnx", "decoder_model.onnx", STEP_GRAPH

@@ -13,7 +13,7 @@ from onnx import numpy_helper
 
 from opserve_protos.dtypes import Array
 from opserve_protos.wording import shown
-from opserve_server.faults import StartupError
+from opserve_server.base.errors import StartupError
 
 Shape = tuple[int, ...]
 

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from opserve_server.faults import StartupError, describe
-from opserve_server.locations import HubLocation
+from opserve_server.base.errors import StartupError, describe
+from opserve_server.base.locations import HubLocation
 
 _NO_NETWORK = "To try opserve with no network, run: opserve serve --model builtin:example"
 

@@ -6,11 +6,11 @@ from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import TensorSpec
 from opserve_protos.wording import shown, subscript
-from opserve_server.config.schema import TensorConfig
+from opserve_server.base.config.schema import TensorConfig
+from opserve_server.runtime.embedding_bounds import id_ranges, position_limit
 from opserve_server.runtime.graph import Graph
+from opserve_server.runtime.input_roles import input_roles
 from opserve_server.runtime.ports import input_ports
-from opserve_server.runtime.tables import id_ranges, position_limit
-from opserve_server.text.roles import input_roles
 
 
 class InputChecks:

@@ -11,7 +11,7 @@ import onnx
 from onnx import numpy_helper
 
 from opserve_protos.dtypes import Array
-from opserve_server.faults import StartupError
+from opserve_server.base.errors import StartupError
 from opserve_server.runtime.graph import all_nodes, attribute
 
 _MICROSOFT = "com.microsoft"

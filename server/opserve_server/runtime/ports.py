@@ -17,7 +17,7 @@ from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument, Unimplemented
 from opserve_protos.metadata import TensorSpec
 from opserve_protos.wording import shown
-from opserve_server.faults import StartupError
+from opserve_server.base.errors import StartupError
 from opserve_server.runtime.graph import Graph, attribute, shape_of
 
 # Before this IR version every weight was also listed as an input, and none could be fed.

@@ -17,7 +17,7 @@ from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import Internal, ServingError
 from opserve_protos.wording import shown
-from opserve_server.faults import StartupError
+from opserve_server.base.errors import StartupError
 from opserve_server.runtime.graph import Graph, all_tensors
 from opserve_server.runtime.int8 import to_int8
 from opserve_server.runtime.session import Placement, Session

@@ -11,8 +11,8 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from opserve_server.faults import StartupError
-from opserve_server.storage import Stamp, stamp_of
+from opserve_server.base.errors import StartupError
+from opserve_server.base.storage import Stamp, stamp_of
 
 # No file has this stamp, so a copy that failed is tried again at the next look.
 _UNREAD: Stamp = ("unread",)

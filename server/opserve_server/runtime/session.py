@@ -13,12 +13,12 @@ import onnxruntime as ort
 from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import DeadlineExceeded, ServingError, Unimplemented
-from opserve_server.faults import StartupError
+from opserve_server.base.errors import StartupError
 from opserve_server.runtime import devices
 from opserve_server.runtime.failures import own_faults, raise_if_exhausted, reason, request_error
 from opserve_server.runtime.graph import Graph
 from opserve_server.runtime.ports import input_ports, output_ports
-from opserve_server.runtime.sharing import open_wide_and_narrow
+from opserve_server.runtime.shared_weights import open_wide_and_narrow
 from opserve_server.runtime.weights import check_weights
 
 # The runtime's Python binding converts these types neither from NumPy nor to it.

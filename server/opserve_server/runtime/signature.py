@@ -6,13 +6,13 @@ from dataclasses import replace
 from opserve_protos import dtypes
 from opserve_protos.metadata import TensorSpec, shapes_agree
 from opserve_protos.wording import listed, shown, suggestion
-from opserve_server.config.schema import TensorConfig
-from opserve_server.faults import StartupError
+from opserve_server.base.config.schema import TensorConfig
+from opserve_server.base.errors import StartupError
+from opserve_server.compat.paddle.format.serving_conf import tensor_settings
+from opserve_server.runtime.embedding_bounds import id_ranges
 from opserve_server.runtime.graph import Graph
 from opserve_server.runtime.missing_values import handles_missing
 from opserve_server.runtime.ports import input_ports
-from opserve_server.runtime.serving_conf import tensor_settings
-from opserve_server.runtime.tables import id_ranges
 
 
 def input_specs(graph: Graph, configs: Mapping[str, TensorConfig]) -> dict[str, TensorSpec]:

@@ -4,7 +4,7 @@ import onnx
 
 from opserve_protos.metadata import shapes_agree
 from opserve_protos.wording import shown
-from opserve_server.faults import StartupError
+from opserve_server.base.errors import StartupError
 from opserve_server.runtime.graph import Graph, Shape, attribute, node_label, shape_of
 
 _BROADCASTING = {"Add", "Sub", "Mul", "Div", "Pow", "PRelu"}

@@ -9,8 +9,8 @@ from flask import Blueprint, Response, request
 from werkzeug.exceptions import NotFound
 
 from opserve_client.connections import Connection
+from opserve_common.examples import example_body
 from opserve_protos.errors import DeadlineExceeded, ServingError, Unavailable
-from opserve_protos.examples import example_body
 from opserve_protos.metadata import ModelStatus
 from opserve_proxy.access import open_to_all
 from opserve_proxy.replies import json_reply

@@ -9,14 +9,15 @@ import numpy as np
 from flask import Blueprint, Response, g, request
 
 from opserve_client.feed import fetch_to_names
+from opserve_common.paddle import general_model, pipeline
+from opserve_common.paddle.messages import from_bytes, from_json
+from opserve_common.paddle.tensors import check_count, outputs_of, to_inputs
 from opserve_protos import messages
 from opserve_protos.errors import ServingError
 from opserve_protos.messages import Request
 from opserve_protos.metadata import ModelMetadata
-from opserve_protos.paddle import general_model, general_model_pb2, pipeline, pipeline_pb2
-from opserve_protos.paddle.messages import from_bytes, from_json
-from opserve_protos.paddle.tensors import check_count, outputs_of, to_inputs
-from opserve_protos.sequences import OFFSETS
+from opserve_protos.paddle import general_model_pb2, pipeline_pb2
+from opserve_protos.ragged import OFFSETS
 from opserve_proxy.bodies import off_loop_if_large, parse_object
 from opserve_proxy.replies import json_reply, json_tensor
 from opserve_proxy.upstream import Upstream

@@ -7,8 +7,8 @@ from urllib.parse import quote
 
 import msgspec
 
+from opserve_common.examples import example_body
 from opserve_protos import errors
-from opserve_protos.examples import example_body
 from opserve_protos.metadata import ModelMetadata, ServerStatus, TensorSpec
 from opserve_proxy.openapi.tensors import SHARED, Schema, result_schema, sample_schema
 

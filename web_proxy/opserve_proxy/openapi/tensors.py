@@ -8,7 +8,7 @@ import numpy as np
 
 from opserve_protos import dtypes
 from opserve_protos.metadata import ModelMetadata, TensorSpec
-from opserve_protos.sequences import OFFSETS
+from opserve_protos.ragged import OFFSETS
 
 Schema: TypeAlias = dict[str, Any]
 

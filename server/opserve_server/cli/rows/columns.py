@@ -7,7 +7,7 @@ import click
 
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import ModelMetadata, TensorSpec
-from opserve_protos.sequences import OFFSETS
+from opserve_protos.ragged import OFFSETS
 from opserve_protos.validation import what_it_takes
 from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.cli.remote import CannotRun

@@ -11,15 +11,15 @@ import numpy as np
 import orjson
 from flask import Response
 
+from opserve_common.open_inference.calls import Call, Input, Output, check_tensor_counts, reply_parameters
+from opserve_common.open_inference.datatypes import TO_DATATYPE
+from opserve_common.values import to_array
 from opserve_protos import dtypes, messages
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import ModelMetadata, TensorSpec
-from opserve_protos.open_inference.calls import Call, Input, Output, check_tensor_counts, reply_parameters
-from opserve_protos.open_inference.datatypes import TO_DATATYPE
 from opserve_protos.tensors import array_data
 from opserve_protos.validation import what_it_takes
-from opserve_protos.values import to_array
 from opserve_protos.wording import counted, shown, suggestion
 from opserve_proxy.bodies import parse_object
 from opserve_proxy.replies import json_tensor

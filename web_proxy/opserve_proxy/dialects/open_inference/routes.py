@@ -6,11 +6,11 @@ from typing import Any
 from flask import Blueprint, Response, g, request
 from werkzeug.exceptions import MethodNotAllowed
 
+from opserve_common.open_inference import service
+from opserve_common.open_inference.calls import Call
 from opserve_protos.errors import InvalidArgument, NotFound, ServingError, Unimplemented
 from opserve_protos.messages import Request
 from opserve_protos.metadata import ModelMetadata
-from opserve_protos.open_inference import service
-from opserve_protos.open_inference.calls import Call
 from opserve_protos.v1 import open_inference_pb2 as pb
 from opserve_protos.wording import shown
 from opserve_proxy.access import open_to_all, own_pages_only

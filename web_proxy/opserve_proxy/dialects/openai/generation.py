@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import msgspec
 import numpy as np
 
-from opserve_protos import sequences
+from opserve_protos import ragged as sequences
 from opserve_protos.errors import TooLarge
 from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import ModelMetadata

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from flask import Blueprint, Response, g, request
 
+from opserve_common.json_text import json_line
 from opserve_protos import messages
 from opserve_protos.errors import ServingError
-from opserve_protos.json_text import json_line
 from opserve_protos.metadata import ModelMetadata
 from opserve_protos.wording import shown
 from opserve_proxy.bodies import off_loop_if_large, parse_object

@@ -1,0 +1,186 @@
+"""One inference call of the protocol, to our Request and from our Response. Both transports use it.
+
+A transport only finds the parts of a call in its own framing, and frames the outputs.
+"""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import msgspec
+
+from opserve_common.open_inference.classification import best_classes
+from opserve_common.open_inference.datatypes import FROM_DATATYPE, TO_DATATYPE
+from opserve_common.open_inference.service import NO_SHARED_MEMORY
+from opserve_protos import dtypes, limits
+from opserve_protos.dtypes import Array
+from opserve_protos.errors import InvalidArgument, TooLarge, Unimplemented
+from opserve_protos.messages import Request, Response
+from opserve_protos.metadata import ModelMetadata, TensorSpec
+from opserve_protos.tensors import array_from_bytes
+from opserve_protos.wording import counted, listed, shown
+
+Parameters: TypeAlias = Mapping[str, Any]
+# Given a dtype, gives a tensor's values in any shape. Raises InvalidArgument.
+Values: TypeAlias = Callable[[str], Array]
+
+# These are for the server, so ops do not see them.
+_SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
+_OWN_PARAMETERS = (
+    *("binary_data_output", "priority", "timeout", "triton_enable_empty_final_response", "content_type"),
+    *_SEQUENCE_PARAMETERS,
+)
+_INPUT_PARAMETERS = ("binary_data_size", "content_type")
+_OUTPUT_PARAMETERS = ("binary_data", "classification", "content_type")
+# MLServer's names for a tensor that is just what its datatype says.
+_PLAIN_CONTENT = ("np", "str")
+_LONGEST_TIMEOUT_US = 10**13
+
+
+@dataclass(slots=True)
+class Input:
+    name: str
+    datatype: str
+    shape: Sequence[int]
+    parameters: Parameters
+    # None if the call holds none.
+    data: bytes | memoryview | Values | None
+
+
+@dataclass(slots=True)
+class Output:
+    name: str
+    datatype: str
+    array: Array
+
+
+class Call:
+    """`outputs` are those asked for, with their parameters. Raises a ServingError for a call that is unsound."""
+
+    def __init__(self, parameters: Parameters, inputs: Sequence[Input], outputs: Sequence[tuple[str, Parameters]]):
+        for key in filter(parameters.get, _SEQUENCE_PARAMETERS):
+            raise Unimplemented(f"opserve has no sequence batching; leave out {key}, and send state as an input")
+        _check_content_type(parameters, "the request")
+        for tensor in inputs:
+            _check_parameters(tensor.parameters, _INPUT_PARAMETERS, f"input {shown(tensor.name)}")
+        for name, given in outputs:
+            _check_parameters(given, _OUTPUT_PARAMETERS, f"output {shown(name)}")
+        # It would change only the order of the answers.
+        _whole_number(parameters, "priority", "the request")
+        self._timeout_us = _whole_number(parameters, "timeout", "the request")
+        self._parameters = {key: value for key, value in parameters.items() if key not in _OWN_PARAMETERS}
+        self._parameter_bytes = size = len(msgspec.json.encode(self._parameters)) if self._parameters else 0
+        if size > limits.MAX_PARAMETERS_BYTES:
+            raise TooLarge(f"parameters take {size} bytes; the limit is {limits.MAX_PARAMETERS_BYTES}")
+        # For each output that is asked for, how many classes to give in its place, or 0.
+        self._classes: dict[str, int] = {}
+        for name, given in outputs:
+            if name in self._classes:
+                raise InvalidArgument(f"output {shown(name)} is asked for twice")
+            self._classes[name] = _whole_number(given, "classification", f"output {shown(name)}")
+        self._inputs = _arrays(inputs)
+
+    @property
+    def classifies(self) -> bool:
+        return any(self._classes.values())
+
+    def deadline(self, transports: float | None) -> float | None:
+        """The earlier of the transport's deadline and the call's own, which starts now."""
+        if not 0 < self._timeout_us < _LONGEST_TIMEOUT_US:
+            return transports
+        return min(time.monotonic() + self._timeout_us / 1e6, transports or math.inf)
+
+    def request(self, model: str, version: str, request_id: str, deadline: float | None = None) -> Request:
+        request = Request(model, version, self._inputs, tuple(self._classes), self._parameters, request_id)
+        request.deadline, request.parameter_bytes = deadline, self._parameter_bytes
+        return request
+
+    def outputs(self, response: Response, model: ModelMetadata) -> list[Output]:
+        outputs = []
+        for name, array in response.outputs.items():
+            if most := self._classes.get(name):
+                dtype = dtypes.FROM_NUMPY[array.dtype]
+                spec = model.outputs.get(name) or TensorSpec(name, dtype, array.shape)
+                array = best_classes(array, replace(spec, dtype=dtype), most)
+            outputs.append(Output(name, TO_DATATYPE[dtypes.FROM_NUMPY[array.dtype]], array))
+        return outputs
+
+
+def check_tensor_counts(inputs: int, outputs: int) -> None:
+    """For a transport to call before it looks at each tensor."""
+    if max(inputs, outputs) > limits.MAX_NAMES:
+        raise InvalidArgument(f"the request names too many tensors; the limit is {limits.MAX_NAMES}")
+
+
+def reply_parameters(response: Response) -> dict[str, str]:
+    """A parameter cannot be a list, so the rows' numbers are joined by commas."""
+    return {"truncated_rows": ",".join(map(str, response.truncated_rows))} if response.truncated_rows else {}
+
+
+def _check_parameters(parameters: Parameters, known: Sequence[str], owner: str) -> None:
+    for key in parameters:
+        if key.startswith("shared_memory_"):
+            raise Unimplemented(NO_SHARED_MEMORY)
+        if key not in known:
+            raise InvalidArgument(f"{owner} has the unknown parameter {shown(key)}; its parameters are {listed(known)}")
+    _check_content_type(parameters, owner)
+
+
+def _check_content_type(parameters: Parameters, owner: str) -> None:
+    if (kind := parameters.get("content_type")) not in (None, *_PLAIN_CONTENT):
+        raise InvalidArgument(
+            f'parameter "content_type" of {owner} is {shown(kind)}; opserve decodes only {listed(_PLAIN_CONTENT)}'
+        )
+
+
+def _whole_number(parameters: Parameters, key: str, owner: str) -> int:
+    value = parameters.get(key, 0)
+    if type(value) is not int or value < 0:
+        raise InvalidArgument(f"parameter {shown(key)} of {owner} is {shown(value)}; expected a whole number")
+    return value
+
+
+def _arrays(inputs: Sequence[Input]) -> dict[str, Array]:
+    arrays, strings = {}, 0
+    for tensor in inputs:
+        try:
+            if tensor.name in arrays:
+                raise ValueError("is given twice")
+            dtype, count = _dtype(tensor.datatype), _count(tensor.shape)
+            strings += count if dtype == "string" else 0
+            if strings > limits.MAX_STRINGS:
+                raise ValueError(f"brings the request to {strings} strings; the limit is {limits.MAX_STRINGS}")
+            arrays[tensor.name] = _array(tensor, dtype, count)
+        except ValueError as fault:
+            raise InvalidArgument(f"input {shown(tensor.name)} {fault}") from None
+    return arrays
+
+
+def _dtype(datatype: str) -> str:
+    if datatype not in FROM_DATATYPE:
+        raise ValueError(f"has datatype {shown(datatype)}; the datatypes are {listed(FROM_DATATYPE)}")
+    return FROM_DATATYPE[datatype]
+
+
+def _count(shape: Sequence[int]) -> int:
+    if len(shape) > limits.MAX_NESTING:
+        raise ValueError(f"has {len(shape)} axes; the limit is {limits.MAX_NESTING}")
+    if min(shape, default=0) < 0:
+        raise ValueError(f"has shape {list(shape)}; give its real sizes, which cannot be negative")
+    # An empty tensor can still have axes whose product overflows.
+    if math.prod(filter(None, shape)) > limits.MAX_ELEMENTS:
+        raise ValueError(f"has shape {list(shape)}; the limit is {limits.MAX_ELEMENTS} elements")
+    return math.prod(shape)
+
+
+def _array(tensor: Input, dtype: str, count: int) -> Array:
+    if tensor.data is None:
+        raise ValueError("has no data")
+    if not callable(tensor.data):
+        return array_from_bytes(dtype, list(tensor.shape), tensor.data)
+    values = tensor.data(dtype)
+    if values.size != count:
+        raise ValueError(f"has {counted(values.size, 'value')}; its shape {list(tensor.shape)} takes {count}")
+    return values.reshape(tensor.shape)

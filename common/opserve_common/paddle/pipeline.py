@@ -1,0 +1,58 @@
+"""Translates PipelineService's messages, for gRPC and HTTP alike."""
+
+from typing import Any
+
+from opserve_common.paddle import array_text
+from opserve_common.paddle.tensors import check_count, outputs_of, read_tensor, to_inputs
+from opserve_protos import errors
+from opserve_protos.messages import Request, Response
+from opserve_protos.metadata import ModelMetadata
+from opserve_protos.paddle import pipeline_pb2 as pb
+from opserve_protos.ragged import OFFSETS
+from opserve_protos.validation import what_it_takes
+from opserve_protos.wording import counted, shown
+
+SERVICE = pb.DESCRIPTOR.services_by_name["PipelineService"]
+
+# PipelineClient adds this key when it is asked to profile.
+_PROFILE_KEY = "pipeline.profile"
+_ERROR_NUMBERS = {
+    errors.NotFound: 3002,
+    errors.InvalidArgument: 5000,
+    errors.TextTooLong: 5000,
+    errors.TooLarge: 5000,
+    errors.DeadlineExceeded: 6000,
+}
+_OTHER_ERROR_NUMBER = 10000
+
+
+def read_request(message: pb.Request, model: ModelMetadata, request_id: str) -> Request:
+    check_count(message.key, message.tensors)
+    if len(message.key) != len(message.value):
+        raise errors.InvalidArgument(
+            f"the request has {counted(len(message.key), 'key')} but {counted(len(message.value), 'value')}"
+        )
+    pairs = zip(message.key, message.value, strict=True)
+    named = [(key, _read_value(key, text, model)) for key, text in pairs if key != _PROFILE_KEY]
+    named += (pair for tensor in message.tensors for pair in read_tensor(tensor.name, tensor))
+    return Request(model.name, "", to_inputs(named, model), request_id=request_id)
+
+
+def reply_fields(outcome: Response | errors.ServingError) -> dict[str, Any]:
+    """The fields of a Response message, which are also its JSON."""
+    fields: dict[str, Any] = {"err_no": 0, "err_msg": "", "key": [], "value": [], "tensors": []}
+    if isinstance(outcome, Response):
+        outputs = outputs_of(outcome)
+        return fields | {"key": list(outputs), "value": list(map(array_text.write, outputs.values()))}
+    return fields | {"err_no": _ERROR_NUMBERS.get(type(outcome), _OTHER_ERROR_NUMBER), "err_msg": outcome.message}
+
+
+def _read_value(key: str, text: str, model: ModelMetadata) -> Any:
+    spec = model.inputs.get(key)
+    # An unknown key is left for the check of names, which says more.
+    is_array = (spec.dtype != "string" or array_text.is_numpy_repr(text)) if spec else key.endswith(OFFSETS)
+    try:
+        return array_text.parse(text, f"the value of {shown(key)}") if is_array else text
+    except errors.InvalidArgument as error:
+        # An old server's own op may have taken text or an image under this key.
+        raise errors.InvalidArgument(f"{error.message}; {what_it_takes(model)}") from None

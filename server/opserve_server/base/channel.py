@@ -1,0 +1,116 @@
+"""Pickled messages between the server and a worker: small ones on a socket, large ones in shared memory.
+
+Both ends are our own processes, so pickle is safe here. Nothing from a caller is ever unpickled.
+Each lane has a memory file, which holds its batch and then the answer. The files have no name, so
+they cannot outlive the two processes. Between machines there are none, and all goes on the socket.
+"""
+
+import asyncio
+import os
+import pickle
+import socket
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+_LENGTH = struct.Struct("<Q")
+# Below this, the socket is quicker.
+_SHARED_FROM_BYTES = 32 * 1024
+# A lane's file keeps this much between messages, since fresh pages are slow to get.
+_KEPT_BYTES = 8 * 2**20
+
+
+class _Codec:
+    def __init__(self, slot_files: Sequence[int]) -> None:
+        self._lane_files = slot_files
+
+    def frame(self, message: Any, lane: int | None) -> bytes:
+        """With a `lane`, large arrays are left in its file."""
+        sizes: list[int] = []
+
+        def stays_inline(buffer: pickle.PickleBuffer) -> bool:
+            data = buffer.raw()
+            if lane is None or not self._lane_files or len(data) < _SHARED_FROM_BYTES:
+                return True
+            offset = sum(sizes)
+            sizes.append(len(data))
+            while data:
+                written = os.pwrite(self._lane_files[lane], data, offset)
+                data, offset = data[written:], offset + written
+            return False
+
+        body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL, buffer_callback=stays_inline)
+        payload = pickle.dumps((lane, sizes, body), pickle.HIGHEST_PROTOCOL)
+        return _LENGTH.pack(len(payload)) + payload
+
+    def message(self, payload: bytes | memoryview) -> Any:
+        lane, sizes, body = pickle.loads(payload)
+        buffers, offset = [], 0
+        for size in sizes:
+            # A copy, so that no array changes when the lane is used again.
+            buffers.append(os.pread(self._lane_files[lane], size, offset))
+            offset += size
+        if offset > _KEPT_BYTES:
+            os.ftruncate(self._lane_files[lane], _KEPT_BYTES)
+        return pickle.loads(body, buffers=buffers)
+
+
+class BlockingChannel:
+    """Blocking. Any thread may send, but only one at a time may receive."""
+
+    def __init__(self, descriptor: int, slot_files: Sequence[int]) -> None:
+        for inherited in (descriptor, *slot_files):
+            os.set_inheritable(inherited, False)
+        self._socket = socket.socket(fileno=descriptor)
+        self._reader = self._socket.makefile("rb")
+        self._codec = _Codec(slot_files)
+        self.frame = self._codec.frame
+        self._writing = threading.Lock()
+
+    def receive(self) -> Any:
+        """The next message, or None once the server has hung up."""
+        header = self._reader.read(_LENGTH.size)
+        return self._codec.message(self._reader.read(_LENGTH.unpack(header)[0])) if header else None
+
+    def send(self, message: object) -> None:
+        self.send_frame(self.frame(message, None))
+
+    def send_frame(self, frame: bytes) -> None:
+        with self._writing:
+            self._socket.sendall(frame)
+
+
+class AsyncChannel(asyncio.Protocol):
+    """Closes `slot_files` when the connection ends."""
+
+    def __init__(self, slot_files: Sequence[int], on_message: Callable[[Any], None]) -> None:
+        self._lane_files = slot_files
+        self._codec = _Codec(slot_files)
+        self._on_message = on_message
+        self._buffer = bytearray()
+        self.closed = asyncio.Event()
+
+    def send(self, message: object, lane: int | None = None) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(self._codec.frame(message, lane))
+
+    def hang_up(self) -> None:
+        self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        for file in self._lane_files:
+            os.close(file)
+        self.closed.set()
+
+    def data_received(self, data: bytes) -> None:
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= _LENGTH.size and len(buffer) >= (end := _LENGTH.size + _LENGTH.unpack_from(buffer)[0]):
+            with memoryview(buffer) as view:
+                message = self._codec.message(view[_LENGTH.size : end])
+            del buffer[:end]
+            self._on_message(message)

@@ -1,0 +1,150 @@
+"""Wires the server's parts together, and runs them until a signal says stop."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from opserve_common.garbage_collector import settle_collector
+from opserve_common.heap import keep_returning_memory, use_one_heap
+from opserve_common.logs import start_logging
+from opserve_server.base.addresses import address, reachable, reserve
+from opserve_server.base.config.access import ready_to_listen
+from opserve_server.base.config.loading import flag_name
+from opserve_server.base.config.parsing import fields_of
+from opserve_server.base.config.schema import Config, HttpSettings, ProxySettings, ServerSettings
+from opserve_server.base.errors import StartupError
+from opserve_server.base.memory import keep_heap
+from opserve_server.base.scratch import scratch_folder
+from opserve_server.cli.proxy_processes import ProxyProcess
+from opserve_server.compat.paddle.servicer.baidu_std import BaiduStdServer
+from opserve_server.serving.models.manager import ModelManager, open_manager
+from opserve_server.serving.rpc.server import listen, listen_privately, make_server
+
+_log = logging.getLogger(__name__)
+# How long replies that are already made have to leave.
+_FLUSH_S = 3.0
+
+
+async def serve(config: Config, on_ready: Callable[[ServerSettings, ModelManager], None]) -> None:
+    """`on_ready` gets the settings with the ports that were chosen. Raises StartupError."""
+    start_logging("server", config.server.log_format, config.server.log_level)
+    use_one_heap()
+    async with contextlib.AsyncExitStack() as running:
+        settings = running.enter_context(_with_ports(ready_to_listen(config.server)))
+        manager = await running.enter_async_context(open_manager(config))
+        stopping = asyncio.Event()
+        server = make_server(manager, settings, stopping)
+        listen(server, settings)
+        # Our own proxy has no certificate to show and no name to verify, so under TLS it keeps off the network.
+        upstream = (
+            listen_privately(server, running.enter_context(scratch_folder()))
+            if settings.tls_cert
+            else address(reachable(settings.host), settings.grpc_port)
+        )
+        await server.start()
+        running.push_async_callback(server.stop, _FLUSH_S)
+        running.callback(stopping.set)
+        if settings.brpc_port is not None:
+            baidu_std = BaiduStdServer(manager, settings)
+            await baidu_std.start(settings.brpc_port)
+            running.push_async_callback(baidu_std.stop, _FLUSH_S)
+        proxy, proxies = _start_proxies(settings, upstream)
+        for each in proxies:
+            running.push_async_callback(each.stop, _FLUSH_S)
+        running.callback(manager.abandon)
+
+        def count_restart() -> None:
+            manager.metrics.proxy_restarts += 1
+
+        async def run() -> None:
+            await manager.load()
+            for each in proxies:
+                await each.until_listening()
+            settle_collector()
+            keep_heap()
+            on_ready(settings, manager)
+            with contextlib.ExitStack() as keeping:
+                keeping.callback(asyncio.create_task(keep_returning_memory()).cancel)
+                for each in proxies:
+                    keeping.callback(asyncio.create_task(each.keep_up(count_restart)).cancel)
+                await manager.watch()
+
+        await _until_signal(run())
+        _log.info("stopping: requests have %g s to finish, or until a second signal", settings.drain_timeout_s)
+        await _until_signal(_drain(manager, proxy), settings.drain_timeout_s)
+
+
+async def _drain(manager: ModelManager, proxy: ProxyProcess | None) -> None:
+    """The doors close from the outside in, so that whatever passed one gets through the next."""
+    manager.draining = True
+    await manager.finish_accepted()
+    if proxy:
+        await proxy.drain()
+    manager.close()
+    await manager.finish_accepted()
+
+
+async def serve_proxy(settings: ProxySettings, on_ready: Callable[[ProxySettings], None]) -> None:
+    start_logging("server", settings.log_format, settings.log_level)
+    settings = ready_to_listen(settings)
+    reserved = reserve(settings.host, settings.port, "--port")
+    settings = replace(settings, port=reserved.getsockname()[1])
+    proxy = ProxyProcess(settings)
+
+    async def run() -> None:
+        await proxy.until_listening()
+        on_ready(settings)
+        await proxy.keep_up()
+
+    try:
+        await _until_signal(run())
+        await _until_signal(proxy.drain(), settings.drain_timeout_s)
+    finally:
+        proxy.abandon()
+        await proxy.stop(_FLUSH_S)
+        reserved.close()
+
+
+async def check(config: Config, report: Callable[[ModelManager], None]) -> None:
+    """Load and warm every model, and call `report` while they are loaded."""
+    start_logging("server", config.server.log_format, "error")
+    async with open_manager(config) as manager:
+        await manager.try_all()
+        report(manager)
+
+
+@contextlib.contextmanager
+def _with_ports(settings: ServerSettings) -> Iterator[ServerSettings]:
+    wanted = {"grpc_port": settings.grpc_port, "port": None if settings.no_proxy else settings.port}
+    chosen: dict[str, Any] = {}
+    with contextlib.ExitStack() as reserved:
+        for key, port in (wanted | {"brpc_port": settings.brpc_port, "metrics_port": settings.metrics_port}).items():
+            if other := next((other for other in chosen if chosen[other] == port), None):
+                raise StartupError(
+                    f"two protocols cannot share port {port}; change {flag_name(key)} or {flag_name(other)}"
+                )
+            if port is not None:
+                chosen[key] = reserved.enter_context(reserve(settings.host, port, flag_name(key))).getsockname()[1]
+        yield replace(settings, **chosen)
+
+
+def _start_proxies(settings: ServerSettings, upstream: str) -> tuple[ProxyProcess | None, list[ProxyProcess]]:
+    """The one that takes requests, and all of them."""
+    shared = ProxySettings(upstream=upstream, **{key: getattr(settings, key) for key in fields_of(HttpSettings)})
+    proxy = None if settings.no_proxy else ProxyProcess(shared)
+    proxies = [proxy] if proxy else []
+    if settings.metrics_port is not None:
+        proxies.append(ProxyProcess(replace(shared, port=settings.metrics_port, proxy_processes=1), only_metrics=True))
+    return proxy, proxies
+
+
+async def _until_signal(work: Awaitable[None], timeout_s: float | None = None) -> None:
+    task = asyncio.ensure_future(work)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+    with contextlib.suppress(asyncio.CancelledError, TimeoutError):
+        await asyncio.wait_for(task, timeout_s)

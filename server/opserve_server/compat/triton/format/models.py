@@ -1,0 +1,73 @@
+"""Turns a model's folder, with its config.pbtxt, into the one configuration schema."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from opserve_protos.v1 import model_config_pb2 as pb
+from opserve_protos.wording import shown
+from opserve_server.base.config.schema import ModelConfig, StepConfig
+from opserve_server.base.errors import StartupError
+from opserve_server.base.locations import BUILTIN_DIR
+from opserve_server.base.storage import generates
+from opserve_server.base.version_folders import version_folders
+from opserve_server.compat.triton.format import steps
+from opserve_server.compat.triton.format.files import CONFIG_FILE, read_config
+from opserve_server.compat.triton.format.settings import model_settings
+from opserve_server.compat.triton.format.support import check_supported, ignored_settings
+
+
+@dataclass(frozen=True)
+class TritonModel:
+    model: ModelConfig
+    versions: dict[int, ModelConfig]
+    # What the file says. Empty if there is none.
+    stated: pb.ModelConfig
+    ignored: list[str]
+
+
+def read_model(folder: Path, defaults: ModelConfig, overrides: Mapping[str, Any]) -> TritonModel:
+    """The file's settings lie over `defaults`, and under `overrides`. Raises StartupError or OSError."""
+    try:
+        config = read_config(folder)
+        check_supported(config)
+        if config.name not in ("", folder.name):
+            raise StartupError(f"name is {shown(config.name)}, but the folder is {shown(folder.name)}; make them equal")
+        settings = model_settings(config)
+        read = _ensemble if config.ensemble_scheduling.step else _model
+        versions = read(folder, config, replace(defaults, **settings))
+    except StartupError as fault:
+        raise StartupError(f"{folder / CONFIG_FILE}: {fault}") from None
+    versions = {number: replace(version, **overrides) for number, version in versions.items()}
+    generating = any(generates(Path(version.source)) for version in versions.values() if version.source)
+    ignored = ignored_settings(config, generating)
+    return TritonModel(replace(defaults, **{**settings, **overrides}), versions, config, ignored)
+
+
+def _model(folder: Path, config: pb.ModelConfig, model: ModelConfig) -> dict[int, ModelConfig]:
+    sources = {number: steps.model_source(config, version) for number, version in version_folders(folder).items()}
+    pipelines, versions = steps.model_pipelines(folder, config, sources.values()), {}
+    for number, source in sources.items():
+        versions[number] = replace(model, source=str(source))
+        if pipelines:
+            versions[number] = _with_pipeline(versions[number], pipelines[source])
+    return versions
+
+
+def _ensemble(folder: Path, config: pb.ModelConfig, model: ModelConfig) -> dict[int, ModelConfig]:
+    members = steps.at_most_max_steps(steps.ensemble_members(folder, config))
+    own = [model_settings(member.config) for member in members]
+    # A pipeline has one device: the first that a step names, other than the CPU.
+    devices = sorted((settings["device"] for settings in own if "device" in settings), key="cpu".__eq__)
+    model = replace(model, source=None, device=devices[0] if devices else model.device)
+    model = _with_pipeline(model, steps.ensemble_pipeline(folder, config, members))
+    if limits := [settings["max_batch_size"] for settings in own if "max_batch_size" in settings]:
+        model = replace(model, max_batch_size=min(limits))
+    # Its version folder is empty, and git does not keep such a folder.
+    return dict.fromkeys(version_folders(folder) or [1], model)
+
+
+def _with_pipeline(model: ModelConfig, pipeline: tuple[StepConfig, ...]) -> ModelConfig:
+    # A pipeline's base_dir is searched for modules, and nothing is to be imported from a repository.
+    return replace(model, pipeline=pipeline, base_dir=BUILTIN_DIR)

@@ -1,0 +1,59 @@
+"""A config.pbtxt's scheduling, device and version policy, as our settings."""
+
+from typing import Any
+
+from opserve_protos.v1 import model_config_pb2 as pb
+from opserve_server.base.config.parsing import fields_of, parse_field
+from opserve_server.base.config.schema import ModelSettings, VersionPolicy
+from opserve_server.base.errors import StartupError
+from opserve_server.generation.settings import Settings
+
+_MICROSECONDS = 1e6
+
+
+def model_settings(config: pb.ModelConfig) -> dict[str, Any]:
+    """The fields of ModelSettings that the file sets. Raises StartupError."""
+    # Each with the file's name for it, and its value.
+    given: dict[str, tuple[str, Any]] = {}
+    if config.max_batch_size:
+        given["max_batch_size"] = given["max_request_rows"] = "max_batch_size", config.max_batch_size
+    elif config.input:
+        given["batching"] = "max_batch_size", False
+    if config.HasField("dynamic_batching"):
+        batching, queue = config.dynamic_batching, config.dynamic_batching.default_queue_policy
+        given["max_wait_ms"] = "max_queue_delay_microseconds (as ms)", batching.max_queue_delay_microseconds / 1000
+        if queue.max_queue_size:
+            given["max_queue_size"] = "max_queue_size", queue.max_queue_size
+        if queue.default_timeout_microseconds and queue.timeout_action == queue.REJECT:
+            wait_s = queue.default_timeout_microseconds / _MICROSECONDS
+            given["max_queue_wait_s"] = "default_timeout_microseconds (as seconds)", wait_s
+    if config.instance_group:
+        given["device"] = "instance_group", _device(config.instance_group[0])
+    fields = fields_of(ModelSettings)
+    settings = {key: parse_field(fields[key], value, where) for key, (where, value) in given.items()}
+    return settings | ({"version_policy": policy} if (policy := version_policy(config)) else {})
+
+
+def generation_settings(config: pb.ModelConfig) -> dict[str, str]:
+    """Those of the file's `parameters` that are options of the generate op."""
+    return {key: value.string_value for key, value in sorted(config.parameters.items()) if key in fields_of(Settings)}
+
+
+def version_policy(config: pb.ModelConfig) -> VersionPolicy | None:
+    policy = config.version_policy
+    match policy.WhichOneof("choice"):
+        case "latest":
+            return VersionPolicy(latest=policy.latest.num_versions or 1)
+        case "all":
+            return VersionPolicy()
+        case "specific" if not policy.specific.versions:
+            raise StartupError("version_policy.specific lists no versions")
+        case "specific":
+            return VersionPolicy(listed=tuple(policy.specific.versions))
+    return None
+
+
+def _device(group: pb.InstanceGroup) -> str:
+    if group.kind == group.KIND_GPU:
+        return f"gpu:{group.gpus[0] if group.gpus else 0}"
+    return "cpu" if group.kind == group.KIND_CPU else "auto"

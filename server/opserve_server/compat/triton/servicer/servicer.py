@@ -1,0 +1,204 @@
+"""The Open Inference Protocol over gRPC. The proxy calls it too, for all but inference."""
+
+import asyncio
+import functools
+import importlib.metadata
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+import grpc
+
+from opserve_common.open_inference import service
+from opserve_protos.errors import ServingError, Unimplemented
+from opserve_protos.messages import Response, request_id_from
+from opserve_protos.v1 import open_inference_pb2 as pb
+from opserve_protos.wording import shown
+from opserve_server.compat.triton.servicer.descriptions import config_of, metadata_of, statistics_of
+from opserve_server.compat.triton.servicer.messages import read_call, write_response
+from opserve_server.serving.models.control import Control
+from opserve_server.serving.models.manager import ModelManager
+from opserve_server.serving.rpc.common import (
+    Context,
+    abort,
+    as_serving_error,
+    check_request_size,
+    deadline_after,
+    response_size,
+)
+
+_EXTENSIONS = (
+    *("binary_tensor_data", "classification", "model_configuration", "model_repository", "parameters"),
+    "statistics",
+)
+_LACKING = {
+    "TraceSetting": service.NO_TRACING,
+    "LogSettings": service.NO_LOG_SETTINGS,
+    **{
+        f"{kind}SharedMemory{verb}": service.NO_SHARED_MEMORY
+        for kind in ("System", "Cuda")
+        for verb in ("Status", "Register", "Unregister")
+    },
+}
+_STATES = {"ready": "READY", "loading": "LOADING", "failed": "UNAVAILABLE"}
+# A stream is not read while this many of its replies are due.
+_MAX_STREAM_CALLS = 256
+
+
+class OpenInferenceServicer:
+    """The methods raise ServingError, which `handler` turns into a status."""
+
+    def __init__(self, manager: ModelManager, max_request_bytes: int, stopping: asyncio.Event) -> None:
+        self._manager = manager
+        self._control = Control(manager)
+        self._max_request_bytes = max_request_bytes
+        self._stopping = stopping
+
+    def handler(self) -> Any:
+        handlers: dict[str, Any] = {
+            name: grpc.unary_unary_rpc_method_handler(
+                functools.partial(_answer, getattr(self, name)), asked.FromString, answer.SerializeToString
+            )
+            for name, (asked, answer) in service.METHODS.items()
+        }
+        handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(
+            self.ModelStreamInfer, pb.InferRequest.FromString, pb.StreamResponse.SerializeToString
+        )
+        for name, why in _LACKING.items():
+            handlers[name] = grpc.unary_unary_rpc_method_handler(functools.partial(_refuse, why))
+        return grpc.method_handlers_generic_handler(service.SERVICE, handlers)
+
+    async def ServerLive(self, message: pb.Nothing, context: Context) -> pb.Liveness:
+        return pb.Liveness(live=True)
+
+    async def ServerReady(self, message: pb.Nothing, context: Context) -> pb.Readiness:
+        return pb.Readiness(ready=self._manager.status().ready)
+
+    async def ServerMetadata(self, message: pb.Nothing, context: Context) -> pb.ServerMetadata:
+        return pb.ServerMetadata(name="opserve", version=_own_version(), extensions=_EXTENSIONS)
+
+    async def ModelReady(self, message: pb.ModelName, context: Context) -> pb.Readiness:
+        try:
+            self._manager.find(message.name, message.version)
+        except ServingError:
+            return pb.Readiness(ready=False)
+        return pb.Readiness(ready=True)
+
+    async def ModelMetadata(self, message: pb.ModelName, context: Context) -> pb.ModelMetadata:
+        version = self._manager.find(message.name, message.version)
+        return metadata_of(version, [version] if message.version else self._manager.models[version.model.name].serving)
+
+    async def ModelConfig(self, message: pb.ModelName, context: Context) -> pb.ConfigResponse:
+        return pb.ConfigResponse(config=config_of(self._manager.find(message.name, message.version)))
+
+    async def ModelStatistics(self, message: pb.ModelName, context: Context) -> pb.Statistics:
+        if message.name:
+            self._manager.find(message.name, message.version)
+        models = (model for name, model in self._manager.models.items() if message.name in ("", name))
+        versions = (version for model in models for version in reversed(model.serving))
+        return pb.Statistics(
+            model_stats=(statistics_of(version) for version in versions if message.version in ("", str(version.number)))
+        )
+
+    async def RepositoryIndex(self, message: pb.IndexRequest, context: Context) -> pb.Index:
+        unloaded = [] if message.ready else await self._control.not_loaded()
+        entries = [pb.Index.Entry(name=name, state="UNAVAILABLE", reason="unloaded") for name in unloaded]
+        entries += [
+            pb.Index.Entry(name=model.name, version=model.version, state=_STATES[model.state], reason=model.error)
+            for model in self._manager.status().models
+            if model.state == "ready" or not message.ready
+        ]
+        return pb.Index(models=sorted(entries, key=lambda entry: entry.name))
+
+    async def RepositoryModelLoad(self, message: pb.ControlRequest, context: Context) -> pb.Nothing:
+        for key in sorted(message.parameters, reverse=True):
+            if key.startswith("file:"):
+                raise Unimplemented("opserve takes no uploaded files; copy them into the repository, then load")
+            raise Unimplemented(f"the load parameter {shown(key)} is not supported; edit config.pbtxt, then load")
+        await self._control.load(message.model_name)
+        return pb.Nothing()
+
+    async def RepositoryModelUnload(self, message: pb.ControlRequest, context: Context) -> pb.Nothing:
+        """`unload_dependents` has nothing to do: an ensemble holds its own copy of each step."""
+        await self._control.unload(message.model_name)
+        return pb.Nothing()
+
+    async def ModelInfer(self, message: pb.InferRequest, context: Context) -> pb.InferResponse:
+        request_id = request_id_from(message.id)
+        try:
+            return await self._infer(message, request_id, deadline_after(context.time_remaining()))
+        except Exception as failure:
+            await abort(context, service.reworded(as_serving_error(failure, request_id)), request_id)
+
+    async def ModelStreamInfer(
+        self, messages: AsyncIterator[pb.InferRequest], context: Context
+    ) -> AsyncIterator[pb.StreamResponse]:
+        """Calls run side by side, and are answered in order. One that fails leaves the stream open."""
+        deadline = deadline_after(context.time_remaining())
+        due: asyncio.Queue[asyncio.Task[pb.StreamResponse] | None] = asyncio.Queue()
+        room = asyncio.Semaphore(_MAX_STREAM_CALLS)
+
+        async def read() -> None:
+            async for message in messages:
+                due.put_nowait(asyncio.create_task(self._streamed(message, deadline)))
+                await room.acquire()
+
+        reader, closer = asyncio.create_task(read()), asyncio.create_task(self._stopping.wait())
+        reader.add_done_callback(lambda _: due.put_nowait(None))
+        closer.add_done_callback(lambda _: reader.cancel())
+        try:
+            while reply := await due.get():
+                yield await reply
+                room.release()
+            if not reader.cancelled():
+                reader.result()
+        finally:
+            closer.cancel()
+            reader.cancel()
+            while not due.empty():
+                if reply := due.get_nowait():
+                    reply.cancel()
+
+    async def _streamed(self, message: pb.InferRequest, deadline: float | None) -> pb.StreamResponse:
+        request_id = request_id_from(message.id)
+        try:
+            reply = pb.StreamResponse(infer_response=await self._infer(message, request_id, deadline))
+        except Exception as failure:
+            error = service.reworded(as_serving_error(failure, request_id))
+            reply = pb.StreamResponse(error_message=error.message, infer_response=pb.InferResponse(id=message.id))
+        reply.infer_response.parameters["triton_final_response"].bool_param = True
+        return reply
+
+    async def _infer(self, message: pb.InferRequest, request_id: str, deadline: float | None) -> pb.InferResponse:
+        name, number = message.model_name, message.model_version
+        try:
+            model = self._manager.find(name, number).metadata
+            check_request_size(message.ByteSize(), self._max_request_bytes)
+            call = read_call(message)
+        except ServingError as error:
+            self._manager.count_refusal(name, number, error.code)
+            raise
+        response: Response = await self._manager.submit(call.request(name, number, request_id, call.deadline(deadline)))
+        response_size(response)
+        # Sorting a large output would hold up every other call.
+        outputs = (
+            await asyncio.to_thread(call.outputs, response, model) if call.classifies else call.outputs(response, model)
+        )
+        return write_response(response, outputs, message.id)
+
+
+async def _answer(method: Callable[[Any, Context], Awaitable[Any]], message: Any, context: Context) -> Any:
+    try:
+        return await method(message, context)
+    except grpc.aio.AbortError:
+        raise
+    except Exception as failure:
+        await abort(context, service.reworded(as_serving_error(failure, "")))
+
+
+async def _refuse(why: str, message: bytes, context: Context) -> None:
+    await abort(context, Unimplemented(why))
+
+
+@functools.cache
+def _own_version() -> str:
+    return importlib.metadata.version("opserve")

@@ -1,0 +1,95 @@
+"""Exports a Hugging Face model to ONNX, in a child process that has the exporters."""
+
+import json
+import shutil
+from collections.abc import Collection
+from dataclasses import asdict
+from fnmatch import fnmatch
+from pathlib import Path
+
+from opserve_protos.wording import shown
+from opserve_server.base.errors import StartupError
+from opserve_server.base.json_files import read_settings
+from opserve_server.base.locations import hub_location
+from opserve_server.convert import progress
+from opserve_server.convert.architectures import Plan, plan_export
+from opserve_server.convert.environment import exporters
+from opserve_server.runtime import hub
+from opserve_server.runtime.side_files import SETTINGS_FILES, TOKENIZER_FILES
+
+_CONFIG = "config.json"
+_CHILD = Path(__file__).with_name("hugging_face_process.py")
+# The first kind that a model has is used. transformers reads the second with torch's loader of tensors only.
+_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
+# The exporters read these too, and write what the server reads.
+_CONVERTED = ("vocab.json", "merges.txt", "*.model", "*.spm", "[1-9]*_*/pytorch_model.bin")
+
+
+def is_model(source: str) -> bool:
+    """Whether `source` is a repository, or a folder that transformers saved."""
+    return bool(hub_location(source)) or any(any(Path(source).glob(pattern)) for pattern in _WEIGHTS)
+
+
+def read_plan(source: str, quantize: str | None, precision: str) -> Plan:
+    """Fetches only the config.json. Raises StartupError."""
+    plan = plan_export(read_settings(_fetch(source, whole=False) / _CONFIG, {}))
+    if quantize and not plan.generates:
+        raise StartupError(
+            f"--quantize is for models that generate, and {shown(plan.architecture)} does not; "
+            "convert it without, and serve it with --precision int8"
+        )
+    if precision != "fp32" and plan.kind != "decoder":
+        advice = "a GPU runs that export too" if plan.generates else f"serve it with --precision {precision}"
+        raise StartupError(
+            f"--precision is for decoders, and {shown(plan.architecture)} is not one; convert it without, and {advice}"
+        )
+    return plan
+
+
+def export(source: str, plan: Plan, quantize: str | None, precision: str, into: Path) -> Path:
+    """Makes the folder `into`, and gives a file beside it with the original's answers. Raises StartupError."""
+    with progress.stage(f"Fetching {source}"):
+        original = _fetch(source, whole=True)
+    environment, answers = exporters(), into.with_name("answers.npz")
+    variables = {
+        "HF_HUB_OFFLINE": "1",
+        "PYTHONPATH": "" if plan.kind == "decoder" else str(environment.optimum),
+        # The install compiles nothing, so that only the modules that are used cost that time, and only once.
+        "PYTHONDONTWRITEBYTECODE": "",
+    }
+    job = asdict(plan) | {"original": original, "out": into, "answers": answers, "quantize": quantize}
+    job["precision"] = precision
+    with progress.stage(f"Exporting {shown(plan.architecture)} for {plan.task}, at {quantize or precision}"):
+        command = [environment.python, "-P", "-u", _CHILD, json.dumps(job, default=str)]
+        progress.run(command, "the exporter failed", variables)
+    keep_side_files(original, into)
+    return answers
+
+
+def keep_side_files(original: Path, export: Path) -> None:
+    """The exporters rewrite settings and lose some, so the original's win. The tokenizer that they saved stays."""
+    for pattern in (*SETTINGS_FILES, *TOKENIZER_FILES):
+        for file in original.glob(pattern):
+            copy = export / file.relative_to(original)
+            if pattern in SETTINGS_FILES or not copy.exists():
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copyfile(file, copy)
+
+
+def _fetch(source: str, *, whole: bool) -> Path:
+    def patterns(names: Collection[str]) -> list[str]:
+        if _CONFIG not in names:
+            raise StartupError(f"it has no {_CONFIG}; expected a model saved by transformers")
+        if not whole:
+            return [_CONFIG]
+        for weights in _WEIGHTS:
+            if any(fnmatch(name, weights) for name in names):
+                return [weights, *SETTINGS_FILES, *TOKENIZER_FILES, *_CONVERTED]
+        raise StartupError("it has no model.safetensors or pytorch_model.bin; convert the model that it was made from")
+
+    if not (remote := hub_location(source)):
+        patterns([path.name for path in Path(source).iterdir()])
+        return Path(source)
+    if remote.file:
+        raise StartupError("expected a whole repository, as hf:OWNER/REPO[@REVISION]")
+    return hub.download(remote, patterns, advice="A private or gated repository needs HF_TOKEN")

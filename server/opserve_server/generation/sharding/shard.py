@@ -1,0 +1,78 @@
+"""One rank's share of a decoder's layers, and of their cache."""
+
+from collections.abc import Callable
+
+import numpy as np
+import onnxruntime as ort
+
+from opserve_protos.dtypes import Array
+from opserve_server.base import memory
+from opserve_server.base.errors import StartupError
+from opserve_server.generation.half_attention import cache_dtype
+from opserve_server.generation.kv_cache import Cache
+from opserve_server.generation.sharding.layout import Rank, length
+from opserve_server.generation.sharding.plan import Plan
+from opserve_server.generation.sharding.protocol import Forward, Load, Move, Reserve
+from opserve_server.generation.sharding.stage_sessions import Loader
+from opserve_server.generation.sharding.stages import Stages
+from opserve_server.runtime.devices import choose_device
+from opserve_server.runtime.graph import Graph
+
+
+class Shard:
+    """`add_up` replaces a float32 array with its sum over all the ranks. Raises StartupError."""
+
+    def __init__(self, load: Load, number: int, add_up: Callable[[Array], None]) -> None:
+        self._rank, self._add_up = Rank(number, len(load.placements)), add_up
+        self._placement, self._head_size = load.placements[self._rank.number], load.head_size
+        try:
+            choose_device(self._placement.device)
+        except StartupError as fault:
+            raise StartupError(f"each rank needs a GPU of its own, and {fault}") from None
+        # A pool for each piece would leave its threads spinning while the next piece runs.
+        if pooled := self._placement.threads > 1:
+            ort.set_global_thread_pool_sizes(self._placement.threads, 1)
+        self._before = memory.resident_bytes()
+        self._plan = Plan(Graph(load.graph), self._rank.size, load.head_size)
+        stages = Stages(self._plan)
+        loader = Loader(self._plan, self._rank, self._placement, stages.common)
+        self._pieces = [loader.load(stage, own_threads=not pooled) for stage in stages.layers]
+        self._returned = stages.returned if self._rank.number == 0 else set()
+
+    def obey(self, message: Reserve | Forward | Move) -> dict[str, Array]:
+        if isinstance(message, Forward):
+            return self._forward(message)
+        if isinstance(message, Reserve):
+            self._reserve(message)
+        else:
+            for piece in self._pieces:
+                if piece.cache:
+                    piece.cache.copy(message.source, message.target, 0, message.length)
+        return {}
+
+    def _reserve(self, wanted: Reserve) -> None:
+        shape = (wanted.slots, length(self._plan.heads, self._rank), wanted.length, self._head_size)
+        device = self._placement.device
+        dtype = cache_dtype(self._plan.float_type, device)
+        for piece in self._pieces:
+            if piece.stage.planes:
+                piece.cache = Cache(piece.stage.planes, shape, dtype, device)
+        memory.give_back()
+        # The worker checks that all the ranks fit together. On a GPU, the limit is CUDA's to keep.
+        limit, taken = self._placement.memory_limit, memory.resident_bytes() - self._before
+        if limit and limit > taken and device == "cpu":
+            memory.allow_only(limit - taken)
+
+    def _forward(self, run: Forward) -> dict[str, Array]:
+        values = run.values
+        for piece in self._pieces:
+            for name, value in piece.run(values, run.first, run.count).items():
+                values[name] = self._sum(value) if name in self._plan.sums else value
+            for name in piece.stage.spent:
+                del values[name]
+        return {name: values[name] for name in self._returned}
+
+    def _sum(self, term: Array) -> Array:
+        total = term.astype(np.float32)
+        self._add_up(total)
+        return total.astype(term.dtype, copy=False)

@@ -1,0 +1,140 @@
+"""The `image_reader` op: a model's pixel tensor, from image files."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+from msgspec import Meta
+
+from opserve_protos import limits
+from opserve_protos.dtypes import Array
+from opserve_protos.errors import DeadlineExceeded, InvalidArgument
+from opserve_protos.metadata import TensorSpec, shapes_agree
+from opserve_protos.wording import listed, shown
+from opserve_server.base.config.parsing import parse
+from opserve_server.base.config.schema import StepConfig, TensorConfig
+from opserve_server.base.errors import StartupError
+from opserve_server.ops.image.fitting import PIXEL_VALUES, channels_last, image_input, settled
+from opserve_server.ops.image.pixels import open_image, prepare
+from opserve_server.ops.image.recipe import Recipe, read_image_recipe
+from opserve_server.ops.interface import Context, Op, Setup, Signature, Tensors, Unbatch
+from opserve_server.runtime.graph import read_graph
+from opserve_server.runtime.signature import input_specs
+
+_log = logging.getLogger(__name__)
+_IMAGE = "image"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Options(Recipe):
+    preprocessor_config: bool = True
+    # If false, settings that cannot be followed fail only the requests that bring image files.
+    required: bool = True
+    # Pillow has a limit of its own, a little higher.
+    max_pixels: Annotated[int, Meta(ge=1, le=89_000_000)] = 2**26
+    # The model that the pixels are for, as an infer step names it.
+    source: str | None = None
+    inputs: dict[str, TensorConfig] = field(default_factory=dict)
+
+
+def default_image_steps(folder: Path, inputs: Mapping[str, TensorSpec]) -> list[StepConfig]:
+    """The step that the default pipeline starts with, if the model's files say how to prepare images."""
+    try:
+        takes_files = image_input(inputs.values()) and read_image_recipe(folder) != Recipe()
+    except StartupError:
+        takes_files = True
+    return [StepConfig(op="image_reader", options={"required": False})] if takes_files else []
+
+
+class ImageReader(Op):
+    """Fills the model's image input in its own type and layout. Ready pixels pass through."""
+
+    _built_in = True
+
+    def __init__(self, setup: Setup) -> None:
+        options = parse(_Options, setup.options, "")
+        model = setup._files.model(options.source) if options.source else None
+        specs = [TensorSpec(PIXEL_VALUES, "float32", (-1, -1, -1, -1))]
+        if model:
+            specs = list(input_specs(read_graph(model.onnx_file), options.inputs).values())
+        target = image_input(specs)
+        if not (target and target.shape):
+            raise StartupError(
+                f"cannot tell which of the model's inputs ({', '.join(map(str, specs))}) takes images; "
+                f"give it the alias {PIXEL_VALUES}"
+            )
+        self._target = replace(target, shape=(-1, *target.shape[1:]), batch_axis=True)
+        # Paddle's image models call their pixels "image".
+        self._files = _IMAGE if all(spec.name != _IMAGE for spec in specs) else "image_file"
+        self._channels_last = channels_last(target.shape)
+        self._max_pixels = options.max_pixels
+        self._refusal = ""
+        try:
+            folder = model.folder if model else setup.model_dir
+            stated = read_image_recipe(folder) if options.preprocessor_config else Recipe()
+            self._recipe = settled(stated, options, target)
+        except StartupError as fault:
+            if options.required:
+                raise
+            self._refusal = f"the model takes only pixels, as {shown(target.name)}, and no image files: {fault}"
+            _log.warning("%s", self._refusal)
+
+    def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
+        files = TensorSpec(self._files, "string", (-1,), optional=True, base64=True)
+        return Signature([files, replace(self._target, optional=True)], [self._target])
+
+    def run(self, inputs: Tensors, ctx: Context) -> Tensors:
+        name = self._target.name
+        if (self._files in inputs) == (name in inputs):
+            raise InvalidArgument(
+                f"the model takes either image files as {shown(self._files)}, or pixels as {shown(name)}; "
+                f"the request has {listed(inputs)}"
+            )
+        return {name: inputs[name] if name in inputs else self._read(inputs[self._files].tolist(), ctx)}
+
+    def _read(self, files: list[str], ctx: Context) -> Array:
+        if self._refusal:
+            raise InvalidArgument(self._refusal)
+        if not files:
+            raise InvalidArgument(f"input {shown(self._files)} has no rows; expected an image or a list of them")
+        batch = np.empty(0)
+        for row, file in enumerate(files):
+            if ctx._stop.terminate:
+                raise DeadlineExceeded("the request's timeout passed while its images were read")
+            place = f"row {row} of {shown(self._files)}"
+            image = prepare(open_image(file, self._max_pixels, place), self._recipe, self._max_pixels, place)
+            pixels = np.atleast_3d(np.asarray(image))
+            if row == 0:
+                batch = self._empty_batch(len(files), pixels.shape)
+                if not shapes_agree(batch.shape, self._target.shape):
+                    raise InvalidArgument(
+                        f"{place} comes to {image.width} x {image.height} pixels under the model's image settings, "
+                        f"but the model takes {self._target}; resize it first"
+                    )
+            slot = batch[row] if self._channels_last else batch[row].transpose(1, 2, 0)
+            if slot.shape != pixels.shape:
+                raise Unbatch(
+                    f"{place} comes to {image.width} x {image.height} pixels, but row 0 to {slot.shape[1]} x "
+                    f"{slot.shape[0]}; send images of different sizes in separate requests"
+                )
+            slot[:] = self._normalized(pixels[..., ::-1] if self._recipe.channels == "bgr" else pixels)
+        return batch
+
+    def _empty_batch(self, rows: int, shape: tuple[int, ...]) -> Array:
+        if rows * math.prod(shape) > limits.MAX_ELEMENTS:
+            raise InvalidArgument(
+                f"input {shown(self._files)} has {rows} images; at {shape[1]} x {shape[0]} pixels, "
+                f"the limit is {limits.MAX_ELEMENTS // math.prod(shape)}"
+            )
+        return np.empty((rows, *(shape if self._channels_last else (shape[2], *shape[:2]))), self._target.dtype)
+
+    def _normalized(self, pixels: Array) -> Array:
+        recipe = self._recipe
+        values: Array = pixels * np.float32(recipe.scale or 1)
+        values -= np.array(recipe.mean or 0, np.float32)
+        values /= np.array(recipe.std or 1, np.float32)
+        return values

@@ -1,0 +1,183 @@
+"""The settings of transformers' image processors, as the steps that each takes with its Pillow backend."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from opserve_protos.wording import listed, shown
+from opserve_server.base.config.parsing import fields_of, parse
+from opserve_server.base.errors import StartupError
+
+Share = Annotated[float, Meta(gt=0)]
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+# In the order of Pillow's numbers for them, which the files use.
+_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
+# From this size on, ConvNext's processor squeezes an image instead of cropping it.
+_CONVNEXT_WARPS = 384
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Settings:
+    """The fields that are honoured, with the defaults of most processors."""
+
+    do_resize: bool = True
+    size: Any = (224, 224)
+    # Whether a size that is one number is both sides, and not the shortest edge.
+    default_to_square: bool = True
+    resample: Annotated[int, Meta(ge=0, lt=len(_FILTERS))] = 3
+    do_center_crop: bool = False
+    crop_size: Any = None
+    do_rescale: bool = True
+    rescale_factor: Share = 1 / 255
+    do_normalize: bool = True
+    image_mean: tuple[float, ...] = (0.5,)
+    image_std: tuple[float, ...] = (0.5,)
+    # Only the processors that have a default of their own for these read them.
+    crop_pct: Share | None = None
+    do_flip_channel_order: bool = False
+    rescale_offset: bool = False
+    include_top: bool = False
+
+
+_OWN_FIELDS = {"crop_pct", "do_flip_channel_order", "rescale_offset", "include_top"}
+_NO_EFFECT = {
+    *("image_processor_type", "feature_extractor_type", "processor_class", "auto_map", "transformers_version"),
+    # The model's input decides the channels and their place.
+    *("do_convert_rgb", "data_format", "input_data_format"),
+    # These are for segmentation maps, for a prompt, and for how torch does the work.
+    *("do_reduce_labels", "reduce_labels", "image_seq_length", "return_tensors", "device", "disable_grouping"),
+}
+
+_IMAGENET = {"image_mean": IMAGENET_MEAN, "image_std": IMAGENET_STD}
+_OPENAI = {"image_mean": (0.48145466, 0.4578275, 0.40821073), "image_std": (0.26862954, 0.26130258, 0.27577711)}
+_CROPPED = {"size": {"shortest_edge": 224}, "default_to_square": False, "do_center_crop": True, "crop_size": 224}
+_MOBILENET = _CROPPED | {"size": {"shortest_edge": 256}, "resample": 2}
+# What each processor assumes for the fields that a file leaves out.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "Beit": {"crop_size": 224},
+    "Bit": _CROPPED | _OPENAI,
+    "Blip": _OPENAI | {"size": (384, 384)},
+    "ChineseCLIP": _CROPPED | _OPENAI,
+    "CLIP": _CROPPED | _OPENAI,
+    "ConvNext": {"size": {"shortest_edge": 384}, "default_to_square": False, "crop_pct": 224 / 256},
+    "DeiT": {"size": (256, 256), "do_center_crop": True, "crop_size": 224},
+    "EfficientNet": {"size": (346, 346), "crop_size": 289, "rescale_offset": False, "include_top": True},
+    "Levit": _CROPPED | _IMAGENET,
+    "MobileNetV1": _MOBILENET,
+    "MobileNetV2": _MOBILENET,
+    "MobileViT": _CROPPED | {"crop_size": 256, "do_flip_channel_order": True},
+    "PoolFormer": _CROPPED | _IMAGENET | {"crop_pct": 0.9},
+    "Pvt": _IMAGENET,
+    "Segformer": _IMAGENET | {"size": (512, 512), "resample": 2},
+    "Siglip": {"default_to_square": False},
+    "ViT": {"resample": 2},
+}
+# Steps that a processor never takes, whatever its file says.
+_SKIPPED = {"MobileViT": {"do_normalize": False}, "Segformer": {"do_center_crop": False}}
+# For a file that names no processor, the model_type values of config.json that select each.
+_MODEL_TYPES = {
+    "Beit": ("beit", "data2vec-vision"),
+    "Bit": ("bit", "dinov2", "focalnet", "hiera"),
+    "Blip": ("blip",),
+    "ChineseCLIP": ("chinese_clip",),
+    "CLIP": ("clip",),
+    "ConvNext": ("convnext", "convnextv2", "cvt", "regnet", "resnet"),
+    "DeiT": ("deit",),
+    "EfficientNet": ("efficientnet",),
+    "Levit": ("levit",),
+    "MobileNetV1": ("mobilenet_v1",),
+    "MobileNetV2": ("mobilenet_v2",),
+    "MobileViT": ("mobilevit", "mobilevitv2"),
+    "PoolFormer": ("poolformer",),
+    "Pvt": ("pvt", "pvt_v2"),
+    "Segformer": ("segformer", "upernet"),
+    "Siglip": ("siglip",),
+    "ViT": ("vit", "vit_mae", "vit_msn", "swin", "swinv2", "swiftformer", "dinat", "ijepa"),
+}
+
+
+def processor_steps(stated: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a Recipe. `config` is config.json. Raises StartupError, which names the field at fault."""
+    kind, fields = _kind(stated, config), fields_of(_Settings)
+    for key, value in stated.items():
+        # A field that is switched off asks for nothing, and a leading underscore marks transformers' own notes.
+        if value and key not in fields and key not in _NO_EFFECT and not key.startswith("_"):
+            raise StartupError(f"{key} is {shown(value)}, which image_reader cannot follow")
+    defaults = _DEFAULTS[kind]
+    read = fields.keys() - (_OWN_FIELDS - defaults.keys())
+    given = {key: value for key, value in stated.items() if key in read and value is not None}
+    # A null switches a step off, where a field that is left out has its default.
+    given |= {key: False for key in (read & stated.keys()) - given.keys() if fields[key].type is bool}
+    if kind == "PoolFormer" and stated.get("crop_pct", 0) is None:
+        given["crop_pct"] = 1
+    settings = parse(_Settings, defaults | given | _SKIPPED.get(kind, {}), "")
+    steps = _resizing(settings, kind) if settings.do_resize else {}
+    if settings.do_center_crop:
+        crop = _sides(settings.crop_size, "crop_size")
+        if steps.setdefault("crop", crop) != crop:
+            raise StartupError(f"do_center_crop asks for a second crop, after the one that {kind} makes itself")
+    channels = "bgr" if settings.do_flip_channel_order else None
+    return steps | {"channels": channels, "resample": _FILTERS[settings.resample]} | _scaling(settings)
+
+
+def _kind(stated: Mapping[str, Any], config: Mapping[str, Any]) -> str:
+    if re.search("AutoImageProcessor|AutoFeatureExtractor", str([stated.get("auto_map"), config.get("auto_map")])):
+        raise StartupError("auto_map names an image processor in the model's own code, which the server does not run")
+    for key in ("image_processor_type", "feature_extractor_type"):
+        if name := stated.get(key) or config.get(key):
+            kind = re.sub(r"(ImageProcessor|FeatureExtractor)(Fast|Pil)?$", "", str(name))
+            if kind in _DEFAULTS:
+                return kind
+            raise StartupError(f"{key} is {shown(name)}; image_reader follows the processors {listed(_DEFAULTS)}")
+    for kind, model_types in _MODEL_TYPES.items():
+        if config.get("model_type") in model_types:
+            return kind
+    raise StartupError(
+        f"there is no image_processor_type, and config.json's model_type, {shown(config.get('model_type'))}, "
+        "selects no processor that image_reader follows"
+    )
+
+
+def _resizing(settings: _Settings, kind: str) -> dict[str, Any]:
+    size, share = settings.size, settings.crop_pct or 1
+    if type(size) is int and not settings.default_to_square:
+        size = {"shortest_edge": size}
+    edge = size["shortest_edge"] if _keys(size) == {"shortest_edge"} else None
+    if type(edge) is not int:
+        height, width = _sides(size, "size")
+        if kind == "ConvNext":
+            raise StartupError("size has a height and a width, but ConvNext takes only a shortest_edge")
+        if kind != "PoolFormer" or height != width:
+            return {"resize": (int(height / share), int(width / share))}
+        edge = height
+    if kind == "ConvNext" and edge >= _CONVNEXT_WARPS:
+        return {"resize": edge}
+    resized = {"shortest_edge": int(256 / 224 * edge) if kind == "Levit" else int(edge / share)}
+    return resized | {"crop": (edge, edge)} if kind == "ConvNext" else resized
+
+
+def _scaling(settings: _Settings) -> dict[str, Any]:
+    """EfficientNet's two extra steps are folded into the mean and the deviation."""
+    mean, std = (settings.image_mean, settings.image_std) if settings.do_normalize else (None, None)
+    if settings.do_rescale and settings.rescale_offset:
+        mean = tuple(value + 1 for value in mean or (0,))
+    if settings.include_top:
+        std = tuple(value * value for value in std) if std else settings.image_std
+    return {"scale": settings.rescale_factor if settings.do_rescale else 1, "mean": mean, "std": std}
+
+
+def _keys(size: Any) -> set[str]:
+    return {key for key, value in size.items() if value is not None} if isinstance(size, dict) else set()
+
+
+def _sides(size: Any, field: str) -> tuple[int, int]:
+    sides = (size["height"], size["width"]) if _keys(size) == {"height", "width"} else size
+    match (sides, sides) if type(sides) is int else sides:
+        case (int(height), int(width)):
+            return height, width
+    edge = ", or a shortest_edge alone" if field == "size" else ""
+    raise StartupError(f"{field} is {json.dumps(size)}; image_reader follows a height and a width{edge}")

@@ -1,0 +1,71 @@
+"""The `classify` op: the best labels for each row, from a score for each class."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+from msgspec import Meta
+
+from opserve_protos.metadata import TensorSpec
+from opserve_protos.ragged import PaddedSpec
+from opserve_server.base.config.parsing import parse
+from opserve_server.base.config.schema import Count
+from opserve_server.ops.interface import Context, Op, Setup, Signature, Tensors
+from opserve_server.ops.labels.scores import Probability, ScoreOptions, Scores, parameter
+
+_MULTI_LABEL_THRESHOLD = 0.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Options(ScoreOptions):
+    top_k: Count | None = None
+    threshold: Probability | None = None
+    separator: Annotated[str, Meta(min_length=1)] = "##"
+
+
+class Classify(Op):
+    """Rows with fewer labels than others are padded at the end, with the id -1."""
+
+    _built_in = _skippable = True
+
+    def __init__(self, setup: Setup) -> None:
+        self._options = parse(_Options, setup.options, "")
+        self._scores = Scores(self._options, setup)
+        paths = [name.split(self._options.separator) for name in self._scores.labels.names]
+        self._depth = max(map(len, paths), default=1)
+        # The last row is the padding's.
+        self._paths = np.array([path + [""] * (self._depth - len(path)) for path in (*paths, [])], object)
+
+    def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
+        kinds = {"labels": "string", "label_ids": "int64", "scores": "float32"}
+        gives: list[TensorSpec] = [PaddedSpec(name, dtype, (-1, -1)) for name, dtype in kinds.items()]
+        if self._depth > 1:
+            gives.append(PaddedSpec("label_levels", "string", (-1, -1, self._depth)))
+        scores = self._scores.find(incoming, rank=2)
+        classes = (incoming.get(scores.name, scores).shape or (-1,))[-1]
+        multi_label = self._scores.activation(classes) == "sigmoid" and classes != 1
+        if multi_label or self._options.threshold is not None or (self._options.top_k or 1) > 1:
+            gives.append(TensorSpec("label_counts", "int64", (-1,), optional=True))
+        return Signature([scores], gives)
+
+    def run(self, inputs: Tensors, ctx: Context) -> Tensors:
+        activation, top_k, threshold = (
+            parameter(self._options, key, ctx) for key in ("activation", "top_k", "threshold")
+        )
+        raw = inputs[self._scores.name]
+        probabilities, multi_label = self._scores.probabilities(raw, activation)
+        if threshold is None and multi_label and raw.shape[1] > 1:
+            threshold = _MULTI_LABEL_THRESHOLD
+        # By the raw scores, since probabilities near 0 or 1 round to ties.
+        ids = np.argsort(-raw.astype(np.float64), axis=1, kind="stable")
+        ids = ids[:, : top_k or (1 if threshold is None else None)]
+        scores = np.take_along_axis(probabilities, ids, axis=1)
+        if threshold is not None:
+            kept = scores > threshold
+            width = kept.sum(1).max(initial=0)
+            ids, scores = np.where(kept, ids, -1)[:, :width], np.where(kept, scores, 0)[:, :width]
+        result = {"labels": self._scores.labels.of(ids), "label_ids": ids, "scores": scores}
+        if "label_counts" in ctx.fetch:
+            result["label_counts"] = (ids >= 0).sum(1)
+        return result | {"label_levels": self._paths[ids]} if self._depth > 1 else result

@@ -1,0 +1,120 @@
+"""What `classify` and `tag` share: finding a model's scores, and making probabilities of them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, TypeAlias
+
+import numpy as np
+from msgspec import Meta
+
+from opserve_protos import dtypes
+from opserve_protos.dtypes import Array
+from opserve_protos.errors import InvalidArgument
+from opserve_protos.metadata import TensorSpec
+from opserve_protos.wording import listed, shown
+from opserve_server.base.config.parsing import fields_of, parse_field
+from opserve_server.base.config.schema import TensorConfig
+from opserve_server.base.errors import StartupError
+from opserve_server.base.json_files import read_settings
+from opserve_server.compat.paddle.format.serving_conf import tensor_settings
+from opserve_server.ops.interface import Context, Setup
+from opserve_server.ops.labels.names import find_labels
+from opserve_server.ops.labels.output_activations import Ending, output_endings
+from opserve_server.ops.text.sentence_transformers import read_score_activation
+from opserve_server.runtime.graph import read_graph
+from opserve_server.runtime.input_roles import role_of
+
+Activation: TypeAlias = Literal["softmax", "sigmoid", "none"]
+Probability: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
+LOGITS = "logits"
+_FROM_TORCH: dict[str, Activation] = {"Identity": "none", "Sigmoid": "sigmoid", "Softmax": "softmax"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreOptions:
+    input: str | None = None
+    activation: Activation | None = None
+    labels: tuple[str, ...] | None = None
+    label_file: str | None = None
+    # The model that gives the scores, as an infer step names it.
+    source: str | None = None
+    outputs: dict[str, TensorConfig] = field(default_factory=dict)
+    rename: dict[str, str] = field(default_factory=dict)
+
+
+class Scores:
+    """One tensor whose last axis counts classes. Call `find` before any request."""
+
+    def __init__(self, options: ScoreOptions, setup: Setup) -> None:
+        model = setup._files.model(options.source) if options.source else None
+        self.folder = model.folder if model else setup.model_dir
+        file = setup._files.file(options.label_file) if options.label_file else None
+        self.labels = find_labels(options.labels, file, self.folder)
+        self.name = options.input or ""
+        named = None if options.activation else read_score_activation(self.folder)
+        self._activation = options.activation or _FROM_TORCH.get(named or "")
+        self._cross_encoder = named is not None
+        self._problem = read_settings(self.folder / "config.json", {}).get("problem_type")
+        # Each of the model's outputs, with the activation that it has had already.
+        self._endings: dict[str, Ending | None] = {}
+        if model:
+            graph = read_graph(model.onnx_file)
+            settings, endings = tensor_settings(graph, "output", options.outputs), output_endings(graph)
+            for output in graph.model.graph.output:
+                name = settings.get(output.name, TensorConfig()).alias or output.name
+                self._endings[options.rename.get(name, name)] = endings.get(output.name)
+
+    def find(self, incoming: Mapping[str, TensorSpec], rank: int) -> TensorSpec:
+        if not self.name:
+            fitting = [
+                name
+                for name, spec in incoming.items()
+                if dtypes.is_float(spec.dtype) and len(spec.shape or ()) == rank and not role_of(name)
+            ]
+            fitting = [name for name in fitting if name in self._endings] or fitting
+            if len(fitting) != 1 and LOGITS not in fitting:
+                raise StartupError(
+                    f"cannot tell which of {listed(incoming)} has the scores, as floats of rank {rank}; "
+                    'name it with "input"'
+                )
+            self.name = LOGITS if LOGITS in fitting else fitting[0]
+        known = incoming.get(self.name)
+        self.labels.expect(known.shape[-1] if known and known.shape else -1, StartupError)
+        return TensorSpec(self.name, known.dtype if known else "float32", (-1,) * rank)
+
+    def probabilities(self, scores: Array, activation: Activation | None = None) -> tuple[Array, bool]:
+        """The probabilities, and whether they are a sigmoid's, so that any number of classes may apply."""
+        self.labels.expect(scores.shape[-1])
+        activation = activation or self.activation(scores.shape[-1])
+        needed = "none" if self._endings.get(self.name) else activation
+        values = scores.astype(np.float64)
+        with np.errstate(over="ignore", invalid="ignore"):
+            if needed == "softmax":
+                values = np.exp(values - values.max(-1, keepdims=True))
+                values /= values.sum(-1, keepdims=True)
+            elif needed == "sigmoid":
+                values = 1 / (1 + np.exp(-values))
+        if np.isnan(values).any():
+            row = np.argwhere(np.isnan(values))[0, 0]
+            raise InvalidArgument(f"the model's {shown(self.name)} is not finite for row {row}, so it has no label")
+        return values.astype(np.float32), activation == "sigmoid"
+
+    def activation(self, classes: int) -> Activation:
+        if self._activation:
+            return self._activation
+        if self._cross_encoder:
+            return "sigmoid" if classes == 1 else "none"
+        if self._problem == "regression":
+            return "none"
+        independent = self._problem == "multi_label_classification" or self._endings.get(self.name) == "sigmoid"
+        return "sigmoid" if independent or classes == 1 else "softmax"
+
+
+def parameter(options: Any, key: str, ctx: Context) -> Any:
+    """The option `key`, unless the request's parameters override it."""
+    if ctx.parameters.get(key) is None:
+        return getattr(options, key)
+    try:
+        return parse_field(fields_of(options)[key], ctx.parameters[key], f"parameters.{key}")
+    except StartupError as fault:
+        raise InvalidArgument(str(fault)) from None

@@ -1,0 +1,224 @@
+"""The `generate` op: continues, answers or translates each row's prompt."""
+
+import queue
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from opserve_protos.dtypes import Array
+from opserve_protos.errors import InvalidArgument, TextTooLong
+from opserve_protos.metadata import TensorSpec
+from opserve_server.base import memory
+from opserve_server.base.config.parsing import check_keys, fields_of, parse
+from opserve_server.base.errors import StartupError
+from opserve_server.generation.cache_size import DEFAULT_HOST_BYTES, size_cache
+from opserve_server.generation.chat import ChatTemplate
+from opserve_server.generation.detokenizer import Detokenizer, cleans_up_spaces
+from opserve_server.generation.factory import free_memory, open_runner
+from opserve_server.generation.generation_config import read_plan
+from opserve_server.generation.logits_rules import Rules
+from opserve_server.generation.prompts import INPUT_IDS, MESSAGES, NO_CUT, Prompts
+from opserve_server.generation.scheduler import Job, Row, Scheduler
+from opserve_server.generation.search import BeamSearch, Sampler
+from opserve_server.generation.sequences import OUTPUTS, News, SampledRow, SearchedRow, logprobs_json, to_tensors
+from opserve_server.generation.settings import Plan, Settings
+from opserve_server.generation.traits import read_traits
+from opserve_server.ops.interface import Context, Op, Setup, Signature, Tensors
+from opserve_server.runtime.files import tokenizer_in
+from opserve_server.runtime.session import Placement
+from opserve_server.tokenization.tokenizer import load_tokenizer
+from opserve_server.tokenization.tokenizer_config import read_tokenizer_config
+
+# For a model that states no length.
+_DEFAULT_LENGTH = 512
+# Each request that is being answered takes a thread.
+_MAX_REQUESTS = 1024
+_CLOSING_S = 1.0
+
+
+class Generate(Op):
+    """Each request waits on its own thread, while the scheduler's runs the model for them all."""
+
+    _built_in = _runs_model = True
+    _takes_offsets = frozenset({INPUT_IDS})
+    # Whether an encoder-decoder searches, though its files do not ask for that.
+    _lightseq_defaults = False
+
+    def __init__(self, setup: Setup) -> None:
+        options, config = dict(setup.options), setup._settings
+        check_keys(options, ["source", *fields_of(Settings)], "")
+        if not (source := options.pop("source", None)):
+            raise StartupError('it needs a "source", since the model has none')
+        settings = parse(Settings, options, "")
+        if config.precision != "fp32":
+            raise StartupError(
+                f"precision {config.precision} is refused: a model that generates runs as it was exported; "
+                "`opserve convert` makes an export with --quantize, or with --precision fp16"
+            )
+        model = setup._files.model(str(source))
+        file = setup._files.tokenizer(config.tokenizer) if config.tokenizer else tokenizer_in(model.folder)
+        if file is None:
+            raise StartupError(f"there is no tokenizer.json in {model.folder}; name one with --tokenizer")
+        self._tokenizer = load_tokenizer(file, None)
+        template = ChatTemplate.find(file.parent, self._tokenizer)
+        tokenizer_config = read_tokenizer_config(file.parent)
+        self._cleans_up = cleans_up_spaces(file, tokenizer_config.fields)
+
+        placement = Placement(setup.device, setup._threads, config.memory_limit, setup._scratch)
+        before = memory.resident_bytes()
+        self._runner = runner = open_runner(model, config, placement)
+        memory.give_back()
+        self._encodes = bool(model.encoder_files)
+        self._traits = traits = read_traits(model.folder, runner.vocabulary, encodes=self._encodes)
+        searches = self._encodes and self._lightseq_defaults
+        bare = Plan(sampling_method="beam_search" if searches else "greedy", truncate=config.truncate)
+        own = bare if settings.ignore_generation_config else read_plan(model.folder, runner.vocabulary, bare)
+        self._plan, self._bare_plan = own.under(settings), bare.under(settings)
+        if settings.truncate and not self._encodes:
+            raise StartupError(NO_CUT)
+        if traits.length and traits.bound and (config.max_model_len or 0) > traits.length:
+            raise StartupError(
+                f"--max-model-len is {config.max_model_len}, but the model takes at most {traits.length} tokens: "
+                f"{traits.bound}"
+            )
+        self._size = size = size_cache(
+            config.max_num_seqs,
+            config.max_model_len,
+            beams=self._plan.beams,
+            longest=traits.length or _DEFAULT_LENGTH,
+            token_bytes=runner.token_bytes,
+            free=free_memory(placement, memory.resident_bytes() - before),
+            default_bytes=DEFAULT_HOST_BYTES if setup.device == "cpu" else None,
+        )
+        runner.reserve(size.slots, size.length)
+        self._slots, self._reserved = min(size.sequences, _MAX_REQUESTS), str(size)
+        self._prompts = Prompts(
+            self._tokenizer,
+            template,
+            runner.vocabulary,
+            traits.pad,
+            size.length,
+            shares_room=not self._encodes,
+            cut_side=tokenizer_config.side("truncation_side", "right"),
+        )
+        self._pulse_s = config.timeout_s / 10
+        self._scheduler = Scheduler(runner, size.sequences, size.slots, traits.start)
+
+    def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
+        return Signature(self._prompts.specs, OUTPUTS)
+
+    def run(self, inputs: Tensors, ctx: Context) -> Tensors:
+        [whole] = self._generate(inputs, ctx, streams=False)
+        return whole
+
+    def stream(self, inputs: Tensors, ctx: Context) -> Iterator[Tensors]:
+        return self._generate(inputs, ctx, streams=True)
+
+    def close(self) -> None:
+        self._scheduler.close(_CLOSING_S)
+        self._runner.close()
+
+    def _generate(self, inputs: Tensors, ctx: Context, *, streams: bool) -> Iterator[Tensors]:
+        plan = self._plan_for(ctx)
+        name, prompts, cut = self._prompts.read(inputs, truncate=plan.truncate)
+        ctx.mark_truncated(cut)
+        lengths = np.array([len(prompt) for prompt in prompts], np.int64)
+        if not self._encodes:
+            _check_room(int(lengths.max()), plan)
+        streams = streams and not plan.searches
+        unwanted = self._unwanted(ctx)
+        # A row's number with its news; and in the end None, or why the job failed.
+        events, left = queue.SimpleQueue[tuple[int, News] | Exception | None](), threading.Event()
+
+        def row(number: int) -> Row:
+            def report(news: News) -> None:
+                events.put((number, news))
+
+            prompt = prompts[number]
+            context = () if self._encodes or name == MESSAGES else prompt
+            detokenizer = Detokenizer(self._tokenizer, plan.stop, context, cleans_up=self._cleans_up)
+            ends = () if plan.ignore_eos else self._traits.ends
+            most = plan.most_tokens(len(prompt), self._size.length, encoded=self._encodes)
+            rules = Rules(plan, prompt, self._traits.start, ends, most, self._tokenizer.bytes_of)
+            if plan.searches:
+                search = BeamSearch(plan, rules, best_only={"ids", "scores"} <= unwanted)
+                return SearchedRow(prompt, search, detokenizer, rules, report)
+            return SampledRow(prompt, Sampler(plan, rules, number), detokenizer, rules, report, streams)
+
+        rows = map(row, range(len(prompts)))
+        self._scheduler.submit(Job(rows, plan.beams, lambda: ctx._stop.terminate or left.is_set(), events.put))
+        news, unfinished = [News() for _ in prompts], len(prompts)
+        try:
+            for number, latest in self._await(events, ctx):
+                news[number] = news[number].then(latest)
+                unfinished -= bool(latest.finish_reason)
+                # A reply with no finish_reason has no other way to say so.
+                if latest.finish_reason == "length" and "finish_reason" in unwanted:
+                    ctx.mark_truncated([number])
+                if not unfinished or (streams and events.empty()):
+                    yield self._outputs(news, plan) | {"prompt_tokens": lengths}
+                    news = [News(scores=old.scores, count=old.count) for old in news]
+        finally:
+            left.set()
+
+    def _await(
+        self, events: queue.SimpleQueue[tuple[int, News] | Exception | None], ctx: Context
+    ) -> Iterator[tuple[int, News]]:
+        """Meanwhile it tells the server, now and then, that the model is still taking steps."""
+        turns, due = self._scheduler.turns, time.monotonic() + self._pulse_s
+        while True:
+            try:
+                event = events.get(timeout=max(due - time.monotonic(), 0))
+            except queue.Empty:
+                pass
+            else:
+                if event is None:
+                    return
+                if isinstance(event, Exception):
+                    raise event
+                yield event
+            if time.monotonic() >= due:
+                if turns != self._scheduler.turns:
+                    ctx._progress()
+                turns, due = self._scheduler.turns, time.monotonic() + self._pulse_s
+
+    def _plan_for(self, ctx: Context) -> Plan:
+        try:
+            settings = parse(Settings, ctx.parameters, "parameters")
+        except StartupError as fault:
+            raise InvalidArgument(str(fault)) from None
+        if settings.truncate and not self._encodes:
+            raise InvalidArgument(NO_CUT)
+        if settings.ignore_generation_config is False and self._plan.ignore_generation_config:
+            raise InvalidArgument("ignore_generation_config is false, but the model was loaded without that file")
+        plan = (self._bare_plan if settings.ignore_generation_config else self._plan).under(settings)
+        if plan.beams > self._size.slots:
+            raise InvalidArgument(
+                f"beam_size is {plan.beams}, but the model's cache holds {self._size.slots} beams in all; "
+                "the server's --max-num-seqs can raise that"
+            )
+        return replace(plan, logprobs=plan.logprobs or 0) if "logprobs" in ctx.fetch else plan
+
+    def _unwanted(self, ctx: Context) -> frozenset[str]:
+        """The outputs that nobody will read."""
+        return self._demand(ctx.fetch).unwanted
+
+    def _outputs(self, news: Sequence[News], plan: Plan) -> dict[str, Array]:
+        outputs = to_tensors(news, plan.beams, self._traits.ends[0])
+        if plan.logprobs is not None:
+            outputs["logprobs"] = np.array([logprobs_json(row.tokens, self._tokenizer) for row in news], object)
+        return outputs
+
+
+def _check_room(prompt: int, plan: Plan) -> None:
+    """These limits count a decoder's prompt."""
+    if plan.max_step and prompt >= plan.max_step:
+        raise TextTooLong(f"a prompt has {prompt} tokens; max_step, which counts them, is {plan.max_step}")
+    if plan.max_length and prompt >= plan.max_length:
+        raise TextTooLong(
+            f"a prompt has {prompt} tokens; the model's max_length, which counts them, is {plan.max_length}. "
+            "Give max_tokens, which replaces that limit"
+        )

@@ -1,0 +1,89 @@
+"""The `id_reader` op: for callers that tokenise text themselves, and send only the ids."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Annotated
+
+import numpy as np
+from msgspec import Meta
+
+from opserve_protos.errors import InvalidArgument
+from opserve_protos.metadata import TensorSpec
+from opserve_protos.wording import counted, shown
+from opserve_server.base.config.parsing import parse
+from opserve_server.base.config.schema import TensorConfig
+from opserve_server.base.errors import StartupError
+from opserve_server.ops.interface import Context, Op, Setup, Signature, Tensors
+from opserve_server.runtime.graph import read_graph
+from opserve_server.runtime.input_roles import input_roles
+from opserve_server.runtime.signature import input_specs
+from opserve_server.tokenization.architectures import read_architecture
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Options:
+    pad_id: Annotated[int, Meta(ge=0)] | None = None
+    # The model that the ids are for, as an infer step names it.
+    source: str | None = None
+    inputs: dict[str, TensorConfig] = field(default_factory=dict)
+
+
+class IdReader(Op):
+    """Makes the mask, segments and positions that a request leaves out, and pads to a fixed length."""
+
+    _built_in = True
+
+    def __init__(self, setup: Setup) -> None:
+        options = parse(_Options, setup.options, "")
+        if not options.source:
+            raise StartupError('it needs an infer step after it, or a "source"')
+        model = setup._files.model(options.source)
+        specs = input_specs(read_graph(model.onnx_file), options.inputs)
+        self._targets = {
+            role: replace(spec, shape=(-1, *spec.shape[1:]), batch_axis=True)
+            for key, role in input_roles(specs).items()
+            if (spec := specs[key]).shape and len(spec.shape) > 1
+        }
+        # A model that takes flat ids, or ids for several tables, has nothing to fill in.
+        if "ids" not in self._targets:
+            self._targets = {}
+        architecture = read_architecture(model.folder)
+        self._pad_id = architecture.pad_id if options.pad_id is None else options.pad_id
+        self._first_position = architecture.first_position
+
+    def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
+        takes = [
+            replace(spec, shape=(-1, -1, *(spec.shape or ())[2:]), optional=role != "ids")
+            for role, spec in self._targets.items()
+        ]
+        return Signature(takes, list(self._targets.values()))
+
+    def run(self, inputs: Tensors, ctx: Context) -> Tensors:
+        if not self._targets:
+            return {}
+        name, shape = self._targets["ids"].name, self._targets["ids"].shape or ()
+        rows, length = inputs[name].shape[:2]
+        if 0 < shape[1] < length:
+            raise InvalidArgument(
+                f"input {shown(name)} has {length} tokens in a row; the model takes at most {shape[1]}"
+            )
+        given = {}
+        for role, spec in self._targets.items():
+            if (array := inputs.get(spec.name)) is not None:
+                if array.shape[1] != length:
+                    raise InvalidArgument(
+                        f"input {shown(spec.name)} has {counted(array.shape[1], 'value')} in a row, "
+                        f"but {shown(name)} has {length}"
+                    )
+                given[role] = array
+        mask = (given["mask"] != 0 if "mask" in given else given["ids"] != self._pad_id).reshape(rows, length)
+        positions = (mask.cumsum(1) - 1 + self._first_position) * mask
+        made = {"mask": mask, "segments": np.zeros_like(mask), "positions": positions}
+        tensors = {}
+        for role, spec in self._targets.items():
+            array = given[role] if role in given else made[role].astype(spec.dtype)
+            # Some models want [rows, length, 1].
+            array = array.reshape(array.shape + (1,) * (len(spec.shape or ()) - array.ndim))
+            padding = [(0, 0), (0, max(shape[1] - length, 0))] + [(0, 0)] * (array.ndim - 2)
+            tensors[spec.name] = np.pad(array, padding, constant_values=(role == "ids" and self._pad_id) or 0)
+        return tensors

@@ -1,0 +1,155 @@
+"""The `pool` op: one vector for each row, from a vector for each token."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from opserve_protos import dtypes
+from opserve_protos.dtypes import Array
+from opserve_protos.errors import InvalidArgument
+from opserve_protos.metadata import TensorSpec
+from opserve_protos.wording import listed, shown, suggestion
+from opserve_server.base.config.parsing import parse
+from opserve_server.base.errors import StartupError
+from opserve_server.base.json_files import Unsupported
+from opserve_server.ops.interface import Context, Op, Setup, Signature, Tensors
+from opserve_server.ops.text.sentence_transformers import read_modules, read_pooling_recipe, read_truncate_dim
+from opserve_server.ops.text.vector_layers import Layer, normalized
+from opserve_server.runtime.input_roles import role_of
+
+POOLED_OUTPUT = "pooled_output"
+# The names under which a graph gives vectors that it has pooled itself.
+ROW_VECTORS = ("sentence_embedding", "text_embeds", "embeddings", "embedding")
+# From text_reader: how many tokens at the start of each row to leave out.
+PROMPT_LENGTH = TensorSpec("unpooled_tokens", "int64", (-1,), optional=True)
+_TOKEN_VECTORS = ("last_hidden_state", "token_embeddings", "sequence_output")
+_TINY = 1e-12
+
+
+def _weighted(vectors: Array, weights: Array, power: float = 1) -> Array:
+    total: Array = (weights[:, np.newaxis] @ vectors)[:, 0]
+    return total / np.maximum(weights.sum(1, keepdims=True), _TINY) ** power  # type: ignore[no-any-return]
+
+
+def _at(vectors: Array, places: Array) -> Array:
+    return vectors[np.arange(len(vectors)), places]
+
+
+# Each takes vectors [rows, tokens, width] and, as floats [rows, tokens], a mask and each token's place from 1.
+# The names are sentence-transformers'.
+_MODES: dict[str, Callable[[Array, Array, Array], Array]] = {
+    "mean": lambda vectors, mask, _: _weighted(vectors, mask),
+    "mean_sqrt_len_tokens": lambda vectors, mask, _: _weighted(vectors, mask, 0.5),
+    "weightedmean": lambda vectors, mask, places: _weighted(vectors, mask * places),
+    "max": lambda vectors, mask, _: np.where(mask[..., np.newaxis] > 0, vectors, -np.inf).max(1),
+    "cls": lambda vectors, mask, _: _at(vectors, mask.argmax(1)),
+    "lasttoken": lambda vectors, mask, _: _at(vectors, -1 - mask[:, ::-1].argmax(1)),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Options:
+    input: str | None = None
+    mask: str | None = None
+    mode: tuple[str, ...] | None = None
+    normalize: bool | None = None
+    # The model whose sentence-transformers files give the defaults.
+    source: str | None = None
+
+
+def token_vectors(specs: Mapping[str, TensorSpec]) -> str | None:
+    """Which of `specs` holds an encoder's vector for each token."""
+    fitting = [name for name, spec in specs.items() if dtypes.is_float(spec.dtype) and len(spec.shape or ()) == 3]
+    if known := [name for name in _TOKEN_VECTORS if name in fitting]:
+        return known[0]
+    others = [
+        name
+        for name in fitting
+        if "logits" not in name and role_of(name) is None and -1 not in (specs[name].shape or ())[2:]
+    ]
+    return others[0] if len(others) == 1 else None
+
+
+def row_vectors(specs: Mapping[str, TensorSpec]) -> str | None:
+    """Which of `specs` holds a vector that the graph has pooled."""
+    fitting = {name for name, spec in specs.items() if dtypes.is_float(spec.dtype) and len(spec.shape or ()) == 2}
+    return next((name for name in ROW_VECTORS if name in fitting), None)
+
+
+def pooling_of(folder: Path) -> tuple[tuple[str, ...], list[Layer]]:
+    """The modes that a model's files name, and the layers after them. Raises Unsupported."""
+    recipe = read_pooling_recipe(folder)
+    _check_modes(recipe.modes, "pooling_mode")
+    return recipe.modes, recipe.layers
+
+
+def _check_modes(modes: tuple[str, ...], field: str) -> None:
+    for mode in modes:
+        if mode not in _MODES:
+            raise Unsupported(f"{field} is {shown(mode)}{suggestion(mode, _MODES)}; expected {listed(_MODES)}")
+
+
+class Pool(Op):
+    _built_in = _skippable = _ignores_padding = True
+
+    def __init__(self, setup: Setup) -> None:
+        self._options = options = parse(_Options, setup.options, "")
+        self._folder = setup._files.model(options.source).folder if options.source else setup.model_dir
+        self._input, self._mask = options.input or "", options.mask or ""
+        self._width = None if options.mode else read_truncate_dim(self._folder)
+        _check_modes(options.mode or (), "mode")
+
+    def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
+        pooled = None if self._options.mode or self._input else row_vectors(incoming)
+        self._modes, self._layers = ((), []) if pooled else self._recipe()
+        if self._options.normalize is not None:
+            self._layers = [layer for layer in self._layers if layer is not normalized]
+        self._input = pooled or self._input or token_vectors(incoming) or _TOKEN_VECTORS[0]
+        self._mask = "" if pooled else self._mask or next((name for name in incoming if role_of(name) == "mask"), "")
+        known = incoming.get(self._input)
+        takes = [TensorSpec(self._input, known.dtype if known else "float32", (-1, -1) if pooled else (-1, -1, -1))]
+        if self._mask:
+            takes.append(incoming.get(self._mask) or TensorSpec(self._mask, "int64", (-1, -1)))
+        width = known.shape[-1] if known and known.shape else -1
+        if width > 0:
+            width = self._finish(np.zeros((1, width * (len(self._modes) or 1)), np.float32)).size
+        # Callers take the graph's own name for the embedding, so truncate_dim applies there too.
+        self._names = [POOLED_OUTPUT, *([pooled] if pooled and self._width else [])]
+        return Signature(takes, [TensorSpec(name, "float32", (-1, width)) for name in self._names])
+
+    def run(self, inputs: Tensors, ctx: Context) -> Tensors:
+        vectors = inputs[self._input].astype(np.float32, copy=False)
+        return dict.fromkeys(self._names, self._finish(self._pool(vectors, inputs) if self._modes else vectors))
+
+    def _recipe(self) -> tuple[tuple[str, ...], list[Layer]]:
+        if not self._options.mode:
+            try:
+                return pooling_of(self._folder)
+            except Unsupported as fault:
+                raise StartupError(f'{fault}. To pool in a way of your own, set "mode"') from None
+        kinds = [module.kind for module in read_modules(self._folder)]
+        return self._options.mode, [normalized] if "Normalize" in kinds or not kinds else []
+
+    def _pool(self, vectors: Array, inputs: Tensors) -> Array:
+        mask = np.ones(vectors.shape[:2], np.float32)
+        if self._mask in inputs:
+            if inputs[self._mask].size != mask.size:
+                raise InvalidArgument(
+                    f"cannot pool {shown(self._input)} of shape {list(vectors.shape)} with {shown(self._mask)} of "
+                    f"shape {list(inputs[self._mask].shape)}"
+                )
+            mask[:] = inputs[self._mask].reshape(mask.shape)
+        if not mask.size:
+            return np.zeros((len(vectors), vectors.shape[2] * len(self._modes)), np.float32)
+        places = (np.arange(1, vectors.shape[1] + 1) - (mask > 0).argmax(1, keepdims=True)).astype(np.float32)
+        if PROMPT_LENGTH.name in inputs:
+            mask *= places > inputs[PROMPT_LENGTH.name][:, np.newaxis]
+        return np.concatenate([_MODES[mode](vectors, mask, places) for mode in self._modes], axis=1)
+
+    def _finish(self, pooled: Array) -> Array:
+        for layer in self._layers:
+            pooled = layer(pooled)
+        pooled = np.ascontiguousarray(pooled[:, : self._width])
+        return normalized(pooled) if self._options.normalize else pooled

@@ -1,0 +1,91 @@
+"""The `tag` op: labelled spans of a text, from a score for each token and class."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from opserve_protos import dtypes
+from opserve_protos.errors import InvalidArgument
+from opserve_protos.metadata import TensorSpec
+from opserve_protos.ragged import PaddedSpec
+from opserve_protos.validation import TEXT_INPUTS
+from opserve_protos.wording import listed
+from opserve_server.base.config.parsing import parse
+from opserve_server.base.errors import StartupError
+from opserve_server.ops.interface import Context, Op, Setup, Signature, Tensors
+from opserve_server.ops.labels.scores import Probability, ScoreOptions, Scores, parameter
+from opserve_server.ops.text.spans import Aggregation, Span, find_spans
+from opserve_server.ops.text.text_reader import TokenizerOptions, open_tokenizer
+from opserve_server.runtime.input_roles import input_roles, role_of
+from opserve_server.tokenization.offsets import Aligner
+
+_TYPES = {"spans": "string", "labels": "string", "scores": "float32", "starts": "int64", "ends": "int64"}
+_OUTPUTS = {name: PaddedSpec(name, dtype, (-1, -1), optional=True) for name, dtype in _TYPES.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Options(ScoreOptions, TokenizerOptions):
+    aggregation: Aggregation = "simple"
+    threshold: Probability | None = None
+    ignore: tuple[str, ...] = ("O",)
+
+
+class Tag(Op):
+    """Rows with fewer spans than others are padded at the end, with the start -1."""
+
+    _built_in = _skippable = _ignores_padding = True
+
+    def __init__(self, setup: Setup) -> None:
+        self._options = options = parse(_Options, setup.options, "")
+        self._scores = Scores(options, setup)
+        self._tokenizer = open_tokenizer(options, setup, self._scores.folder)
+        self._aligner = Aligner(self._tokenizer)
+
+    def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
+        tokens = {name: spec for name, spec in incoming.items() if role_of(name) or spec.id_limit}
+        self._names = {role: name for name, role in input_roles(tokens).items()}
+        if "ids" not in self._names or not incoming.keys() & set(TEXT_INPUTS):
+            raise StartupError(f"it needs the text and token ids of a text_reader step, but gets {listed(incoming)}")
+        return Signature([self._scores.find(incoming, rank=3)], list(_OUTPUTS.values()))
+
+    def run(self, inputs: Tensors, ctx: Context) -> Tensors:
+        texts = next((inputs[name] for name in TEXT_INPUTS if name in inputs), None)
+        if texts is None or "text_pair" in inputs:
+            if wanted := [name for name in ctx.fetch if name in _OUTPUTS]:
+                raise InvalidArgument(
+                    f'fetch has {listed(wanted)}, which needs one text in each row; send "words", not tokens or pairs'
+                )
+            return {}
+        rows = self._spans(texts.tolist(), inputs, ctx)
+        shape = len(rows), max(map(len, rows), default=0)
+        result = {name: np.full(shape, spec.padding, dtypes.TO_NUMPY[spec.dtype]) for name, spec in _OUTPUTS.items()}
+        for row, spans in enumerate(rows):
+            for place, span in enumerate(spans):
+                values = texts[row][span.start : span.end], span.label, span.score, span.start, span.end
+                for array, value in zip(result.values(), values, strict=True):
+                    array[row, place] = value
+        return result
+
+    def _spans(self, texts: list[str], inputs: Tensors, ctx: Context) -> list[list[Span]]:
+        aggregation, threshold, ignore = (
+            parameter(self._options, key, ctx) for key in ("aggregation", "threshold", "ignore")
+        )
+        if ctx.parameters.get("prompt") or ctx.parameters.get("prompt_name"):
+            raise InvalidArgument("the request has a prompt, whose spans would lie outside the text; leave it out")
+        probabilities, _ = self._scores.probabilities(inputs[self._scores.name])
+        names = self._scores.labels.of(np.arange(probabilities.shape[2]))
+        ids = inputs[self._names["ids"]].reshape(len(texts), -1)
+        mask = (
+            inputs[self._names["mask"]].reshape(ids.shape) if "mask" in self._names else ids != self._tokenizer.pad_id
+        )
+        rows = []
+        for row, text in enumerate(texts):
+            seen = np.flatnonzero(mask[row])
+            own = slice(seen[0] + self._aligner.before, seen[-1] + 1 - self._aligner.after)
+            tokens = self._aligner.align(text, ids[row, own].tolist())
+            spans = find_spans(tokens, probabilities[row, own], names, aggregation)
+            rows.append(
+                [span for span in spans if span.label not in ignore and (threshold is None or span.score > threshold)]
+            )
+        return rows

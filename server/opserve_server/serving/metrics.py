@@ -1,0 +1,155 @@
+"""What the server counts, and its Prometheus form. Only the event loop touches it, so it takes no locks."""
+
+import bisect
+import itertools
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_REQUESTS = (1, 2, 4, 8, 16, 32, 64)
+# Counts for this many versions that are gone stay, so that a scrape can still read them.
+_KEPT_RETIRED = 32
+_MAX_TALLIED_ROWS = 1024
+_LABELS = ["model", "version"]
+
+Key = tuple[str, str]
+
+
+class Histogram:
+    def __init__(self, bounds: Sequence[float] = _SECONDS) -> None:
+        self._bounds = bounds
+        self._counts = [0] * (len(bounds) + 1)
+        self.total = 0.0
+
+    def observe(self, value: float, times: int = 1) -> None:
+        self._counts[bisect.bisect_left(self._bounds, value)] += times
+        self.total += value * times
+
+    @property
+    def count(self) -> int:
+        return sum(self._counts)
+
+    def buckets(self) -> list[tuple[str, float]]:
+        bounds = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
+        return list(zip(bounds, itertools.accumulate(self._counts), strict=True))
+
+
+@dataclass
+class VersionMetrics:
+    requests: Counter[str] = field(default_factory=Counter)
+    request_seconds: Histogram = field(default_factory=Histogram)
+    queue_seconds: Histogram = field(default_factory=Histogram)
+    step_seconds: defaultdict[str, Histogram] = field(default_factory=lambda: defaultdict(Histogram))
+    bundle_requests: Histogram = field(default_factory=lambda: Histogram(_REQUESTS))
+    restarts: int = 0
+    loads: Counter[str] = field(default_factory=Counter)
+    # The part of `request_seconds` that ended in an error.
+    failed_seconds: float = 0.0
+    # When the last batch ended, in seconds since 1970.
+    last_run_at: float = 0.0
+    # The runs of ONNX models: how many, their rows in all, and how many there were of each small size.
+    runs: int = 0
+    rows: int = 0
+    runs_by_rows: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))
+
+    def observe_request(self, code: str, seconds: float) -> None:
+        self.requests[code] += 1
+        self.request_seconds.observe(seconds)
+        if code != "OK":
+            self.failed_seconds += seconds
+
+    def observe_batch(self, step_seconds: Mapping[str, float], requests: int, batch_rows: Sequence[int]) -> None:
+        self.last_run_at = time.time()
+        for rows in batch_rows:
+            self.runs += 1
+            self.rows += rows
+            if rows <= _MAX_TALLIED_ROWS:
+                self.runs_by_rows[rows] += 1
+        self.bundle_requests.observe(requests)
+        for step, seconds in step_seconds.items():
+            self.step_seconds[step].observe(seconds, requests)
+
+
+@dataclass(frozen=True)
+class Levels:
+    """A version's state at one moment."""
+
+    ready: bool
+    queue_depth: int
+    queue_bytes: int
+    workers: int
+    worker_memory_bytes: int
+
+
+_GAUGES = {
+    "ready": "Whether the version can answer.",
+    "queue_depth": "Requests waiting.",
+    "queue_bytes": "Size of their tensors.",
+    "workers": "Workers that take its requests: one for each replica.",
+    "worker_memory_bytes": "Resident memory of the version's workers.",
+}
+_HISTOGRAMS = {
+    "request_seconds": "Time from admission to the answer.",
+    "queue_seconds": "Time from admission to the start of the run.",
+    "bundle_requests": "Requests in each batch.",
+}
+
+
+class Metrics(Collector):
+    """Labels come from loaded models and the error table alone, never from a request."""
+
+    def __init__(self) -> None:
+        self._versions: dict[Key, VersionMetrics] = {}
+        self._levels: Mapping[Key, Levels] = {}
+        # Requests for a model that the server does not have.
+        self.unknown = VersionMetrics()
+        self.proxy_restarts = 0
+        self.storage_ok = True
+        self._started_at = time.time()
+
+    def of(self, model: str, version: str) -> VersionMetrics:
+        return self._versions.setdefault((model, version), VersionMetrics())
+
+    def forget_all_but(self, present: Iterable[Key]) -> None:
+        wanted = set(present)
+        for key in [key for key in self._versions if key not in wanted][:-_KEPT_RETIRED]:
+            del self._versions[key]
+
+    def text(self, levels: Mapping[Key, Levels]) -> str:
+        self._levels = levels
+        return generate_latest(self).decode()
+
+    def collect(self) -> Iterator[Metric]:
+        requests = CounterMetricFamily("opserve_requests", "Requests answered.", labels=[*_LABELS, "code"])
+        loads = CounterMetricFamily("opserve_loads", "Loads and reloads.", labels=[*_LABELS, "result"])
+        restarts = CounterMetricFamily("opserve_worker_restarts", "Workers started in another's place.", labels=_LABELS)
+        steps = HistogramMetricFamily("opserve_step_seconds", "Time in each step.", labels=[*_LABELS, "step"])
+        for code, count in self.unknown.requests.items():
+            requests.add_metric(["", "", code], count)
+        for key, version in self._versions.items():
+            restarts.add_metric(key, version.restarts)
+            for family, counts in ((requests, version.requests), (loads, version.loads)):
+                for label, count in counts.items():
+                    family.add_metric([*key, label], count)
+            for step, seconds in version.step_seconds.items():
+                steps.add_metric([*key, step], seconds.buckets(), seconds.total)
+        yield from (requests, loads, restarts, steps)
+        for name, meaning in _HISTOGRAMS.items():
+            histograms = HistogramMetricFamily(f"opserve_{name}", meaning, labels=_LABELS)
+            for key, version in self._versions.items():
+                histograms.add_metric(key, getattr(version, name).buckets(), getattr(version, name).total)
+            yield histograms
+        for name, meaning in _GAUGES.items():
+            gauges = GaugeMetricFamily(f"opserve_{name}", meaning, labels=_LABELS)
+            for key, levels in self._levels.items():
+                gauges.add_metric(key, getattr(levels, name))
+            yield gauges
+        yield CounterMetricFamily("opserve_proxy_restarts", "Proxies started in another's place.", self.proxy_restarts)
+        yield GaugeMetricFamily("opserve_start_time_seconds", "When the server started, since 1970.", self._started_at)
+        yield GaugeMetricFamily("opserve_storage_ok", "Whether the last look at storage worked.", self.storage_ok)

@@ -1,0 +1,233 @@
+"""The models that a server has. Every dialect's requests come through here."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from pathlib import Path
+
+from opserve_protos.errors import KINDS, InvalidArgument, NotFound, ServingError, Unavailable
+from opserve_protos.messages import Request, Response
+from opserve_protos.metadata import ServerStatus
+from opserve_protos.wording import listed, shown, suggestion
+from opserve_server.base.config.schema import Config
+from opserve_server.base.errors import StartupError, without_folders
+from opserve_server.base.machine import granted_cores
+from opserve_server.base.scratch import scratch_folder
+from opserve_server.base.storage import off_loop
+from opserve_server.ray.server.cluster import Cluster
+from opserve_server.serving.metrics import Metrics
+from opserve_server.serving.models.discovery import Found, Listing, find_models
+from opserve_server.serving.models.model import Model
+from opserve_server.serving.models.version import Host, Version
+from opserve_server.serving.workers.local_node import LocalNode
+from opserve_server.serving.workers.nodes import Nodes
+
+_log = logging.getLogger(__name__)
+# How long optional models that are still loading can keep the server from being ready.
+_OPTIONAL_WAIT_S = 60.0
+
+
+class ModelManager:
+    def __init__(self, config: Config, scratch: Path) -> None:
+        self.config = config
+        self.metrics = Metrics()
+        self._host = Host(config.server, _nodes_for(config), self.metrics, scratch)
+        self.models: dict[str, Model] = {}
+        self._turns = asyncio.Semaphore(max(granted_cores(), 2))
+        self._retiring: dict[Version, asyncio.Task[None]] = {}
+        self._started = False
+        # Why the repository cannot be used, or "".
+        self.outage = ""
+        # Once set, the server is not ready, though it still answers.
+        self.draining = False
+        self._closed = False
+
+    async def load(self) -> None:
+        """Returns when the server is ready. Raises StartupError for a model that fails and is not optional."""
+        await self.look()
+        patience = time.monotonic() + _OPTIONAL_WAIT_S
+        while True:
+            required = [model for model in self.models.values() if not model.optional]
+            for model in required:
+                if not model.serving and not model.loading:
+                    raise StartupError(f"model {shown(model.name)}: {model.fault}")
+            awaited = self.models.values() if time.monotonic() < patience else required
+            if not any(model.loading for model in awaited):
+                break
+            await self._pause()
+        self._started = True
+
+    async def try_all(self) -> None:
+        """Returns when every model has loaded or failed. Raises StartupError if none can be tried."""
+        await self.look()
+        while any(model.loading for model in self.models.values()):
+            await self._pause()
+
+    async def _pause(self) -> None:
+        self._host.nodes.check()
+        await asyncio.sleep(0.02)
+
+    async def watch(self) -> None:
+        """Follow changes in storage and in the load until cancelled. Raises StartupError if the nodes are lost."""
+        following = asyncio.create_task(self._follow_storage())
+        try:
+            await self._host.nodes.keep_up(self._demand)
+        finally:
+            following.cancel()
+
+    async def _follow_storage(self) -> None:
+        settings = self.config.server
+        while settings.reload_interval and settings.model_control_mode == "poll":
+            await asyncio.sleep(settings.reload_interval)
+            try:
+                await self.look()
+            except Exception:
+                _log.exception("failed to look for changed models")
+
+    async def look(self) -> None:
+        """Start the loads and retirements that storage now calls for."""
+        listing = await off_loop(lambda: find_models(self.config))
+        if listing.outage and not self._started and not listing.empty:
+            raise StartupError(listing.outage)
+        if not self._started:
+            await self._host.nodes.open()
+        if listing.outage != self.outage:
+            self.outage = listing.outage
+            _log.warning("%s", f"{self.outage}; what is loaded keeps serving" if self.outage else "storage is back")
+        faults = (found.fault and not found.refused for found in listing.models.values())
+        self.metrics.storage_ok = not (self.outage or any(faults))
+        for name, found in self._wanted(listing).items():
+            if name not in self.models or found.versions or not self.outage:
+                await self.take(found)
+        for name in () if self.outage else self.models.keys() - listing.models.keys():
+            self.drop(name)
+        self._forget_retired()
+
+    async def take(self, found: Found, *, retry: bool = False) -> Model:
+        """Start to serve a model as `found` has it. With `retry`, its failed versions are tried again."""
+        if self._closed:
+            raise Unavailable("the server is stopping")
+        if model := self.models.get(found.model.name):
+            await model.update(found, retry=retry)
+        else:
+            model = self.models[found.model.name] = Model(found, self._host, self._turns, self._retiring)
+        return model
+
+    def drop(self, name: str) -> None:
+        self.models.pop(name).retire()
+        self._forget_retired()
+
+    def submit(self, request: Request) -> asyncio.Future[Response]:
+        """Raises a ServingError, or gives a future that may hold one. Cancel it to drop the request."""
+        try:
+            return self.find(request.model, request.version).submit(request)
+        except ServingError as error:
+            self.count_refusal(request.model, request.version, error.code)
+            raise
+
+    def count_refusal(self, name: str, number: str, code: str) -> None:
+        """Count a request that reached no queue. `submit` counts its own."""
+        metrics = self.metrics.unknown
+        if model := self._named(name):
+            meant = (version.metrics for version in model.serving if number in ("", str(version.number)))
+            metrics = next(meant, None) or self.metrics.of(model.name, "")
+        metrics.requests[code if code in KINDS else "INTERNAL"] += 1
+
+    def find(self, name: str, number: str) -> Version:
+        """A version that can answer. `name` may be empty if there is one model, and `number` for the newest."""
+        if self._closed:
+            raise Unavailable("the server is stopping")
+        if model := self._named(name):
+            return model.find(number)
+        if not self.models and not self._started:
+            raise Unavailable("the server is starting")
+        if not name:
+            raise InvalidArgument(f"name a model; this server has {listed(self.models)}")
+        raise NotFound(
+            f"unknown model {shown(name)}{suggestion(name, self.models)}; this server has {listed(self.models)}"
+        )
+
+    def status(self) -> ServerStatus:
+        models = self.models.values()
+        ready = self._started and not self.draining and all(model.ready or model.optional for model in models)
+        statuses = [status for model in models for status in model.statuses()]
+        if self.outage:
+            configured = {model.name for model in self.config.models}
+            note = f"{without_folders(self.outage)}; what is loaded keeps serving"
+            statuses = [status if status.name in configured else replace(status, note=note) for status in statuses]
+        return ServerStatus(ready, tuple(statuses))
+
+    def metrics_text(self) -> str:
+        serving = (version for model in self.models.values() for version in model.serving)
+        return self.metrics.text({(version.model.name, str(version.number)): version.levels() for version in serving})
+
+    async def finish_accepted(self) -> None:
+        """Wait for the answers to the requests that are here now."""
+        if answers := [job.answer for version in self._versions() for job in version.pool.unanswered]:
+            await asyncio.wait(answers)
+
+    def close(self) -> None:
+        """Refuse requests from now on."""
+        self._closed = True
+
+    def abandon(self) -> None:
+        """Refuse requests from now on, and fail those that are here."""
+        self.close()
+        for version in self._versions():
+            version.pool.fail_all(Unavailable("the server stopped before the request ended (drain_timeout_s)"))
+
+    async def stop(self) -> None:
+        self.abandon()
+        for model in self.models.values():
+            model.retire()
+        await asyncio.gather(*self._retiring.values())
+        await self._host.nodes.close()
+
+    def _demand(self) -> float:
+        return sum(version.pool.demand() for version in self._versions())
+
+    def _wanted(self, listing: Listing) -> dict[str, Found]:
+        """In explicit mode, only the models that were named at start-up."""
+        settings = self.config.server
+        if settings.model_control_mode != "explicit" or "*" in settings.load_model:
+            return listing.models
+        for name in settings.load_model:
+            if name not in listing.models:
+                raise StartupError(
+                    f"--load-model is {shown(name)}{suggestion(name, listing.models)}, "
+                    f"but the models are {listed(listing.models)}"
+                )
+        names = (*(model.name for model in self.config.models), *settings.load_model)
+        return {name: listing.models[name] for name in names}
+
+    def _forget_retired(self) -> None:
+        present = ((status.name, number) for status in self.status().models for number in (status.version, ""))
+        self.metrics.forget_all_but(present)
+
+    def _named(self, name: str) -> Model | None:
+        return next(iter(self.models.values())) if not name and len(self.models) == 1 else self.models.get(name)
+
+    def _versions(self) -> list[Version]:
+        return [*(version for model in self.models.values() for version in model.serving), *self._retiring]
+
+
+def _nodes_for(config: Config) -> Nodes:
+    if config.server.ray:
+        return Cluster(config)
+    if config.server.replicas:
+        raise StartupError("--replicas needs --ray ADDRESS, or --ray local; on one machine, --thread uses its cores")
+    threads = config.server.thread or granted_cores()
+    return Nodes(threads, LocalNode(threads))
+
+
+@contextlib.asynccontextmanager
+async def open_manager(config: Config) -> AsyncIterator[ModelManager]:
+    with scratch_folder() as scratch:
+        manager = ModelManager(config, scratch)
+        try:
+            yield manager
+        finally:
+            await manager.stop()

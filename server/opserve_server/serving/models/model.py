@@ -1,0 +1,270 @@
+"""One model's versions: loads them, swaps them and retires them, as its policy and its storage say."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from dataclasses import dataclass
+
+from opserve_protos.errors import NotFound, Unavailable
+from opserve_protos.metadata import ModelStatus, State
+from opserve_protos.wording import listed, shown
+from opserve_server.base.errors import StartupError, cause_of, without_folders
+from opserve_server.serving.models.compatibility import breaking_changes
+from opserve_server.serving.models.discovery import Found
+from opserve_server.serving.models.version import Host, Version
+from opserve_server.serving.models.version_policy import default_version, versions_to_keep
+from opserve_server.serving.workers.worker_handle import DiedLoading
+
+_log = logging.getLogger(__name__)
+# How long a version's files must have been still, or a copy to them may be under way.
+_SETTLE_S = 1.0
+# How long its whole folder must have been still, if it is to replace another.
+_COPIED_S = 10.0
+# A load that takes longer than this lets the next one begin.
+_TURN_S = 20.0
+_MAX_RETRY_S = 600.0
+
+
+class _StillChanging(StartupError):
+    pass
+
+
+@dataclass
+class _Slot:
+    """One version number. Its `latest` load, once ready, takes the place of the one that is `serving`."""
+
+    latest: Version
+    loading: asyncio.Task[None] | None = None
+    # Why `latest` did not load.
+    fault: str = ""
+    serving: Version | None = None
+    # When to try again after a worker died loading, and how many have in a row.
+    retry_at: float = math.inf
+    deaths: int = 0
+
+    @property
+    def state(self) -> State:
+        if self.serving:
+            return "failed" if self.serving.fault else "ready"
+        return "failed" if self.fault else "loading"
+
+
+class Model:
+    """`turns` bounds how many versions load at once. `retiring` holds the versions on their way out."""
+
+    def __init__(
+        self, found: Found, host: Host, turns: asyncio.Semaphore, retiring: dict[Version, asyncio.Task[None]]
+    ) -> None:
+        self.name = found.model.name
+        self._host, self._turns, self._retiring = host, turns, retiring
+        self._found = found
+        self._slots: dict[int, _Slot] = {}
+        # Those that have loaded and are not retired: the default, then the newest first.
+        self.serving: list[Version] = []
+        self._default: int | None = None
+        # Versions that were there from the start, or that a caller asked to load. They need not suit today's callers.
+        self._chosen = set(found.versions)
+        # For each newer version that is not the default, why.
+        self._held: dict[int, str] = {}
+        self._reconcile()
+        if found.warning:
+            _log.warning("model %s: %s", shown(self.name), found.warning)
+        if self.optional and not self._slots:
+            _log.error("model %s: %s", shown(self.name), self.fault)
+
+    @property
+    def optional(self) -> bool:
+        return self._found.model.optional
+
+    @property
+    def warning(self) -> str:
+        return self._found.warning
+
+    @property
+    def ready(self) -> bool:
+        return any(not version.fault for version in self.serving)
+
+    @property
+    def loading(self) -> bool:
+        return any(slot.loading for slot in self._slots.values())
+
+    @property
+    def fault(self) -> str:
+        """What is wrong with it or with any of its versions, in full, or ""."""
+        return next((status.error for status in reversed(self.statuses(in_full=True)) if status.error), "")
+
+    async def update(self, found: Found, *, retry: bool = False) -> None:
+        """With `retry`, which a caller asks for, a failed version loads again and the newest becomes the default."""
+        if found.warning and found.warning != self.warning:
+            _log.warning("model %s: %s", shown(self.name), found.warning)
+        if found.fault and found.fault != self._found.fault:
+            _log.error("model %s: %s", shown(self.name), found.fault)
+        self._found = found
+        if retry:
+            self._chosen = set(found.versions)
+        for number, slot in list(self._slots.items()):
+            if model := found.versions.get(number):
+                failed = bool(slot.fault) and not slot.loading
+                again = failed and (retry or slot.retry_at < time.monotonic())
+                stranded = slot.serving is slot.latest and slot.latest.lost_its_copy()
+                changed = again or stranded or model != slot.latest.model or await slot.latest.files_changed()
+                if changed and self._slots.get(number) is slot:
+                    self._abandon_load(slot)
+                    self._load_anew(slot)
+        self._reconcile()
+        self._chosen &= {number for number, slot in self._slots.items() if slot.loading}
+
+    def retire(self) -> None:
+        self._found = Found(self._found.model)
+        self._reconcile()
+
+    def find(self, number: str) -> Version:
+        """A version that can answer. `number` is empty for the default."""
+        for version in self.serving:
+            if not version.fault and (number == str(version.number) or not (number or version.number in self._held)):
+                return version
+        statuses = self.statuses()
+        number = number or ("" if self._default is None else str(self._default))
+        status = next((status for status in reversed(statuses) if number in ("", status.version)), None)
+        if status is None:
+            numbers = listed([status.version for status in statuses if status.version])
+            stored = number.isdecimal() and len(number) < 20 and int(number) in self._found.versions
+            why = ". That one is stored, but --version-policy leaves it out" if stored else ""
+            raise NotFound(f"model {shown(self.name)} has no version {shown(number)}; it has {numbers}{why}")
+        raise Unavailable(f"model {shown(self.name)} {f'failed: {status.error}' if status.error else 'is loading'}")
+
+    def statuses(self, *, in_full: bool = False) -> list[ModelStatus]:
+        """Oldest version first. Only `in_full` do the errors hold paths, which are not for callers."""
+
+        def status(number: str, state: State, fault: str, default: bool = False, note: str = "") -> ModelStatus:
+            error = fault if in_full else without_folders(fault)
+            return ModelStatus(self.name, number, state, error, self.optional, default, note)
+
+        statuses = []
+        for number, slot in sorted(self._slots.items()):
+            fault = (slot.serving.fault if slot.serving else "") or slot.fault or self._found.fault
+            statuses.append(status(str(number), slot.state, fault, number == self._default, self._note(number, fault)))
+        stored = ", ".join(map(str, sorted(self._found.versions)))
+        why_none = (
+            f"its version_policy allows none of its versions ({stored})" if stored else "it has no version folder"
+        )
+        return statuses or [status("", "failed", self._found.fault or why_none, note=self.warning)]
+
+    def _note(self, number: int, fault: str) -> str:
+        slot = self._slots[number]
+        notes = [self._held.get(number), slot.latest.awaiting]
+        if slot.serving and number not in self._found.versions and not self._found.fault:
+            notes.append("its folder is gone; the copy that loaded earlier serves until another version can")
+        elif fault and slot.state == "ready":
+            notes.append("the copy that loaded earlier still serves")
+        elif fault and self._default not in (None, number):
+            notes.append(f"version {self._default} serves in its place")
+        if number == (max(self._slots) if self._default is None else self._default):
+            if unloaded := sorted(self._found.versions.keys() - self._slots.keys()):
+                numbers = ", ".join(map(str, unloaded[-8:]))
+                notes.append(f"--version-policy leaves out the stored version{'s' * (len(unloaded) > 1)} {numbers}")
+            notes.append(self.warning)
+        return "; ".join(filter(None, notes))
+
+    def _choose_default(self) -> None:
+        loaded = {number: slot.serving for number, slot in self._slots.items() if slot.serving}
+        policy = self._found.model.version_policy
+        stored = [number for number in self._found.versions if not policy.listed or number in policy.listed]
+
+        def changes(number: int) -> list[str]:
+            if number in self._chosen or self._default not in loaded:
+                return []
+            return breaking_changes(loaded[self._default].metadata, loaded[number].metadata)
+
+        self._default = default = default_version(self._default, loaded, stored, lambda number: not changes(number))
+        held = {
+            number: f"it is not the default, since callers of version {default} could not call it: {', '.join(found)}. "
+            f"Call it by its number; to make it the default, remove version {default}"
+            for number in loaded
+            if number > (default or 0) and (found := changes(number))
+        }
+        for number, why in held.items() - self._held.items():
+            _log.warning("%s: %s", loaded[number].pool.label, why)
+        self._held = held
+
+    def _reconcile(self) -> None:
+        found = self._found
+        if not found.fault:
+            self._choose_default()
+            states = {number: slot.state for number, slot in self._slots.items()}
+            keep = versions_to_keep(found.model.version_policy, found.versions, states, self._default)
+            for number in states.keys() - keep:
+                slot = self._slots.pop(number)
+                self._abandon_load(slot)
+                if slot.serving:
+                    _log.info("%s is retiring", slot.serving.pool.label)
+                    self._retire(slot.serving)
+            for number in keep - states.keys():
+                slot = self._slots[number] = _Slot(Version(found, number, self._host))
+                slot.loading = asyncio.create_task(self._load(slot))
+        loaded = (slot.serving for slot in self._slots.values() if slot.serving)
+        self.serving = sorted(loaded, key=lambda version: (version.number != self._default, -version.number))
+
+    def _load_anew(self, slot: _Slot) -> None:
+        slot.latest = Version(self._found, slot.latest.number, self._host)
+        slot.loading = asyncio.create_task(self._load(slot))
+
+    async def _load(self, slot: _Slot) -> None:
+        version = slot.latest
+        try:
+            await self._load_in_turn(version)
+        except Exception as fault:
+            self._retire(version)
+            if isinstance(fault, _StillChanging) and version.number in self._found.versions:
+                self._load_anew(slot)
+                return
+            slot.fault = cause_of(fault)
+            slot.deaths = slot.deaths + 1 if isinstance(fault, DiedLoading) else 0
+            slot.retry_at = time.monotonic() + (
+                min(4.0 ** min(slot.deaths - 1, 9), _MAX_RETRY_S) if slot.deaths else math.inf
+            )
+            # Otherwise start-up ends with this as its one message.
+            if self.optional or self.serving:
+                _log.error("%s did not load: %s", version.pool.label, slot.fault)
+        else:
+            if slot.serving:
+                self._retire(slot.serving)
+            slot.serving, slot.fault, slot.deaths = version, "", 0
+            _log.info("%s is ready", version.pool.label)
+        version.metrics.loads["failed" if slot.fault else "ok"] += 1
+        slot.loading = None
+        self._reconcile()
+        self._chosen.discard(version.number)
+
+    async def _load_in_turn(self, version: Version) -> None:
+        await self._turns.acquire()
+        turn = contextlib.ExitStack()
+        turn.callback(self._turns.release)
+        asyncio.get_running_loop().call_later(_TURN_S, turn.close)
+        with turn:
+            await version.load()
+        settle_s = min(_SETTLE_S, self._host.settings.reload_interval or math.inf)
+        # One that is to replace another always waits, to show that its worker stays up.
+        await asyncio.sleep(settle_s - (0 if self.serving else min(await version.still_for_s(), settle_s)))
+        if self.serving and version.number not in self._chosen:
+            await version.until_copied(min(_COPIED_S, self._host.settings.reload_interval))
+        if await version.files_changed():
+            raise _StillChanging("its files changed while it loaded")
+        if self.serving and (how := version.pool.crew.early_death()):
+            raise DiedLoading(f"its worker {how} just after loading")
+
+    def _abandon_load(self, slot: _Slot) -> None:
+        if slot.loading:
+            slot.loading.cancel()
+            self._retire(slot.latest, after=slot.loading)
+
+    def _retire(self, version: Version, after: asyncio.Task[None] | None = None) -> None:
+        async def retire() -> None:
+            if after:
+                await asyncio.wait([after])
+            await version.retire()
+
+        self._retiring[version] = task = asyncio.create_task(retire())
+        task.add_done_callback(lambda _: self._retiring.pop(version))

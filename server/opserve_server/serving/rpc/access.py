@@ -1,0 +1,45 @@
+"""The locks on the gRPC server: the API key, and TLS."""
+
+import functools
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health_pb2
+
+from opserve_common.api_keys import KeyCheck
+from opserve_common.certificates import read_certificates, read_identity
+from opserve_common.open_inference.service import SERVICE
+from opserve_protos.errors import ServingError
+from opserve_server.base.config.schema import HttpSettings
+from opserve_server.serving.rpc.common import Context, abort
+
+_HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
+_OPEN_TO_ALL = {f"/{_HEALTH}/Check", f"/{_HEALTH}/Watch", f"/{SERVICE}/ServerLive", f"/{SERVICE}/ServerReady"}
+
+
+class KeyInterceptor(grpc.aio.ServerInterceptor):
+    """Refuses every call without the key, but for health."""
+
+    def __init__(self, key: str) -> None:
+        self._key = KeyCheck(key)
+
+    async def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
+    ) -> Any:
+        authorization = next((value for name, value in details.invocation_metadata if name == "authorization"), "")
+        if details.method not in _OPEN_TO_ALL and (refusal := self._key.refusal(str(authorization))):
+            # gRPC reads no message for a streaming handler until it asks, whatever the method's real kind.
+            return grpc.stream_unary_rpc_method_handler(functools.partial(_refuse, refusal))
+        return await continuation(details)
+
+
+async def _refuse(refusal: ServingError, messages: object, context: Context) -> None:
+    await abort(context, refusal)
+
+
+def server_credentials(settings: HttpSettings) -> grpc.ServerCredentials | None:
+    if not (identity := read_identity(settings.tls_cert, settings.tls_key, "--tls-cert", "--tls-key")):
+        return None
+    ca = read_certificates(settings.tls_client_ca, "--tls-client-ca") if settings.tls_client_ca else None
+    return grpc.ssl_server_credentials([identity], ca, require_client_auth=ca is not None)

@@ -1,0 +1,156 @@
+"""One version's workers: one in each node, as nodes come and go."""
+
+import asyncio
+from pathlib import Path
+from typing import Any, Protocol
+
+from opserve_protos.wording import counted
+from opserve_server.base.storage import Stamp
+from opserve_server.base.worker_protocol import Load, Loaded, Read
+from opserve_server.serving.metrics import VersionMetrics
+from opserve_server.serving.workers.nodes import Node, Nodes
+from opserve_server.serving.workers.supervisor import Supervisor
+from opserve_server.serving.workers.worker_handle import DiedLoading, Worker
+
+# The part of `max_queue_wait_s` for which requests wait for a lost node's successor. They then get the true cause.
+_PATIENCE = 0.9
+_POLL_S = 0.05
+# While it first loads, it may lose every node that there was, and this many more. After that it is the likely cause.
+_SPARE_LOSSES = 2
+
+
+class Employer(Protocol):
+    def on_message(self, worker: Worker, message: Any) -> None: ...
+
+    def on_exit(self, worker: Worker, how: str) -> bool:
+        """Returns whether the worker was running any request."""
+
+    def on_change(self) -> None:
+        """The crew's `workers` or `fault` may have changed."""
+
+    def is_busy(self, worker: Worker) -> bool: ...
+
+
+class WorkerGroup:
+    # What the newest worker said of itself. Set by `start`.
+    loaded: Loaded
+
+    def __init__(self, load: Load, nodes: Nodes, label: str, metrics: VersionMetrics, employer: Employer) -> None:
+        self._load, self._nodes, self._label, self._metrics, self._employer = load, nodes, label, metrics, employer
+        # Those that take requests.
+        self.workers: list[Worker] = []
+        # Why the version is out of service, or "".
+        self.fault = ""
+        # How each path that was read for the first worker looked then.
+        self.stamps: dict[Path, Stamp] = {}
+        # For each node that takes work: the task that runs its supervisor, and the first worker that loaded there.
+        self._running: dict[Node, asyncio.Task[None]] = {}
+        self._first: dict[Node, Worker] = {}
+        # These also cover the nodes that are finishing their work.
+        self._supervisors: dict[Node, Supervisor] = {}
+        self._winding_up: set[asyncio.Task[None]] = set()
+        self._started = self._stopping = self._stranded = False
+        self._losses = 0
+        self._stranding: asyncio.TimerHandle | None = None
+        self._changed = asyncio.Event()
+
+    @property
+    def alive(self) -> list[Worker]:
+        return [worker for supervisor in self._supervisors.values() for worker in supervisor.alive]
+
+    async def start(self) -> None:
+        """Returns once it has loaded in every node, and there is one. Raises StartupError. Call `stop` either way."""
+        self._nodes.watchers.add(self._follow_nodes)
+        self._follow_nodes()
+        bearable = len(self._running) + _SPARE_LOSSES
+        while not self._running or self._running.keys() - self._first.keys():
+            if self._losses > bearable:
+                raise DiedLoading(
+                    f"{counted(self._losses, 'replica')} were lost while it loaded; their nodes may lack the memory"
+                )
+            self._changed.clear()
+            await self._changed.wait()
+            for task in filter(asyncio.Task.done, self._running.values()):
+                task.result()
+        self._started = True
+
+    def early_death(self) -> str:
+        """How the first worker of a node that is still there has ended, or ""."""
+        return next((worker.ended.result() for worker in self._first.values() if worker.ended.done()), "")
+
+    def dismiss(self, worker: Worker) -> None:
+        if supervisor := self._supervisors.get(worker.node):
+            supervisor.dismiss(worker)
+
+    async def stop(self) -> None:
+        self._stopping = True
+        self._nodes.watchers.discard(self._follow_nodes)
+        for node in list(self._running):
+            self._leave(node)
+        self.on_change()
+        await asyncio.gather(*self._winding_up)
+
+    def on_load(self, worker: Worker) -> None:
+        self.loaded = worker.loaded
+        self._first.setdefault(worker.node, worker)
+        self._changed.set()
+
+    def on_message(self, worker: Worker, message: Any) -> None:
+        if isinstance(message, Read):
+            self.stamps[message.path] = message.stamp
+        else:
+            self._employer.on_message(worker, message)
+
+    def on_exit(self, worker: Worker, how: str) -> bool:
+        self._take_stock()
+        return self._employer.on_exit(worker, how)
+
+    def on_change(self) -> None:
+        self._take_stock()
+        self._employer.on_change()
+
+    def _take_stock(self) -> None:
+        supervisors = [self._supervisors[node] for node in self._running]
+        self.workers = [supervisor.worker for supervisor in supervisors if supervisor.worker]
+        if self.workers and self._stranding:
+            self._stranding.cancel()
+            self._stranding, self._stranded = None, False
+        if supervisors and all(supervisor.fault for supervisor in supervisors):
+            self.fault = supervisors[0].fault
+        else:
+            self.fault = "its replicas are gone, and no other has loaded it yet" if self._stranded else ""
+
+    def _follow_nodes(self) -> None:
+        gone = self._running.keys() - set(self._nodes.present)
+        self._losses += len(gone)
+        for node in gone:
+            self._leave(node)
+        for node in self._nodes.present:
+            if node not in self._running:
+                supervisor = self._supervisors[node] = Supervisor(self._load, node, self._label, self._metrics, self)
+                task = self._running[node] = asyncio.create_task(supervisor.run(insist=self._started))
+                task.add_done_callback(lambda _: self._changed.set())
+        self._changed.set()
+        self.on_change()
+        if gone and self._started and not self.workers and not self._stranding:
+            wait_s = _PATIENCE * self._load.model.max_queue_wait_s
+            self._stranding = asyncio.get_running_loop().call_later(wait_s, self._strand)
+
+    def _strand(self) -> None:
+        self._stranded = True
+        self.on_change()
+
+    def _leave(self, node: Node) -> None:
+        self._first.pop(node, None)
+        (running := self._running.pop(node)).cancel()
+        self._winding_up.add(task := asyncio.create_task(self._wind_up(node, running)))
+        task.add_done_callback(self._winding_up.discard)
+
+    async def _wind_up(self, node: Node, running: asyncio.Task[None]) -> None:
+        await asyncio.gather(running, return_exceptions=True)
+        alive = self._supervisors[node].alive
+        while not self._stopping and any(map(self._employer.is_busy, alive)):
+            await asyncio.sleep(_POLL_S)
+        await asyncio.gather(*(worker.stop() for worker in alive))
+        del self._supervisors[node]
+        node.release(self._load)

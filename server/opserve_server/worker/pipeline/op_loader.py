@@ -1,0 +1,105 @@
+"""Finds each step's op class, and makes the op."""
+
+import importlib
+import traceback
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from opserve_common.logs import hear_from
+from opserve_protos.wording import listed, shown, suggestion
+from opserve_server.base.config.schema import StepConfig
+from opserve_server.base.errors import StartupError, describe
+from opserve_server.compat.paddle.ops.names import PADDLE_NAMES
+from opserve_server.ops.interface import Op, Setup
+
+_BUILT_IN = {
+    "reader": "opserve_server.ops.reader:Reader",
+    "text_reader": "opserve_server.ops.text.text_reader:TextReader",
+    "id_reader": "opserve_server.ops.text.id_reader:IdReader",
+    "image_reader": "opserve_server.ops.image.image_reader:ImageReader",
+    "kv_lookup": "opserve_server.ops.tables.kv_lookup:KvLookup",
+    "copy": "opserve_server.ops.copy:Copy",
+    "infer": "opserve_server.ops.infer:Infer",
+    "generate": "opserve_server.ops.text.generate:Generate",
+    "pool": "opserve_server.ops.text.pool:Pool",
+    "classify": "opserve_server.ops.labels.classify:Classify",
+    "tag": "opserve_server.ops.text.tag:Tag",
+    "response": "opserve_server.ops.response:Response",
+    "text_response": "opserve_server.ops.text_response:TextResponse",
+}
+_STEP_KEYS = ("op", "name", "after", "rename")
+
+
+def find_op(name: str) -> type[Op]:
+    module_name, _, class_name = _BUILT_IN.get(name, name).partition(":")
+    if not class_name:
+        raise StartupError(
+            f"unknown op {shown(name)}{suggestion(name, [*_BUILT_IN, *PADDLE_NAMES])}; "
+            f"the built-in ops are {listed(_BUILT_IN)}, and your own is written module:Class"
+        )
+    module_name = module_name.removesuffix(".py")
+    try:
+        module = importlib.import_module(module_name)
+    except Exception as fault:
+        raise StartupError(f"cannot import {shown(module_name)}: {where_it_failed(fault)}") from None
+    hear_from(module_name)
+    classes = {key: kind for key, kind in vars(module).items() if isinstance(kind, type) and issubclass(kind, Op)}
+    classes.pop("Op", None)
+    if class_name not in classes:
+        raise StartupError(
+            f"{shown(module_name)} has no subclass of opserve_server.ops.Op named {shown(class_name)}"
+            f"{suggestion(class_name, classes)}; its ops are {listed(classes)}"
+        )
+    kind = classes[class_name]
+    if kind.run is Op.run and kind.run_many is Op.run_many:
+        raise StartupError(f"{shown(name)} has no run method")
+    return kind
+
+
+def make_op(kind: type[Op], step: StepConfig, setup: Setup) -> Op:
+    """An option that the constructor neither reads nor keeps for later is taken to be misspelt."""
+    asked: set[str] = set()
+    options = _WatchedOptions(step.options, asked)
+    kept = weakref.ref(options)
+    try:
+        op = kind(replace(setup, options=options))
+    except _MissingOption as missing:
+        raise StartupError(f"it needs the option {shown(missing.args[0])}; it has {listed(step.options)}") from None
+    del options
+    for key in step.options:
+        if key not in asked and kept() is None:
+            known = [*_STEP_KEYS, *sorted(asked)]
+            raise StartupError(f"unknown key {shown(key)}{suggestion(key, known)}; the keys are {listed(known)}")
+    return op
+
+
+def where_it_failed(fault: BaseException) -> str:
+    """One line for an exception in a user's code."""
+    frames = [frame for frame in traceback.extract_tb(fault.__traceback__) if "importlib" not in frame.filename]
+    return describe(fault) + (f" ({frames[-1].filename}, line {frames[-1].lineno})" if len(frames) > 1 else "")
+
+
+class _MissingOption(KeyError):
+    pass
+
+
+class _WatchedOptions(Mapping[str, Any]):
+    def __init__(self, options: Mapping[str, Any], asked: set[str]) -> None:
+        self._options, self._asked = options, asked
+
+    def __getitem__(self, key: str) -> Any:
+        self._asked.add(key)
+        if key not in self._options:
+            raise _MissingOption(key)
+        return self._options[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._options)
+
+    def __len__(self) -> int:
+        return len(self._options)
+
+    def __repr__(self) -> str:
+        return repr(self._options)

@@ -1,0 +1,184 @@
+"""A version's workers as nodes come and go. The test plays each worker."""
+
+import asyncio
+import socket
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from opserve_protos.errors import DeadlineExceeded, Unavailable
+from opserve_protos.messages import Request
+from opserve_server.base.channel import AsyncChannel
+from opserve_server.base.config.schema import ModelConfig
+from opserve_server.base.worker_protocol import Done, Load, Loaded, LoadFailed, Progress, Run, Stop
+from opserve_server.serving.metrics import VersionMetrics
+from opserve_server.serving.scheduling.scheduler import Pool
+from opserve_server.serving.workers.cores import Cores
+from opserve_server.serving.workers.local_node import LocalNode
+from opserve_server.serving.workers.nodes import LOST, Nodes
+from opserve_server.serving.workers.worker_handle import DiedLoading
+
+LOADED = Loaded({}, {}, True, (), "cpu", True, 0, "fp32", False, "", False, 0, "")
+
+
+class Stage:
+    """A node, and the one process in it. It loads at once, and answers with its name when told to."""
+
+    slot_files = ()
+
+    def __init__(self, name, answer=LOADED):
+        self.where, self.cores = f" on {name}", Cores(1)
+        self.runs, self.released = asyncio.Queue(), asyncio.Event()
+        self._name, self._answer = name, answer
+
+    def start(self, load):
+        self._ended = asyncio.Future()
+        return self
+
+    def release(self, load):
+        self.released.set()
+
+    async def connection(self):
+        ours, theirs = socket.socketpair()
+        self._channel = AsyncChannel((), self._hear)
+        await asyncio.get_running_loop().connect_accepted_socket(lambda: self._channel, ours)
+        return theirs
+
+    async def wait(self, patience_s=None):
+        if patience_s is not None:
+            self.kill()
+        return await self._ended
+
+    def kill(self, how="was killed by SIGKILL"):
+        if not self._ended.done():
+            self._channel.hang_up()
+            self._ended.set_result(how)
+
+    def resident_bytes(self):
+        return 0
+
+    def answer(self, run):
+        self._channel.send(Done(run.lane, [{"from": self._name}], [], []))
+
+    def give_part(self, run, size):
+        self._channel.send(Progress(run.lane, {"y": np.zeros(size, np.uint8)}))
+
+    def _hear(self, message):
+        if isinstance(message, Load):
+            self._channel.send(self._answer)
+        elif isinstance(message, Run):
+            self.runs.put_nowait(message)
+        elif isinstance(message, Stop):
+            self._channel.send(message)
+
+
+def load_of(**settings):
+    return Load(ModelConfig(name="m", base_dir=Path(), **settings), 1, "text", "info", Path())
+
+
+def play(script, *present, **settings):
+    async def main():
+        nodes = Nodes(1, *present)
+        pool = Pool(load_of(**settings), "1", nodes, VersionMetrics())
+        await pool.crew.start()
+        await script(nodes, pool)
+        await pool.crew.stop()
+
+    asyncio.run(asyncio.wait_for(main(), 60))
+
+
+def test_a_node_that_leaves_finishes_its_request_and_gets_no_other():
+    a, b = Stage("a"), Stage("b")
+
+    async def script(nodes, pool):
+        first = pool.submit(Request("m"))
+        run = await a.runs.get()
+        nodes.remove(a)
+        second = pool.submit(Request("m"))
+        b.answer(await b.runs.get())
+        assert (await second).outputs == {"from": "b"}
+        assert not a.released.is_set()
+        a.answer(run)
+        assert (await first).outputs == {"from": "a"}
+        await a.released.wait()
+
+    play(script, a, b)
+
+
+def test_requests_are_told_when_every_node_is_lost_and_a_new_node_ends_that():
+    a, b = Stage("a"), Stage("b")
+
+    async def script(nodes, pool):
+        stranded = pool.submit(Request("m"))
+        await a.runs.get()
+        nodes.remove(a)
+        a.kill(LOST)
+        with pytest.raises(Unavailable, match="its replicas are gone"):
+            await stranded
+        nodes.add(b)
+        while pool.crew.fault:
+            await asyncio.sleep(0.01)
+        answer = pool.submit(Request("m"))
+        b.answer(await b.runs.get())
+        assert (await answer).outputs == {"from": "b"}
+
+    play(script, a, max_queue_wait_s=0.1)
+
+
+def test_a_later_node_that_cannot_load_is_reported_and_the_others_serve(caplog):
+    a = Stage("a")
+
+    async def script(nodes, pool):
+        nodes.add(Stage("b", LoadFailed("no module named x")))
+        while caplog.text.count("no module named x (its worker on b)") < 3:
+            await asyncio.sleep(0.01)
+        assert not pool.crew.fault
+        answer = pool.submit(Request("m"))
+        a.answer(await a.runs.get())
+        assert (await answer).outputs == {"from": "a"}
+
+    play(script, a)
+
+
+@pytest.mark.parametrize(("size", "cause"), [(1, "the request ran"), (2**20, "the caller left the stream unread")])
+def test_a_stream_that_times_out_says_who_held_it_up(size, cause):
+    a = Stage("a")
+
+    async def script(nodes, pool):
+        parts = pool.submit(Request("m", stream=True))
+        a.give_part(await a.runs.get(), size)
+        with pytest.raises(DeadlineExceeded, match=f"{cause} for longer than the timeout_s"):
+            await parts
+
+    play(script, a, timeout_s=1)
+
+
+def test_a_version_that_takes_down_every_node_as_it_loads_fails_in_the_end():
+    nodes = Nodes(1)
+
+    class Doomed(Stage):
+        async def connection(self):
+            nodes.remove(self)
+            self._ended.set_result(LOST)
+            nodes.add(Doomed("successor"))
+
+    async def main():
+        nodes.add(Doomed("first"))
+        crew = Pool(load_of(), "1", nodes, VersionMetrics()).crew
+        with pytest.raises(DiedLoading, match="replicas were lost while it loaded"):
+            await crew.start()
+        await crew.stop()
+
+    asyncio.run(asyncio.wait_for(main(), 60))
+
+
+def test_a_local_worker_that_cannot_start_leaves_no_file_open(monkeypatch):
+    monkeypatch.setattr("sys.executable", "/no/such/python")
+    before = psutil.Process().num_fds()
+    for _ in range(20):
+        with pytest.raises(FileNotFoundError):
+            LocalNode(1).start(load_of())
+    # Other tests' threads may hold a few.
+    assert psutil.Process().num_fds() < before + 20
