@@ -16,9 +16,9 @@ from opserve_client.transport import deadline_passed, error_from_rpc
 from opserve_protos.errors import ServingError, Unavailable
 from opserve_protos.messages import SERVICE
 from opserve_protos.metadata import ModelMetadata, ServerStatus
+from opserve_protos.tensors import WireBuffers
 from opserve_protos.v1 import inference_pb2 as pb
 from opserve_protos.v1.inference_pb2_grpc import InferenceStub
-from opserve_protos.wire_buffers import WireBuffers
 
 
 class Connection(ABC):

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from opserve_common.values import to_array
-from opserve_protos import limits
-from opserve_protos import ragged as sequences
+from opserve_protos import limits, ragged
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import ModelMetadata, TensorSpec, shapes_agree
@@ -48,8 +47,8 @@ def fetch_to_names(fetch: Any) -> tuple[str, ...]:
 def _read_alone(sample: Any, model: ModelMetadata, place: str, full_rank: bool) -> dict[str, Array]:
     tensors = _read_sample(sample, model, place, full_rank, may_be_joined=False)
     for name in tensors.keys() & model.inputs.keys():
-        if name + sequences.OFFSETS not in tensors and _is_id_sequence(tensors[name], model.inputs[name]):
-            tensors |= sequences.join(name, [tensors[name].reshape(-1, 1)])
+        if name + ragged.OFFSETS not in tensors and _is_id_sequence(tensors[name], model.inputs[name]):
+            tensors |= ragged.join(name, [tensors[name].reshape(-1, 1)])
     return tensors
 
 
@@ -156,9 +155,9 @@ def _join(samples: list[dict[str, Array]], model: ModelMetadata) -> dict[str, Ar
     for name in batched[0]:
         parts = [sample[name] for sample in samples]
         if any(_is_id_sequence(part, model.inputs[name]) for part in parts):
-            joined |= sequences.join(name, [part.reshape(-1, 1) for part in parts])
+            joined |= ragged.join(name, [part.reshape(-1, 1) for part in parts])
         elif len({part.shape[1:] for part in parts}) == 1:
             joined[name] = np.concatenate(parts)
         else:
-            joined |= sequences.join(name, [row for part in parts for row in part])
+            joined |= ragged.join(name, [row for part in parts for row in part])
     return joined

@@ -13,8 +13,8 @@ from opserve_client.hedging import Race
 from opserve_protos.errors import DeadlineExceeded, InvalidArgument, Overloaded, TooLarge, Unavailable
 from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import ModelMetadata, ServerStatus
+from opserve_protos.tensors import WireBuffers, size_of
 from opserve_protos.v1 import inference_pb2 as pb
-from opserve_protos.wire_buffers import WireBuffers, size_of
 from opserve_protos.wording import shown
 
 _Result = TypeVar("_Result")

@@ -12,8 +12,8 @@ import grpc
 from opserve_client.transport import deadline_passed
 from opserve_common.coalescing_writer import CoalescingWriter
 from opserve_protos.errors import ServingError, Unavailable, error_from_code
+from opserve_protos.tensors import WireBuffers, extended, nested
 from opserve_protos.v1 import inference_pb2 as pb
-from opserve_protos.wire_buffers import WireBuffers, extended, nested
 
 
 class SharedStream:
@@ -26,7 +26,7 @@ class SharedStream:
         self._as_error = as_error
         self._ids = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[pb.PredictResponse]] = {}
-        self._outbox = CoalescingWriter()
+        self._requests = CoalescingWriter()
         self._writer = asyncio.create_task(self._write())
         self._reader = asyncio.create_task(self._read())
 
@@ -46,7 +46,7 @@ class SharedStream:
         reply: asyncio.Future[pb.PredictResponse] = loop.create_future()
         self._waiting[call_id] = reply
         call = pb.StreamRequest.Call(id=call_id, timeout_s=timeout_s)
-        self._outbox.put(
+        self._requests.put(
             nested(pb.StreamRequest.CALLS_FIELD_NUMBER, extended(call, call.REQUEST_FIELD_NUMBER, request))
         )
         try:
@@ -55,11 +55,11 @@ class SharedStream:
             if timer is not None:
                 timer.cancel()
             if self._waiting.pop(call_id, None) is not None:
-                self._outbox.put([pb.StreamRequest(cancel=[call_id]).SerializeToString()])
+                self._requests.put([pb.StreamRequest(cancel=[call_id]).SerializeToString()])
 
     def report_refusal(self, model: str, code: str) -> None:
         refusal = pb.StreamRequest.Refusal(model=model, code=code)
-        self._outbox.put([pb.StreamRequest(refusals=[refusal]).SerializeToString()])
+        self._requests.put([pb.StreamRequest(refusals=[refusal]).SerializeToString()])
 
     async def close(self, why: str) -> None:
         self._reader.cancel()
@@ -74,7 +74,7 @@ class SharedStream:
         # The reader reports why the stream broke.
         with contextlib.suppress(grpc.RpcError, asyncio.InvalidStateError):
             await self._call.wait_for_connection()
-            async for message in self._outbox:
+            async for message in self._requests:
                 await self._call.write(message)
 
     async def _read(self) -> None:

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import AsyncIterator
 
 from opserve_protos.limits import STREAM_PACK_BYTES
-from opserve_protos.wire_buffers import WireBuffers
+from opserve_protos.tensors import WireBuffers
 
 _MAX_BACKLOG = 8
 
@@ -20,9 +20,9 @@ class CoalescingWriter:
         self._changed = asyncio.Event()
         self._taken = asyncio.Event()
 
-    def put(self, pieces: WireBuffers) -> None:
+    def put(self, buffers: WireBuffers) -> None:
         """Add a message that has only repeated fields. It is copied now, so its arrays may change afterwards."""
-        item = b"".join(pieces)
+        item = b"".join(buffers)
         if not self._messages or self._last_bytes + len(item) > STREAM_PACK_BYTES:
             self._messages.append([])
             self._last_bytes = 0

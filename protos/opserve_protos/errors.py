@@ -95,12 +95,18 @@ class Overloaded(ServingError):
     code, http_status, grpc_status = "OVERLOADED", 503, "RESOURCE_EXHAUSTED"
 
 
+class SendAlone(Unavailable):
+    """A group of requests failed as a whole. Its sender finds out which is at fault by sending each alone."""
+
+    reason = "SEND_ALONE"
+
+
 class DeadlineExceeded(ServingError):
     code, http_status, grpc_status = "DEADLINE_EXCEEDED", 504, "DEADLINE_EXCEEDED"
 
 
 KINDS = {kind.code: kind for kind in ServingError.__subclasses__()}
-_BY_REASON = {TextTooLong.reason: TextTooLong}
+_BY_REASON = {kind.reason: kind for kind in (TextTooLong, SendAlone)}
 
 # Trailing metadata of a failed unary call.
 CODE_TRAILER = "opserve-error"

@@ -1,9 +1,9 @@
 """The one request type and the one response type, which every dialect translates to and from."""
 
 import json
-import math
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -11,11 +11,9 @@ import msgspec
 
 from opserve_protos import limits
 from opserve_protos.dtypes import Array
-from opserve_protos.errors import InvalidArgument, TooLarge
-from opserve_protos.tensors import decode_tensors, encode_tensors
+from opserve_protos.errors import InvalidArgument
+from opserve_protos.tensors import WireBuffers, decode_tensors, encode_tensors
 from opserve_protos.v1 import inference_pb2 as pb
-from opserve_protos.wire_buffers import WireBuffers
-from opserve_protos.wording import shown
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 _REQUEST_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
@@ -38,14 +36,18 @@ class Request:
     # On the clock of `time.monotonic`, which all processes of a machine share.
     deadline: float | None = None
     timings: bool = False
-    # The size of `parameters` as they arrived.
-    parameter_bytes: int = 0
     # Whether the caller takes its answer in parts.
     stream: bool = False
+    # For a group, the id of each request whose rows it holds.
+    member_ids: Sequence[str] = ()
 
     def to_wire(self) -> WireBuffers:
-        """A PredictRequest."""
-        message = pb.PredictRequest(
+        """A serialized PredictRequest."""
+        return [self.header().SerializeToString(), *encode_tensors(self.inputs, pb.PredictRequest.INPUTS_FIELD_NUMBER)]
+
+    def header(self) -> pb.PredictRequest:
+        """The message without its inputs."""
+        return pb.PredictRequest(
             model=self.model,
             version=self.version,
             fetch=self.fetch,
@@ -53,14 +55,14 @@ class Request:
             request_id=self.request_id,
             signature_id=self.signature_id,
             timings=self.timings,
+            member_ids=self.member_ids,
         )
-        return [message.SerializeToString(), *encode_tensors(self.inputs, message.INPUTS_FIELD_NUMBER)]
 
     @classmethod
     def from_proto(
         cls, message: pb.PredictRequest, request_id: str, deadline: float | None, stream: bool = False
     ) -> Self:
-        _check_counts(message)
+        """The server has checked the tensors' headers. Raises InvalidArgument."""
         return cls(
             message.model,
             message.version,
@@ -71,8 +73,8 @@ class Request:
             message.signature_id,
             deadline,
             message.timings,
-            len(message.parameters_json),
             stream,
+            message.member_ids[:],
         )
 
 
@@ -87,7 +89,7 @@ class Response:
     truncated_rows: tuple[int, ...] = ()
 
     def to_wire(self) -> WireBuffers:
-        """A PredictResponse."""
+        """A serialized PredictResponse."""
         message = pb.PredictResponse(
             model=self.model, version=self.version, request_id=self.request_id, truncated_rows=self.truncated_rows
         )
@@ -102,23 +104,6 @@ class Response:
         return cls(message.model, message.version, outputs, message.request_id, timings_ms, truncated_rows)
 
 
-def _check_counts(message: pb.PredictRequest) -> None:
-    """Refuse, from the headers alone, what would take long to decode."""
-    if max(len(message.inputs), len(message.fetch)) > limits.MAX_NAMES:
-        raise InvalidArgument(f"the request names too many tensors; the limit is {limits.MAX_NAMES}")
-    strings = 0
-    for tensor in message.inputs:
-        shape = tensor.shape[: limits.MAX_NESTING]
-        count = abs(math.prod(shape))
-        if count > limits.MAX_ELEMENTS:
-            raise InvalidArgument(
-                f"tensor {shown(tensor.name)} has shape {shape}; the limit is {limits.MAX_ELEMENTS} elements"
-            )
-        strings += count if tensor.dtype == pb.STRING else 0
-    if strings > limits.MAX_STRINGS:
-        raise InvalidArgument(f"the request holds {strings} strings; the limit is {limits.MAX_STRINGS}")
-
-
 def _encode_parameters(parameters: dict[str, Any]) -> str:
     try:
         # NumPy's scalars and arrays have `tolist`.
@@ -130,8 +115,6 @@ def _encode_parameters(parameters: dict[str, Any]) -> str:
 def _decode_parameters(text: str) -> dict[str, Any]:
     if not text:
         return {}
-    if len(text) > limits.MAX_PARAMETERS_BYTES:
-        raise TooLarge(f"parameters take {len(text)} bytes; the limit is {limits.MAX_PARAMETERS_BYTES}")
     try:
         parameters = msgspec.json.decode(text, type=dict[str, Any])
         if not _nests_too_deep(parameters):

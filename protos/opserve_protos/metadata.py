@@ -88,6 +88,7 @@ class ModelMetadata:
     slots: int
     cache: str
     allow_token_ids: bool = False
+    stackable: bool = False
 
     def _to_proto(self) -> pb.ModelMetadata:
         fields: dict[str, Any] = vars(self) | {

@@ -44,28 +44,35 @@ def join(name: str, rows: Sequence[Array]) -> dict[str, Array]:
     return {name: np.concatenate(rows), name + OFFSETS: np.cumsum([0, *map(len, rows)], dtype=np.int64)}
 
 
-def check_offsets(values: Array, offsets: Array, spec: TensorSpec) -> None:
-    """Raises InvalidArgument."""
+def check_ragged_shapes(
+    spec: TensorSpec, shape: tuple[int, ...], offsets_dtype: str, offsets_shape: tuple[int, ...]
+) -> int:
+    """Returns the number of rows. Raises InvalidArgument."""
     label, step = f"input {shown(spec.name + OFFSETS)}", step_shape(spec)
     if not spec.shape or (spec.shape[0] != -1 and not has_length_axis(spec)):
         raise InvalidArgument(f"{label} is given, but {spec} has no axis whose length can vary")
     # A column and a flat list are the same ids.
-    squeezed = [[size for size in shape if size != 1] for shape in (values.shape[1:], step)]
-    if not values.ndim or (squeezed[0] != squeezed[1] and not (-1 in step and values.ndim == len(step) + 1)):
+    squeezed = [[size for size in sizes if size != 1] for sizes in (shape[1:], step)]
+    if not shape or (squeezed[0] != squeezed[1] and not (-1 in step and len(shape) == len(step) + 1)):
+        raise InvalidArgument(f"input {shown(spec.name)} has shape {list(shape)}; with offsets, expected {[-1, *step]}")
+    if offsets_dtype != "int64" or len(offsets_shape) != 1 or not 2 <= offsets_shape[0] <= limits.MAX_ROWS + 1:
         raise InvalidArgument(
-            f"input {shown(spec.name)} has shape {list(values.shape)}; with offsets, expected {[-1, *step]}"
+            f"{label} is {offsets_dtype} {list(offsets_shape)}; expected int64 offsets of 1 to {limits.MAX_ROWS} rows"
         )
-    if offsets.dtype != np.int64 or offsets.ndim != 1 or not 2 <= len(offsets) <= limits.MAX_ROWS + 1:
-        raise InvalidArgument(
-            f"{label} is {offsets.dtype} {list(offsets.shape)}; expected int64 offsets of 1 to {limits.MAX_ROWS} rows"
-        )
-    if offsets[0] != 0 or offsets[-1] != len(values):
-        raise InvalidArgument(
-            f"{label} runs from {offsets[0]} to {offsets[-1]}; expected from 0 to {len(values)}, "
-            f"since {shown(spec.name)} has {counted(len(values), 'step')}"
-        )
-    if (falls := np.flatnonzero(offsets[1:] < offsets[:-1])).size:
-        raise InvalidArgument(
-            f"{label} falls from {offsets[falls[0]]} to {offsets[falls[0] + 1]} at [{falls[0] + 1}]; "
-            "offsets cannot fall, and only one level of them is supported"
-        )
+    return offsets_shape[0] - 1
+
+
+def check_offsets(inputs: Mapping[str, Array], specs: Mapping[str, TensorSpec]) -> None:
+    """For inputs that have passed `check_ragged_shapes`. Raises InvalidArgument."""
+    for name in joined_names(inputs, specs):
+        label, steps, offsets = f"input {shown(name + OFFSETS)}", len(inputs[name]), inputs[name + OFFSETS]
+        if offsets[0] != 0 or offsets[-1] != steps:
+            raise InvalidArgument(
+                f"{label} runs from {offsets[0]} to {offsets[-1]}; expected from 0 to {steps}, "
+                f"since {shown(name)} has {counted(steps, 'step')}"
+            )
+        if (falls := np.flatnonzero(offsets[1:] < offsets[:-1])).size:
+            raise InvalidArgument(
+                f"{label} falls from {offsets[falls[0]]} to {offsets[falls[0] + 1]} at [{falls[0] + 1}]; "
+                "offsets cannot fall, and only one level of them is supported"
+            )

@@ -1,48 +1,16 @@
-"""Checks of a request against a model's signature, made before it is queued."""
+"""The rules for a request's names and rows, which the clients and the server both apply."""
 
 from collections.abc import Collection, Mapping
 
-from opserve_protos import dtypes, limits
+from opserve_protos import limits
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
-from opserve_protos.messages import Request
-from opserve_protos.metadata import ModelMetadata, shapes_agree
-from opserve_protos.ragged import OFFSETS, check_offsets, joined_names
+from opserve_protos.metadata import ModelMetadata
+from opserve_protos.ragged import OFFSETS, joined_names
 from opserve_protos.wording import counted, listed, shown, suggestion
 
 TEXT_INPUTS = ("words", "text")
 _MAX_DESCRIBED = 12
-
-
-def check_request(request: Request, model: ModelMetadata) -> None:
-    if request.signature_id and request.signature_id != model.signature_id:
-        raise InvalidArgument(f"the inputs of model {shown(model.name)} have changed; {what_it_takes(model)}")
-    joined = joined_names(request.inputs, model.inputs)
-    check_input_names(request.inputs, model, "the request", has_offsets=bool(joined))
-    batched = {}
-    for name, array in request.inputs.items():
-        if (spec := model.inputs.get(name)) is None:
-            continue
-        if array.dtype != dtypes.TO_NUMPY[spec.dtype]:
-            raise InvalidArgument(
-                f"input {shown(name)} is {dtypes.FROM_NUMPY[array.dtype]}; "
-                f"model {shown(model.name)} expects {spec.dtype}"
-            )
-        if name in joined:
-            check_offsets(array, request.inputs[name + OFFSETS], spec)
-            batched[name] = request.inputs[name + OFFSETS][1:]
-            continue
-        if spec.batch_axis:
-            batched[name] = array
-        if spec.shape is not None and not shapes_agree(array.shape, spec.shape):
-            one_row = spec.batch_axis and shapes_agree(array.shape, spec.shape[1:])
-            raise InvalidArgument(
-                f"input {shown(name)} has shape {list(array.shape)}; model {shown(model.name)} expects "
-                f"{list(spec.shape)}{'; add a batch axis' if one_row else ''}"
-            )
-    check_rows(batched)
-    if not model.undeclared_outputs:
-        check_fetch(request.fetch, model.outputs)
 
 
 def check_input_names(names: Collection[str], model: ModelMetadata, place: str, *, has_offsets: bool = False) -> None:
@@ -60,18 +28,22 @@ def check_input_names(names: Collection[str], model: ModelMetadata, place: str, 
 
 def check_rows(batched: Mapping[str, Array], place: str = "input ") -> int | None:
     """The number of rows that all of `batched` have, or None if there are no such tensors."""
-    if not batched:
+    limited = any(array.ndim > 1 or array.dtype.hasobject for array in batched.values())
+    return check_row_counts({name: len(array) for name, array in batched.items()}, place, limited=limited)
+
+
+def check_row_counts(counts: Mapping[str, int], place: str = "input ", *, limited: bool) -> int | None:
+    """Numbers of rank 1 are not `limited`: they may well be one sound or series, and their count is bounded anyway."""
+    if not counts:
         return None
-    first = next(iter(batched))
-    rows = len(batched[first])
-    for name, array in batched.items():
-        if len(array) != rows:
+    first, rows = next(iter(counts.items()))
+    for name, count in counts.items():
+        if count != rows:
             raise InvalidArgument(
-                f"{place}{shown(name)} has {counted(len(array), 'row')} but {shown(first)} has {rows}; "
+                f"{place}{shown(name)} has {counted(count, 'row')} but {shown(first)} has {rows}; "
                 "inputs with a batch axis need equal row counts (batch_axis)"
             )
-    # A tensor of rank 1 may well be one sound or series, and its elements are bounded anyway.
-    if rows > limits.MAX_ROWS and (batched[first].ndim > 1 or batched[first].dtype.hasobject):
+    if limited and rows > limits.MAX_ROWS:
         raise InvalidArgument(f"{place}{shown(first)} has {rows} rows; the limit is {limits.MAX_ROWS}")
     return rows
 

@@ -6,6 +6,7 @@ import pytest
 from opserve_protos.dtypes import TO_NUMPY
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.messages import Request
+from opserve_protos.tensors import read_headers
 from opserve_protos.v1 import inference_pb2 as pb
 from tests.support.tensors import any_tensor
 
@@ -15,6 +16,7 @@ def encode(inputs):
 
 
 def decode(*tensors):
+    read_headers(tensors)
     return Request.from_proto(pb.PredictRequest(inputs=tensors), "", None).inputs
 
 

@@ -8,8 +8,8 @@ import pytest
 from opserve_common.coalescing_writer import CoalescingWriter
 from opserve_protos.limits import STREAM_PACK_BYTES
 from opserve_protos.messages import Request, Response
+from opserve_protos.tensors import extended, nested, size_of
 from opserve_protos.v1 import inference_pb2 as pb
-from opserve_protos.wire_buffers import extended, nested, size_of
 
 
 def call(call_id, array):
@@ -18,13 +18,13 @@ def call(call_id, array):
     return nested(pb.StreamRequest.CALLS_FIELD_NUMBER, extended(head, head.REQUEST_FIELD_NUMBER, request))
 
 
-def written(outbox):
+def written(writer):
     # Not the coroutine's result, which asyncio.run would write out as text.
     messages = []
 
     async def drain():
-        outbox.close()
-        messages.extend([pb.StreamRequest.FromString(message) async for message in outbox])
+        writer.close()
+        messages.extend([pb.StreamRequest.FromString(message) async for message in writer])
 
     asyncio.run(drain())
     return messages
@@ -54,20 +54,20 @@ def test_a_response_keeps_every_field_and_the_order_of_its_outputs():
     )
 
 
-def test_an_array_may_change_once_it_is_in_the_outbox():
-    outbox, array = CoalescingWriter(), np.ones(4, np.uint8)
-    outbox.put(call(1, array))
+def test_an_array_may_change_once_it_is_in_the_writer():
+    writer, array = CoalescingWriter(), np.ones(4, np.uint8)
+    writer.put(call(1, array))
     array[:] = 0
-    [message] = written(outbox)
+    [message] = written(writer)
     assert message.calls[0].request.inputs[0].data == b"\1" * 4
 
 
-def test_the_outbox_packs_items_in_order_up_to_its_limit():
-    outbox = CoalescingWriter()
+def test_the_writer_packs_items_in_order_up_to_its_limit():
+    writer = CoalescingWriter()
     for call_id, share in enumerate([0.4, 0.4, 0.4, 2, 0.1]):
-        outbox.put(call(call_id, np.zeros(int(share * STREAM_PACK_BYTES), np.uint8)))
-    outbox.put([pb.StreamRequest(cancel=[1]).SerializeToString()])
-    outbox.put([pb.StreamRequest(cancel=[2]).SerializeToString()])
-    messages = written(outbox)
+        writer.put(call(call_id, np.zeros(int(share * STREAM_PACK_BYTES), np.uint8)))
+    writer.put([pb.StreamRequest(cancel=[1]).SerializeToString()])
+    writer.put([pb.StreamRequest(cancel=[2]).SerializeToString()])
+    messages = written(writer)
     assert [[item.id for item in message.calls] for message in messages] == [[0, 1], [2], [3], [4]]
     assert messages[-1].cancel == [1, 2]

@@ -251,7 +251,7 @@ def test_a_local_cluster_comes_and_goes_with_the_server_and_a_wrong_address_is_o
 
 def test_a_model_and_a_tokenizer_from_the_hub_come_through_the_server(tmp_path):
     (tmp_path / "server").mkdir()
-    with listen("127.0.0.1", FileServer().serve).enter() as file_server:
+    with listen("127.0.0.1", FileServer().serve).connect() as file_server:
         file_server.send((tmp_path / "server", tmp_path))
         private = PrivateCopy(tmp_path / "node", filling=False, on_read=print)
         files = FetchedFiles(tmp_path, private, file_server, print)

@@ -15,8 +15,8 @@ from opserve_client.dialing import Dialer, Tls
 from opserve_client.routing import Router
 from opserve_common.open_inference.service import METHODS, SERVICE
 from opserve_protos.errors import DeadlineExceeded, ServingError, Unauthenticated, Unavailable
+from opserve_protos.tensors import WireBuffers
 from opserve_protos.v1 import inference_pb2 as pb
-from opserve_protos.wire_buffers import WireBuffers
 from opserve_proxy.discovery import Discovery, Target
 from opserve_proxy.settings import Settings
 

@@ -71,7 +71,7 @@ class Call:
         _whole_number(parameters, "priority", "the request")
         self._timeout_us = _whole_number(parameters, "timeout", "the request")
         self._parameters = {key: value for key, value in parameters.items() if key not in _OWN_PARAMETERS}
-        self._parameter_bytes = size = len(msgspec.json.encode(self._parameters)) if self._parameters else 0
+        size = len(msgspec.json.encode(self._parameters)) if self._parameters else 0
         if size > limits.MAX_PARAMETERS_BYTES:
             raise TooLarge(f"parameters take {size} bytes; the limit is {limits.MAX_PARAMETERS_BYTES}")
         # For each output that is asked for, how many classes to give in its place, or 0.
@@ -93,9 +93,7 @@ class Call:
         return min(time.monotonic() + self._timeout_us / 1e6, transports or math.inf)
 
     def request(self, model: str, version: str, request_id: str, deadline: float | None = None) -> Request:
-        request = Request(model, version, self._inputs, tuple(self._classes), self._parameters, request_id)
-        request.deadline, request.parameter_bytes = deadline, self._parameter_bytes
-        return request
+        return Request(model, version, self._inputs, tuple(self._classes), self._parameters, request_id, "", deadline)
 
     def outputs(self, response: Response, model: ModelMetadata) -> list[Output]:
         outputs = []

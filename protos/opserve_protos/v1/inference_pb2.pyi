@@ -118,6 +118,7 @@ class PredictRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     SIGNATURE_ID_FIELD_NUMBER: _builtins.int
     TIMINGS_FIELD_NUMBER: _builtins.int
+    MEMBER_IDS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """May be empty when the server has one model."""
     version: _builtins.str
@@ -140,6 +141,13 @@ class PredictRequest(_message.Message):
     def fetch(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The outputs to send back. Empty for all."""
 
+    @_builtins.property
+    def member_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ids of several callers' requests, if this one holds their rows one after another. Only a model that is
+        `stackable` takes such a group. Each member counts against the bounds and in the metrics. If a fault may concern
+        only some of them, the error's reason is SEND_ALONE: nothing is counted, and each must be sent by itself.
+        """
+
     def __init__(
         self,
         *,
@@ -151,10 +159,11 @@ class PredictRequest(_message.Message):
         request_id: _builtins.str = ...,
         signature_id: _builtins.str = ...,
         timings: _builtins.bool = ...,
+        member_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "inputs", b"inputs", "model", b"model", "parameters_json", b"parameters_json", "request_id", b"request_id", "signature_id", b"signature_id", "timings", b"timings", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "inputs", b"inputs", "member_ids", b"member_ids", "model", b"model", "parameters_json", b"parameters_json", "request_id", b"request_id", "signature_id", b"signature_id", "timings", b"timings", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -507,6 +516,7 @@ class ModelMetadata(_message.Message):
     SLOTS_FIELD_NUMBER: _builtins.int
     CACHE_FIELD_NUMBER: _builtins.int
     ALLOW_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    STACKABLE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     version: _builtins.str
     undeclared_outputs: _builtins.bool
@@ -532,6 +542,8 @@ class ModelMetadata(_message.Message):
     """A sentence on the memory that is reserved for those requests, or empty."""
     allow_token_ids: _builtins.bool
     """Whether /v1/embeddings takes token ids, which may come from another tokenizer."""
+    stackable: _builtins.bool
+    """Whether each row of every output depends on that row of the inputs alone, so that requests can go as a group."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorSpec]: ...
     @_builtins.property
@@ -559,10 +571,11 @@ class ModelMetadata(_message.Message):
         slots: _builtins.int = ...,
         cache: _builtins.str = ...,
         allow_token_ids: _builtins.bool = ...,
+        stackable: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_token_ids", b"allow_token_ids", "batching", b"batching", "cache", b"cache", "device", b"device", "idempotent", b"idempotent", "inputs", b"inputs", "max_request_bytes", b"max_request_bytes", "memory_bytes", b"memory_bytes", "merges_callers", b"merges_callers", "name", b"name", "outputs", b"outputs", "pipeline", b"pipeline", "precision", b"precision", "signature_id", b"signature_id", "slots", b"slots", "streams", b"streams", "undeclared_outputs", b"undeclared_outputs", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_token_ids", b"allow_token_ids", "batching", b"batching", "cache", b"cache", "device", b"device", "idempotent", b"idempotent", "inputs", b"inputs", "max_request_bytes", b"max_request_bytes", "memory_bytes", b"memory_bytes", "merges_callers", b"merges_callers", "name", b"name", "outputs", b"outputs", "pipeline", b"pipeline", "precision", b"precision", "signature_id", b"signature_id", "slots", b"slots", "stackable", b"stackable", "streams", b"streams", "undeclared_outputs", b"undeclared_outputs", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

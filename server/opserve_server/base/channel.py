@@ -1,8 +1,8 @@
-"""Pickled messages between the server and a worker: small ones on a socket, large ones in shared memory.
+"""Messages between our own processes: small ones on a socket, and large buffers in shared memory.
 
-Both ends are our own processes, so pickle is safe here. Nothing from a caller is ever unpickled.
-Each lane has a memory file, which holds its batch and then the answer. The files have no name, so
-they cannot outlive the two processes. Between machines there are none, and all goes on the socket.
+Both ends are ours, so pickle is safe here. Nothing from a caller is ever unpickled.
+A slot's memory file holds its batch and then the answer. The files have no name, so they cannot
+outlive the two processes. Between machines there are none, and everything goes on the socket.
 """
 
 import asyncio
@@ -14,52 +14,61 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
+from opserve_protos.tensors import WireBuffers, size_of
+
 _LENGTH = struct.Struct("<Q")
 # Below this, the socket is quicker.
 _SHARED_FROM_BYTES = 32 * 1024
-# A lane's file keeps this much between messages, since fresh pages are slow to get.
+# A slot's file keeps this much between messages, since fresh pages are slow to get.
 _KEPT_BYTES = 8 * 2**20
+
+
+def sendable(buffers: WireBuffers) -> WireBuffers:
+    """`buffers` as a message can hold them. Large ones are copied once, straight into shared memory."""
+    if size_of(buffers) < _SHARED_FROM_BYTES:
+        return [b"".join(buffers)] if buffers else []
+    return cast(WireBuffers, list(map(pickle.PickleBuffer, buffers)))
 
 
 class _Codec:
     def __init__(self, slot_files: Sequence[int]) -> None:
-        self._lane_files = slot_files
+        self._slot_files = slot_files
 
-    def frame(self, message: Any, lane: int | None) -> bytes:
-        """With a `lane`, large arrays are left in its file."""
+    def frame(self, message: Any, slot: int | None) -> bytes:
+        """With a `slot` that has a file, large buffers are left there."""
         sizes: list[int] = []
 
         def stays_inline(buffer: pickle.PickleBuffer) -> bool:
             data = buffer.raw()
-            if lane is None or not self._lane_files or len(data) < _SHARED_FROM_BYTES:
+            if slot is None or slot >= len(self._slot_files) or len(data) < _SHARED_FROM_BYTES:
                 return True
             offset = sum(sizes)
             sizes.append(len(data))
             while data:
-                written = os.pwrite(self._lane_files[lane], data, offset)
+                written = os.pwrite(self._slot_files[slot], data, offset)
                 data, offset = data[written:], offset + written
             return False
 
         body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL, buffer_callback=stays_inline)
-        payload = pickle.dumps((lane, sizes, body), pickle.HIGHEST_PROTOCOL)
+        payload = pickle.dumps((slot, sizes, body), pickle.HIGHEST_PROTOCOL)
         return _LENGTH.pack(len(payload)) + payload
 
     def message(self, payload: bytes | memoryview) -> Any:
-        lane, sizes, body = pickle.loads(payload)
+        slot, sizes, body = pickle.loads(payload)
         buffers, offset = [], 0
         for size in sizes:
-            # A copy, so that no array changes when the lane is used again.
-            buffers.append(os.pread(self._lane_files[lane], size, offset))
+            # A copy, so that nothing changes when the slot is used again.
+            buffers.append(os.pread(self._slot_files[slot], size, offset))
             offset += size
         if offset > _KEPT_BYTES:
-            os.ftruncate(self._lane_files[lane], _KEPT_BYTES)
+            os.ftruncate(self._slot_files[slot], _KEPT_BYTES)
         return pickle.loads(body, buffers=buffers)
 
 
 class BlockingChannel:
-    """Blocking. Any thread may send, but only one at a time may receive."""
+    """The end in a process that has no event loop. Any thread may send, but only one at a time may receive."""
 
-    def __init__(self, descriptor: int, slot_files: Sequence[int]) -> None:
+    def __init__(self, descriptor: int, slot_files: Sequence[int] = ()) -> None:
         for inherited in (descriptor, *slot_files):
             os.set_inheritable(inherited, False)
         self._socket = socket.socket(fileno=descriptor)
@@ -69,7 +78,7 @@ class BlockingChannel:
         self._writing = threading.Lock()
 
     def receive(self) -> Any:
-        """The next message, or None once the server has hung up."""
+        """The next message, or None once the other end has hung up."""
         header = self._reader.read(_LENGTH.size)
         return self._codec.message(self._reader.read(_LENGTH.unpack(header)[0])) if header else None
 
@@ -82,18 +91,20 @@ class BlockingChannel:
 
 
 class AsyncChannel(asyncio.Protocol):
-    """Closes `slot_files` when the connection ends."""
+    """The end on an event loop. The slots' files close with the connection."""
 
-    def __init__(self, slot_files: Sequence[int], on_message: Callable[[Any], None]) -> None:
-        self._lane_files = slot_files
+    def __init__(self, receiver: Callable[[Any], None], slot_files: Sequence[int] = ()) -> None:
+        self._receiver, self._slot_files = receiver, slot_files
         self._codec = _Codec(slot_files)
-        self._on_message = on_message
         self._buffer = bytearray()
         self.closed = asyncio.Event()
 
-    def send(self, message: object, lane: int | None = None) -> None:
+    async def connect(self, connection: socket.socket) -> None:
+        await asyncio.get_running_loop().connect_accepted_socket(lambda: self, connection)
+
+    def send(self, message: object, slot: int | None = None) -> None:
         if not self._transport.is_closing():
-            self._transport.write(self._codec.frame(message, lane))
+            self._transport.write(self._codec.frame(message, slot))
 
     def hang_up(self) -> None:
         self._transport.abort()
@@ -102,7 +113,7 @@ class AsyncChannel(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        for file in self._lane_files:
+        for file in self._slot_files:
             os.close(file)
         self.closed.set()
 
@@ -113,4 +124,4 @@ class AsyncChannel(asyncio.Protocol):
             with memoryview(buffer) as view:
                 message = self._codec.message(view[_LENGTH.size : end])
             del buffer[:end]
-            self._on_message(message)
+            self._receiver(message)

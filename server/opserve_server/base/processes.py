@@ -9,12 +9,33 @@ import subprocess
 import sys
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+
+@dataclass(frozen=True)
+class Exit:
+    """How a process ended. Decisions go by `status`; as text, it is a phrase such as "was killed by SIGSEGV"."""
+
+    # As `subprocess` gives it, or None if the process vanished with its machine.
+    status: int | None
+    description: str
+
+    @classmethod
+    def of(cls, status: int) -> Self:
+        names = {member.value: member.name for member in signal.Signals}
+        return cls(
+            status, f"was killed by {names.get(-status, -status)}" if status < 0 else f"exited with status {status}"
+        )
+
+    def __str__(self) -> str:
+        return self.description
 
 
 class Child:
     """`python -m MODULE` in a session of its own, so that Ctrl-C reaches only the server.
 
-    Make it on the event loop. `exited` gives a phrase such as "was killed by SIGSEGV".
+    Make it on the event loop.
     """
 
     def __init__(
@@ -38,7 +59,7 @@ class Child:
             os.close(theirs)
         self.pid = self._process.pid
         loop = asyncio.get_running_loop()
-        self.exited: asyncio.Future[str] = loop.create_future()
+        self.exited: asyncio.Future[Exit] = loop.create_future()
         threading.Thread(target=self._wait, args=[loop], daemon=True).start()
 
     def terminate(self) -> None:
@@ -53,7 +74,7 @@ class Child:
     def kill(self) -> None:
         self._process.kill()
 
-    async def wait(self, patience_s: float | None = None) -> str:
+    async def wait(self, patience_s: float | None = None) -> Exit:
         """Wait for the exit, and kill the child if it takes longer than `patience_s`."""
         await asyncio.wait([self.exited], timeout=patience_s)
         self.kill()
@@ -64,12 +85,7 @@ class Child:
         # Ends whatever the child started.
         os.close(self._lifeline)
         with contextlib.suppress(RuntimeError):
-            loop.call_soon_threadsafe(self.exited.set_result, how_it_ended(code))
-
-
-def how_it_ended(code: int) -> str:
-    names = {member.value: member.name for member in signal.Signals}
-    return f"was killed by {names.get(-code, -code)}" if code < 0 else f"exited with status {code}"
+            loop.call_soon_threadsafe(self.exited.set_result, Exit.of(code))
 
 
 def kill_group_on_hangup(pipe: int, group: int) -> None:

@@ -1,37 +1,48 @@
 """What the server and a worker say to each other.
 
-A worker has one lane for each of its threads, and a lane holds one batch of requests at a time. If an op
-has slots, there is a lane for each slot instead, which holds one request.
+A worker has numbered slots, and each runs one batch of requests at a time. Requests and replies travel as the
+serialized PredictRequest and PredictResponse messages of the public service, so the server never decodes a tensor.
 """
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple
 
-from opserve_protos.dtypes import Array
 from opserve_protos.errors import ServingError, TooLarge
-from opserve_protos.messages import Request
-from opserve_protos.metadata import Step, TensorSpec
+from opserve_protos.metadata import ModelMetadata
+from opserve_protos.tensors import WireBuffers
 from opserve_server.base.config.schema import ModelConfig
 from opserve_server.base.storage import Stamp
 
-
-class Outputs(dict[str, Array]):
-    """A request's tensors by name, and the rows whose text was cut to make them."""
-
-    truncated_rows: tuple[int, ...] = ()
-
-
-Outcome: TypeAlias = Outputs | ServingError
-
 # The exit status of a worker that had no memory left to read a batch or to answer it.
 EXIT_OUT_OF_MEMORY = 12
-# That of a worker whose op raised DeviceLost.
+# The exit status of a worker whose op raised DeviceLost.
 EXIT_DEVICE_LOST = 13
 
 
 class OutOfMemory(TooLarge):
-    """The worker's memory ran out, perhaps through another request's doing. The message says where."""
+    """The worker's memory ran out, perhaps because of another request. The message says where."""
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """How much work a worker takes at once."""
+
+    # How many batches it runs side by side.
+    slots: int
+    # The most cores that they keep busy. Each takes one until this is reached, and the rest share those.
+    cores: int
+    # Whether a batch may hold more than one request.
+    batches: bool
+
+    def cores_for(self, running: int) -> int:
+        return min(running, self.cores)
+
+    def free_slots(self, running: int, idle_cores: int) -> int:
+        """A worker that runs nothing may always start one batch, so that no model can starve another."""
+        if self.cores_for(running) + idle_cores >= self.cores:
+            return self.slots - running
+        return idle_cores if running else max(idle_cores, 1)
 
 
 @dataclass(frozen=True)
@@ -39,7 +50,9 @@ class Load:
     """The server's first message. The worker answers Loaded or LoadFailed."""
 
     model: ModelConfig
+    version: str
     threads: int
+    max_request_bytes: int
     log_format: str
     log_level: str
     private_dir: Path
@@ -57,19 +70,8 @@ class Read:
 
 @dataclass(frozen=True)
 class Loaded:
-    inputs: dict[str, TensorSpec]
-    outputs: dict[str, TensorSpec]
-    undeclared_outputs: bool
-    pipeline: tuple[Step, ...]
-    device: str
-    idempotent: bool
-    memory_bytes: int
-    precision: str
-    merges_callers: bool
-    batching: str
-    streams: bool
-    slots: int
-    cache: str
+    metadata: ModelMetadata
+    capacity: Capacity
 
 
 @dataclass(frozen=True)
@@ -77,36 +79,47 @@ class LoadFailed:
     cause: str
 
 
+class Call(NamedTuple):
+    """A serialized PredictRequest, and what only the server knows about it."""
+
+    request: WireBuffers
+    request_id: str
+    # Not a deadline, since a worker on another machine has another clock.
+    timeout_s: float | None
+    queued_s: float
+    # Whether the caller takes its answer in parts.
+    stream: bool
+
+
 @dataclass(slots=True)
 class Run:
-    lane: int
-    requests: list[Request]
-    # Whether cores are to spare, so that each run may use them all.
+    slot: int
+    calls: list[Call]
+    # Whether cores are to spare, so that each run of a model may use them all.
     wide: bool
-    # On the server's clock, as the requests' deadlines are.
-    sent_at: float
 
 
 @dataclass(slots=True)
 class Progress:
-    """The lane's request has taken a step. If it streams, `part` may hold what the step gave."""
+    """The slot's batch has taken a step. If its caller streams, `part` may hold what the step gave."""
 
-    lane: int
-    part: Outputs | None = None
+    slot: int
+    part: WireBuffers | None = None
 
 
 @dataclass(slots=True)
 class Pause:
-    """Hold back the lane's next part, or stop doing so."""
+    """Hold back the slot's next part, or stop doing so."""
 
-    lane: int
+    slot: int
     on: bool
 
 
 @dataclass(slots=True)
 class Done:
-    lane: int
-    outcomes: list[Outcome]
+    slot: int
+    # For each call, a serialized PredictResponse or an error. A stream that has nothing more to say has no buffers.
+    replies: list[WireBuffers | ServingError]
     step_seconds: list[float]
     # The rows in each run of a model.
     batch_rows: list[int]
@@ -114,6 +127,6 @@ class Done:
 
 @dataclass(slots=True)
 class Stop:
-    """End the lane's batch as soon as possible. The worker sends this back, to show that it can still hear."""
+    """End the slot's batch as soon as possible. The worker sends this back, to show that it can still hear."""
 
-    lane: int
+    slot: int

@@ -13,7 +13,8 @@ from opserve_protos.metadata import Step, TensorSpec
 from opserve_protos.wording import counted, shown, sized
 from opserve_server.base.config.schema import Config
 from opserve_server.base.errors import StartupError
-from opserve_server.serving.models.manager import ModelManager, open_manager
+from opserve_server.cli.wiring import open_manager
+from opserve_server.serving.models.manager import ModelManager
 from opserve_server.serving.models.version import Version
 
 
@@ -32,7 +33,9 @@ async def _report(manager: ModelManager) -> None:
         for status in model.statuses(in_full=True):
             title = f"model {shown(model.name)}" + (f" version {status.version}" if status.version else "")
             version = None if status.error else serving[status.version]
-            rows = [*_describe(version), await _try_a_request(version)] if version else [("fault", status.error)]
+            rows = (
+                [*_describe(version), await _try_a_request(manager, version)] if version else [("fault", status.error)]
+            )
             faults += rows[-1][0] == "fault"
             rows += [("warning", model.warning)] if model.warning else []
             click.echo("\n".join([title, *(f"  {key:<9} {text}" for key, text in rows)]))
@@ -40,7 +43,7 @@ async def _report(manager: ModelManager) -> None:
         raise StartupError(manager.outage or f"found {counted(faults, 'fault')}")
 
 
-async def _try_a_request(version: Version) -> tuple[str, str]:
+async def _try_a_request(manager: ModelManager, version: Version) -> tuple[str, str]:
     model = version.metadata
     if not model.idempotent:
         return "request", "none was sent, since an op is not idempotent"
@@ -48,7 +51,7 @@ async def _try_a_request(version: Version) -> tuple[str, str]:
         return "request", "none was sent, since its inputs are too large to make up"
     try:
         inputs, fetch = feed_to_tensors(body["feed"], model), tuple(body.get("fetch", ()))
-        await version.submit(Request(model.name, "", inputs, fetch, body.get("parameters", {}), "check"))
+        await manager.predict(Request(model.name, model.version, inputs, fetch, body.get("parameters", {}), "check"))
     except (InvalidArgument, TooLarge, Unimplemented) as refusal:
         # A sound model may well refuse made-up values.
         return "request", f"a made-up one was refused: {refusal}"

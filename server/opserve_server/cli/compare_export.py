@@ -13,7 +13,7 @@ from opserve_protos.messages import Request
 from opserve_protos.wording import shown
 from opserve_server.base.config.schema import Config, ModelConfig, ModelSettings, ServerSettings, StepConfig
 from opserve_server.base.errors import StartupError
-from opserve_server.serving.models.manager import open_manager
+from opserve_server.cli.wiring import open_manager
 
 Tensors = Mapping[str, Array]
 # As a share of an output's largest value.
@@ -37,7 +37,7 @@ async def compare(folder: Path, answers: Path, *, generates: bool, quantised: bo
     async with open_manager(Config(ServerSettings(), (model,), ModelSettings())) as manager:
         await manager.load()
         try:
-            served = [(await manager.submit(_request(case, generates))).outputs for case in cases]
+            served = [(await manager.predict(_request(case, generates))).outputs for case in cases]
         except ServingError as fault:
             raise StartupError(f"the export does not run: {fault}") from None
     limit = _MAX_QUANTISED_LOGPROB_ERROR if quantised else _MAX_HALF_LOGPROB_ERROR if half else _MAX_LOGPROB_ERROR

@@ -20,8 +20,9 @@ from opserve_server.base.errors import StartupError
 from opserve_server.base.memory import keep_heap
 from opserve_server.base.scratch import scratch_folder
 from opserve_server.cli.proxy_processes import ProxyProcess
+from opserve_server.cli.wiring import open_manager
 from opserve_server.compat.paddle.servicer.baidu_std import BaiduStdServer
-from opserve_server.serving.models.manager import ModelManager, open_manager
+from opserve_server.serving.models.manager import ModelManager
 from opserve_server.serving.rpc.server import listen, listen_privately, make_server
 
 _log = logging.getLogger(__name__)
@@ -79,7 +80,7 @@ async def serve(config: Config, on_ready: Callable[[ServerSettings, ModelManager
 
 
 async def _drain(manager: ModelManager, proxy: ProxyProcess | None) -> None:
-    """The doors close from the outside in, so that whatever passed one gets through the next."""
+    """The ports close from the outside in, so that whatever passed one gets through the next."""
     manager.draining = True
     await manager.finish_accepted()
     if proxy:
@@ -107,14 +108,6 @@ async def serve_proxy(settings: ProxySettings, on_ready: Callable[[ProxySettings
         proxy.abandon()
         await proxy.stop(_FLUSH_S)
         reserved.close()
-
-
-async def check(config: Config, report: Callable[[ModelManager], None]) -> None:
-    """Load and warm every model, and call `report` while they are loaded."""
-    start_logging("server", config.server.log_format, "error")
-    async with open_manager(config) as manager:
-        await manager.try_all()
-        report(manager)
 
 
 @contextlib.contextmanager

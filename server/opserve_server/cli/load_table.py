@@ -5,8 +5,6 @@ from pathlib import Path
 import click
 
 from opserve_protos.wording import counted
-from opserve_server.ops.tables.file_table import write_file
-from opserve_server.ops.tables.source import Source
 
 
 @click.command("load-table")
@@ -23,6 +21,10 @@ def load_table(rows: Path, table: str, keys: Path | None, bits: int, redis: str 
       opserve load-table rows.npy users.kv --keys ids.npy
       opserve load-table rows.npy users --bits 8 --redis redis://127.0.0.1:6379
     """
+    # Imported here, so that the server process never loads the ops.
+    from opserve_server.ops.tables.file_table import write_file
+    from opserve_server.ops.tables.source import Source
+
     source = Source(rows, keys, bits)
     if redis:
         # Imported here, since it needs an extra.

@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from opserve_server.base.errors import StartupError
-from opserve_server.base.processes import how_it_ended
+from opserve_server.base.processes import Exit
 
 _LAST_LINES = 6
 _CLEAR_LINE = "\r\x1b[K"
@@ -46,7 +46,7 @@ def run(command: Sequence[object], failure: str, env: Mapping[str, str] | None =
             child.kill()
             _show("")
     if child.returncode:
-        raise StartupError("\n  ".join([f"{failure}: it {how_it_ended(child.returncode)}", *last]))
+        raise StartupError("\n  ".join([f"{failure}: it {Exit.of(child.returncode)}", *last]))
 
 
 def _show(line: str) -> None:

@@ -14,7 +14,7 @@ from opserve_server.base.config.parsing import parse
 from opserve_server.base.config.schema import ModelSettings, TensorConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.ops.interface import Context, Demand, Op, Setup, Signature, Tensors
-from opserve_server.runtime.batching import costs as policy
+from opserve_server.runtime.batching import costs
 from opserve_server.runtime.batching.merging import Merger, Rows, Unsplittable
 from opserve_server.runtime.batching.padding import study_padding
 from opserve_server.runtime.batching.row_independence import Run, batch_size, study_rows, unrelated_first_axes
@@ -184,7 +184,7 @@ class Infer(Op):
             per_row=per_row,
             tokens=next((name for name, role in input_roles(self._inputs).items() if role == "ids"), None),
             padding=study_padding(graph, self._inputs, self._session.run) if pads else None,
-            costs=policy.CPU if device == "cpu" else policy.GPU,
+            costs=costs.CPU if device == "cpu" else costs.GPU,
             max_batch_size=settings.max_batch_size,
             fixed_rows=max(self._batch_size, 0),
         )

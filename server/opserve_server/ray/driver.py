@@ -30,7 +30,7 @@ _FINISH_S = 3600
 
 
 def main(descriptor: int) -> None:
-    channel = BlockingChannel(descriptor, ())
+    channel = BlockingChannel(descriptor)
     plan: Plan = channel.receive()
     _keep_ray_out_of_the_log(plan)
     try:

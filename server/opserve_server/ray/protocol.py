@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from opserve_server.base.processes import Exit
 from opserve_server.ray.transport import Endpoint
 
 # How a replica tells a worker of the file_server. Others could read an argument.
@@ -84,7 +85,7 @@ class Demand:
 @dataclass(frozen=True)
 class Exited:
     worker: int
-    how: str
+    how: Exit
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from ray import serve
 from opserve_server.base.channel import AsyncChannel
 from opserve_server.base.errors import describe
 from opserve_server.base.memory import resident_bytes
-from opserve_server.base.processes import Child
+from opserve_server.base.processes import Child, Exit
 from opserve_server.base.scratch import scratch_folder
 from opserve_server.ray.protocol import (
     FILE_SERVER_VARIABLE,
@@ -41,7 +41,7 @@ class Replica:
 
     async def __init__(self, contact: Contact, owned_by_driver: list[Any]) -> None:  # type: ignore[misc]
         self._contact = contact
-        self._channel = AsyncChannel((), self._receive)
+        self._channel = AsyncChannel(self._receive)
         self._children: dict[int, Child | None] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._demand = 0.0
@@ -56,7 +56,7 @@ class Replica:
             raise RuntimeError(f"its node cannot reach the server at {contact.server} ({describe(fault)})") from None
         self._scratch = self._cleanup.enter_context(scratch_folder())
         break_on_silence(connection)
-        await asyncio.get_running_loop().connect_accepted_socket(lambda: self._channel, connection)
+        await self._channel.connect(connection)
         self._connected = True
         self._keeping = asyncio.create_task(self._keep())
 
@@ -100,15 +100,15 @@ class Replica:
         try:
             how = await self._run_child(start)
         except OSError as fault:
-            how = f"could not start ({describe(fault)})"
+            how = Exit(1, f"could not start ({describe(fault)})")
         self._children.pop(start.worker, None)
         self._channel.send(Exited(start.worker, how))
 
-    async def _run_child(self, start: Start) -> str:
+    async def _run_child(self, start: Start) -> Exit:
         log, their_log = socket.socketpair()
         with their_log, await asyncio.to_thread(self._connect, start.worker) as connection:
             if start.worker not in self._children:
-                return "was stopped before it started"
+                return Exit(1, "was stopped before it started")
             passed = [connection.fileno(), their_log.fileno()]
             child = self._children[start.worker] = Child(
                 "opserve_server.ray.worker.main",
@@ -134,7 +134,7 @@ class Replica:
                     unsent = unsent[end:]
 
     def _connect(self, greeting: Hello | int) -> socket.socket:
-        with self._contact.server.enter() as link:
+        with self._contact.server.connect() as link:
             link.send(greeting)
             return socket_of(link)
 

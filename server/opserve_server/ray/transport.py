@@ -30,14 +30,14 @@ class Endpoint:
     def __str__(self) -> str:
         return address(self.host, self.port)
 
-    def enter(self) -> Link:
+    def connect(self) -> Link:
         """Blocks. Raises OSError."""
         with socket.create_connection((self.host, self.port), _SILENCE_S) as connection:
             return _shake_hands(connection, self.secret, answer_challenge, deliver_challenge)
 
 
-def listen(host: str, on_entry: Callable[[Link], None]) -> Endpoint:
-    """For as long as this process lasts, `on_entry` gets whoever knows the secret, on a thread of its own."""
+def listen(host: str, on_connection: Callable[[Link], None]) -> Endpoint:
+    """For as long as this process lasts, `on_connection` gets whoever knows the secret, on a thread of its own."""
     listener = reserve(host, 0, "--ray")
     listener.listen(socket.SOMAXCONN)
     endpoint = Endpoint(host, listener.getsockname()[1], secrets.token_bytes(32))
@@ -47,7 +47,7 @@ def listen(host: str, on_entry: Callable[[Link], None]) -> Endpoint:
             with connection:
                 link = _shake_hands(connection, endpoint.secret, deliver_challenge, answer_challenge)
             with link:
-                on_entry(link)
+                on_connection(link)
 
     def accept() -> None:
         while True:

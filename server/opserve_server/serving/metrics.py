@@ -58,13 +58,15 @@ class VersionMetrics:
     rows: int = 0
     runs_by_rows: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))
 
-    def observe_request(self, code: str, seconds: float) -> None:
-        self.requests[code] += 1
-        self.request_seconds.observe(seconds)
+    def observe_requests(self, code: str, seconds: float, count: int) -> None:
+        self.requests[code] += count
+        self.request_seconds.observe(seconds, count)
         if code != "OK":
-            self.failed_seconds += seconds
+            self.failed_seconds += seconds * count
 
-    def observe_batch(self, step_seconds: Mapping[str, float], requests: int, batch_rows: Sequence[int]) -> None:
+    def observe_batch(
+        self, step_seconds: Iterable[tuple[str, float]], requests: int, batch_rows: Sequence[int]
+    ) -> None:
         self.last_run_at = time.time()
         for rows in batch_rows:
             self.runs += 1
@@ -72,7 +74,7 @@ class VersionMetrics:
             if rows <= _MAX_TALLIED_ROWS:
                 self.runs_by_rows[rows] += 1
         self.bundle_requests.observe(requests)
-        for step, seconds in step_seconds.items():
+        for step, seconds in step_seconds:
             self.step_seconds[step].observe(seconds, requests)
 
 

@@ -1,4 +1,4 @@
-"""A worker's threads, which share one loaded pipeline."""
+"""A worker's threads. Each takes a batch from the server, runs it through the shared pipeline, and replies."""
 
 import functools
 import logging
@@ -6,72 +6,80 @@ import os
 import threading
 import time
 
+from opserve_protos import limits
+from opserve_protos.errors import ServingError, TooLarge
+from opserve_protos.messages import Request, Response
+from opserve_protos.metadata import ModelMetadata
+from opserve_protos.ragged import check_offsets
+from opserve_protos.tensors import WireBuffers, size_of
+from opserve_protos.v1.inference_pb2 import PredictRequest
 from opserve_server.base import memory
-from opserve_server.base.channel import BlockingChannel
+from opserve_server.base.channel import BlockingChannel, sendable
 from opserve_server.base.errors import DeviceLost
 from opserve_server.base.worker_protocol import (
     EXIT_DEVICE_LOST,
     EXIT_OUT_OF_MEMORY,
+    Call,
     Done,
-    Outputs,
     Pause,
     Progress,
     Run,
     Stop,
 )
 from opserve_server.runtime.session import StopSignal
-from opserve_server.worker.pipeline.runner import Pipeline
+from opserve_server.worker.pipeline.runner import Outputs, Pipeline
 
 _log = logging.getLogger(__name__)
 _TIDY_AFTER_S = 1.0
 _WIND_DOWN_S = 1.0
 
 
-class Lanes:
+class WorkerLoop:
     """Idle threads take turns to wait on the channel, which saves a hand-over for every batch.
 
-    There is one more thread than lanes, so that one is always free to hear a Stop.
+    There is one more thread than there are slots, so that one is always free to hear a Stop.
     """
 
     _pipeline: Pipeline
+    _model: ModelMetadata
 
-    def __init__(self, channel: BlockingChannel, count: int) -> None:
+    def __init__(self, channel: BlockingChannel, slots: int) -> None:
         self._channel = channel
         self._stops: dict[int, StopSignal] = {}
-        # Set for each lane, except while its caller is behind with its parts.
+        # Set for each slot, except while its caller is behind with its parts.
         self._flowing: dict[int, threading.Event] = {}
         self._worked, self._hung_up = threading.Event(), threading.Event()
         # Held until there is a pipeline.
         self._listening = threading.Lock()
         self._listening.acquire()
         self._threads: list[threading.Thread] = []
-        self.widen(count)
+        self.add_threads_for(slots)
         threading.Thread(target=self._tidy, daemon=True).start()
 
-    def widen(self, count: int) -> None:
-        while len(self._threads) <= count:
+    def add_threads_for(self, slots: int) -> None:
+        while len(self._threads) <= slots:
             self._threads.append(threading.Thread(target=self._work, daemon=True))
             self._threads[-1].start()
 
-    def serve(self, pipeline: Pipeline) -> None:
-        """Returns when the server has hung up and the batches, which nobody wants now, have had a moment to end."""
-        self._pipeline = pipeline
+    def serve(self, pipeline: Pipeline, model: ModelMetadata) -> None:
+        """Returns when the server has hung up, and the batches that were running have had a moment to end."""
+        self._pipeline, self._model = pipeline, model
         self._listening.release()
         self._hung_up.wait()
-        for lane in self._stops:
-            self._stop(lane)
+        for slot in self._stops:
+            self._stop(slot)
         until = time.monotonic() + _WIND_DOWN_S
         for thread in self._threads:
             thread.join(until - time.monotonic())
 
     def _work(self) -> None:
         try:
-            # The answer leaves only after the batch's memory is free, since the next may need all of it.
+            # The answer leaves only after the batch's memory is free, since the next batch may need all of it.
             while answer := self._run_next():
                 self._channel.send_frame(answer)
         except ConnectionError:
             pass
-        # The server answers for a worker that dies, but would wait for one that lost a thread.
+        # The server answers for a worker that dies, but it would wait for one that had only lost a thread.
         except MemoryError:
             os._exit(EXIT_OUT_OF_MEMORY)
         except DeviceLost as fault:
@@ -83,38 +91,90 @@ class Lanes:
         self._hung_up.set()
 
     def _run_next(self) -> bytes:
+        """The framed answer to the next batch, or nothing once the server has hung up."""
+        if not (run := self._receive_batch()):
+            return b""
+        decoded = list(map(self._decode, run.calls))
+        requests = [request for request in decoded if isinstance(request, Request)]
+        if _log.isEnabledFor(logging.DEBUG):
+            for request in requests:
+                for request_id in request.member_ids or [request.request_id]:
+                    _log.debug("running in a batch of %d", len(requests), extra={"request_id": request_id})
+        report = functools.partial(self._report, run.slot, run.calls[0].request_id)
+        outcomes, seconds, batch_rows = self._pipeline.run(requests, self._stops[run.slot], run.wide, report)
+        results = iter(outcomes)
+        replies = [
+            self._reply(next(results), request, call, seconds) if isinstance(request, Request) else request
+            for call, request in zip(run.calls, decoded, strict=True)
+        ]
+        if not self._worked.is_set():
+            self._worked.set()
+        return self._channel.frame(Done(run.slot, replies, seconds, batch_rows), run.slot)
+
+    def _receive_batch(self) -> Run | None:
         with self._listening:
             while isinstance(message := self._channel.receive(), Stop | Pause):
                 if isinstance(message, Stop):
-                    self._stop(message.lane)
+                    self._stop(message.slot)
                     self._channel.send(message)
-                elif message.on and not self._stops[message.lane].terminate:
-                    self._flowing[message.lane].clear()
+                elif message.on and not self._stops[message.slot].terminate:
+                    self._flowing[message.slot].clear()
                 else:
-                    self._flowing[message.lane].set()
+                    self._flowing[message.slot].set()
             if not isinstance(message, Run):
-                return b""
-            stop = self._stops[message.lane] = StopSignal()
-            if self._pipeline.streams:
-                self._flowing.setdefault(message.lane, threading.Event()).set()
-        if _log.isEnabledFor(logging.DEBUG):
-            for request in message.requests:
-                _log.debug("running in a batch of %d", len(message.requests), extra={"request_id": request.request_id})
-        report = functools.partial(self._report, message.lane)
-        done = Done(message.lane, *self._pipeline.run(message.requests, stop, message.wide, report))
-        if not self._worked.is_set():
-            self._worked.set()
-        return self._channel.frame(done, None if self._pipeline.slots else message.lane)
+                return None
+            self._stops[message.slot] = StopSignal()
+            if self._model.streams:
+                self._flowing.setdefault(message.slot, threading.Event()).set()
+            return message
 
-    def _stop(self, lane: int) -> None:
-        self._stops[lane].terminate = True
-        if flowing := self._flowing.get(lane):
-            flowing.set()
+    def _decode(self, call: Call) -> Request | ServingError:
+        """The server has checked the tensors' names, types and shapes, but has not looked at their bytes."""
+        message = PredictRequest.FromString(b"".join(call.request))
+        call.request.clear()
+        deadline = None if call.timeout_s is None else time.monotonic() + call.timeout_s
+        try:
+            request = Request.from_proto(message, call.request_id, deadline, call.stream)
+            check_offsets(request.inputs, self._model.inputs)
+        except ServingError as error:
+            return error.with_traceback(None)
+        return request
 
-    def _report(self, lane: int, part: Outputs | None) -> None:
-        self._channel.send(Progress(lane, part))
+    def _reply(
+        self, outcome: Outputs | ServingError, request: Request, call: Call, seconds: list[float]
+    ) -> WireBuffers | ServingError:
+        if isinstance(outcome, ServingError):
+            return outcome
+        timings_ms = {}
+        if request.timings:
+            steps = zip((step.name for step in self._model.pipeline), seconds, strict=True)
+            timings_ms = {name: 1000 * took for name, took in [("queue", call.queued_s), *steps]}
+        if call.stream and not (outcome or timings_ms):
+            return []
+        try:
+            return self._encode(outcome, call.request_id, timings_ms)
+        except TooLarge as error:
+            return error
+
+    def _encode(self, outputs: Outputs, request_id: str, timings_ms: dict[str, float]) -> WireBuffers:
+        model = self._model
+        buffers = Response(model.name, model.version, outputs, request_id, timings_ms, outputs.truncated_rows).to_wire()
+        if (size := size_of(buffers)) > limits.MAX_MESSAGE_BYTES:
+            raise TooLarge(
+                f"the reply would take {size} bytes; the limit is {limits.MAX_MESSAGE_BYTES}. "
+                "Send fewer rows, or fetch fewer outputs"
+            )
+        return sendable(buffers)
+
+    def _report(self, slot: int, request_id: str, part: Outputs | None) -> None:
+        self._channel.send(Progress(slot, None if part is None else self._encode(part, request_id, {})))
         if part is not None:
-            self._flowing[lane].wait()
+            self._flowing[slot].wait()
+
+    def _stop(self, slot: int) -> None:
+        self._stops[slot].terminate = True
+        if flowing := self._flowing.get(slot):
+            flowing.set()
 
     def _tidy(self) -> None:
         while self._worked.wait():

@@ -1,21 +1,22 @@
 """The worker process: loads one version of a model, and serves it until the server hangs up."""
 
 import faulthandler
+import hashlib
 import os
 import sys
 
 from opserve_common.garbage_collector import settle_collector
 from opserve_common.logs import start_logging
-from opserve_protos.metadata import Step
+from opserve_protos.metadata import ModelMetadata, Step
 from opserve_protos.wording import sized
 from opserve_server.base import memory
 from opserve_server.base.channel import BlockingChannel
 from opserve_server.base.errors import StartupError, cause_of
-from opserve_server.base.worker_protocol import Load, Loaded, LoadFailed, Read
+from opserve_server.base.worker_protocol import Capacity, Load, Loaded, LoadFailed, Read
 from opserve_server.ops.infer import Infer
 from opserve_server.runtime.files import Files
 from opserve_server.runtime.private_copy import PrivateCopy
-from opserve_server.worker.loop import Lanes
+from opserve_server.worker.loop import WorkerLoop
 from opserve_server.worker.pipeline.builder import build_pipeline
 from opserve_server.worker.pipeline.runner import Pipeline
 
@@ -34,21 +35,22 @@ def work(channel: BlockingChannel, load: Load, private: PrivateCopy, files: File
     memory.volunteer_for_oom_killer()
     start_logging(f"worker {load.model.name}", load.log_format, load.log_level)
     # Started first, so that the threads' stacks do not count against the limit.
-    lanes = Lanes(channel, load.threads)
+    loop = WorkerLoop(channel, load.threads)
     try:
-        pipeline, memory_bytes = _load(load, files, lanes)
+        pipeline, memory_bytes = _load(load, files, loop)
     except Exception as fault:
         channel.send(LoadFailed(private.as_original(cause_of(fault))))
         return
-    channel.send(_describe(pipeline, memory_bytes, load.model.precision))
-    lanes.serve(pipeline)
+    metadata = _describe(pipeline, load, memory_bytes)
+    channel.send(Loaded(metadata, _capacity(pipeline, load)))
+    loop.serve(pipeline, metadata)
     pipeline.close()
 
 
-def _load(load: Load, files: Files, lanes: Lanes) -> tuple[Pipeline, int]:
+def _load(load: Load, files: Files, loop: WorkerLoop) -> tuple[Pipeline, int]:
     before = memory.resident_bytes()
     pipeline = build_pipeline(load.model, load.threads, files, load.private_dir)
-    lanes.widen(pipeline.slots)
+    loop.add_threads_for(pipeline.slots)
     settle_collector()
     memory.give_back()
     taken, limit = max(memory.resident_bytes() - before, 0), load.model.memory_limit
@@ -62,7 +64,14 @@ def _load(load: Load, files: Files, lanes: Lanes) -> tuple[Pipeline, int]:
     return pipeline, taken
 
 
-def _describe(pipeline: Pipeline, memory_bytes: int, precision: str) -> Loaded:
+def _capacity(pipeline: Pipeline, load: Load) -> Capacity:
+    if pipeline.slots:
+        return Capacity(pipeline.slots, cores=1, batches=False)
+    # A request that cannot run again must not share the fate of a batch.
+    return Capacity(load.threads, load.threads, load.model.batching and pipeline.idempotent and not pipeline.streams)
+
+
+def _describe(pipeline: Pipeline, load: Load, memory_bytes: int) -> ModelMetadata:
     wiring, stages = pipeline.wiring, pipeline.stages
     models = {stage.name: stage.op for stage in stages if isinstance(stage.op, Infer)}
     reasons = [f"{name}: {op.batching}" if len(models) > 1 else op.batching for name, op in models.items()]
@@ -71,7 +80,12 @@ def _describe(pipeline: Pipeline, memory_bytes: int, precision: str) -> Loaded:
     elif pipeline.streams:
         reasons = ["an op streams"]
     merges = bool(pipeline.slots) or (not pipeline.streams and any(op.merges for op in models.values()))
-    return Loaded(
+    return ModelMetadata(
+        name=load.model.name,
+        version=load.version,
+        signature_id=hashlib.sha256(repr((wiring.inputs, wiring.outputs)).encode()).hexdigest()[:16],
+        max_request_bytes=load.max_request_bytes,
+        allow_token_ids=load.model.allow_token_ids,
         inputs=wiring.inputs,
         outputs=wiring.outputs,
         undeclared_outputs=wiring.undeclared_outputs,
@@ -79,7 +93,7 @@ def _describe(pipeline: Pipeline, memory_bytes: int, precision: str) -> Loaded:
         device=pipeline.device,
         idempotent=pipeline.idempotent,
         memory_bytes=memory_bytes,
-        precision=precision,
+        precision=load.model.precision,
         merges_callers=pipeline.idempotent and merges,
         batching=("; ".join(reasons) or "it runs no ONNX model") if pipeline.idempotent else "an op is not idempotent",
         streams=pipeline.streams,

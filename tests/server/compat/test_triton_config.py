@@ -15,12 +15,12 @@ from opserve_protos.v1 import model_config_pb2 as ours
 from opserve_server.base.config.loading import load_config
 from opserve_server.base.config.schema import VersionPolicy
 from opserve_server.base.errors import StartupError
+from opserve_server.cli.wiring import open_manager
 from opserve_server.compat.triton.format.support import HINTS, HONOURED, REFUSED
 from opserve_server.runtime.files import Files
 from opserve_server.runtime.private_copy import PrivateCopy
 from opserve_server.runtime.session import StopSignal
 from opserve_server.serving.models.discovery import find_models
-from opserve_server.serving.models.manager import open_manager
 from opserve_server.worker.pipeline.builder import build_pipeline
 from tests.support.models import build, direct, house, random
 from tests.support.servers import ROOT

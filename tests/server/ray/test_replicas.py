@@ -10,9 +10,10 @@ import pytest
 
 from opserve_server.base.config.loading import load_config
 from opserve_server.base.errors import StartupError
+from opserve_server.cli.wiring import nodes_for, open_manager
 from opserve_server.ray.scaling import DEMAND, follow_demand, plan_for, room_for
 from opserve_server.ray.transport import listen, socket_of
-from opserve_server.serving.models.manager import ModelManager, open_manager
+from opserve_server.serving.models.manager import ModelManager
 from opserve_server.serving.workers.nodes import Nodes
 
 
@@ -50,9 +51,9 @@ def test_a_range_in_a_file_is_not_read_as_minutes_and_seconds(tmp_path):
         ({"ray": "local"}, "`ray` extra"),
     ],
 )
-def test_a_mistake_is_named_before_anything_starts(flags, message, tmp_path):
+def test_a_mistake_is_named_before_anything_starts(flags, message):
     with pytest.raises(StartupError, match=message):
-        ModelManager(config(**flags), tmp_path)
+        nodes_for(config(**flags))
 
 
 @pytest.mark.parametrize("start", [ModelManager.load, ModelManager.try_all])
@@ -65,7 +66,7 @@ def test_start_up_ends_with_the_cause_if_the_cluster_is_lost_while_models_load(s
         async with open_manager(config(ray="local")) as manager:
             await start(manager)
 
-    monkeypatch.setattr("opserve_server.serving.models.manager.Cluster", lambda config: Lost(1))
+    monkeypatch.setattr("opserve_server.cli.wiring.Cluster", lambda config: Lost(1))
     with pytest.raises(StartupError, match="Ray is gone"):
         asyncio.run(asyncio.wait_for(main(), 60))
 
@@ -86,8 +87,8 @@ def test_a_door_opens_only_to_its_secret():
     endpoint = listen("127.0.0.1", lambda link: heard.put(link.recv()))
     with socket.create_connection((endpoint.host, endpoint.port)):
         with pytest.raises(ConnectionError):
-            replace(endpoint, secret=b"another server's").enter()
-        with endpoint.enter() as link:
+            replace(endpoint, secret=b"another server's").connect()
+        with endpoint.connect() as link:
             link.send("hello")
             assert heard.get(timeout=60) == "hello"
             with socket_of(link) as connection:

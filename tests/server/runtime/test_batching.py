@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from opserve_protos.errors import InvalidArgument, Unimplemented
-from opserve_server.runtime.batching.costs import batch_size, padded_lengths
+from opserve_server.runtime.batching.costs import padded_lengths
 from tests.support.models import (
     VOCABULARY,
     assert_same,
@@ -282,11 +282,3 @@ def test_joined_rows_run_apart_through_a_model_of_one_sequence(load):
 )
 def test_padding_never_costs_more_than_the_call_that_it_saves(rows_by_length, padded):
     assert padded_lengths(rows_by_length, call_tokens=12) == padded
-
-
-@pytest.mark.parametrize(
-    ("waiting", "idle", "seconds", "size"),
-    [(9, 2, None, 1), (1, 8, 0.01, 1), (9, 2, 0.01, 5), (9, 2, 1e-5, 9), (99, 1, 0.02, 5), (9, 1, 5, 1)],
-)
-def test_a_free_lane_takes_its_share_of_what_waits(waiting, idle, seconds, size):
-    assert batch_size(waiting, idle, seconds) == size

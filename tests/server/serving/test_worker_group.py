@@ -2,28 +2,34 @@
 
 import asyncio
 import socket
+import time
 from pathlib import Path
 
-import numpy as np
 import psutil
 import pytest
 
 from opserve_protos.errors import DeadlineExceeded, Unavailable
-from opserve_protos.messages import Request
+from opserve_protos.metadata import ModelMetadata
 from opserve_server.base.channel import AsyncChannel
 from opserve_server.base.config.schema import ModelConfig
-from opserve_server.base.worker_protocol import Done, Load, Loaded, LoadFailed, Progress, Run, Stop
+from opserve_server.base.processes import Exit
+from opserve_server.base.worker_protocol import Capacity, Done, Load, Loaded, LoadFailed, Progress, Run, Stop
 from opserve_server.serving.metrics import VersionMetrics
-from opserve_server.serving.scheduling.scheduler import Pool
-from opserve_server.serving.workers.cores import Cores
+from opserve_server.serving.scheduling.queue import Job
+from opserve_server.serving.scheduling.scheduler import Scheduler
+from opserve_server.serving.scheduling.streamed_answer import StreamedAnswer
 from opserve_server.serving.workers.local_node import LocalNode
-from opserve_server.serving.workers.nodes import LOST, Nodes
+from opserve_server.serving.workers.nodes import LOST, Cores, Nodes
 from opserve_server.serving.workers.worker_handle import DiedLoading
 
-LOADED = Loaded({}, {}, True, (), "cpu", True, 0, "fp32", False, "", False, 0, "")
+KILLED = Exit.of(-9)
+LOADED = Loaded(
+    ModelMetadata("m", "1", {}, {}, True, (), "cpu", True, "", 0, 0, "fp32", False, "", False, 0, ""),
+    Capacity(1, 1, True),
+)
 
 
-class Stage:
+class FakeNode:
     """A node, and the one process in it. It loads at once, and answers with its name when told to."""
 
     slot_files = ()
@@ -42,8 +48,8 @@ class Stage:
 
     async def connection(self):
         ours, theirs = socket.socketpair()
-        self._channel = AsyncChannel((), self._hear)
-        await asyncio.get_running_loop().connect_accepted_socket(lambda: self._channel, ours)
+        self._channel = AsyncChannel(self._hear)
+        await self._channel.connect(ours)
         return theirs
 
     async def wait(self, patience_s=None):
@@ -51,7 +57,7 @@ class Stage:
             self.kill()
         return await self._ended
 
-    def kill(self, how="was killed by SIGKILL"):
+    def kill(self, how=KILLED):
         if not self._ended.done():
             self._channel.hang_up()
             self._ended.set_result(how)
@@ -60,10 +66,10 @@ class Stage:
         return 0
 
     def answer(self, run):
-        self._channel.send(Done(run.lane, [{"from": self._name}], [], []))
+        self._channel.send(Done(run.slot, [[self._name.encode()]], [], []))
 
     def give_part(self, run, size):
-        self._channel.send(Progress(run.lane, {"y": np.zeros(size, np.uint8)}))
+        self._channel.send(Progress(run.slot, [bytes(size)]))
 
     def _hear(self, message):
         if isinstance(message, Load):
@@ -75,79 +81,84 @@ class Stage:
 
 
 def load_of(**settings):
-    return Load(ModelConfig(name="m", base_dir=Path(), **settings), 1, "text", "info", Path())
+    return Load(ModelConfig(name="m", base_dir=Path(), **settings), "1", 1, 0, "text", "info", Path())
+
+
+def submit(scheduler, answer):
+    scheduler.submit(Job([b""], "id", answer, time.monotonic()))
+    return answer
 
 
 def play(script, *present, **settings):
     async def main():
         nodes = Nodes(1, *present)
-        pool = Pool(load_of(**settings), "1", nodes, VersionMetrics())
-        await pool.crew.start()
-        await script(nodes, pool)
-        await pool.crew.stop()
+        scheduler = Scheduler(load_of(**settings), nodes, VersionMetrics())
+        await scheduler.workers.start()
+        await script(nodes, scheduler)
+        await scheduler.workers.stop()
 
     asyncio.run(asyncio.wait_for(main(), 60))
 
 
 def test_a_node_that_leaves_finishes_its_request_and_gets_no_other():
-    a, b = Stage("a"), Stage("b")
+    a, b = FakeNode("a"), FakeNode("b")
 
-    async def script(nodes, pool):
-        first = pool.submit(Request("m"))
+    async def script(nodes, scheduler):
+        first = submit(scheduler, asyncio.Future())
         run = await a.runs.get()
         nodes.remove(a)
-        second = pool.submit(Request("m"))
+        second = submit(scheduler, asyncio.Future())
         b.answer(await b.runs.get())
-        assert (await second).outputs == {"from": "b"}
+        assert await second == [b"b"]
         assert not a.released.is_set()
         a.answer(run)
-        assert (await first).outputs == {"from": "a"}
+        assert await first == [b"a"]
         await a.released.wait()
 
     play(script, a, b)
 
 
 def test_requests_are_told_when_every_node_is_lost_and_a_new_node_ends_that():
-    a, b = Stage("a"), Stage("b")
+    a, b = FakeNode("a"), FakeNode("b")
 
-    async def script(nodes, pool):
-        stranded = pool.submit(Request("m"))
+    async def script(nodes, scheduler):
+        stranded = submit(scheduler, asyncio.Future())
         await a.runs.get()
         nodes.remove(a)
         a.kill(LOST)
         with pytest.raises(Unavailable, match="its replicas are gone"):
             await stranded
         nodes.add(b)
-        while pool.crew.fault:
+        while scheduler.workers.fault:
             await asyncio.sleep(0.01)
-        answer = pool.submit(Request("m"))
+        answer = submit(scheduler, asyncio.Future())
         b.answer(await b.runs.get())
-        assert (await answer).outputs == {"from": "b"}
+        assert await answer == [b"b"]
 
     play(script, a, max_queue_wait_s=0.1)
 
 
 def test_a_later_node_that_cannot_load_is_reported_and_the_others_serve(caplog):
-    a = Stage("a")
+    a = FakeNode("a")
 
-    async def script(nodes, pool):
-        nodes.add(Stage("b", LoadFailed("no module named x")))
+    async def script(nodes, scheduler):
+        nodes.add(FakeNode("b", LoadFailed("no module named x")))
         while caplog.text.count("no module named x (its worker on b)") < 3:
             await asyncio.sleep(0.01)
-        assert not pool.crew.fault
-        answer = pool.submit(Request("m"))
+        assert not scheduler.workers.fault
+        answer = submit(scheduler, asyncio.Future())
         a.answer(await a.runs.get())
-        assert (await answer).outputs == {"from": "a"}
+        assert await answer == [b"a"]
 
     play(script, a)
 
 
 @pytest.mark.parametrize(("size", "cause"), [(1, "the request ran"), (2**20, "the caller left the stream unread")])
 def test_a_stream_that_times_out_says_who_held_it_up(size, cause):
-    a = Stage("a")
+    a = FakeNode("a")
 
-    async def script(nodes, pool):
-        parts = pool.submit(Request("m", stream=True))
+    async def script(nodes, scheduler):
+        parts = submit(scheduler, StreamedAnswer())
         a.give_part(await a.runs.get(), size)
         with pytest.raises(DeadlineExceeded, match=f"{cause} for longer than the timeout_s"):
             await parts
@@ -158,7 +169,7 @@ def test_a_stream_that_times_out_says_who_held_it_up(size, cause):
 def test_a_version_that_takes_down_every_node_as_it_loads_fails_in_the_end():
     nodes = Nodes(1)
 
-    class Doomed(Stage):
+    class Doomed(FakeNode):
         async def connection(self):
             nodes.remove(self)
             self._ended.set_result(LOST)
@@ -166,10 +177,10 @@ def test_a_version_that_takes_down_every_node_as_it_loads_fails_in_the_end():
 
     async def main():
         nodes.add(Doomed("first"))
-        crew = Pool(load_of(), "1", nodes, VersionMetrics()).crew
+        workers = Scheduler(load_of(), nodes, VersionMetrics()).workers
         with pytest.raises(DiedLoading, match="replicas were lost while it loaded"):
-            await crew.start()
-        await crew.stop()
+            await workers.start()
+        await workers.stop()
 
     asyncio.run(asyncio.wait_for(main(), 60))
 

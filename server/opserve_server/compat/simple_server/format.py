@@ -10,7 +10,7 @@ import msgspec
 from opserve_protos.wording import listed, shown
 from opserve_server.base.errors import StartupError
 from opserve_server.base.locations import anchored, hub_location
-from opserve_server.base.processes import Child
+from opserve_server.base.processes import Child, Exit
 from opserve_server.simple_server import _Registration
 
 _IMPORT_TIMEOUT_S = 120
@@ -48,7 +48,7 @@ def read_app(target: str, tokenizer: str | None) -> dict[str, dict[str, Any]]:
 
 
 def _registrations(target: str) -> list[_Registration]:
-    async def run(report: Path) -> str:
+    async def run(report: Path) -> Exit:
         return await Child(f"{__package__}.import_app", target, str(report)).wait(_IMPORT_TIMEOUT_S)
 
     with tempfile.TemporaryDirectory() as folder:

@@ -16,7 +16,7 @@ from typing import cast
 
 from opserve_protos.dtypes import Array
 from opserve_server.base.errors import StartupError, describe
-from opserve_server.base.processes import how_it_ended, kill_group_on_hangup
+from opserve_server.base.processes import Exit, kill_group_on_hangup
 from opserve_server.generation.sharding.layout import Rank
 from opserve_server.generation.sharding.protocol import Failed, Forward, Load, Move, Reserve
 
@@ -123,4 +123,4 @@ class Group:
                     deaths[f"{Rank(int(report[1]), len(self._connections))} {how}"] = name in _CLEANING_UP
                 elif line.strip():
                     _log.warning("MPI: %s", line.rstrip())
-        self.end(min(deaths, key=deaths.__getitem__, default=f"mpiexec {how_it_ended(launcher.returncode)}"))
+        self.end(min(deaths, key=deaths.__getitem__, default=f"mpiexec {Exit.of(launcher.returncode)}"))

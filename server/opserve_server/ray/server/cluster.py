@@ -36,7 +36,7 @@ class Cluster(Nodes):
             raise StartupError("--ray needs opserve's `ray` extra: in its folder, run `pip install '.[ray]'`")
         super().__init__(self._plan.cpus)
         self._driver: Child | None = None
-        self._channel = AsyncChannel((), self._receive)
+        self._channel = AsyncChannel(self._receive)
         self._joined: Joined | None = None
         self._failure = ""
         # Those that are leaving too.
@@ -48,7 +48,7 @@ class Cluster(Nodes):
         ours, theirs = socket.socketpair()
         with theirs:
             self._driver = Child("opserve_server.ray.driver", str(theirs.fileno()), keep=[theirs.fileno()])
-        await loop.connect_accepted_socket(lambda: self._channel, ours)
+        await self._channel.connect(ours)
         self._channel.send(plan)
         await self._until(lambda: self._joined is not None, _JOIN_S)
         if not (joined := self._joined):
@@ -62,12 +62,12 @@ class Cluster(Nodes):
                 raise StartupError(f"{shortage}; lower --replicas or --thread, or change --device")
             _log.warning("%s; the rest will start when there is room", shortage)
 
-        def on_entry(link: Link) -> None:
+        def on_connection(link: Link) -> None:
             greeting = link.recv()
             with contextlib.suppress(RuntimeError):
                 loop.call_soon_threadsafe(self._admit, greeting, socket_of(link))
 
-        self._channel.send(listen(joined.host, on_entry))
+        self._channel.send(listen(joined.host, on_connection))
         await self._until(lambda: bool(self.present), _FIRST_S)
         if not self.present:
             raise StartupError(f"Ray started no replica with {joined.needs} in {_FIRST_S:.0f} s; see `ray status`")

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opserve_server.base.channel import AsyncChannel
+from opserve_server.base.processes import Exit
 from opserve_server.base.worker_protocol import Load
 from opserve_server.ray.protocol import Exited, Kill, Leaving, Logged, Memory, Release, Start
 from opserve_server.ray.transport import break_on_silence
-from opserve_server.serving.workers.cores import Cores
 from opserve_server.serving.workers.local_node import worker_environment
-from opserve_server.serving.workers.nodes import LOST, Nodes
+from opserve_server.serving.workers.nodes import LOST, Cores, Nodes
 
 _log = logging.getLogger(__name__)
 _numbers = itertools.count()
@@ -27,12 +27,12 @@ class _RemoteProcess:
         self.kill = kill
         self.memory_bytes = 0
         self.connected: asyncio.Future[socket.socket | None] = asyncio.Future()
-        self._exited: asyncio.Future[str] = asyncio.Future()
+        self._exited: asyncio.Future[Exit] = asyncio.Future()
 
     async def connection(self) -> socket.socket | None:
         return await self.connected
 
-    async def wait(self, patience_s: float | None = None) -> str:
+    async def wait(self, patience_s: float | None = None) -> Exit:
         if not (await asyncio.wait([self._exited], timeout=patience_s))[0]:
             self.kill()
         return await asyncio.shield(self._exited)
@@ -40,7 +40,7 @@ class _RemoteProcess:
     def resident_bytes(self) -> int:
         return self.memory_bytes
 
-    def end(self, how: str) -> None:
+    def end(self, how: Exit) -> None:
         if not self.connected.done():
             self.connected.set_result(None)
         self._exited.set_result(how)
@@ -52,14 +52,14 @@ class RemoteNode:
         self.cores = Cores(nodes.threads)
         self.processes: dict[int, _RemoteProcess] = {}
         self._nodes = nodes
-        self._channel = AsyncChannel((), self._receive)
+        self._channel = AsyncChannel(self._receive)
         self.send = self._channel.send
         self._leaving = False
 
     async def run(self, connection: socket.socket) -> None:
         """Be one of the nodes, for as long as the replica lasts."""
         break_on_silence(connection)
-        await asyncio.get_running_loop().connect_accepted_socket(lambda: self._channel, connection)
+        await self._channel.connect(connection)
         _log.info("a replica%s has joined", self.where)
         self._nodes.add(self)
         await self._channel.closed.wait()

@@ -1,4 +1,4 @@
-"""A worker process in a replica. It is a local worker, but for its clock and where its files come from."""
+"""A worker process in a replica. It is a local worker, except for where its files come from."""
 
 import contextlib
 import os
@@ -7,19 +7,18 @@ import pkgutil
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import replace
 from importlib.abc import PathEntryFinder
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
-from typing import Any, cast
+from typing import cast
 
 from opserve_server.base.channel import BlockingChannel
 from opserve_server.base.errors import StartupError, describe
 from opserve_server.base.storage import Stamp
-from opserve_server.base.worker_protocol import Load, Read, Run
+from opserve_server.base.worker_protocol import Load, Read
 from opserve_server.ray.file_server import Copied, Kind
 from opserve_server.ray.protocol import FILE_SERVER_VARIABLE
 from opserve_server.ray.transport import Link
@@ -32,9 +31,9 @@ def main(descriptor: int, log: int, private_dir: Path) -> None:
     for stream in (1, 2):
         os.dup2(log, stream)
     os.close(log)
-    channel = _OwnClockEnd(descriptor, ())
+    channel = BlockingChannel(descriptor)
     load: Load = channel.receive()
-    file_server = pickle.loads(bytes.fromhex(os.environ.pop(FILE_SERVER_VARIABLE))).enter()
+    file_server = pickle.loads(bytes.fromhex(os.environ.pop(FILE_SERVER_VARIABLE))).connect()
     file_server.send((load.private_dir, load.model.base_dir))
     private = PrivateCopy(private_dir, filling=False, on_read=lambda path, stamp: None)
     files = FetchedFiles(load.model.base_dir, private, file_server, lambda path, stamp: channel.send(Read(path, stamp)))
@@ -47,18 +46,6 @@ def main(descriptor: int, log: int, private_dir: Path) -> None:
         with contextlib.suppress(StartupError):
             files.tokenizer(".")
     work(channel, replace(load, model=replace(load.model, base_dir=base_dir), private_dir=private_dir), private, files)
-
-
-class _OwnClockEnd(BlockingChannel):
-    """Each machine's monotonic clock has its own zero."""
-
-    def receive(self) -> Any:
-        if isinstance(message := super().receive(), Run):
-            ahead_s = time.monotonic() - message.sent_at
-            for request in message.requests:
-                if request.deadline is not None:
-                    request.deadline += ahead_s
-        return message
 
 
 class FetchedFiles(Files):

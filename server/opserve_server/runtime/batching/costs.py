@@ -1,22 +1,7 @@
-"""Decides which requests and rows run together. Nothing here reads a clock or waits."""
+"""Decides which rows share a run of a model, from what a run costs on its device."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-
-# Requests in a batch are answered together, so it should not last much longer than this.
-_BUNDLE_S = 0.1
-# Less work than this is not worth waking a second thread for.
-_SHARED_FROM_S = 0.002
-MAX_BUNDLE = 256
-
-
-def batch_size(waiting: int, idle_lanes: int, seconds_per_request: float | None) -> int:
-    """How many of the waiting requests the next idle lane takes."""
-    if seconds_per_request is None:
-        return 1
-    share = waiting if waiting * seconds_per_request < _SHARED_FROM_S else math.ceil(waiting / idle_lanes)
-    return max(1, min(share, int(_BUNDLE_S / max(seconds_per_request, 1e-9)), MAX_BUNDLE))
 
 
 @dataclass(frozen=True)

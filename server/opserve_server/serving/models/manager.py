@@ -1,40 +1,51 @@
 """The models that a server has. Every dialect's requests come through here."""
 
 import asyncio
-import contextlib
+import itertools
 import logging
 import time
-from collections.abc import AsyncIterator
 from dataclasses import replace
 from pathlib import Path
 
-from opserve_protos.errors import KINDS, InvalidArgument, NotFound, ServingError, Unavailable
+from opserve_protos.errors import (
+    KINDS,
+    InvalidArgument,
+    NotFound,
+    Overloaded,
+    SendAlone,
+    ServingError,
+    TooLarge,
+    Unavailable,
+)
 from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import ServerStatus
+from opserve_protos.tensors import WireBuffers, size_of, tensor_header
+from opserve_protos.v1 import inference_pb2 as pb
 from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.base.config.schema import Config
 from opserve_server.base.errors import StartupError, without_folders
 from opserve_server.base.machine import granted_cores
-from opserve_server.base.scratch import scratch_folder
 from opserve_server.base.storage import off_loop
-from opserve_server.ray.server.cluster import Cluster
 from opserve_server.serving.metrics import Metrics
 from opserve_server.serving.models.discovery import Found, Listing, find_models
 from opserve_server.serving.models.model import Model
 from opserve_server.serving.models.version import Host, Version
-from opserve_server.serving.workers.local_node import LocalNode
+from opserve_server.serving.scheduling.queue import Job
+from opserve_server.serving.validation import check_request
 from opserve_server.serving.workers.nodes import Nodes
 
 _log = logging.getLogger(__name__)
 # How long optional models that are still loading can keep the server from being ready.
 _OPTIONAL_WAIT_S = 60.0
+# What JSON can grow to as Python objects.
+_BYTES_PER_JSON_BYTE = 24
 
 
 class ModelManager:
-    def __init__(self, config: Config, scratch: Path) -> None:
+    def __init__(self, config: Config, nodes: Nodes, scratch: Path) -> None:
         self.config = config
         self.metrics = Metrics()
-        self._host = Host(config.server, _nodes_for(config), self.metrics, scratch)
+        self._host = Host(config.server, nodes, self.metrics, scratch)
         self.models: dict[str, Model] = {}
         self._turns = asyncio.Semaphore(max(granted_cores(), 2))
         self._retiring: dict[Version, asyncio.Task[None]] = {}
@@ -120,24 +131,51 @@ class ModelManager:
         self.models.pop(name).retire()
         self._forget_retired()
 
-    def submit(self, request: Request) -> asyncio.Future[Response]:
-        """Raises a ServingError, or gives a future that may hold one. Cancel it to drop the request."""
-        try:
-            return self.find(request.model, request.version).submit(request)
-        except ServingError as error:
-            self.count_refusal(request.model, request.version, error.code)
-            raise
+    def submit(
+        self,
+        header: pb.PredictRequest,
+        request: WireBuffers,
+        request_id: str,
+        deadline: float | None,
+        answer: asyncio.Future[WireBuffers] | None = None,
+    ) -> asyncio.Future[WireBuffers]:
+        """Queue a serialized `request`. `header` is the same message, whose tensors need no data.
 
-    def count_refusal(self, name: str, number: str, code: str) -> None:
-        """Count a request that reached no queue. `submit` counts its own."""
+        Raises a ServingError, or returns a future for the serialized reply. Cancel the future to drop the request.
+        """
+        members, size = len(header.member_ids) or 1, size_of(request)
+        try:
+            if size > (limit := self.config.server.max_body_size):
+                raise TooLarge(f"the request has {size} bytes; the limit is {limit} (max_body_size)")
+            version = self.find(header.model, header.version)
+            rows = check_request(header, version.metadata, version.model)
+            size += _BYTES_PER_JSON_BYTE * len(header.parameters_json)
+            answer = answer or asyncio.Future()
+            version.scheduler.submit(Job(request, request_id, answer, time.monotonic(), deadline, size, rows, members))
+        except ServingError as error:
+            if members > 1 and not isinstance(error, Overloaded):
+                raise SendAlone(error.message) from None
+            self.count_refusal(header.model, header.version, error.code, members)
+            raise
+        return answer
+
+    async def predict(self, request: Request) -> Response:
+        """`submit`, for a dialect that has translated its caller's tensors into arrays."""
+        header = request.header()
+        header.inputs.extend(itertools.starmap(tensor_header, request.inputs.items()))
+        reply = await self.submit(header, request.to_wire(), request.request_id, request.deadline)
+        return Response.from_proto(pb.PredictResponse.FromString(b"".join(reply)))
+
+    def count_refusal(self, name: str, number: str, code: str, count: int = 1) -> None:
+        """Count requests that reached no queue. `submit` counts its own."""
         metrics = self.metrics.unknown
         if model := self._named(name):
             meant = (version.metrics for version in model.serving if number in ("", str(version.number)))
             metrics = next(meant, None) or self.metrics.of(model.name, "")
-        metrics.requests[code if code in KINDS else "INTERNAL"] += 1
+        metrics.requests[code if code in KINDS else "INTERNAL"] += count
 
     def find(self, name: str, number: str) -> Version:
-        """A version that can answer. `name` may be empty if there is one model, and `number` for the newest."""
+        """A version that can answer. `name` may be empty if there is one model, and `number` for the default."""
         if self._closed:
             raise Unavailable("the server is stopping")
         if model := self._named(name):
@@ -166,7 +204,7 @@ class ModelManager:
 
     async def finish_accepted(self) -> None:
         """Wait for the answers to the requests that are here now."""
-        if answers := [job.answer for version in self._versions() for job in version.pool.unanswered]:
+        if answers := [job.answer for version in self._versions() for job in version.scheduler.unanswered]:
             await asyncio.wait(answers)
 
     def close(self) -> None:
@@ -177,7 +215,7 @@ class ModelManager:
         """Refuse requests from now on, and fail those that are here."""
         self.close()
         for version in self._versions():
-            version.pool.fail_all(Unavailable("the server stopped before the request ended (drain_timeout_s)"))
+            version.scheduler.fail_all(Unavailable("the server stopped before the request ended (drain_timeout_s)"))
 
     async def stop(self) -> None:
         self.abandon()
@@ -187,7 +225,7 @@ class ModelManager:
         await self._host.nodes.close()
 
     def _demand(self) -> float:
-        return sum(version.pool.demand() for version in self._versions())
+        return sum(version.scheduler.demand() for version in self._versions())
 
     def _wanted(self, listing: Listing) -> dict[str, Found]:
         """In explicit mode, only the models that were named at start-up."""
@@ -212,22 +250,3 @@ class ModelManager:
 
     def _versions(self) -> list[Version]:
         return [*(version for model in self.models.values() for version in model.serving), *self._retiring]
-
-
-def _nodes_for(config: Config) -> Nodes:
-    if config.server.ray:
-        return Cluster(config)
-    if config.server.replicas:
-        raise StartupError("--replicas needs --ray ADDRESS, or --ray local; on one machine, --thread uses its cores")
-    threads = config.server.thread or granted_cores()
-    return Nodes(threads, LocalNode(threads))
-
-
-@contextlib.asynccontextmanager
-async def open_manager(config: Config) -> AsyncIterator[ModelManager]:
-    with scratch_folder() as scratch:
-        manager = ModelManager(config, scratch)
-        try:
-            yield manager
-        finally:
-            await manager.stop()

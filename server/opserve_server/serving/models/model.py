@@ -186,7 +186,7 @@ class Model:
             if number > (default or 0) and (found := changes(number))
         }
         for number, why in held.items() - self._held.items():
-            _log.warning("%s: %s", loaded[number].pool.label, why)
+            _log.warning("%s: %s", loaded[number].scheduler.label, why)
         self._held = held
 
     def _reconcile(self) -> None:
@@ -199,7 +199,7 @@ class Model:
                 slot = self._slots.pop(number)
                 self._abandon_load(slot)
                 if slot.serving:
-                    _log.info("%s is retiring", slot.serving.pool.label)
+                    _log.info("%s is retiring", slot.serving.scheduler.label)
                     self._retire(slot.serving)
             for number in keep - states.keys():
                 slot = self._slots[number] = _Slot(Version(found, number, self._host))
@@ -227,12 +227,12 @@ class Model:
             )
             # Otherwise start-up ends with this as its one message.
             if self.optional or self.serving:
-                _log.error("%s did not load: %s", version.pool.label, slot.fault)
+                _log.error("%s did not load: %s", version.scheduler.label, slot.fault)
         else:
             if slot.serving:
                 self._retire(slot.serving)
             slot.serving, slot.fault, slot.deaths = version, "", 0
-            _log.info("%s is ready", version.pool.label)
+            _log.info("%s is ready", version.scheduler.label)
         version.metrics.loads["failed" if slot.fault else "ok"] += 1
         slot.loading = None
         self._reconcile()
@@ -252,7 +252,7 @@ class Model:
             await version.until_copied(min(_COPIED_S, self._host.settings.reload_interval))
         if await version.files_changed():
             raise _StillChanging("its files changed while it loaded")
-        if self.serving and (how := version.pool.crew.early_death()):
+        if self.serving and (how := version.scheduler.workers.early_exit()):
             raise DiedLoading(f"its worker {how} just after loading")
 
     def _abandon_load(self, slot: _Slot) -> None:

@@ -2,25 +2,20 @@
 
 import asyncio
 import functools
-import hashlib
 import shutil
 import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from opserve_protos.errors import InvalidArgument
-from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import ModelMetadata
-from opserve_protos.ragged import OFFSETS
-from opserve_protos.validation import check_request
 from opserve_protos.wording import shown
 from opserve_server.base.config.schema import ServerSettings
 from opserve_server.base.storage import off_loop, stamp_of, written_times
-from opserve_server.base.worker_protocol import Load, Loaded
+from opserve_server.base.worker_protocol import Load
 from opserve_server.serving.metrics import Levels, Metrics
 from opserve_server.serving.models.discovery import Found
-from opserve_server.serving.scheduling.scheduler import Pool
+from opserve_server.serving.scheduling.scheduler import Scheduler
 from opserve_server.serving.workers.nodes import Nodes
 
 # Downloaders and copiers give these endings to a file until it is whole.
@@ -45,41 +40,37 @@ class Version:
         # What it waits for, once it has loaded.
         self.awaiting = ""
         self.metrics = host.metrics.of(model.name, str(number))
-        self._settings = settings = host.settings
+        settings = host.settings
         # A cleaner of temporary files may have taken it.
         host.scratch.mkdir(0o700, exist_ok=True)
         self._private_dir = Path(tempfile.mkdtemp(dir=host.scratch))
-        load = Load(model, host.nodes.threads, settings.log_format, settings.log_level, self._private_dir)
-        self.pool = Pool(load, str(number), host.nodes, self.metrics)
-        self._described: tuple[Loaded, ModelMetadata] | None = None
+        load = Load(
+            model,
+            str(number),
+            host.nodes.threads,
+            settings.max_body_size,
+            settings.log_format,
+            settings.log_level,
+            self._private_dir,
+        )
+        self.scheduler = Scheduler(load, host.nodes, self.metrics)
 
     @property
     def fault(self) -> str:
         """Why it has stopped answering, or ""."""
-        return self.pool.crew.fault
+        return self.scheduler.workers.fault
 
     @property
     def metadata(self) -> ModelMetadata:
-        """Only once it has loaded. A restarted worker can bring a user's changed op, and so another signature."""
-        loaded = self.pool.crew.loaded
-        if self._described is None or self._described[0] is not loaded:
-            metadata = ModelMetadata(
-                name=self.model.name,
-                version=str(self.number),
-                signature_id=hashlib.sha256(repr((loaded.inputs, loaded.outputs)).encode()).hexdigest()[:16],
-                max_request_bytes=self._settings.max_body_size,
-                allow_token_ids=self.model.allow_token_ids,
-                **vars(loaded),
-            )
-            self._described = loaded, metadata
-        return self._described[1]
+        """Only once it has loaded."""
+        return self.scheduler.workers.loaded.metadata
 
     async def load(self) -> None:
         """Raises StartupError."""
-        await self.pool.crew.start()
+        await self.scheduler.workers.start()
 
     async def files_changed(self) -> bool:
-        stamps = self._stamps | self.pool.crew.stamps
+        stamps = self._stamps | self.scheduler.workers.stamps
         try:
             return await off_loop(lambda: any(stamp_of(path) != stamp for path, stamp in stamps.items()))
         except OSError:
@@ -87,7 +78,7 @@ class Version:
 
     async def still_for_s(self) -> float:
         """How long ago the last of its files was written."""
-        paths = [path for path, stamp in self.pool.crew.stamps.items() if stamp]
+        paths = [path for path, stamp in self.scheduler.workers.stamps.items() if stamp]
         try:
             written_at = await off_loop(
                 lambda: max((path.stat().st_ctime for path in paths if path.is_file()), default=0)
@@ -117,31 +108,14 @@ class Version:
     def lost_its_copy(self) -> bool:
         return bool(self.fault) and not self._private_dir.exists()
 
-    def submit(self, request: Request) -> asyncio.Future[Response]:
-        check_request(request, self.metadata)
-        if self.model.max_request_rows:
-            self._check_rows(request, self.model.max_request_rows)
-        return self.pool.submit(request)
-
-    def _check_rows(self, request: Request, limit: int) -> None:
-        for name, spec in self.metadata.inputs.items():
-            if spec.batch_axis and name in request.inputs:
-                offsets = request.inputs.get(name + OFFSETS)
-                if (rows := len(request.inputs[name]) if offsets is None else len(offsets) - 1) > limit:
-                    setting = "max_batch_size" if self.stated.max_batch_size == limit else "max_request_rows"
-                    raise InvalidArgument(
-                        f"input {shown(name)} has {rows} rows; model {shown(self.model.name)} takes at most {limit} "
-                        f"in a request ({setting})"
-                    )
-
     def levels(self) -> Levels:
-        crew, queue = self.pool.crew, self.pool.queue
-        memory_bytes = sum(worker.resident_bytes() for worker in crew.alive)
-        return Levels(not self.fault, len(queue), queue.bytes, len(crew.workers), memory_bytes)
+        workers, queue = self.scheduler.workers, self.scheduler.queue
+        memory_bytes = sum(worker.resident_bytes() for worker in workers.alive)
+        return Levels(not self.fault, len(queue), queue.bytes, len(workers.in_service), memory_bytes)
 
     async def retire(self) -> None:
         """Wait for the requests that it has, then release everything."""
-        while self.pool.unanswered:
-            await asyncio.wait([job.answer for job in self.pool.unanswered])
-        await self.pool.crew.stop()
+        while self.scheduler.unanswered:
+            await asyncio.wait([job.answer for job in self.scheduler.unanswered])
+        await self.scheduler.workers.stop()
         await off_loop(lambda: shutil.rmtree(self._private_dir, ignore_errors=True))

@@ -1,86 +1,69 @@
-"""The servicer of opserve's own gRPC service."""
+"""The servicer of opserve's own gRPC service. It passes serialized requests in, and serialized replies out."""
 
 import asyncio
 import functools
-from collections.abc import AsyncIterator, Callable
-from typing import Any, cast
+from collections.abc import AsyncIterator
+from typing import Any
 
 import grpc
 
 from opserve_common.coalescing_writer import CoalescingWriter
-from opserve_protos.errors import InvalidArgument, ServingError
-from opserve_protos.messages import SERVICE, Request, Response, request_id_from
+from opserve_protos.errors import InvalidArgument
+from opserve_protos.messages import SERVICE, request_id_from
+from opserve_protos.tensors import WireBuffers, extended, nested
 from opserve_protos.v1 import inference_pb2 as pb
-from opserve_protos.wire_buffers import extended, nested
 from opserve_server.serving.models.manager import ModelManager
-from opserve_server.serving.rpc.common import (
-    Context,
-    abort,
-    as_serving_error,
-    check_request_size,
-    deadline_after,
-    response_size,
-    with_size,
-)
-from opserve_server.serving.scheduling.streamed_answer import Parts
-
-_Submit = Callable[[pb.PredictRequest, int, str, float | None], asyncio.Future[Response]]
+from opserve_server.serving.rpc.common import Context, abort, as_serving_error, deadline_after
+from opserve_server.serving.scheduling.streamed_answer import StreamedAnswer
 
 
 class InferenceServicer:
-    def __init__(self, manager: ModelManager, max_request_bytes: int, stopping: asyncio.Event) -> None:
-        self._stopping = stopping
-        self._manager = manager
-        self._max_request_bytes = max_request_bytes
+    def __init__(self, manager: ModelManager, stopping: asyncio.Event) -> None:
+        self._manager, self._stopping = manager, stopping
 
     def handler(self) -> Any:
-        """The generated one takes and gives only whole messages."""
-        unary, sized = grpc.unary_unary_rpc_method_handler, with_size(pb.PredictRequest)
+        """The generated one would hide the bytes of a request."""
+        unary = grpc.unary_unary_rpc_method_handler
         handlers: dict[str, Any] = {
-            "Predict": unary(self.Predict, sized),
-            "PredictStream": grpc.stream_stream_rpc_method_handler(self.PredictStream, with_size(pb.StreamRequest)),
-            "PredictParts": grpc.unary_stream_rpc_method_handler(self.PredictParts, sized),
+            "Predict": unary(self.Predict, _with_bytes),
+            "PredictStream": grpc.stream_stream_rpc_method_handler(self.PredictStream, pb.StreamRequest.FromString),
+            "PredictParts": grpc.unary_stream_rpc_method_handler(self.PredictParts, _with_bytes),
             "GetMetadata": unary(self.GetMetadata, pb.MetadataRequest.FromString, pb.ModelMetadata.SerializeToString),
             "GetStatus": unary(self.GetStatus, pb.StatusRequest.FromString, pb.ServerStatus.SerializeToString),
             "GetMetrics": unary(self.GetMetrics, pb.MetricsRequest.FromString, pb.Metrics.SerializeToString),
         }
         return grpc.method_handlers_generic_handler(SERVICE, handlers)
 
-    async def Predict(self, received: tuple[pb.PredictRequest, int], context: Context) -> bytes:
-        message, size = received
-        request_id = request_id_from(message.request_id)
+    async def Predict(self, received: tuple[pb.PredictRequest, bytes], context: Context) -> bytes:
+        message, data = received
+        request_id, deadline = request_id_from(message.request_id), deadline_after(context.time_remaining())
         try:
-            response = await self._submit(message, size, request_id, context.time_remaining())
-            response_size(response)
-            return b"".join(response.to_wire())
+            return b"".join(await self._manager.submit(message, [data], request_id, deadline))
         except Exception as failure:
             await abort(context, failure, request_id)
 
-    async def PredictStream(
-        self, messages: AsyncIterator[tuple[pb.StreamRequest, int]], context: Context
-    ) -> AsyncIterator[bytes]:
+    async def PredictStream(self, messages: AsyncIterator[pb.StreamRequest], context: Context) -> AsyncIterator[bytes]:
         await context.send_initial_metadata(())
-        stream = _Stream(self._submit, self._manager.count_refusal, self._max_request_bytes)
+        stream = _Stream(self._manager)
         reader = asyncio.create_task(stream.read(messages))
         closer = asyncio.create_task(self._stopping.wait())
         closer.add_done_callback(lambda _: reader.cancel())
         try:
-            async for message in stream.outbox:
+            async for message in stream.replies:
                 yield message
         finally:
             closer.cancel()
             stream.abandon()
 
-    async def PredictParts(self, received: tuple[pb.PredictRequest, int], context: Context) -> AsyncIterator[bytes]:
-        message, size = received
-        request_id = request_id_from(message.request_id)
+    async def PredictParts(self, received: tuple[pb.PredictRequest, bytes], context: Context) -> AsyncIterator[bytes]:
+        message, data = received
+        request_id, deadline = request_id_from(message.request_id), deadline_after(context.time_remaining())
         try:
-            parts = cast(Parts, self._submit(message, size, request_id, context.time_remaining(), stream=True))
+            self._manager.submit(message, [data], request_id, deadline, answer := StreamedAnswer())
             # A caller that leaves while a part is being written never resumes this generator.
-            context.add_done_callback(lambda _: parts.cancel())  # type: ignore[arg-type]
-            async for part in parts:
-                response_size(part)
-                yield b"".join(part.to_wire())
+            context.add_done_callback(lambda _: answer.cancel())  # type: ignore[arg-type]
+            async for part in answer:
+                yield b"".join(part)
         except Exception as failure:
             await abort(context, failure, request_id)
 
@@ -96,77 +79,71 @@ class InferenceServicer:
     async def GetMetrics(self, message: pb.MetricsRequest, context: Context) -> pb.Metrics:
         return pb.Metrics(text=self._manager.metrics_text())
 
-    def _submit(
-        self, message: pb.PredictRequest, size: int, request_id: str, timeout_s: float | None, stream: bool = False
-    ) -> asyncio.Future[Response]:
-        try:
-            check_request_size(size, self._max_request_bytes)
-            request = Request.from_proto(message, request_id, deadline_after(timeout_s), stream)
-        except ServingError as error:
-            self._manager.count_refusal(message.model, message.version, error.code)
-            raise
-        return self._manager.submit(request)
+
+def _with_bytes(data: bytes) -> tuple[pb.PredictRequest, bytes]:
+    return pb.PredictRequest.FromString(data), data
 
 
 class _Stream:
     """The calls of one PredictStream. A call costs a future and no task."""
 
-    def __init__(self, submit: _Submit, count_refusal: Callable[[str, str, str], None], max_request_bytes: int) -> None:
-        self.outbox = CoalescingWriter()
-        self._max_request_bytes = max_request_bytes
-        self._submit = submit
-        self._count_refusal = count_refusal
-        self._unanswered: dict[int, asyncio.Future[Response]] = {}
+    def __init__(self, manager: ModelManager) -> None:
+        self.replies = CoalescingWriter()
+        self._manager = manager
+        self._unanswered: dict[int, asyncio.Future[WireBuffers]] = {}
 
-    async def read(self, messages: AsyncIterator[tuple[pb.StreamRequest, int]]) -> None:
+    async def read(self, messages: AsyncIterator[pb.StreamRequest]) -> None:
         try:
-            async for message, size in messages:
-                for call in message.calls:
-                    # If the whole message is within the limit, so is each call.
-                    self._begin(call, size if size <= self._max_request_bytes else call.request.ByteSize())
-                for call_id in message.cancel:
-                    if answer := self._unanswered.pop(call_id, None):
-                        answer.cancel()
-                for refusal in message.refusals:
-                    self._count_refusal(refusal.model, "", refusal.code)
-                await self.outbox.until_short()
+            async for message in messages:
+                self._handle(message)
+                # An idle stream must not hold on to its last message, which may be large.
+                del message
+                await self.replies.until_short()
             if self._unanswered:
                 await asyncio.wait(self._unanswered.values())
         finally:
-            self.outbox.close()
+            self.replies.close()
 
     def abandon(self) -> None:
         for answer in self._unanswered.values():
             answer.cancel()
 
-    def _begin(self, call: pb.StreamRequest.Call, size: int) -> None:
-        request_id = request_id_from(call.request.request_id)
-        try:
-            if call.id in self._unanswered:
-                raise InvalidArgument(f"call id {call.id} is already in use on this stream")
-            answer = self._unanswered[call.id] = self._submit(call.request, size, request_id, call.timeout_s or None)
-        except Exception as failure:
-            self._fail(call.id, request_id, failure)
-        else:
-            answer.add_done_callback(functools.partial(self._finish, call.id, request_id))
+    def _handle(self, message: pb.StreamRequest) -> None:
+        for call in message.calls:
+            self._begin(call)
+        for call_id in message.cancel:
+            if answer := self._unanswered.pop(call_id, None):
+                answer.cancel()
+        for refusal in message.refusals:
+            self._manager.count_refusal(refusal.model, "", refusal.code)
 
-    def _finish(self, call_id: int, request_id: str, answer: asyncio.Future[Response]) -> None:
+    def _begin(self, call: pb.StreamRequest.Call) -> None:
+        message, call_id = call.request, call.id
+        request_id, deadline = request_id_from(message.request_id), deadline_after(call.timeout_s or None)
+        try:
+            if call_id in self._unanswered:
+                raise InvalidArgument(f"call id {call_id} is already in use on this stream")
+            answer = self._manager.submit(message, [message.SerializeToString()], request_id, deadline)
+        except Exception as failure:
+            self._fail(call_id, request_id, failure)
+        else:
+            self._unanswered[call_id] = answer
+            answer.add_done_callback(functools.partial(self._finish, call_id, request_id))
+
+    def _finish(self, call_id: int, request_id: str, answer: asyncio.Future[WireBuffers]) -> None:
         if self._unanswered.get(call_id) is answer:
             del self._unanswered[call_id]
         if answer.cancelled():
             return
-        try:
-            response = answer.result()
-            response_size(response)
-            reply = pb.StreamResponse.Reply(id=call_id)
-            pieces = extended(reply, reply.RESPONSE_FIELD_NUMBER, response.to_wire())
-            self.outbox.put(nested(pb.StreamResponse.REPLIES_FIELD_NUMBER, pieces))
-        except Exception as failure:
+        if isinstance(failure := answer.exception(), Exception):
             self._fail(call_id, request_id, failure)
+        else:
+            head = pb.StreamResponse.Reply(id=call_id)
+            reply = extended(head, head.RESPONSE_FIELD_NUMBER, answer.result())
+            self.replies.put(nested(pb.StreamResponse.REPLIES_FIELD_NUMBER, reply))
 
     def _fail(self, call_id: int, request_id: str, failure: Exception) -> None:
         error = as_serving_error(failure, request_id)
         message = pb.Error(code=error.code, message=error.message, request_id=request_id, reason=error.reason)
-        self.outbox.put(
-            [pb.StreamResponse(replies=[pb.StreamResponse.Reply(id=call_id, error=message)]).SerializeToString()]
-        )
+        reply = pb.StreamResponse.Reply(id=call_id, error=message)
+        self.replies.put([pb.StreamResponse(replies=[reply]).SerializeToString()])

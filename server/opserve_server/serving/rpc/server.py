@@ -41,7 +41,7 @@ def make_server(manager: ModelManager, settings: ServerSettings, stopping: async
     health_pb2_grpc.add_HealthServicer_to_server(health, server)
     paddle.PaddleServicer(manager, settings.max_body_size).add_to(server)
     for servicer in (InferenceServicer, OpenInferenceServicer):
-        server.add_generic_rpc_handlers([servicer(manager, settings.max_body_size, stopping).handler()])
+        server.add_generic_rpc_handlers([servicer(manager, stopping).handler()])
     files: list[Any] = [inference_pb2.DESCRIPTOR, health_pb2.DESCRIPTOR, *paddle.FILES]
     services = [service.full_name for file in files for service in file.services_by_name.values()]
     reflection.enable_server_reflection([*services, reflection.SERVICE_NAME], server)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from opserve_server.base.memory import malloc_settings, resident_bytes
 from opserve_server.base.processes import Child
 from opserve_server.base.worker_protocol import Load
-from opserve_server.serving.workers.cores import Cores
+from opserve_server.serving.workers.nodes import Cores
 
 _MFD_CLOEXEC = 1
 
@@ -57,7 +57,7 @@ class _LocalProcess(Child):
 
 def _memory_file() -> int:
     """Pythons that are built for an old glibc, as conda's are, have no os.memfd_create."""
-    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"opserve-lane", _MFD_CLOEXEC)
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"opserve-slot", _MFD_CLOEXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return descriptor

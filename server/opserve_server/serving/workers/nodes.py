@@ -1,28 +1,51 @@
-"""Where workers run. Every version has a worker in every node: this machine, or each replica on Ray."""
+"""Where workers run. Every version has a worker on every node: this machine, or each replica on Ray."""
 
 import asyncio
 import socket
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from opserve_server.base.processes import Exit
 from opserve_server.base.worker_protocol import Load
-from opserve_server.serving.workers.cores import Cores
 
 # How a process ends if its node vanishes under it.
-LOST = "was lost with its replica"
+LOST = Exit(None, "was lost with its replica")
+
+
+class Cores:
+    """Counts the cores of a node that batches keep busy, over all models."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.busy = 0
+        self._waiting: dict[Callable[[], None], None] = {}
+
+    @property
+    def idle(self) -> int:
+        return max(self.count - self.busy, 0)
+
+    def call_when_idle(self, callback: Callable[[], None]) -> None:
+        self._waiting[callback] = None
+
+    def release(self) -> None:
+        self.busy -= 1
+        while self._waiting and self.idle:
+            callback = next(iter(self._waiting))
+            del self._waiting[callback]
+            callback()
 
 
 class Process(Protocol):
-    """A worker's process, which speaks `protocol` over its connection."""
+    """A worker's process, which speaks `worker_protocol` over its connection."""
 
-    # Memory that it shares with the server, for each lane. Empty if there is none.
+    # Memory that it shares with the server, for each slot. Empty if there is none.
     slot_files: Sequence[int]
 
     async def connection(self) -> socket.socket | None:
         """None if it ended first. The caller closes the socket and `slot_files`."""
 
-    async def wait(self, patience_s: float | None = None) -> str:
-        """How it ended, such as "was killed by SIGSEGV". It is killed if that takes longer than `patience_s`."""
+    async def wait(self, patience_s: float | None = None) -> Exit:
+        """It is killed if it takes longer than `patience_s`."""
 
     def kill(self) -> None: ...
 
@@ -52,7 +75,7 @@ class Nodes:
         self.watchers: set[Callable[[], None]] = set()
 
     async def open(self) -> None:
-        """Returns when there are nodes to load models in. Raises StartupError."""
+        """Returns when there are nodes to load models on. Raises StartupError."""
 
     def check(self) -> None:
         """Raises StartupError if no node will ever come again."""

@@ -1,16 +1,16 @@
-"""One version's workers: one in each node, as nodes come and go."""
+"""One version's workers: one on each node, as nodes come and go."""
 
 import asyncio
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 from opserve_protos.wording import counted
 from opserve_server.base.storage import Stamp
-from opserve_server.base.worker_protocol import Load, Loaded, Read
+from opserve_server.base.worker_protocol import Load, Loaded
 from opserve_server.serving.metrics import VersionMetrics
 from opserve_server.serving.workers.nodes import Node, Nodes
 from opserve_server.serving.workers.supervisor import Supervisor
-from opserve_server.serving.workers.worker_handle import DiedLoading, Worker
+from opserve_server.serving.workers.worker_handle import DiedLoading, WorkerExit, WorkerHandle
 
 # The part of `max_queue_wait_s` for which requests wait for a lost node's successor. They then get the true cause.
 _PATIENCE = 0.9
@@ -19,33 +19,28 @@ _POLL_S = 0.05
 _SPARE_LOSSES = 2
 
 
-class Employer(Protocol):
-    def on_message(self, worker: Worker, message: Any) -> None: ...
+class WorkerListener(Protocol):
+    """The scheduler, as the group knows it."""
 
-    def on_exit(self, worker: Worker, how: str) -> bool:
-        """Returns whether the worker was running any request."""
+    def workers_changed(self) -> None:
+        """The group's `in_service` or `fault` may have changed."""
 
-    def on_change(self) -> None:
-        """The crew's `workers` or `fault` may have changed."""
-
-    def is_busy(self, worker: Worker) -> bool: ...
+    def worker_exited(self) -> None: ...
 
 
 class WorkerGroup:
     # What the newest worker said of itself. Set by `start`.
     loaded: Loaded
 
-    def __init__(self, load: Load, nodes: Nodes, label: str, metrics: VersionMetrics, employer: Employer) -> None:
-        self._load, self._nodes, self._label, self._metrics, self._employer = load, nodes, label, metrics, employer
-        # Those that take requests.
-        self.workers: list[Worker] = []
+    def __init__(self, load: Load, nodes: Nodes, label: str, metrics: VersionMetrics, listener: WorkerListener) -> None:
+        self._load, self._nodes, self._label, self._metrics, self._listener = load, nodes, label, metrics, listener
         # Why the version is out of service, or "".
         self.fault = ""
         # How each path that was read for the first worker looked then.
         self.stamps: dict[Path, Stamp] = {}
         # For each node that takes work: the task that runs its supervisor, and the first worker that loaded there.
         self._running: dict[Node, asyncio.Task[None]] = {}
-        self._first: dict[Node, Worker] = {}
+        self._first: dict[Node, WorkerHandle] = {}
         # These also cover the nodes that are finishing their work.
         self._supervisors: dict[Node, Supervisor] = {}
         self._winding_up: set[asyncio.Task[None]] = set()
@@ -55,11 +50,17 @@ class WorkerGroup:
         self._changed = asyncio.Event()
 
     @property
-    def alive(self) -> list[Worker]:
+    def in_service(self) -> list[WorkerHandle]:
+        """Those that take requests."""
+        workers = (self._supervisors[node].worker for node in self._running)
+        return [worker for worker in workers if worker and not worker.exit]
+
+    @property
+    def alive(self) -> list[WorkerHandle]:
         return [worker for supervisor in self._supervisors.values() for worker in supervisor.alive]
 
     async def start(self) -> None:
-        """Returns once it has loaded in every node, and there is one. Raises StartupError. Call `stop` either way."""
+        """Returns once it has loaded on every node, and there is one. Raises StartupError. Call `stop` either way."""
         self._nodes.watchers.add(self._follow_nodes)
         self._follow_nodes()
         bearable = len(self._running) + _SPARE_LOSSES
@@ -74,11 +75,11 @@ class WorkerGroup:
                 task.result()
         self._started = True
 
-    def early_death(self) -> str:
-        """How the first worker of a node that is still there has ended, or ""."""
-        return next((worker.ended.result() for worker in self._first.values() if worker.ended.done()), "")
+    def early_exit(self) -> WorkerExit | None:
+        """How the first worker of a node that is still there has ended, if it has."""
+        return next((worker.exit for worker in self._first.values() if worker.exit), None)
 
-    def dismiss(self, worker: Worker) -> None:
+    def dismiss(self, worker: WorkerHandle) -> None:
         if supervisor := self._supervisors.get(worker.node):
             supervisor.dismiss(worker)
 
@@ -90,29 +91,19 @@ class WorkerGroup:
         self.on_change()
         await asyncio.gather(*self._winding_up)
 
-    def on_load(self, worker: Worker) -> None:
+    def on_load(self, worker: WorkerHandle) -> None:
         self.loaded = worker.loaded
         self._first.setdefault(worker.node, worker)
         self._changed.set()
-
-    def on_message(self, worker: Worker, message: Any) -> None:
-        if isinstance(message, Read):
-            self.stamps[message.path] = message.stamp
-        else:
-            self._employer.on_message(worker, message)
-
-    def on_exit(self, worker: Worker, how: str) -> bool:
-        self._take_stock()
-        return self._employer.on_exit(worker, how)
+        worker.ended.add_done_callback(lambda _: self._listener.worker_exited())
 
     def on_change(self) -> None:
-        self._take_stock()
-        self._employer.on_change()
+        self._update_fault()
+        self._listener.workers_changed()
 
-    def _take_stock(self) -> None:
+    def _update_fault(self) -> None:
         supervisors = [self._supervisors[node] for node in self._running]
-        self.workers = [supervisor.worker for supervisor in supervisors if supervisor.worker]
-        if self.workers and self._stranding:
+        if self.in_service and self._stranding:
             self._stranding.cancel()
             self._stranding, self._stranded = None, False
         if supervisors and all(supervisor.fault for supervisor in supervisors):
@@ -132,7 +123,7 @@ class WorkerGroup:
                 task.add_done_callback(lambda _: self._changed.set())
         self._changed.set()
         self.on_change()
-        if gone and self._started and not self.workers and not self._stranding:
+        if gone and self._started and not self.in_service and not self._stranding:
             wait_s = _PATIENCE * self._load.model.max_queue_wait_s
             self._stranding = asyncio.get_running_loop().call_later(wait_s, self._strand)
 
@@ -149,7 +140,7 @@ class WorkerGroup:
     async def _wind_up(self, node: Node, running: asyncio.Task[None]) -> None:
         await asyncio.gather(running, return_exceptions=True)
         alive = self._supervisors[node].alive
-        while not self._stopping and any(map(self._employer.is_busy, alive)):
+        while not self._stopping and any(worker.busy_slots for worker in alive):
             await asyncio.sleep(_POLL_S)
         await asyncio.gather(*(worker.stop() for worker in alive))
         del self._supervisors[node]

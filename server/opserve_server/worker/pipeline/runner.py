@@ -15,7 +15,7 @@ from opserve_protos.metadata import TensorSpec
 from opserve_protos.ragged import OFFSETS, joined_names
 from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.base.errors import DeviceLost, describe, without_folders
-from opserve_server.base.worker_protocol import Outcome, OutOfMemory, Outputs
+from opserve_server.base.worker_protocol import OutOfMemory
 from opserve_server.ops.interface import Context, Op, Tensors, Unbatch
 from opserve_server.runtime.session import StopSignal
 from opserve_server.worker.pipeline.op_checks import WatchedTensors, check_row_counts, unused_tensor
@@ -24,6 +24,15 @@ from opserve_server.worker.pipeline.validation import as_tensors, check_declared
 from opserve_server.worker.pipeline.wiring import Stage, Wiring, demand_on, readers_of, rivalry
 
 _log = logging.getLogger(__name__)
+
+
+class Outputs(dict[str, Array]):
+    """A request's tensors by name, and the rows whose text was cut to make them."""
+
+    truncated_rows: tuple[int, ...] = ()
+
+
+Outcome = Outputs | ServingError
 # Called with each part of a request that streams, and with None for a step that gave none.
 Report = Callable[[Outputs | None], None]
 
@@ -80,7 +89,7 @@ class Pipeline:
             passages.append(_begin(request.inputs, ctx))
             if not self._takes_offsets.issuperset(joined_names(request.inputs, self.wiring.inputs)):
                 passages[-1].error = Unbatch("")
-        if self._streaming is not None and requests[0].stream:
+        if self._streaming is not None and requests and requests[0].stream:
             return [self._stream(passages[0], self._streaming, seconds, report)], seconds, batch_rows
         self._pass(passages, seconds)
         return [self._outcome(passage, seconds) for passage in passages], seconds, batch_rows

@@ -8,8 +8,7 @@ import numpy as np
 
 from opserve_common.json_text import json_tensor
 from opserve_common.values import to_array
-from opserve_protos import dtypes
-from opserve_protos import ragged as sequences
+from opserve_protos import dtypes, ragged
 from opserve_protos.dtypes import Array
 from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import ModelMetadata, TensorSpec
@@ -90,7 +89,7 @@ class Embedding:
                 "are this model's own, serve it with --allow-token-ids",
             )
         ids = max(specs, key=lambda spec: (not spec.from_offsets, spec.id_limit or 0))
-        return sequences.join(ids.name, [to_array(row, ids, f"input[{n}]") for n, row in enumerate(self._rows)])
+        return ragged.join(ids.name, [to_array(row, ids, f"input[{n}]") for n, row in enumerate(self._rows)])
 
     def _written(self, name: str, vector: Array) -> Any:
         if self._in_base64:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import msgspec
 import numpy as np
 
-from opserve_protos import ragged as sequences
+from opserve_protos import ragged
 from opserve_protos.errors import TooLarge
 from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import ModelMetadata
@@ -78,7 +78,7 @@ class Generation(ABC):
         if is_text or len(set(map(len, prompts))) == 1:
             inputs = {self._input_name: np.array(rows, object if is_text else np.int64)}
         else:
-            inputs = sequences.join(self._input_name, rows)
+            inputs = ragged.join(self._input_name, rows)
         fetch = (*_OUTPUTS, "logprobs") if "logprobs" in self._parameters else _OUTPUTS
         return Request(model.name, "", inputs, fetch, self._parameters, request_id)
 

@@ -15,7 +15,7 @@ from opserve_protos.metadata import ModelMetadata
 from opserve_protos.paddle import general_model_pb2, pipeline_pb2
 from opserve_protos.tensors import byte_size
 from opserve_server.serving.models.manager import ModelManager
-from opserve_server.serving.rpc.common import Context, abort, as_serving_error, deadline_after, response_size
+from opserve_server.serving.rpc.common import Context, abort, as_serving_error, deadline_after
 
 _Result = TypeVar("_Result")
 _Message = TypeVar("_Message", general_model_pb2.Request, pipeline_pb2.Request)
@@ -43,7 +43,7 @@ class PaddleServicer:
             request_id = request_id_for(message.log_id)
             translate = functools.partial(general_model.read_request, message, request_id=request_id)
             response = await self._predict(model, translate, len(data), deadline)
-            return await _off_loop_if_large(response_size(response), general_model.write_response, response)
+            return await _off_loop_if_large(_size(response), general_model.write_response, response)
         except Exception as failure:
             error = as_serving_error(failure, request_id)
             raise type(error)(error.message, request_id) from None
@@ -68,7 +68,7 @@ class PaddleServicer:
             request_id = request_id_for(message.logid)
             translate = functools.partial(pipeline.read_request, message, request_id=request_id)
             response = await self._predict(message.name, translate, len(data), deadline)
-            fields = await _off_loop_if_large(response_size(response), pipeline.reply_fields, response)
+            fields = await _off_loop_if_large(_size(response), pipeline.reply_fields, response)
         except Exception as failure:
             fields = pipeline.reply_fields(as_serving_error(failure, request_id))
         return pipeline_pb2.Response(**fields).SerializeToString()
@@ -92,7 +92,11 @@ class PaddleServicer:
         # A small integer takes a byte on the wire, and eight here.
         self.check_size(sum(map(byte_size, request.inputs.values())), model, "bytes as tensors")
         request.deadline = deadline
-        return await self._manager.submit(request)
+        return await self._manager.predict(request)
+
+
+def _size(response: Response) -> int:
+    return sum(map(byte_size, response.outputs.values()))
 
 
 async def _off_loop_if_large(size: int, work: Callable[[Any], _Result], argument: Any) -> _Result:

@@ -10,7 +10,7 @@ import grpc
 
 from opserve_common.open_inference import service
 from opserve_protos.errors import ServingError, Unimplemented
-from opserve_protos.messages import Response, request_id_from
+from opserve_protos.messages import request_id_from
 from opserve_protos.v1 import open_inference_pb2 as pb
 from opserve_protos.wording import shown
 from opserve_server.compat.triton.servicer.descriptions import config_of, metadata_of, statistics_of
@@ -21,9 +21,7 @@ from opserve_server.serving.rpc.common import (
     Context,
     abort,
     as_serving_error,
-    check_request_size,
     deadline_after,
-    response_size,
 )
 
 _EXTENSIONS = (
@@ -47,10 +45,9 @@ _MAX_STREAM_CALLS = 256
 class OpenInferenceServicer:
     """The methods raise ServingError, which `handler` turns into a status."""
 
-    def __init__(self, manager: ModelManager, max_request_bytes: int, stopping: asyncio.Event) -> None:
+    def __init__(self, manager: ModelManager, stopping: asyncio.Event) -> None:
         self._manager = manager
         self._control = Control(manager)
-        self._max_request_bytes = max_request_bytes
         self._stopping = stopping
 
     def handler(self) -> Any:
@@ -172,13 +169,11 @@ class OpenInferenceServicer:
         name, number = message.model_name, message.model_version
         try:
             model = self._manager.find(name, number).metadata
-            check_request_size(message.ByteSize(), self._max_request_bytes)
             call = read_call(message)
         except ServingError as error:
             self._manager.count_refusal(name, number, error.code)
             raise
-        response: Response = await self._manager.submit(call.request(name, number, request_id, call.deadline(deadline)))
-        response_size(response)
+        response = await self._manager.predict(call.request(name, number, request_id, call.deadline(deadline)))
         # Sorting a large output would hold up every other call.
         outputs = (
             await asyncio.to_thread(call.outputs, response, model) if call.classifies else call.outputs(response, model)

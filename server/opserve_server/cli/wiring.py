@@ -1,0 +1,32 @@
+"""Puts together the model manager that `serve`, `check` and `convert` use."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+from opserve_server.base.config.schema import Config
+from opserve_server.base.errors import StartupError
+from opserve_server.base.machine import granted_cores
+from opserve_server.base.scratch import scratch_folder
+from opserve_server.ray.server.cluster import Cluster
+from opserve_server.serving.models.manager import ModelManager
+from opserve_server.serving.workers.local_node import LocalNode
+from opserve_server.serving.workers.nodes import Nodes
+
+
+@contextlib.asynccontextmanager
+async def open_manager(config: Config) -> AsyncIterator[ModelManager]:
+    with scratch_folder() as scratch:
+        manager = ModelManager(config, _nodes_for(config), scratch)
+        try:
+            yield manager
+        finally:
+            await manager.stop()
+
+
+def _nodes_for(config: Config) -> Nodes:
+    if config.server.ray:
+        return Cluster(config)
+    if config.server.replicas:
+        raise StartupError("--replicas needs --ray ADDRESS, or --ray local; on one machine, --thread uses its cores")
+    threads = config.server.thread or granted_cores()
+    return Nodes(threads, LocalNode(threads))
