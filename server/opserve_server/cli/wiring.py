@@ -16,14 +16,14 @@ from opserve_server.serving.workers.nodes import Nodes
 @contextlib.asynccontextmanager
 async def open_manager(config: Config) -> AsyncIterator[ModelManager]:
     with scratch_folder() as scratch:
-        manager = ModelManager(config, _nodes_for(config), scratch)
+        manager = ModelManager(config, nodes_for(config), scratch)
         try:
             yield manager
         finally:
             await manager.stop()
 
 
-def _nodes_for(config: Config) -> Nodes:
+def nodes_for(config: Config) -> Nodes:
     if config.server.ray:
         return Cluster(config)
     if config.server.replicas:
