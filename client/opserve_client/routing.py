@@ -5,7 +5,7 @@ import functools
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from opserve_client.balancing import Pace, draw_order
 from opserve_client.connections import Connection
@@ -13,14 +13,11 @@ from opserve_client.hedging import Race
 from opserve_protos.errors import DeadlineExceeded, InvalidArgument, Overloaded, TooLarge, Unavailable
 from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import ModelMetadata, ServerStatus
-from opserve_protos.tensors import WireBuffers, size_of
-from opserve_protos.v1 import inference_pb2 as pb
+from opserve_protos.tensors import size_of
 from opserve_protos.wording import shown
 
 _Result = TypeVar("_Result")
 Translate = Callable[[ModelMetadata], Awaitable[Request]]
-_Send = Callable[[Connection, WireBuffers, float | None], Awaitable[_Result]]
-_Parts = AsyncGenerator[pb.PredictResponse, None]
 
 # How long a server that was unavailable goes to the back of the line.
 _AVOID_S = 1.0
@@ -61,7 +58,7 @@ class Router:
 
     async def predict(self, model: str, version: str, translate: Translate, deadline: float | None) -> Response:
         """Send the request that `translate` builds from the model's metadata."""
-        on = functools.partial(_ask, _whole, model, version, translate, deadline)
+        on: Callable[[_Server], Awaitable[Response]] = _Call(model, version, translate, deadline).send_to
         if len(self._servers) == 1:
             return await _first_answer(on, self._servers.copy())
         timed = functools.partial(_timed, on)
@@ -73,7 +70,7 @@ class Router:
         self, model: str, version: str, translate: Translate, deadline: float | None
     ) -> AsyncGenerator[Response, None]:
         """`predict`, in parts. It is never hedged, and stays with a server once that has given a part."""
-        on = functools.partial(_ask, _first_part, model, version, translate, deadline)
+        on = _Call(model, version, translate, deadline, in_parts=True).send_to
         part, rest = await _first_answer(functools.partial(_timed, on), self._line_up())
         async with contextlib.aclosing(rest):
             while part is not None:
@@ -161,57 +158,48 @@ async def _describe(server: _Server, model: str, version: str, deadline: float |
     return metadata
 
 
-async def _ask(
-    send: _Send[_Result], model: str, version: str, translate: Translate, deadline: float | None, server: _Server
-) -> _Result:
-    """Metadata is kept between calls. A refusal may mean that it is stale, so it is fetched again,
-    and if the inputs have changed the request is translated anew.
-    """
-    known = server.models.get((model, version))
-    if known is not None:
+@dataclass(slots=True)
+class _Call:
+    model: str
+    version: str
+    translate: Translate
+    deadline: float | None
+    in_parts: bool = False
+
+    async def send_to(self, server: _Server) -> Any:
+        """Gives a Response; or, `in_parts`, the first part and a generator of the rest.
+
+        Metadata is kept between calls. A refusal may mean that it is stale, so it is fetched again,
+        and if the inputs have changed the request is translated anew.
+        """
+        if known := server.models.get((self.model, self.version)):
+            try:
+                return await self._send(server.connection, known)
+            except InvalidArgument:
+                current = await _describe(server, self.model, self.version, self.deadline)
+                if current.signature_id == known.signature_id:
+                    raise
+        else:
+            current = await _describe(server, self.model, self.version, self.deadline)
+        return await self._send(server.connection, current)
+
+    async def _send(self, connection: Connection, model: ModelMetadata) -> Any:
+        request = await self.translate(model)
+        request.version, request.signature_id = self.version, model.signature_id
+        message = request.to_wire()
+        # Checked here because an oversize message would end the stream that other requests share.
+        if (size := size_of(message)) > model.max_request_bytes:
+            raise TooLarge(
+                f"the request takes {size} bytes as tensors; the limit for model {shown(model.name)} is "
+                f"{model.max_request_bytes} (max_body_size)"
+            )
         try:
-            return await _send(send, server, known, version, translate, deadline)
-        except InvalidArgument:
-            current = await _describe(server, model, version, deadline)
-            if current.signature_id == known.signature_id:
-                raise
-    else:
-        current = await _describe(server, model, version, deadline)
-    return await _send(send, server, current, version, translate, deadline)
-
-
-async def _whole(connection: Connection, message: WireBuffers, deadline: float | None) -> Response:
-    return Response.from_proto(await connection.predict(message, deadline))
-
-
-async def _first_part(
-    connection: Connection, message: WireBuffers, deadline: float | None
-) -> tuple[pb.PredictResponse | None, _Parts]:
-    parts = connection.parts(message, deadline)
-    return await anext(parts, None), parts
-
-
-async def _send(
-    send: _Send[_Result],
-    server: _Server,
-    model: ModelMetadata,
-    version: str,
-    translate: Translate,
-    deadline: float | None,
-) -> _Result:
-    request = await translate(model)
-    request.version, request.signature_id = version, model.signature_id
-    message = request.to_wire()
-    # Checked here because an oversize message would end the stream that other requests share.
-    if (size := size_of(message)) > model.max_request_bytes:
-        raise TooLarge(
-            f"the request takes {size} bytes as tensors; the limit for model {shown(model.name)} is "
-            f"{model.max_request_bytes} (max_body_size)"
-        )
-    try:
-        return await send(server.connection, message, deadline)
-    except DeadlineExceeded as failure:
-        failure.request_id = failure.request_id or request.request_id
-        raise
-    except Unavailable as failure:
-        raise failure if model.idempotent else _MayHaveRun(failure) from None
+            if not self.in_parts:
+                return Response.from_proto(await connection.predict(message, self.deadline))
+            parts = connection.parts(message, self.deadline)
+            return await anext(parts, None), parts
+        except DeadlineExceeded as failure:
+            failure.request_id = failure.request_id or request.request_id
+            raise
+        except Unavailable as failure:
+            raise failure if model.idempotent else _MayHaveRun(failure) from None

@@ -35,6 +35,12 @@ class TextTooLong(InvalidArgument):
     reason = "TEXT_TOO_LONG"
 
 
+class SendAlone(InvalidArgument):
+    """A group of requests failed as a whole. Its sender finds out which is at fault by sending each alone."""
+
+    reason = "SEND_ALONE"
+
+
 class Unauthenticated(ServingError):
     code, http_status, grpc_status = "UNAUTHENTICATED", 401, "UNAUTHENTICATED"
 
@@ -93,12 +99,6 @@ class Overloaded(ServingError):
     """The model's queue is full. The request did not run, and trying later may work."""
 
     code, http_status, grpc_status = "OVERLOADED", 503, "RESOURCE_EXHAUSTED"
-
-
-class SendAlone(Unavailable):
-    """A group of requests failed as a whole. Its sender finds out which is at fault by sending each alone."""
-
-    reason = "SEND_ALONE"
 
 
 class DeadlineExceeded(ServingError):

@@ -6,7 +6,9 @@ import pytest
 
 from opserve_protos.errors import Overloaded
 from opserve_proxy.admission import InFlight, Ticket
-from opserve_proxy.targets import target_in_body, target_in_head
+from opserve_proxy.factory import create_app
+from opserve_proxy.upstream import Upstream
+from tests.support.access import proxy_settings
 
 MIB = 2**20
 
@@ -82,4 +84,5 @@ def test_a_servers_refusal_lowers_the_cap_until_answers_raise_it():
 )
 def test_every_dialect_counts_against_the_model(path, body, model):
     environ = {"REQUEST_METHOD": "POST", "PATH_INFO": path.encode().decode("latin-1"), "HTTP_X_MODEL": "in-header"}
-    assert (target_in_body(environ, body) or target_in_head(environ)) == model
+    dialect = create_app(proxy_settings(), Upstream(proxy_settings())).dialect_at(environ["PATH_INFO"])
+    assert (dialect.model_in_body(body) if dialect.model_in_body else dialect.model_in_head(environ)) == model

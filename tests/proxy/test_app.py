@@ -8,7 +8,7 @@ from flask import request
 from werkzeug.test import EnvironBuilder
 
 from opserve_protos.errors import NotFound
-from opserve_proxy.app import create_app
+from opserve_proxy.factory import create_app
 from opserve_proxy.upstream import Upstream
 from tests.support.access import proxy_settings
 

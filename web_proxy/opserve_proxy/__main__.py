@@ -15,7 +15,7 @@ from granian.server.embed import Server
 from opserve_common.garbage_collector import settle_collector
 from opserve_common.heap import keep_returning_memory
 from opserve_common.logs import start_logging
-from opserve_proxy.app import create_app, create_metrics_app
+from opserve_proxy.factory import create_app
 from opserve_proxy.gate import Gate
 from opserve_proxy.offload import serve_offloaded
 from opserve_proxy.settings import Settings
@@ -58,7 +58,7 @@ class _HttpServer(Server):
 
 async def _run(settings: Settings, arguments: list[str]) -> None:
     upstream, loop = Upstream(settings), asyncio.get_running_loop()
-    app = (create_metrics_app if settings.only_metrics else create_app)(settings, upstream)
+    app = create_app(settings, upstream)
     # The launcher sends it when the time to drain is up.
     loop.add_signal_handler(signal.SIGUSR1, lambda: loop.create_task(upstream.abandon()))
     settle_collector()

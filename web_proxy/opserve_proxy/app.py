@@ -1,10 +1,9 @@
 """The Flask application, which owns every route."""
 
-import functools
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from types import CoroutineType
-from typing import Any, NoReturn
+from typing import Any
 
 from flask import Flask, Request, Response, abort, request
 from flask.sessions import NullSession, SessionInterface
@@ -13,9 +12,8 @@ from werkzeug.exceptions import HTTPException
 from opserve_protos import errors
 from opserve_protos.messages import request_id_from
 from opserve_protos.wording import shown
-from opserve_proxy import console, health, metrics, openapi
 from opserve_proxy.access import Access, has_key
-from opserve_proxy.dialects import feed_fetch, open_inference, openai, paddle, simple_server
+from opserve_proxy.dialect import Dialect
 from opserve_proxy.failures import error_reply
 from opserve_proxy.origins import is_preflight
 from opserve_proxy.routes import RememberedRoutes
@@ -32,24 +30,31 @@ class App(Flask):
     Hooks and error handlers are plain functions.
     """
 
-    def __init__(self, settings: Settings, fallback: str) -> None:
-        """`fallback` is the view for paths that match no rule."""
+    def __init__(self, settings: Settings, upstream: Upstream, dialects: Sequence[Dialect]) -> None:
         super().__init__(__name__, static_folder=None)
         # It would answer with an HTML redirect.
         self.url_map.merge_slashes = False
         self._access = Access(settings)
-        self._fallback = fallback
         self.session_interface = _NoSessions()
+        self._by_root = {dialect.root: dialect for dialect in dialects}
+        self.health_paths = {path for dialect in dialects for path in dialect.health_paths}
+        for dialect in dialects:
+            self.register_blueprint(dialect.blueprint(upstream))
+        self.register_error_handler(
+            Exception, lambda failure: error_reply(failure, self.dialect_at(request.path), upstream)
+        )
+        self._routes = RememberedRoutes(
+            self.url_map, next(dialect.fallback for dialect in dialects if dialect.fallback)
+        )
+
+    def dialect_at(self, path: str) -> Dialect:
+        return self._by_root.get(path[1:].partition("/")[0]) or self._by_root[""]
 
     def ensure_sync(self, func: Callable[..., Any]) -> Callable[..., Any]:
         return func
 
     def create_url_adapter(self, request: Request | None) -> Any:
         return request and self._routes.adapter(request.path, request.method)
-
-    @functools.cached_property
-    def _routes(self) -> RememberedRoutes:
-        return RememberedRoutes(self.url_map, self._fallback)
 
     def admit(self, environ: dict[str, Any]) -> bytes | errors.ServingError | None:
         """None if the request's body should be read. Otherwise, what `respond` gets in its place."""
@@ -109,32 +114,6 @@ class _NoSessions(SessionInterface):
 
     def open_session(self, app: Flask, request: Request) -> NullSession:
         return self._NONE
-
-
-def create_app(settings: Settings, upstream: Upstream) -> App:
-    app = App(settings, simple_server.FALLBACK)
-    app.register_blueprint(health.blueprint(upstream))
-    app.register_blueprint(console.blueprint(upstream))
-    app.register_blueprint(openapi.blueprint(upstream))
-    app.register_blueprint(metrics.blueprint(upstream))
-    app.register_blueprint(feed_fetch.blueprint(upstream))
-    app.register_blueprint(paddle.blueprint(upstream))
-    app.register_blueprint(open_inference.blueprint(upstream))
-    app.register_blueprint(openai.blueprint(upstream))
-    app.register_blueprint(simple_server.blueprint(upstream))
-    app.register_error_handler(Exception, functools.partial(error_reply, upstream))
-    return app
-
-
-def create_metrics_app(settings: Settings, upstream: Upstream) -> App:
-    def elsewhere() -> NoReturn:
-        raise errors.NotFound(f"there is nothing at {shown(request.path)}; this port has only GET /metrics")
-
-    app = App(settings, "elsewhere")
-    app.add_url_rule("/<path:path>", view_func=elsewhere, build_only=True, provide_automatic_options=False)
-    app.register_blueprint(metrics.blueprint(upstream))
-    app.register_error_handler(Exception, functools.partial(error_reply, upstream))
-    return app
 
 
 def _deadline(header: str | None, arrived_at: float) -> float | None:

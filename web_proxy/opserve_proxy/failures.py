@@ -7,7 +7,7 @@ from werkzeug import exceptions
 
 from opserve_protos import errors
 from opserve_protos.wording import shown
-from opserve_proxy.dialects import open_inference, openai
+from opserve_proxy.dialect import Dialect
 from opserve_proxy.replies import json_reply
 from opserve_proxy.upstream import Upstream
 
@@ -18,8 +18,8 @@ _RETRY_AFTER_S = "1"
 TARGET, OVERLOAD = "opserve.target", "opserve.overload"
 
 
-def error_reply(upstream: Upstream, failure: Exception) -> Response:
-    """A view may set `g.error_body`, a function that gives the body for an error."""
+def error_reply(failure: Exception, dialect: Dialect, upstream: Upstream) -> Response:
+    """A view may set `g.error_body`, a function that takes the place of its dialect's."""
     error, environ = _as_serving_error(failure), request.environ
     # An error has an id if its request reached a server.
     if error.request_id:
@@ -29,12 +29,9 @@ def error_reply(upstream: Upstream, failure: Exception) -> Response:
         name = (request.view_args or {}).get("name") or None
         if (name := environ.get(TARGET, name) if error is g.body else name) is not None:
             upstream.report_refusal(name, error.code)
-    if request.blueprint == open_inference.NAME:
-        g.error_body = open_inference.error_body
-    elif request.path.split("/")[1] == openai.ROOT:
-        g.error_body = openai.error_body
+    error_body = g.get("error_body", dialect.error_body)
     own = {"error": {"code": error.code, "message": error.message, "request_id": g.request_id}}
-    reply = json_reply(g.error_body(error) if "error_body" in g else own, error.http_status)
+    reply = json_reply(error_body(error) if error_body else own, error.http_status)
     if error.http_status == 503:
         reply.headers["Retry-After"] = _RETRY_AFTER_S
     if error.http_status == 401:

@@ -15,7 +15,6 @@ from opserve_proxy.failures import OVERLOAD, TARGET
 from opserve_proxy.offload import Offload, is_large
 from opserve_proxy.replies import StreamedReply
 from opserve_proxy.settings import Settings
-from opserve_proxy.targets import is_health_check, target_in_body, target_in_head
 from opserve_proxy.uploads import Receive, discard, read_body
 
 # Most requests are answered sooner, and never pay for a task that watches their connection.
@@ -66,16 +65,19 @@ class Gate:
 
     async def _take_in(self, environ: dict[str, Any], receive: Receive, ticket: Ticket) -> bytes:
         """The body of a request that is within the caps. Raises a ServingError."""
-        target = environ[TARGET] = target_in_head(environ)
+        path, is_post = environ["PATH_INFO"], environ["REQUEST_METHOD"] == "POST"
+        dialect = self._app.dialect_at(path)
+        # No model's name looks like a path.
+        target = environ[TARGET] = dialect.model_in_head(environ) if is_post and dialect.model_in_head else path
         try:
-            ticket.admit(target, always=is_health_check(environ))
+            ticket.admit(target, always=not is_post and path in self._app.health_paths)
         except Overloaded:
             await discard(receive, environ)
             raise
         body = await read_body(receive, environ, self._settings, ticket.hold)
-        if (named := target_in_body(environ, body)) is not None:
-            environ[TARGET] = named
-            ticket.admit(named)
+        if body and dialect.model_in_body:
+            target = environ[TARGET] = dialect.model_in_body(body)
+            ticket.admit(target)
         return body
 
     async def _respond_elsewhere(self, environ: dict[str, Any], body: bytes, arrived_at: float) -> Response:

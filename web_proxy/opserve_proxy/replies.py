@@ -1,11 +1,13 @@
 """Replies: JSON, or a stream of chunks."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 
 from flask import Response
 
 from opserve_common.json_text import json_line
-from opserve_common.json_text import json_tensor as json_tensor
+from opserve_protos import messages
+from opserve_protos.tensors import byte_size
+from opserve_proxy.bodies import off_loop_if_large
 
 
 class StreamedReply(Response):
@@ -23,3 +25,10 @@ def streamed_reply(chunks: AsyncGenerator[bytes, None], content_type: str) -> Re
 
 def json_reply(document: object, status: int = 200) -> Response:
     return Response(json_line(document), status, content_type="application/json")
+
+
+async def model_reply(response: messages.Response, write: Callable[[messages.Response], Response]) -> Response:
+    """What `write` makes of a model's answer, with the version that gave it."""
+    reply = await off_loop_if_large(sum(map(byte_size, response.outputs.values())), write, response)
+    reply.headers["X-Model-Version"] = response.version
+    return reply

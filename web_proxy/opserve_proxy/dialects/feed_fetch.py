@@ -6,14 +6,16 @@ from flask import Blueprint, Response, g, request
 from werkzeug.exceptions import MethodNotAllowed
 
 from opserve_client.feed import feed_to_tensors, fetch_to_names
+from opserve_common.json_text import json_tensor
 from opserve_protos import messages
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.messages import Request
 from opserve_protos.metadata import ModelMetadata
 from opserve_protos.wording import listed, shown, suggestion
 from opserve_proxy.bodies import off_loop_if_large, read_object
+from opserve_proxy.dialect import Dialect, path_of
 from opserve_proxy.dialects import paddle
-from opserve_proxy.replies import json_reply, json_tensor
+from opserve_proxy.replies import json_reply, model_reply
 from opserve_proxy.routes import ANY_METHOD, allow_only
 from opserve_proxy.upstream import Upstream, quick_deadline
 
@@ -45,10 +47,7 @@ def blueprint(upstream: Upstream) -> Blueprint:
             return Request(name, "", inputs, fetch, parameters, request_id, timings=timings)
 
         response = await upstream.router.predict(name, _version(document.get("version")), translate, g.deadline)
-        reply_size = sum(array.nbytes for array in response.outputs.values())
-        reply = await off_loop_if_large(reply_size, _result_reply, response)
-        reply.headers.add("X-Model-Version", response.version)
-        return reply
+        return await model_reply(response, _result_reply)
 
     @routes.route("/<path:name>/metadata", methods=ANY_METHOD)
     async def metadata(name: str) -> Response:
@@ -86,3 +85,6 @@ def _result_reply(response: messages.Response) -> Response:
     result = {name: json_tensor(name, array) for name, array in response.outputs.items()}
     extras = {"truncated_rows": response.truncated_rows, "timings_ms": response.timings_ms}
     return json_reply({"result": result} | {key: value for key, value in extras.items() if value})
+
+
+DIALECT = Dialect(blueprint, root="", model_in_head=lambda environ: path_of(environ)[1:].removesuffix("/prediction"))

@@ -9,6 +9,7 @@ import numpy as np
 from flask import Blueprint, Response, g, request
 
 from opserve_client.feed import fetch_to_names
+from opserve_common.json_text import json_tensor
 from opserve_common.paddle import general_model, pipeline
 from opserve_common.paddle.messages import from_bytes, from_json
 from opserve_common.paddle.tensors import check_count, outputs_of, to_inputs
@@ -19,7 +20,8 @@ from opserve_protos.metadata import ModelMetadata
 from opserve_protos.paddle import general_model_pb2, pipeline_pb2
 from opserve_protos.ragged import OFFSETS
 from opserve_proxy.bodies import off_loop_if_large, parse_object
-from opserve_proxy.replies import json_reply, json_tensor
+from opserve_proxy.dialect import Dialect
+from opserve_proxy.replies import json_reply, model_reply
 from opserve_proxy.upstream import Upstream
 
 _Refuse = Callable[[dict[str, Any]], None]
@@ -88,10 +90,7 @@ async def _predict(
     write: Callable[[messages.Response], Response],
 ) -> Response:
     translate = functools.partial(off_loop_if_large, len(g.body), read)
-    response = await upstream.router.predict(name, "", translate, g.deadline)
-    reply = await off_loop_if_large(sum(array.nbytes for array in response.outputs.values()), write, response)
-    reply.headers["X-Model-Version"] = response.version
-    return reply
+    return await model_reply(await upstream.router.predict(name, "", translate, g.deadline), write)
 
 
 def _read_general(body: bytes, as_proto: bool) -> general_model_pb2.Request:
@@ -116,3 +115,6 @@ def _json_field(name: str, value: Any) -> Any:
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     return json_tensor(name, value) if isinstance(value, np.ndarray) else value
+
+
+DIALECT = Dialect(blueprint, "GeneralModelService", model_in_head=lambda environ: environ.get("HTTP_X_MODEL", ""))

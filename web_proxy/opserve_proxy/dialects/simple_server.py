@@ -9,6 +9,7 @@ import numpy as np
 from flask import Blueprint, Response, g, request
 from werkzeug import exceptions
 
+from opserve_common.json_text import json_tensor
 from opserve_common.values import to_array
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument, NotFound, ServingError
@@ -18,11 +19,9 @@ from opserve_protos.ragged import OFFSETS
 from opserve_protos.validation import TEXT_INPUTS, check_rows, text_hint, what_it_takes
 from opserve_protos.wording import listed, shown, suggestion
 from opserve_proxy.bodies import off_loop_if_large, parse_object
-from opserve_proxy.replies import json_reply, json_tensor
+from opserve_proxy.dialect import Dialect
+from opserve_proxy.replies import json_reply, model_reply
 from opserve_proxy.upstream import Upstream, quick_deadline
-
-# The view for every path that no rule matches. As a rule of its own, it would also take others' wrong methods.
-FALLBACK = "simple_server.own_route"
 
 _EXAMPLE = '{"data": {"text": ["a", "b"]}, "parameters": {"max_seq_len": 128}}'
 _CLASSES = ("label_ids", "scores")
@@ -66,11 +65,8 @@ async def _answer(upstream: Upstream, name: str) -> Response:
         return Request(name, "", inputs, fetch, _parameters(given, multi_label=as_lists), request_id)
 
     response = await upstream.router.predict(name, "", translate, g.deadline)
-    size = sum(array.nbytes for array in response.outputs.values())
     cut = {"truncated_rows": response.truncated_rows} if response.truncated_rows else {}
-    reply = await off_loop_if_large(size, lambda: json_reply({"result": _result(response.outputs, as_lists)} | cut))
-    reply.headers["X-Model-Version"] = response.version
-    return reply
+    return await model_reply(response, lambda _: json_reply({"result": _result(response.outputs, as_lists)} | cut))
 
 
 def _text_input(model: ModelMetadata) -> TensorSpec | None:
@@ -168,3 +164,7 @@ def _by_row(outputs: Mapping[str, Array], name: str) -> Any:
 
 def _picked(name: str, rows: Array, places: list[Any]) -> list[Any]:
     return [json_tensor(name, np.asarray(row[place])) for row, place in zip(rows, places, strict=True)]
+
+
+# As a rule of its own, the view would also take the wrong methods of other routes.
+DIALECT = Dialect(blueprint, fallback="simple_server.own_route")

@@ -11,6 +11,7 @@ import numpy as np
 import orjson
 from flask import Response
 
+from opserve_common.json_text import json_tensor
 from opserve_common.open_inference.calls import Call, Input, Output, check_tensor_counts, reply_parameters
 from opserve_common.open_inference.datatypes import TO_DATATYPE
 from opserve_common.values import to_array
@@ -22,7 +23,6 @@ from opserve_protos.tensors import array_data
 from opserve_protos.validation import what_it_takes
 from opserve_protos.wording import counted, shown, suggestion
 from opserve_proxy.bodies import parse_object
-from opserve_proxy.replies import json_tensor
 
 _JSON_LENGTH = "Inference-Header-Content-Length"
 _EXAMPLE = '{"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [1, 2]}]}'

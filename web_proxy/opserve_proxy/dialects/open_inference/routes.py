@@ -15,6 +15,7 @@ from opserve_protos.v1 import open_inference_pb2 as pb
 from opserve_protos.wording import shown
 from opserve_proxy.access import open_to_all, own_pages_only
 from opserve_proxy.bodies import off_loop_if_large, parse_object
+from opserve_proxy.dialect import Dialect, Environ, path_of
 from opserve_proxy.dialects.open_inference import framing
 from opserve_proxy.dialects.open_inference.documents import as_document
 from opserve_proxy.health import ready_status
@@ -22,7 +23,6 @@ from opserve_proxy.replies import json_reply
 from opserve_proxy.routes import ANY_METHOD, allow_only
 from opserve_proxy.upstream import Upstream, quick_deadline
 
-NAME = "open_inference"
 _MODEL_PATH = re.compile(
     r"(.+?)(?:/versions/([^/]+))?(?:/(infer|ready|config|stats|generate|generate_stream|trace/setting))?", re.DOTALL
 )
@@ -34,12 +34,12 @@ _LACKING = {
 }
 
 
-def error_body(error: ServingError) -> dict[str, str]:
+def _error_body(error: ServingError) -> dict[str, str]:
     return {"error": service.reworded(error).message}
 
 
 def blueprint(upstream: Upstream) -> Blueprint:
-    routes = Blueprint(NAME, __name__, url_prefix="/v2")
+    routes = Blueprint("open_inference", __name__, url_prefix="/v2")
 
     @routes.route("", methods=ANY_METHOD)
     async def server() -> Response:
@@ -149,3 +149,11 @@ def _option(key: str, kind: type, example: str) -> Any:
     if not isinstance(value, kind | None):
         raise InvalidArgument(f"{key} is {shown(value)}; expected a body like {example}")
     return kind() if value is None else value
+
+
+def _model_in(environ: Environ) -> str:
+    parts = _MODEL_PATH.fullmatch(path := path_of(environ).removeprefix("/v2/models/"))
+    return parts[1] if parts and parts[3] == "infer" else path
+
+
+DIALECT = Dialect(blueprint, "v2", _error_body, _model_in, health_paths=("/v2/health/live", "/v2/health/ready"))

@@ -1,6 +1,5 @@
 """OpenAI's API: everything under /v1."""
 
-from opserve_proxy.dialects.openai.errors import error_body
-from opserve_proxy.dialects.openai.routes import ROOT, blueprint
+from opserve_proxy.dialects.openai.routes import DIALECT
 
-__all__ = ["ROOT", "blueprint", "error_body"]
+__all__ = ["DIALECT"]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import AsyncGenerator, Callable, Iterable
 from typing import Any, TypeVar
 
@@ -13,24 +14,27 @@ from opserve_protos.errors import ServingError
 from opserve_protos.metadata import ModelMetadata
 from opserve_protos.wording import shown
 from opserve_proxy.bodies import off_loop_if_large, parse_object
+from opserve_proxy.dialect import Dialect
 from opserve_proxy.dialects.openai.chat import Chat
 from opserve_proxy.dialects.openai.completions import Completion
 from opserve_proxy.dialects.openai.embeddings import Embedding
 from opserve_proxy.dialects.openai.errors import UnknownUrl, error_body
 from opserve_proxy.dialects.openai.fields import Fields
 from opserve_proxy.dialects.openai.generation import Generation
-from opserve_proxy.replies import json_reply, streamed_reply
+from opserve_proxy.replies import json_reply, model_reply, streamed_reply
 from opserve_proxy.routes import ANY_METHOD, allow_only
 from opserve_proxy.upstream import Upstream, quick_deadline
 
-ROOT = "v1"
+_MODEL_FIELD = re.compile(rb'"model"\s*:\s*"([^"]{0,1024})"')
+# Clients put the model's name before their long fields, or after them.
+_END_BYTES = 16 * 1024
 _Call = TypeVar("_Call")
 _Build = Callable[[ModelMetadata, str], messages.Request]
 _LONGEST_NAME = 1024
 
 
 def blueprint(upstream: Upstream) -> Blueprint:
-    routes = Blueprint("openai", __name__, url_prefix=f"/{ROOT}")
+    routes = Blueprint("openai", __name__, url_prefix="/v1")
 
     @routes.route("/chat/completions", methods=ANY_METHOD)
     async def chat() -> Response:
@@ -43,9 +47,7 @@ def blueprint(upstream: Upstream) -> Blueprint:
     @routes.route("/embeddings", methods=ANY_METHOD)
     async def embeddings() -> Response:
         model, call = await _read(upstream, Embedding, Embedding.EXAMPLE)
-        answer = await model.predict(call.request)
-        size = sum(array.nbytes for array in answer.outputs.values())
-        return _versioned(await off_loop_if_large(size, lambda: json_reply(call.reply(answer))), answer)
+        return await model_reply(await model.predict(call.request), lambda answer: json_reply(call.reply(answer)))
 
     @routes.route("/models", methods=ANY_METHOD)
     async def models() -> Response:
@@ -106,9 +108,7 @@ async def _generate(model: _Model, call: Generation) -> Response:
         reply = streamed_reply(events, "text/event-stream; charset=utf-8")
         reply.headers["X-Model-Version"] = version.decode()
         return reply
-    answer = await model.predict(call.request)
-    size = sum(map(len, answer.outputs.get("logprobs", ())))
-    return _versioned(await off_loop_if_large(size, lambda: json_reply(call.reply(answer))), answer)
+    return await model_reply(await model.predict(call.request), lambda answer: json_reply(call.reply(answer)))
 
 
 async def _events(model: _Model, call: Generation) -> AsyncGenerator[bytes, None]:
@@ -138,10 +138,14 @@ def _as_events(documents: Iterable[dict[str, Any]]) -> bytes:
     return b"".join(b"data: " + json_line(document) + b"\n" for document in documents)
 
 
-def _versioned(reply: Response, answer: messages.Response) -> Response:
-    reply.headers["X-Model-Version"] = answer.version
-    return reply
-
-
 def _listing(name: str) -> dict[str, Any]:
     return {"id": name, "object": "model", "created": 0, "owned_by": "opserve"}
+
+
+def _model_in(body: bytes) -> str:
+    """With no name, a request is for the server's only model."""
+    found = _MODEL_FIELD.search(body, 0, _END_BYTES) or _MODEL_FIELD.search(body, max(len(body) - _END_BYTES, 0))
+    return found[1].decode(errors="replace") if found else ""
+
+
+DIALECT = Dialect(blueprint, "v1", error_body, model_in_body=_model_in)
