@@ -76,7 +76,7 @@ class Reply:
         """The message of an error that has this status and the documented shape."""
         assert self.status == status, self.body[:500]
         error = self.json["error"]
-        assert error.keys() == {"code", "message", "request_id"}
+        assert error.keys() - {"reason"} == {"code", "message", "request_id"}
         assert error["request_id"] == self.headers["X-Request-Id"]
         assert code in (None, error["code"])
         return error["message"]

@@ -31,6 +31,8 @@ def error_reply(failure: Exception, dialect: Dialect, upstream: Upstream) -> Res
             upstream.report_refusal(name, error.code)
     error_body = g.get("error_body", dialect.error_body)
     own = {"error": {"code": error.code, "message": error.message, "request_id": g.request_id}}
+    if error.reason:
+        own["error"]["reason"] = error.reason
     reply = json_reply(error_body(error) if error_body else own, error.http_status)
     if error.http_status == 503:
         reply.headers["Retry-After"] = _RETRY_AFTER_S
