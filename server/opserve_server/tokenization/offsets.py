@@ -14,13 +14,8 @@ from dataclasses import dataclass
 
 from opserve_protos.errors import Unimplemented
 from opserve_server.tokenization.text_tokenizer import TextTokenizer
+from opserve_server.tokenization.tokenizer import spelling
 
-# A byte-level vocabulary spells a printable byte as itself, and the others as the characters from 256 on.
-_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
-}
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _IDEOGRAPH = re.compile("[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002ceaf\U0002f800-\U0002fa1f]")
 
 
@@ -44,7 +39,7 @@ class Aligner:
         self._fold = functools.lru_cache(2**14)(functools.partial(_folded, dropped))
         self._prefix = model.get("continuing_subword_prefix") or ""
         self._suffix = model.get("end_of_word_suffix") or ""
-        self._byte_level = model.get("byte_level")
+        self._byte_level = bool(model.get("byte_level"))
         self._added = self._compiled.added_tokens.keys()
         unknown = model.get("unk_token")
         self._unknown_id = self._compiled.token_to_id(unknown) if unknown else model.get("unk_id")
@@ -97,11 +92,7 @@ class Aligner:
     def _spelling(self, token_id: int, name: str) -> bytes:
         if token_id in self._added:
             return name.encode()
-        name = name.removeprefix(self._prefix).removesuffix(self._suffix) or name
-        if self._byte_level:
-            return bytes(_BYTES[character] for character in name)
-        byte = _BYTE_TOKEN.fullmatch(name)
-        return bytes.fromhex(byte[1]) if byte else name.encode()
+        return spelling(name.removeprefix(self._prefix).removesuffix(self._suffix) or name, self._byte_level)
 
     def _unknown_word(self, cursor: "_Cursor") -> tuple[int, int] | None:
         """WordPiece gives up on a whole word at a time."""

@@ -16,7 +16,7 @@ import tokenizers
 
 from opserve_protos.wording import listed
 from opserve_server.base.errors import StartupError
-from opserve_server.tokenization.tokenizer import Document, compile_document, find_pad_id, read_document
+from opserve_server.tokenization.tokenizer import Document, compile_document, read_document
 from opserve_server.tokenization.tokenizer_classes import PADS_ON_THE_LEFT, check_class
 from opserve_server.tokenization.tokenizer_config import Side, read_tokenizer_config
 
@@ -78,9 +78,16 @@ def load_text_tokenizer(
         }
     compiled = compile_document(document | {"role_to_token": None}, file)
     inputs = config.fields.get("model_input_names")
+
+    def ids_of(*tokens: str | None) -> list[int]:
+        return [id for token in tokens if token and (id := compiled.token_to_id(names.get(token, token))) is not None]
+
+    # MPNet's vocabulary has both of the usual names, and pads with the earlier one.
+    pads = ids_of(config.token("pad_token"), (document["padding"] or {}).get("pad_token"))
+    pads += sorted(ids_of("[PAD]", "<pad>"))
     return TextTokenizer(
         compiled,
-        find_pad_id(document, config, lambda name: compiled.token_to_id(names.get(name, name))),
+        next(iter(pads), 0),
         config.max_length,
         config.side("truncation_side", "right", document["truncation"]),
         config.side("padding_side", "left" if config.kind in PADS_ON_THE_LEFT else "right", document["padding"]),

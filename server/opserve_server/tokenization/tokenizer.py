@@ -4,7 +4,7 @@ import functools
 import itertools
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -32,8 +32,6 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTING} | {
 class Tokenizer:
     # Neither pads nor truncates unless a call asks it to.
     compiled: tokenizers.CompiledTokenizer
-    pad_id: int
-    max_length: int | None
     # Whether its tokens spell bytes, in GPT-2's alphabet.
     byte_level: bool
 
@@ -42,22 +40,22 @@ class Tokenizer:
 
     def bytes_of(self, id: int) -> bytes:
         """What a token adds to a text, which may be part of a character."""
-        token = self.compiled.id_to_token(id) or ""
-        if self.byte_level and all(letter in _BYTE_OF for letter in token):
-            return bytes(_BYTE_OF[letter] for letter in token)
-        if fallback := re.fullmatch("<0x([0-9A-F]{2})>", token):
-            return bytes.fromhex(fallback[1])
-        return token.replace("\u2581", " ").encode()
+        return spelling(self.compiled.id_to_token(id) or "", self.byte_level)
+
+
+def spelling(token: str, byte_level: bool) -> bytes:
+    if byte_level and all(letter in _BYTE_OF for letter in token):
+        return bytes(_BYTE_OF[letter] for letter in token)
+    if fallback := re.fullmatch("<0x([0-9A-F]{2})>", token):
+        return bytes.fromhex(fallback[1])
+    return token.replace("\u2581", " ").encode()
 
 
 @functools.cache
 def load_tokenizer(file: Path, lowercase: bool | None) -> Tokenizer:
     """`lowercase` is for a vocab.txt, which does not record it."""
-    config = read_tokenizer_config(file.parent)
-    document = read_document(file, config, lowercase)
-    compiled = compile_document(document, file)
-    byte_level = (document["decoder"] or {}).get("type") == "ByteLevel"
-    return Tokenizer(compiled, find_pad_id(document, config, compiled.token_to_id), config.max_length, byte_level)
+    document = read_document(file, read_tokenizer_config(file.parent), lowercase)
+    return Tokenizer(compile_document(document, file), (document["decoder"] or {}).get("type") == "ByteLevel")
 
 
 def read_document(file: Path, config: TokenizerConfig, lowercase: bool | None) -> Document:
@@ -91,13 +89,6 @@ def compile_document(document: Document, file: Path) -> tokenizers.CompiledToken
         return tokenizers.Tokenizer.from_str(json.dumps(plain)).compile()
     except ValueError as fault:
         raise Unsupported(f"cannot load the tokenizer {file.name}: {fault}") from None
-
-
-def find_pad_id(document: Document, config: TokenizerConfig, id_of: Callable[[str], int | None]) -> int:
-    named = (config.token("pad_token"), (document["padding"] or {}).get("pad_token"))
-    # MPNet's vocabulary has both of these, and pads with the earlier one.
-    usual = [id for name in ("[PAD]", "<pad>") if (id := id_of(name)) is not None]
-    return next((id for name in named if name and (id := id_of(name)) is not None), min(usual, default=0))
 
 
 def _add_tokens(document: Document, config: TokenizerConfig) -> None:

@@ -39,8 +39,8 @@ class TokenizerConfig:
     # Tokens beyond the vocabulary, in the order of their ids.
     added: list[AddedToken]
 
-    def token(self, key: str, default: str | None = None) -> str | None:
-        return _content(self.fields.get(key)) or default
+    def token(self, key: str) -> str | None:
+        return token_text(self.fields.get(key))
 
     @property
     def special_tokens(self) -> list[str]:
@@ -87,10 +87,10 @@ def _special_tokens(fields: dict[str, Any]) -> list[str]:
     for key in _TOKEN_LISTS:
         more = fields.get(key) or ()
         tokens += more.values() if isinstance(more, dict) else more
-    return list(filter(None, map(_content, tokens)))
+    return list(filter(None, map(token_text, tokens)))
 
 
-def _content(token: object) -> str | None:
+def token_text(token: object) -> str | None:
     """A token is saved as its text, or as an object with its flags."""
     content = token.get("content") if isinstance(token, dict) else token
     return content if isinstance(content, str) else None

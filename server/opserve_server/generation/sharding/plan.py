@@ -137,9 +137,9 @@ class Plan:
             if heads := attribute(node, "num_heads"):
                 self.attributes[node.output[0]] = {"num_heads": (Units(layout[0].number, heads // layout[0].number),)}
             self._want(node.input[0], layout, node, purpose)
-        elif opening := self._norm_by_head(node, layout):
+        elif reshape := self._norm_by_head(node, layout):
             self.arguments[node.output[0]] = (0, -1, layout)
-            self._want(opening.input[0], layout, opening, purpose)
+            self._want(reshape.input[0], layout, reshape, purpose)
         else:
             self._refuse_node(node)
 

@@ -29,14 +29,14 @@ class Shard:
             choose_device(self._placement.device)
         except StartupError as fault:
             raise StartupError(f"each rank needs a GPU of its own, and {fault}") from None
-        # A pool for each piece would leave its threads spinning while the next piece runs.
+        # A pool for each stage would leave its threads spinning while the next stage runs.
         if pooled := self._placement.threads > 1:
             ort.set_global_thread_pool_sizes(self._placement.threads, 1)
         self._before = memory.resident_bytes()
         self._plan = Plan(Graph(load.graph), self._rank.size, load.head_size)
         stages = Stages(self._plan)
         loader = Loader(self._plan, self._rank, self._placement, stages.common)
-        self._pieces = [loader.load(stage, own_threads=not pooled) for stage in stages.layers]
+        self._sessions = [loader.load(stage, own_threads=not pooled) for stage in stages.layers]
         self._returned = stages.returned if self._rank.number == 0 else set()
 
     def obey(self, message: Reserve | Forward | Move) -> dict[str, Array]:
@@ -45,18 +45,18 @@ class Shard:
         if isinstance(message, Reserve):
             self._reserve(message)
         else:
-            for piece in self._pieces:
-                if piece.cache:
-                    piece.cache.copy(message.source, message.target, 0, message.length)
+            for session in self._sessions:
+                if session.cache:
+                    session.cache.copy(message.source, message.target, 0, message.length)
         return {}
 
     def _reserve(self, wanted: Reserve) -> None:
         shape = (wanted.slots, length(self._plan.heads, self._rank), wanted.length, self._head_size)
         device = self._placement.device
         dtype = cache_dtype(self._plan.float_type, device)
-        for piece in self._pieces:
-            if piece.stage.planes:
-                piece.cache = Cache(piece.stage.planes, shape, dtype, device)
+        for session in self._sessions:
+            if session.stage.planes:
+                session.cache = Cache(session.stage.planes, shape, dtype, device)
         memory.give_back()
         # The worker checks that all the ranks fit together. On a GPU, the limit is CUDA's to keep.
         limit, taken = self._placement.memory_limit, memory.resident_bytes() - self._before
@@ -65,10 +65,10 @@ class Shard:
 
     def _forward(self, run: Forward) -> dict[str, Array]:
         values = run.values
-        for piece in self._pieces:
-            for name, value in piece.run(values, run.first, run.count).items():
+        for session in self._sessions:
+            for name, value in session.run(values, run.first, run.count).items():
                 values[name] = self._sum(value) if name in self._plan.sums else value
-            for name in piece.stage.spent:
+            for name in session.stage.spent:
                 del values[name]
         return {name: values[name] for name in self._returned}
 

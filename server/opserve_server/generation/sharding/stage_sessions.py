@@ -27,9 +27,7 @@ from opserve_server.runtime.session import Placement, open_plain
 _INLINE_BYTES = 4096
 
 
-class Piece:
-    """A loaded stage."""
-
+class StageSession:
     cache: Cache | None = None
 
     def __init__(self, stage: Stage, session: Any, common: Mapping[str, Any]) -> None:
@@ -63,7 +61,7 @@ class Piece:
 
 
 class Loader:
-    """Reads one weight at a time. The `common` weights are loaded once, and fed to each piece that has them."""
+    """Reads one weight at a time. The `common` weights are loaded once, and fed to each stage that has them."""
 
     def __init__(self, plan: Plan, rank: Rank, placement: Placement, common: Collection[str] = ()) -> None:
         self._plan, self._rank, self._placement = plan, rank, placement
@@ -76,7 +74,7 @@ class Loader:
             for name in common
         }
 
-    def load(self, stage: Stage, *, own_threads: bool) -> Piece:
+    def load(self, stage: Stage, *, own_threads: bool) -> StageSession:
         """Raises StartupError or MemoryError."""
         common = {name: self._common[name] for name in stage.weights if name in self._common}
         inputs = (*stage.takes, *common, *(past for past, _ in stage.planes))
@@ -98,7 +96,7 @@ class Loader:
                     model.graph.initializer.append(self._weight(name, Path(folder, f"{place}.data")))
             file = Path(folder, self._plan.graph.path.name)
             file.write_bytes(model.SerializeToString())
-            return Piece(stage, open_plain(file, self._placement, own_threads=own_threads), common)
+            return StageSession(stage, open_plain(file, self._placement, own_threads=own_threads), common)
 
     def _declared(self, name: str) -> onnx.ValueInfoProto:
         graph = self._plan.graph
