@@ -19,13 +19,14 @@ from opserve_protos.wording import shown
 from opserve_server.base.errors import StartupError, describe
 from opserve_server.generation.control_tokens import ControlTokens
 from opserve_server.tokenization.tokenizer import Tokenizer
-from opserve_server.tokenization.tokenizer_config import read_tokenizer_config
+from opserve_server.tokenization.tokenizer_config import read_tokenizer_config, token_text
 
 # transformers' own tag, which marks the assistant's words for training.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 # Any other class has tokens of its own, which apply where the files name none.
 _PLAIN_CLASSES = (None, "PreTrainedTokenizerFast", "TokenizersBackend")
 _SAMPLE_CHATS, _SAMPLE_CHARS = (("system", "user"), ("user", "assistant", "user")), 2**16
+_MARK, _MARK_CHARS = re.compile(r"~(\d+)~"), 32
 
 
 class ChatTemplate:
@@ -86,7 +87,20 @@ class ChatTemplate:
             messages = list(map(self.control_tokens.hide, _messages(conversation, place)))
         except RecursionError:
             raise InvalidArgument(f"{place} is nested too deep") from None
-        return self._write(messages, place, most_chars)
+        if len(text := self._write(messages, place, most_chars)) <= most_chars:
+            self._check_none_is_left_out(messages, place, most_chars)
+        return text
+
+    def _check_none_is_left_out(self, messages: list[dict[str, Any]], place: str, most_chars: int) -> None:
+        """Many templates skip a role that they do not know. Others edit a text, so a mark stands in for each."""
+        marked = [message | {"content": f"~{number}~"} for number, message in enumerate(messages)]
+        written = set(_MARK.findall(self._write(marked, place, most_chars + _MARK_CHARS * len(marked))))
+        for number, message in enumerate(messages):
+            if str(number) not in written and message["content"].strip():
+                raise InvalidArgument(
+                    f"the model's chat template would leave out message {number} of {place}, whose role is "
+                    f"{shown(message['role'])}; move its text into a message from the user"
+                )
 
     def _write(self, messages: list[dict[str, Any]], place: str, most_chars: int) -> str:
         text = io.StringIO()
@@ -126,8 +140,7 @@ def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
     extra = [settings.get(key) for key in ("extra_special_tokens", "model_specific_special_tokens")]
     named = {key: value for key, value in settings.items() if key.endswith("_token")}
     named |= {key: value for tokens in extra if isinstance(tokens, dict) for key, value in tokens.items()}
-    texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
-    return {key: text for key, text in texts.items() if isinstance(text, str)}
+    return {key: text for key, value in named.items() if (text := token_text(value)) is not None}
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:

@@ -120,7 +120,10 @@ class Plan:
 
     def under(self, settings: Settings) -> Self:
         given = {key: value for key, value in vars(settings).items() if value is not None}
-        if given.keys() & {"temperature", "topp", "min_p"} or ("topk" in given and "beam_size" not in given):
+        # A temperature of 0 asks only that nothing be left to chance, and a search leaves nothing.
+        if settings.temperature == 0 and (settings.beam_size or 1) > 1:
+            given.setdefault("sampling_method", "beam_search")
+        elif given.keys() & {"temperature", "topp", "min_p"} or ("topk" in given and "beam_size" not in given):
             given.setdefault("sampling_method", "sample")
         elif "beam_size" in given or (
             self.sampling_method == "greedy"

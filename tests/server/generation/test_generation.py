@@ -195,6 +195,21 @@ def test_a_message_that_spells_a_token_stays_text(models, role, content):
     assert unpadded(result["ids"][0, 0]) == greedy(models["decoder"].twin, chat_ids(messages), 8)
 
 
+def test_a_message_that_the_template_would_skip_is_refused(tmp_path):
+    template = "{% for one in messages if one.role == 'user' %}{{ one.content | trim | upper }}{% endfor %}"
+    model = Model(tmp_path, lambda folder: save_decoder(folder, template=template))
+    user = {"role": "user", "content": " ab "}
+    kept = model({"messages": [json.dumps([{"role": "system", "content": ""}, user])]}, max_tokens=1)
+    assert kept["prompt_tokens"].tolist() == [2]
+    with pytest.raises(InvalidArgument, match='leave out message 1 of row 0 of "messages", whose role is "system"'):
+        model({"messages": [json.dumps([user, {"role": "system", "content": "AB"}])]})
+
+
+def test_a_temperature_of_zero_does_not_turn_a_search_off(models):
+    searched = models["translator"](WORDS, beam_size=3, max_tokens=6)["ids"]
+    assert models["translator"](WORDS, beam_size=3, max_tokens=6, temperature=0)["ids"].tolist() == searched.tolist()
+
+
 def test_a_raw_prompt_may_spell_a_token(models):
     result = models["decoder"](["<|im_start|>a"], max_tokens=8)
     assert unpadded(result["ids"][0, 0]) == greedy(models["decoder"].twin, [START, *encode("a")], 8)
