@@ -166,6 +166,19 @@ def test_a_stream_that_times_out_says_who_held_it_up(size, cause):
     play(script, a, timeout_s=1)
 
 
+def test_an_answer_that_came_while_the_server_was_held_up_is_not_a_timeout():
+    a = FakeNode("a")
+
+    async def script(nodes, scheduler):
+        answer = submit(scheduler, asyncio.Future())
+        a.answer(await a.runs.get())
+        # The loop's next turn then finds both the answer and the end of timeout_s.
+        time.sleep(0.3)
+        assert await answer == [b"a"]
+
+    play(script, a, timeout_s=0.3)
+
+
 def test_a_version_that_takes_down_every_node_as_it_loads_fails_in_the_end():
     nodes = Nodes(1)
 

@@ -119,11 +119,13 @@ class WorkerHandle:
 
     async def receive(self, slot: int, due_at: float | None) -> Progress | Done | Stop | WorkerExit | None:
         """The worker's next message about a slot, or None if `due_at` comes first."""
+        inbox = self._inboxes[slot]
         try:
             async with asyncio.timeout(None if due_at is None else due_at - time.monotonic()):
-                return await self._inboxes[slot].get()
+                return await inbox.get()
         except TimeoutError:
-            return None
+            # A loop that was held up finds the message and the timeout in one turn, and the worker was not late.
+            return None if inbox.empty() else inbox.get_nowait()
 
     def _deliver(self, message: Progress | Done | Stop | Read | Loaded | LoadFailed) -> None:
         if isinstance(message, Progress | Done | Stop):
