@@ -1,9 +1,11 @@
 """Repositories, versions, and storage that changes or fails."""
 
+import contextlib
 import shutil
 import time
 
 import numpy as np
+import psutil
 import pytest
 
 from tests.support.models import assert_same, build, direct, house, random, save
@@ -86,6 +88,24 @@ def test_a_version_that_todays_callers_could_not_call_is_not_the_default(serve, 
     shutil.rmtree(tmp_path / "house/1")
     wait_until(lambda: server.predict("house", {"X": [1] * 13}).status == 200)
     assert server.statuses()["house", "2"].default
+
+
+def test_an_older_version_that_todays_callers_could_not_call_does_not_stand_in(serve, tmp_path):
+    publish(tmp_path, 2)
+    server = serve("--model-repository", tmp_path, "--version-policy", "all", *WATCHING)
+    [default] = server.workers()
+    save(build("(float[N, 13] X) => (float[N, 13] y) { y = Neg(X) }"), tmp_path / "house/1/model.onnx")
+    wait_until(lambda: server.predict("house", {"X": [1] * 13}, version=1).status == 200)
+    [older] = set(server.workers()) - {default}
+
+    def kill_the_default():
+        for worker in set(server.workers()) - {older}:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                worker.kill()
+        return error_of(server, 2)
+
+    wait_until(kill_the_default)
+    assert "cannot stay up" in ask(server).error(503)
 
 
 def test_a_version_whose_other_files_are_still_arriving_takes_no_traffic(serve, tmp_path):

@@ -84,7 +84,7 @@ class Model:
 
     @property
     def ready(self) -> bool:
-        return any(not version.fault for version in self.serving)
+        return any(not version.fault and self._takes_default_calls(version) for version in self.serving)
 
     @property
     def loading(self) -> bool:
@@ -123,7 +123,7 @@ class Model:
     def find(self, number: str) -> Version:
         """A version that can answer. `number` is empty for the default."""
         for version in self.serving:
-            if not version.fault and (number == str(version.number) or not (number or version.number in self._held)):
+            if not version.fault and (number == str(version.number) if number else self._takes_default_calls(version)):
                 return version
         statuses = self.statuses()
         number = number or ("" if self._default is None else str(self._default))
@@ -151,6 +151,11 @@ class Model:
             f"its version_policy allows none of its versions ({stored})" if stored else "it has no version folder"
         )
         return statuses or [status("", "failed", self._found.fault or why_none, note=self.warning)]
+
+    def _takes_default_calls(self, version: Version) -> bool:
+        """While the default has a fault, another stands in only if the same callers can call it."""
+        default = self.serving[0]
+        return version is default or not breaking_changes(default.metadata, version.metadata)
 
     def _note(self, number: int, fault: str) -> str:
         slot = self._slots[number]
