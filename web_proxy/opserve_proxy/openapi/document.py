@@ -112,7 +112,13 @@ def _shared_schemas() -> dict[str, Schema]:
     schemas[ModelMetadata.__name__]["properties"] |= {"inputs": tensors, "outputs": tensors}
     # A caller without the key is told no model's name.
     schemas[ServerStatus.__name__]["required"] = ["ready"]
-    error = _object(code=_STRING | {"enum": list(errors.KINDS)}, message=_STRING, request_id=_STRING)
+    always: dict[str, Schema] = {
+        "code": _STRING | {"enum": list(errors.KINDS)},
+        "message": _STRING,
+        "request_id": _STRING,
+    }
+    reason = _STRING | {"description": f"Tells apart errors that share a code, such as {errors.TextTooLong.reason}."}
+    error = _object(list(always), **always, reason=reason)
     return SHARED | schemas | {"Error": _object(error=error)}
 
 
