@@ -2,6 +2,35 @@
 
 from opserve_protos.errors import InvalidArgument, Unavailable
 from opserve_protos.metadata import TensorSpec
-from opserve_server.ops.interface import Context, Op, Setup, Signature, Tensors
+from opserve_server.base.errors import StartupError
+from opserve_server.ops.interface import (
+    Batching,
+    Context,
+    DefaultStep,
+    Demand,
+    ModelInfo,
+    Neighbours,
+    Op,
+    Setup,
+    Signature,
+    Tensors,
+    Unbatch,
+)
 
-__all__ = ["Context", "InvalidArgument", "Op", "Setup", "Signature", "TensorSpec", "Tensors", "Unavailable"]
+__all__ = [
+    "Batching",
+    "Context",
+    "DefaultStep",
+    "Demand",
+    "InvalidArgument",
+    "ModelInfo",
+    "Neighbours",
+    "Op",
+    "Setup",
+    "Signature",
+    "StartupError",
+    "TensorSpec",
+    "Tensors",
+    "Unavailable",
+    "Unbatch",
+]

@@ -16,7 +16,7 @@ class _Options:
 
 
 class Copy(Op):
-    _built_in = True
+    exact_signature = row_wise = True
 
     def __init__(self, setup: Setup) -> None:
         self._names = parse(_Options, setup.options, "").inputs or ()

@@ -3,7 +3,8 @@
 import contextlib
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import Internal, InvalidArgument, ServingError
@@ -13,7 +14,18 @@ from opserve_protos.wording import counted
 from opserve_server.base.config.parsing import parse
 from opserve_server.base.config.schema import ModelSettings, TensorConfig
 from opserve_server.base.errors import StartupError
-from opserve_server.ops.interface import Context, Demand, Op, Setup, Signature, Tensors
+from opserve_server.ops.interface import (
+    Batching,
+    Context,
+    DefaultStep,
+    ModelInfo,
+    Neighbours,
+    Op,
+    Setup,
+    Signature,
+    Tensors,
+)
+from opserve_server.ops.text.sentence_transformers import transformer_folder
 from opserve_server.runtime.batching import costs
 from opserve_server.runtime.batching.merging import Merger, Rows, Unsplittable
 from opserve_server.runtime.batching.padding import study_padding
@@ -26,6 +38,7 @@ from opserve_server.runtime.precision import open_at_precision
 from opserve_server.runtime.sample_inputs import made_up_inputs
 from opserve_server.runtime.session import Placement
 from opserve_server.runtime.signature import configured, input_specs
+from opserve_server.tokenization.architectures import read_architecture
 
 _COMPARED_ROWS = 16
 
@@ -38,13 +51,24 @@ class _Options:
 
 
 class Infer(Op):
-    """`merges` says whether callers share runs, and `batching` why."""
+    runs_model = exact_signature = True
 
-    _runs_model = _built_in = True
+    @classmethod
+    def default_step(cls, model: ModelInfo) -> DefaultStep | None:
+        return None if model.generates else DefaultStep("model")
+
+    @classmethod
+    def default_options(cls, neighbours: Neighbours) -> Mapping[str, Any]:
+        if "source" in neighbours.step.options:
+            return {}
+        if not (model := neighbours.settings).source:
+            raise StartupError('an infer step needs a "source", since the model has none')
+        return {key: value for key, value in asdict(model).items() if key in ("source", "inputs", "outputs")}
 
     def __init__(self, setup: Setup) -> None:
-        options, settings = parse(_Options, setup.options, ""), setup._settings
-        graph = read_graph(setup._files.model(options.source).onnx_file)
+        options, settings = parse(_Options, setup.options, ""), setup.settings
+        model, self._demand = setup.files.model(options.source), setup.demand
+        graph = read_graph(model.onnx_file)
         # Inputs and outputs are keyed by the graph's names. Their specs have the names that the pipeline uses.
         self._inputs = input_specs(graph, options.inputs)
         self._checks = InputChecks(graph, self._inputs, options.inputs)
@@ -52,7 +76,7 @@ class Infer(Op):
         self._session = open_at_precision(
             graph,
             settings.precision,
-            Placement(setup.device, setup._threads, settings.memory_limit, setup._scratch),
+            Placement(setup.device, setup.threads, settings.memory_limit, setup.scratch_dir),
             lambda: made_up_inputs(self._inputs, self._batch_size if self._batch_size > 0 else _COMPARED_ROWS),
         )
         self._warm_up_session(graph)
@@ -72,8 +96,16 @@ class Infer(Op):
         self._graph_names = {spec.name: name for name, spec in self._outputs.items()}
         self._merger = self._make_merger(graph, declared, settings, setup.device)
         self._pulse_s = settings.timeout_s / 10
-        self.merges = settings.batching and self._rows.independent and self._batch_size != 1
-        self.batching = self._why(settings)
+        self._merges = settings.batching and self._rows.independent and self._batch_size != 1
+        self._reason = self._why()
+        self.row_wise = self._merges and all(
+            spec.batch_axis for spec in (*self._inputs.values(), *self._outputs.values())
+        )
+        if "positions" in input_roles(self._inputs).values():
+            self.first_position_id = read_architecture(transformer_folder(model.folder)).first_position
+
+    def describe_batching(self) -> Batching:
+        return Batching(self._merges, self._reason)
 
     def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
         def offered(spec: TensorSpec) -> TensorSpec:
@@ -90,7 +122,7 @@ class Infer(Op):
                 checked[place] = self._checked(inputs, ctx)
             except ServingError as error:
                 results[place] = error
-        shared = {place: rows for place, rows in checked.items() if rows.count} if self.merges else {}
+        shared = {place: rows for place, rows in checked.items() if rows.count} if self._merges else {}
         if self._merger and len(shared) > 1:
             # If they fail together, each runs alone below, so that only the one at fault fails.
             with contextlib.suppress(ServingError, MemoryError):
@@ -126,7 +158,7 @@ class Infer(Op):
             )
         if not self._merger or not self._merger.padding:
             return Rows(tensors, count or 0)
-        unseen = self._own_demand(ctx.fetch).read_under_mask
+        unseen = self._demand(ctx.fetch).read_under_mask
         return Rows(
             tensors, count or 0, all(self._outputs[name].name in unseen for name in self._merger.padding.token_axes)
         )
@@ -145,25 +177,21 @@ class Infer(Op):
 
     def _runner(self, contexts: Sequence[Context]) -> Run:
         """The requests of a batch share one stop signal and one record of runs."""
-        demands = (self._own_demand(fetch).unwanted for fetch in {ctx.fetch for ctx in contexts})
+        demands = (self._demand(fetch).unwanted for fetch in {ctx.fetch for ctx in contexts})
         unwanted, first = [self._graph_names[name] for name in frozenset.intersection(*demands)], contexts[0]
         reported_at = time.monotonic()
 
         def run(tensors: Mapping[str, Array]) -> dict[str, Array]:
             nonlocal reported_at
-            first._batch_rows.append(next((len(tensors[name]) for name in self._batched if name in tensors), 1))
-            outputs = self._session.run(tensors, first._stop, unwanted, wide=first._wide)
+            first.batch_rows.append(next((len(tensors[name]) for name in self._batched if name in tensors), 1))
+            outputs = self._session.run(tensors, first.run_options, unwanted, wide=first.spare_cores)
             # `timeout_s` is for a lack of progress. A report costs a message, so quick runs share one.
             if time.monotonic() - reported_at >= self._pulse_s:
-                first._progress()
+                first.report_progress()
                 reported_at = time.monotonic()
             return outputs
 
         return run
-
-    def _own_demand(self, fetch: tuple[str, ...]) -> Demand:
-        """By the names in this class's signature."""
-        return self._demand(fetch)
 
     def _named(self, outputs: Mapping[str, Array]) -> Tensors:
         return {self._outputs[name].name: array for name, array in outputs.items()}
@@ -189,10 +217,8 @@ class Infer(Op):
             fixed_rows=max(self._batch_size, 0),
         )
 
-    def _why(self, settings: ModelSettings) -> str:
-        if not settings.batching:
-            return "batching is off"
-        if not self.merges:
+    def _why(self) -> str:
+        if not self._merges:
             return "the model takes one row at a time" if self._batch_size == 1 else self._rows.why
         padded = self._merger and self._merger.padding
         return f"{self._rows.why}; rows are {'padded under the mask' if padded else 'grouped by shape, never padded'}"

@@ -3,14 +3,15 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
 
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import TensorSpec
-from opserve_server.base.config.schema import ModelSettings
-from opserve_server.runtime.files import Files
-from opserve_server.runtime.session import StopSignal
+from opserve_server.base.config.schema import ModelConfig, StepConfig
+
+if TYPE_CHECKING:
+    from opserve_server.runtime.files import Files
 
 Tensors: TypeAlias = Mapping[str, Array]
 
@@ -25,14 +26,18 @@ class Setup:
     model_dir: Path
     # "cpu" or "gpu:N".
     device: str
-    _threads: int
-    _files: Files
-    _settings: ModelSettings
-    _scratch: Path | None
+    threads: int
+    # Gives watched copies of a `model`, a `tokenizer` or a `file`, each by its location.
+    files: "Files"
+    settings: ModelConfig
+    # Where loading may write temporary files. None is the system's folder.
+    scratch_dir: Path | None
+    # Call it with a request's `fetch` to learn which of the op's outputs need not be computed.
+    demand: Callable[[tuple[str, ...]], "Demand"]
 
     def file(self, name: str) -> Path:
         """A copy of a file in `model_dir` that cannot change. When the original does, the model is reloaded."""
-        return self._files.file(str(self.model_dir / name))
+        return self.files.file(str(self.model_dir / name))
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,21 +47,27 @@ class Context:
     request_id: str
     parameters: Mapping[str, Any]
     # The outputs that the caller asked for. Empty for all.
-    fetch: tuple[str, ...]
+    fetch: tuple[str, ...] = ()
     # When the caller stops waiting, on the clock of `time.monotonic`.
-    deadline: float | None
-    _stop: StopSignal
-    # How many rows went into each run of a model, over the request's whole batch.
-    _batch_rows: list[int]
-    # Whether cores are to spare, so that a run may use them all.
-    _wide: bool
-    # Starts the clock of `timeout_s` again. Any thread may call it.
-    _progress: Callable[[], None] = lambda: None
-    _truncated_rows: set[int] = field(default_factory=set)
+    deadline: float | None = None
+    # The batch's onnxruntime.RunOptions. A session's run that is given them ends when the batch is cancelled.
+    run_options: Any = None
+    # Append the number of rows in each run of a model, for the batch size metric. The batch shares this list.
+    batch_rows: list[int] = field(default_factory=list)
+    # Whether the worker is idle enough for this batch to use all of `Setup.threads`.
+    spare_cores: bool = True
+    # Restarts the clock of `timeout_s`. Any thread may call it.
+    report_progress: Callable[[], None] = lambda: None
+    truncated_rows: set[int] = field(default_factory=set)
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the server has told the request's batch to stop."""
+        return self.run_options is not None and self.run_options.terminate
 
     def mark_truncated(self, rows: Iterable[int]) -> None:
         """Have the reply say that the op read only a part of these rows."""
-        self._truncated_rows.update(map(int, rows))
+        self.truncated_rows.update(map(int, rows))
 
 
 @dataclass(frozen=True)
@@ -76,6 +87,62 @@ class Demand:
     read_under_mask: frozenset[str] = frozenset()
 
 
+@dataclass(frozen=True)
+class Batching:
+    """Whether an op gains from getting several callers' requests at once, and a sentence on why."""
+
+    merges: bool
+    reason: str
+    # For continuous batching: how many requests it takes at once. Each blocks a thread in `run` or `stream`.
+    slots: int = 0
+    # A sentence on the memory that is reserved for them.
+    cache: str = ""
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """A model that has no configured pipeline. One that `generates` shows no inputs or outputs."""
+
+    settings: ModelConfig
+    # A copy of the folder with its tokenizer and its settings files.
+    folder: Path
+    generates: bool
+    # Inputs are keyed by the graph's names, and outputs by their aliases.
+    inputs: Mapping[str, TensorSpec]
+    outputs: Mapping[str, TensorSpec]
+
+
+@dataclass(frozen=True)
+class DefaultStep:
+    """An op's place in a default pipeline."""
+
+    phase: Literal["preprocess", "model", "postprocess"]
+    options: Mapping[str, Any] = field(default_factory=dict)
+    # The ops whose default steps are then left out.
+    replaces: Sequence[str] = ()
+    # Another op to run in this one's place.
+    op: str | None = None
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """A step, and the steps that lead to it and follow from it, nearest first."""
+
+    settings: ModelConfig
+    step: StepConfig
+    before: Sequence[StepConfig]
+    after: Sequence[StepConfig]
+
+    def options_of(self, op: str, side: Literal["before", "after"], *keys: str) -> dict[str, Any]:
+        """Some options of the nearest step with this op. Those that it lacks are None."""
+        options: Mapping[str, Any] = next((step.options for step in getattr(self, side) if step.op == op), {})
+        return {key: options.get(key) for key in keys}
+
+    def next_model(self) -> dict[str, Any]:
+        """The `source` and `inputs` of the model that the step feeds, unless it names one itself."""
+        return {} if "source" in self.step.options else self.options_of("infer", "after", "source", "inputs")
+
+
 class Unbatch(InvalidArgument):
     """A request's rows cannot share one tensor. If its ops are idempotent, each row runs by itself instead."""
 
@@ -91,27 +158,47 @@ class Op:
     idempotent: ClassVar[bool] = True
     # Set it to True if the op returns more or fewer rows than it gets. Otherwise that is a 500.
     changes_rows: ClassVar[bool] = False
+    # Each row of each output depends only on that row of the inputs, and not on the request id. It has the same
+    # dtype and shape alone or stacked, so several callers' rows may reach the op as one request.
+    row_wise: bool = False
     # Callers can fetch what this op and those after it give, and feed what it and those before it take.
-    _runs_model: ClassVar[bool] = False
-    # Its results are known to be sound tensors that match its signature.
-    _built_in: ClassVar[bool] = False
-    # It has no effect besides its outputs, so it need not run when nothing wants them.
-    _skippable: ClassVar[bool] = False
+    runs_model: ClassVar[bool] = False
+    # It reads no model output that it does not take, writes to no input, and returns just the arrays that it
+    # declares. The pipeline then skips its checks on the op, and outputs that nothing uses.
+    exact_signature: ClassVar[bool] = False
+    # It has no effect besides its outputs, so it need not run when nothing uses them.
+    skippable: ClassVar[bool] = False
     # It reads none of what it takes where the attention mask is 0.
-    _ignores_padding: ClassVar[bool] = False
-    # Inputs that it also takes joined, with their offsets, so that their rows need not run apart.
-    _takes_offsets: ClassVar[frozenset[str]] = frozenset()
+    ignores_padding: ClassVar[bool] = False
+    # It honours `tensor_parallel_size`.
+    tensor_parallel: ClassVar[bool] = False
+    # It is a pipeline's last step, and returns the reply.
+    is_response: ClassVar[bool] = False
+    # For the first or the last step: the only tensors that callers may send or fetch.
+    listed_tensors: Sequence[str] | None = None
+    # Inputs that it also takes ragged, with their offsets, so that their rows need not be unbatched.
+    ragged_inputs: ClassVar[frozenset[str]] = frozenset()
+    # If it takes position ids: the number that they count from, for a ragged request that leaves them out.
+    first_position_id: int | None = None
     # Optional tensors that it gives only when they are fetched. A response offers them wherever the step stands.
-    _reports: ClassVar[Sequence[TensorSpec]] = ()
-    # If not 0, the op steps this many requests together on threads of its own. Each blocks in `run` or `stream`.
-    _slots: int = 0
-    # A sentence on the memory that it has reserved for them.
-    _reserved: str = ""
-    # Set once the pipeline is wired.
-    _demand: Callable[[tuple[str, ...]], Demand]
+    on_demand_outputs: ClassVar[Sequence[TensorSpec]] = ()
 
     def __init__(self, setup: Setup) -> None:
         pass
+
+    @classmethod
+    def default_step(cls, model: ModelInfo) -> DefaultStep | None:
+        """Join this model's default pipeline. Only built-in ops and those from entry points are asked."""
+        return None
+
+    @classmethod
+    def default_options(cls, neighbours: Neighbours) -> Mapping[str, Any]:
+        """Values for the options that a step leaves out. Ops that run a model are asked before the others."""
+        return {}
+
+    def describe_batching(self) -> Batching | None:
+        """`max_wait_ms` applies if any op merges. By default, one that has its own `run_many` does."""
+        return None if type(self).run_many is Op.run_many else Batching(True, "run_many takes a batch of requests")
 
     def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature | None:
         """Declare the op's tensors, given those known to reach it. Called once, at start-up.

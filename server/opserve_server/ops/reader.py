@@ -28,7 +28,7 @@ class _Options:
 class Reader(Op):
     """Says what callers send. Requests are checked against that before they are queued."""
 
-    _built_in = True
+    exact_signature = row_wise = True
 
     def __init__(self, setup: Setup) -> None:
         options = dict(setup.options)
@@ -36,7 +36,7 @@ class Reader(Op):
             options["inputs"] = dict.fromkeys(map(str, options["inputs"]))
         inputs = parse(_Options, options, "").inputs
         # None lets callers send whatever the steps need.
-        self.names = None if inputs is None else list(inputs)
+        self.listed_tensors = None if inputs is None else list(inputs)
         self._specs = []
         for name, given in (inputs or {}).items():
             if given.dtype:

@@ -1,17 +1,33 @@
 """Stands in for a default step that the model's files rule out, so that a caller who wants its outputs learns why."""
 
+import logging
 from collections.abc import Mapping
 
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import TensorSpec
 from opserve_protos.wording import listed
-from opserve_server.ops.interface import Context, Op, Setup, Signature, Tensors
+from opserve_server.base.errors import StartupError, without_folders
+from opserve_server.ops.interface import (
+    Context,
+    DefaultStep,
+    Op,
+    Setup,
+    Signature,
+    Tensors,
+)
+
+
+def unavailable(outputs: dict[str, str], fault: StartupError) -> DefaultStep:
+    """Nobody asked for the step that would give these, so the model is served without them."""
+    reason = without_folders(str(fault))
+    logging.getLogger(__name__).warning("the model cannot give %s: %s", ", ".join(outputs), reason)
+    return DefaultStep("postprocess", {"outputs": outputs, "reason": reason}, op=f"{__name__}:Unavailable")
 
 
 class Unavailable(Op):
     """Its options are `outputs`, with the dtype of each, and the `reason`."""
 
-    _built_in = _skippable = _ignores_padding = True
+    exact_signature = row_wise = skippable = ignores_padding = True
 
     def __init__(self, setup: Setup) -> None:
         self._outputs: dict[str, str] = setup.options["outputs"]

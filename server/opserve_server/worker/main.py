@@ -13,7 +13,6 @@ from opserve_server.base import memory
 from opserve_server.base.channel import BlockingChannel
 from opserve_server.base.errors import StartupError, cause_of
 from opserve_server.base.worker_protocol import Capacity, Load, Loaded, LoadFailed, Read
-from opserve_server.ops.infer import Infer
 from opserve_server.runtime.files import Files
 from opserve_server.runtime.private_copy import PrivateCopy
 from opserve_server.worker.loop import WorkerLoop
@@ -41,7 +40,7 @@ def work(channel: BlockingChannel, load: Load, private: PrivateCopy, files: File
     except Exception as fault:
         channel.send(LoadFailed(private.as_original(cause_of(fault))))
         return
-    metadata = _describe(pipeline, load, memory_bytes)
+    metadata = describe_model(pipeline, load, memory_bytes)
     channel.send(Loaded(metadata, _capacity(pipeline, load)))
     loop.serve(pipeline, metadata)
     pipeline.close()
@@ -71,15 +70,16 @@ def _capacity(pipeline: Pipeline, load: Load) -> Capacity:
     return Capacity(load.threads, load.threads, load.model.batching and pipeline.idempotent and not pipeline.streams)
 
 
-def _describe(pipeline: Pipeline, load: Load, memory_bytes: int) -> ModelMetadata:
+def describe_model(pipeline: Pipeline, load: Load, memory_bytes: int) -> ModelMetadata:
     wiring, stages = pipeline.wiring, pipeline.stages
-    models = {stage.name: stage.op for stage in stages if isinstance(stage.op, Infer)}
-    reasons = [f"{name}: {op.batching}" if len(models) > 1 else op.batching for name, op in models.items()]
-    if pipeline.slots:
-        reasons = [f"up to {pipeline.slots} requests take each step together, and come and go between steps"]
-    elif pipeline.streams:
-        reasons = ["an op streams"]
-    merges = bool(pipeline.slots) or (not pipeline.streams and any(op.merges for op in models.values()))
+    said, config = pipeline.batching, load.model
+    reason = "; ".join(f"{name}: {each.reason}" if len(said) > 1 else each.reason for name, each in said.items())
+    merges = any(each.merges for each in said.values())
+    if not pipeline.idempotent:
+        merges, reason = False, "an op is not idempotent"
+    elif not pipeline.slots and (pipeline.streams or not config.batching):
+        merges, reason = False, "an op streams" if pipeline.streams else "batching is off"
+    row_wise = all(stage.op.row_wise for stage in stages) and all(spec.batch_axis for spec in wiring.inputs.values())
     return ModelMetadata(
         name=load.model.name,
         version=load.version,
@@ -94,11 +94,12 @@ def _describe(pipeline: Pipeline, load: Load, memory_bytes: int) -> ModelMetadat
         idempotent=pipeline.idempotent,
         memory_bytes=memory_bytes,
         precision=load.model.precision,
-        merges_callers=pipeline.idempotent and merges,
-        batching=("; ".join(reasons) or "it runs no ONNX model") if pipeline.idempotent else "an op is not idempotent",
+        merges_callers=merges,
+        stackable=merges and row_wise and not config.max_request_rows,
+        batching=reason or "it runs no ONNX model",
         streams=pipeline.streams,
         slots=pipeline.slots,
-        cache="; ".join(stage.op._reserved for stage in stages if stage.op._reserved),
+        cache="; ".join(each.cache for each in said.values() if each.cache),
     )
 
 

@@ -108,7 +108,7 @@ def test_a_model_is_not_padded_if_some_data_would_show_it(load, ending):
     }}"""
     table = np.vstack([np.zeros((1, 4), "f"), random(50, 4)])
     served = load(build(text, table=table, bias=np.float32([0, 0, 0, 9]), one=[1], two=[2]))
-    assert "never padded" in served.pipeline.stages[1].op.batching
+    assert "never padded" in served.pipeline.batching["infer"].reason
 
 
 def test_token_inputs_of_different_lengths_are_never_cut_to_agree(load):

@@ -4,8 +4,7 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from msgspec import Meta
@@ -16,12 +15,22 @@ from opserve_protos.errors import DeadlineExceeded, InvalidArgument
 from opserve_protos.metadata import TensorSpec, shapes_agree
 from opserve_protos.wording import listed, shown
 from opserve_server.base.config.parsing import parse
-from opserve_server.base.config.schema import StepConfig, TensorConfig
+from opserve_server.base.config.schema import TensorConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.ops.image.fitting import PIXEL_VALUES, channels_last, image_input, settled
 from opserve_server.ops.image.pixels import open_image, prepare
 from opserve_server.ops.image.recipe import Recipe, read_image_recipe
-from opserve_server.ops.interface import Context, Op, Setup, Signature, Tensors, Unbatch
+from opserve_server.ops.interface import (
+    Context,
+    DefaultStep,
+    ModelInfo,
+    Neighbours,
+    Op,
+    Setup,
+    Signature,
+    Tensors,
+    Unbatch,
+)
 from opserve_server.runtime.graph import read_graph
 from opserve_server.runtime.signature import input_specs
 
@@ -41,23 +50,26 @@ class _Options(Recipe):
     inputs: dict[str, TensorConfig] = field(default_factory=dict)
 
 
-def default_image_steps(folder: Path, inputs: Mapping[str, TensorSpec]) -> list[StepConfig]:
-    """The step that the default pipeline starts with, if the model's files say how to prepare images."""
-    try:
-        takes_files = image_input(inputs.values()) and read_image_recipe(folder) != Recipe()
-    except StartupError:
-        takes_files = True
-    return [StepConfig(op="image_reader", options={"required": False})] if takes_files else []
-
-
 class ImageReader(Op):
     """Fills the model's image input in its own type and layout. Ready pixels pass through."""
 
-    _built_in = True
+    exact_signature = True
+
+    @classmethod
+    def default_step(cls, model: ModelInfo) -> DefaultStep | None:
+        try:
+            takes_files = image_input(model.inputs.values()) and read_image_recipe(model.folder) != Recipe()
+        except StartupError:
+            takes_files = True
+        return DefaultStep("preprocess", {"required": False}) if takes_files else None
+
+    @classmethod
+    def default_options(cls, neighbours: Neighbours) -> Mapping[str, Any]:
+        return neighbours.next_model()
 
     def __init__(self, setup: Setup) -> None:
         options = parse(_Options, setup.options, "")
-        model = setup._files.model(options.source) if options.source else None
+        model = setup.files.model(options.source) if options.source else None
         specs = [TensorSpec(PIXEL_VALUES, "float32", (-1, -1, -1, -1))]
         if model:
             specs = list(input_specs(read_graph(model.onnx_file), options.inputs).values())
@@ -71,6 +83,7 @@ class ImageReader(Op):
         # Paddle's image models call their pixels "image".
         self._files = _IMAGE if all(spec.name != _IMAGE for spec in specs) else "image_file"
         self._channels_last = channels_last(target.shape)
+        self.row_wise = -1 not in target.shape[1:]
         self._max_pixels = options.max_pixels
         self._refusal = ""
         try:
@@ -103,7 +116,7 @@ class ImageReader(Op):
             raise InvalidArgument(f"input {shown(self._files)} has no rows; expected an image or a list of them")
         batch = np.empty(0)
         for row, file in enumerate(files):
-            if ctx._stop.terminate:
+            if ctx.cancelled:
                 raise DeadlineExceeded("the request's timeout passed while its images were read")
             place = f"row {row} of {shown(self._files)}"
             image = prepare(open_image(file, self._max_pixels, place), self._recipe, self._max_pixels, place)

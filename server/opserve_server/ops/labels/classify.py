@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from msgspec import Meta
@@ -11,8 +11,25 @@ from opserve_protos.metadata import TensorSpec
 from opserve_protos.ragged import PaddedSpec
 from opserve_server.base.config.parsing import parse
 from opserve_server.base.config.schema import Count
-from opserve_server.ops.interface import Context, Op, Setup, Signature, Tensors
-from opserve_server.ops.labels.scores import Probability, ScoreOptions, Scores, parameter
+from opserve_server.ops.interface import (
+    Context,
+    DefaultStep,
+    ModelInfo,
+    Neighbours,
+    Op,
+    Setup,
+    Signature,
+    Tensors,
+)
+from opserve_server.ops.labels.scores import (
+    LABEL_TYPES,
+    Probability,
+    ScoreOptions,
+    Scores,
+    labelling_step,
+    last_model,
+    parameter,
+)
 
 _MULTI_LABEL_THRESHOLD = 0.5
 
@@ -27,7 +44,15 @@ class _Options(ScoreOptions):
 class Classify(Op):
     """Rows with fewer labels than others are padded at the end, with the id -1."""
 
-    _built_in = _skippable = True
+    exact_signature = skippable = True
+
+    @classmethod
+    def default_step(cls, model: ModelInfo) -> DefaultStep | None:
+        return labelling_step(model, ("ForSequenceClassification", "ForImageClassification"), rank=2)
+
+    @classmethod
+    def default_options(cls, neighbours: Neighbours) -> Mapping[str, Any]:
+        return last_model(neighbours)
 
     def __init__(self, setup: Setup) -> None:
         self._options = parse(_Options, setup.options, "")
@@ -38,8 +63,7 @@ class Classify(Op):
         self._paths = np.array([path + [""] * (self._depth - len(path)) for path in (*paths, [])], object)
 
     def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
-        kinds = {"labels": "string", "label_ids": "int64", "scores": "float32"}
-        gives: list[TensorSpec] = [PaddedSpec(name, dtype, (-1, -1)) for name, dtype in kinds.items()]
+        gives: list[TensorSpec] = [PaddedSpec(name, dtype, (-1, -1)) for name, dtype in LABEL_TYPES.items()]
         if self._depth > 1:
             gives.append(PaddedSpec("label_levels", "string", (-1, -1, self._depth)))
         scores = self._scores.find(incoming, rank=2)

@@ -1,6 +1,6 @@
 """What `classify` and `tag` share: finding a model's scores, and making probabilities of them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeAlias
 
@@ -17,16 +17,18 @@ from opserve_server.base.config.schema import TensorConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.base.json_files import read_settings
 from opserve_server.compat.paddle.format.serving_conf import tensor_settings
-from opserve_server.ops.interface import Context, Setup
+from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Neighbours, Setup
 from opserve_server.ops.labels.names import find_labels
 from opserve_server.ops.labels.output_activations import Ending, output_endings
 from opserve_server.ops.text.sentence_transformers import read_score_activation
+from opserve_server.ops.unavailable import unavailable
 from opserve_server.runtime.graph import read_graph
 from opserve_server.runtime.input_roles import role_of
 
 Activation: TypeAlias = Literal["softmax", "sigmoid", "none"]
 Probability: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
 LOGITS = "logits"
+LABEL_TYPES = {"labels": "string", "label_ids": "int64", "scores": "float32"}
 _FROM_TORCH: dict[str, Activation] = {"Identity": "none", "Sigmoid": "sigmoid", "Softmax": "softmax"}
 
 
@@ -46,9 +48,9 @@ class Scores:
     """One tensor whose last axis counts classes. Call `find` before any request."""
 
     def __init__(self, options: ScoreOptions, setup: Setup) -> None:
-        model = setup._files.model(options.source) if options.source else None
+        model = setup.files.model(options.source) if options.source else None
         self.folder = model.folder if model else setup.model_dir
-        file = setup._files.file(options.label_file) if options.label_file else None
+        file = setup.files.file(options.label_file) if options.label_file else None
         self.labels = find_labels(options.labels, file, self.folder)
         self.name = options.input or ""
         named = None if options.activation else read_score_activation(self.folder)
@@ -108,6 +110,36 @@ class Scores:
             return "none"
         independent = self._problem == "multi_label_classification" or self._endings.get(self.name) == "sigmoid"
         return "sigmoid" if independent or classes == 1 else "softmax"
+
+
+def labelling_step(
+    model: ModelInfo, tasks: tuple[str, ...], rank: int, usable: Callable[[], object] = lambda: True
+) -> DefaultStep | None:
+    """A step if config.json's architecture is for one of `tasks`, and the model gives its logits."""
+    outputs = model.outputs
+    logits = outputs.get(LOGITS) or (next(iter(outputs.values())) if len(outputs) == 1 else None)
+    if not (
+        logits and logits.shape and len(logits.shape) == rank and logits.batch_axis and dtypes.is_float(logits.dtype)
+    ):
+        return None
+    try:
+        architectures = str(read_settings(model.folder / "config.json", {}).get("architectures"))
+        # An export can leave the architecture's head out.
+        if not any(task in architectures for task in tasks) or (
+            logits.name != LOGITS and logits.shape[-1] != len(find_labels(None, None, model.folder).names)
+        ):
+            return None
+        read_score_activation(model.folder)
+        return DefaultStep("postprocess") if usable() else None
+    except StartupError as fault:
+        return unavailable(LABEL_TYPES, fault)
+
+
+def last_model(neighbours: Neighbours) -> dict[str, Any]:
+    """The options that name the model whose scores a step reads, unless it names one itself."""
+    rename = next((step.rename for step in neighbours.before if step.op == "infer"), {})
+    options = neighbours.options_of("infer", "before", "source", "outputs") | {"rename": rename}
+    return {} if "source" in neighbours.step.options else options
 
 
 def parameter(options: Any, key: str, ctx: Context) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,7 +14,14 @@ from opserve_protos.wording import shown, subscript
 from opserve_server.base.config.parsing import parse
 from opserve_server.base.config.schema import Seconds, TensorConfig
 from opserve_server.base.errors import StartupError
-from opserve_server.ops.interface import Context, Op, Setup, Signature, Tensors
+from opserve_server.ops.interface import (
+    Context,
+    Neighbours,
+    Op,
+    Setup,
+    Signature,
+    Tensors,
+)
 from opserve_server.ops.tables.file_table import LocalTable
 from opserve_server.ops.tables.rows import KEY, Table
 from opserve_server.runtime.graph import read_graph
@@ -37,7 +44,11 @@ class _Options:
 
 
 class KvLookup(Op):
-    _built_in = True
+    exact_signature = True
+
+    @classmethod
+    def default_options(cls, neighbours: Neighbours) -> Mapping[str, Any]:
+        return neighbours.next_model()
 
     def __init__(self, setup: Setup) -> None:
         options = parse(_Options, setup.options, "")
@@ -46,7 +57,7 @@ class KvLookup(Op):
             raise StartupError('"ids" is empty; list the inputs that hold ids')
         self._fed: dict[str, TensorSpec] = {}
         if options.source:
-            graph = read_graph(setup._files.model(options.source).onnx_file)
+            graph = read_graph(setup.files.model(options.source).onnx_file)
             self._fed = {spec.name: spec for spec in input_specs(graph, options.inputs).values()}
         self._table = _open(options, setup)
         # The ids whose last axis, of size 1, gives way to the rows' own.
@@ -64,6 +75,7 @@ class KvLookup(Op):
             shape = ids.shape and (*ids.shape[: -1 if name in self._columns else None], self._table.width)
             takes.append(ids)
             gives.append(TensorSpec(name, "float32", shape or None, ids.batch_axis, ids.optional))
+        self.row_wise = all(spec.batch_axis for spec in takes)
         return Signature(takes, gives)
 
     def run_many(self, requests: Sequence[tuple[Tensors, Context]]) -> Sequence[Tensors | Exception]:
@@ -106,7 +118,7 @@ def _not_found(name: str, ids: Array, found: Array) -> InvalidArgument:
 
 def _open(options: _Options, setup: Setup) -> Table:
     if not options.redis:
-        return LocalTable(setup._files.file(options.table))
+        return LocalTable(setup.files.file(options.table))
     # Imported here, since it needs an extra.
     from opserve_server.ops.tables.redis_table import RedisTable
 

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +27,17 @@ from opserve_server.generation.search import BeamSearch, Sampler
 from opserve_server.generation.sequences import OUTPUTS, News, SampledRow, SearchedRow, logprobs_json, to_tensors
 from opserve_server.generation.settings import Plan, Settings
 from opserve_server.generation.traits import read_traits
-from opserve_server.ops.interface import Context, Op, Setup, Signature, Tensors
+from opserve_server.ops.interface import (
+    Batching,
+    Context,
+    DefaultStep,
+    ModelInfo,
+    Neighbours,
+    Op,
+    Setup,
+    Signature,
+    Tensors,
+)
 from opserve_server.runtime.files import tokenizer_in
 from opserve_server.runtime.session import Placement
 from opserve_server.tokenization.tokenizer import load_tokenizer
@@ -42,13 +53,21 @@ _CLOSING_S = 1.0
 class Generate(Op):
     """Each request waits on its own thread, while the scheduler's runs the model for them all."""
 
-    _built_in = _runs_model = True
-    _takes_offsets = frozenset({INPUT_IDS})
+    exact_signature = runs_model = tensor_parallel = True
+    ragged_inputs = frozenset({INPUT_IDS})
     # Whether an encoder-decoder searches, though its files do not ask for that.
     _lightseq_defaults = False
 
+    @classmethod
+    def default_step(cls, model: ModelInfo) -> DefaultStep | None:
+        return DefaultStep("model") if model.generates else None
+
+    @classmethod
+    def default_options(cls, neighbours: Neighbours) -> Mapping[str, Any]:
+        return {"source": neighbours.settings.source}
+
     def __init__(self, setup: Setup) -> None:
-        options, config = dict(setup.options), setup._settings
+        options, config = dict(setup.options), setup.settings
         check_keys(options, ["source", *fields_of(Settings)], "")
         if not (source := options.pop("source", None)):
             raise StartupError('it needs a "source", since the model has none')
@@ -58,8 +77,8 @@ class Generate(Op):
                 f"precision {config.precision} is refused: a model that generates runs as it was exported; "
                 "`opserve convert` makes an export with --quantize, or with --precision fp16"
             )
-        model = setup._files.model(str(source))
-        file = setup._files.tokenizer(config.tokenizer) if config.tokenizer else tokenizer_in(model.folder)
+        model = setup.files.model(str(source))
+        file = setup.files.tokenizer(config.tokenizer) if config.tokenizer else tokenizer_in(model.folder)
         if file is None:
             raise StartupError(f"there is no tokenizer.json in {model.folder}; name one with --tokenizer")
         self._tokenizer = load_tokenizer(file, None)
@@ -67,7 +86,7 @@ class Generate(Op):
         tokenizer_config = read_tokenizer_config(file.parent)
         self._cleans_up = cleans_up_spaces(file, tokenizer_config.fields)
 
-        placement = Placement(setup.device, setup._threads, config.memory_limit, setup._scratch)
+        placement = Placement(setup.device, setup.threads, config.memory_limit, setup.scratch_dir)
         before = memory.resident_bytes()
         self._runner = runner = open_runner(model, config, placement)
         memory.give_back()
@@ -94,7 +113,7 @@ class Generate(Op):
             default_bytes=DEFAULT_HOST_BYTES if setup.device == "cpu" else None,
         )
         runner.reserve(size.slots, size.length)
-        self._slots, self._reserved = min(size.sequences, _MAX_REQUESTS), str(size)
+        self._demand = setup.demand
         self._prompts = Prompts(
             self._tokenizer,
             template,
@@ -109,6 +128,11 @@ class Generate(Op):
 
     def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
         return Signature(self._prompts.specs, OUTPUTS)
+
+    def describe_batching(self) -> Batching:
+        slots = min(self._size.sequences, _MAX_REQUESTS)
+        reason = f"up to {slots} requests take each step together, and come and go between steps"
+        return Batching(True, reason, slots, str(self._size))
 
     def run(self, inputs: Tensors, ctx: Context) -> Tensors:
         [whole] = self._generate(inputs, ctx, streams=False)
@@ -129,7 +153,7 @@ class Generate(Op):
         if not self._encodes:
             _check_room(int(lengths.max()), plan)
         streams = streams and not plan.searches
-        unwanted = self._unwanted(ctx)
+        unwanted = self._demand(ctx.fetch).unwanted
         # A row's number with its news; and in the end None, or why the job failed.
         events, left = queue.SimpleQueue[tuple[int, News] | Exception | None](), threading.Event()
 
@@ -149,7 +173,7 @@ class Generate(Op):
             return SampledRow(prompt, Sampler(plan, rules, number), detokenizer, rules, report, streams)
 
         rows = map(row, range(len(prompts)))
-        self._scheduler.submit(Job(rows, plan.beams, lambda: ctx._stop.terminate or left.is_set(), events.put))
+        self._scheduler.submit(Job(rows, plan.beams, lambda: ctx.cancelled or left.is_set(), events.put))
         news, unfinished = [News() for _ in prompts], len(prompts)
         try:
             for number, latest in self._await(events, ctx):
@@ -182,7 +206,7 @@ class Generate(Op):
                 yield event
             if time.monotonic() >= due:
                 if turns != self._scheduler.turns:
-                    ctx._progress()
+                    ctx.report_progress()
                 turns, due = self._scheduler.turns, time.monotonic() + self._pulse_s
 
     def _plan_for(self, ctx: Context) -> Plan:
@@ -201,10 +225,6 @@ class Generate(Op):
                 "the server's --max-num-seqs can raise that"
             )
         return replace(plan, logprobs=plan.logprobs or 0) if "logprobs" in ctx.fetch else plan
-
-    def _unwanted(self, ctx: Context) -> frozenset[str]:
-        """The outputs that nobody will read."""
-        return self._demand(ctx.fetch).unwanted
 
     def _outputs(self, news: Sequence[News], plan: Plan) -> dict[str, Array]:
         outputs = to_tensors(news, plan.beams, self._traits.ends[0])

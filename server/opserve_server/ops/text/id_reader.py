@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from msgspec import Meta
@@ -13,7 +13,14 @@ from opserve_protos.wording import counted, shown
 from opserve_server.base.config.parsing import parse
 from opserve_server.base.config.schema import TensorConfig
 from opserve_server.base.errors import StartupError
-from opserve_server.ops.interface import Context, Op, Setup, Signature, Tensors
+from opserve_server.ops.interface import (
+    Context,
+    Neighbours,
+    Op,
+    Setup,
+    Signature,
+    Tensors,
+)
 from opserve_server.runtime.graph import read_graph
 from opserve_server.runtime.input_roles import input_roles
 from opserve_server.runtime.signature import input_specs
@@ -31,13 +38,17 @@ class _Options:
 class IdReader(Op):
     """Makes the mask, segments and positions that a request leaves out, and pads to a fixed length."""
 
-    _built_in = True
+    exact_signature = row_wise = True
+
+    @classmethod
+    def default_options(cls, neighbours: Neighbours) -> Mapping[str, Any]:
+        return neighbours.next_model()
 
     def __init__(self, setup: Setup) -> None:
         options = parse(_Options, setup.options, "")
         if not options.source:
             raise StartupError('it needs an infer step after it, or a "source"')
-        model = setup._files.model(options.source)
+        model = setup.files.model(options.source)
         specs = input_specs(read_graph(model.onnx_file), options.inputs)
         self._targets = {
             role: replace(spec, shape=(-1, *spec.shape[1:]), batch_axis=True)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,13 +12,24 @@ from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import TensorSpec
 from opserve_protos.wording import listed, shown, suggestion
-from opserve_server.base.config.parsing import parse
+from opserve_server.base.config.parsing import as_mapping, parse
+from opserve_server.base.config.schema import TensorConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.base.json_files import Unsupported
-from opserve_server.ops.interface import Context, Op, Setup, Signature, Tensors
+from opserve_server.ops.interface import (
+    Context,
+    DefaultStep,
+    ModelInfo,
+    Neighbours,
+    Op,
+    Setup,
+    Signature,
+    Tensors,
+)
 from opserve_server.ops.text.sentence_transformers import read_modules, read_pooling_recipe, read_truncate_dim
 from opserve_server.ops.text.vector_layers import Layer, normalized
-from opserve_server.runtime.input_roles import role_of
+from opserve_server.ops.unavailable import unavailable
+from opserve_server.runtime.input_roles import input_roles, role_of
 
 POOLED_OUTPUT = "pooled_output"
 # The names under which a graph gives vectors that it has pooled itself.
@@ -92,11 +104,35 @@ def _check_modes(modes: tuple[str, ...], field: str) -> None:
 
 
 class Pool(Op):
-    _built_in = _skippable = _ignores_padding = True
+    exact_signature = row_wise = skippable = ignores_padding = True
+
+    @classmethod
+    def default_step(cls, model: ModelInfo) -> DefaultStep | None:
+        roles, outputs = input_roles(model.inputs), model.outputs
+        # Any other input could be a mask that pooling would miss.
+        others = [name for name, spec in model.inputs.items() if name not in roles and not spec.optional]
+        if not roles or others or POOLED_OUTPUT in outputs:
+            return None
+        if row_vectors(outputs):
+            return DefaultStep("postprocess") if token_vectors(outputs) or read_truncate_dim(model.folder) else None
+        try:
+            return DefaultStep("postprocess") if token_vectors(outputs) and pooling_of(model.folder) else None
+        except Unsupported as fault:
+            return unavailable({POOLED_OUTPUT: "float32"}, fault)
+
+    @classmethod
+    def default_options(cls, neighbours: Neighbours) -> Mapping[str, Any]:
+        source, inputs = neighbours.options_of("infer", "before", "source", "inputs").values()
+        masks = (
+            parse(TensorConfig, data, f"inputs.{name}")
+            for name, data in as_mapping(inputs, "inputs").items()
+            if role_of(name) == "mask"
+        )
+        return {"source": source, "mask": next(masks, TensorConfig()).alias}
 
     def __init__(self, setup: Setup) -> None:
         self._options = options = parse(_Options, setup.options, "")
-        self._folder = setup._files.model(options.source).folder if options.source else setup.model_dir
+        self._folder = setup.files.model(options.source).folder if options.source else setup.model_dir
         self._input, self._mask = options.input or "", options.mask or ""
         self._width = None if options.mode else read_truncate_dim(self._folder)
         _check_modes(options.mode or (), "mode")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -13,12 +14,24 @@ from opserve_protos.validation import TEXT_INPUTS
 from opserve_protos.wording import listed
 from opserve_server.base.config.parsing import parse
 from opserve_server.base.errors import StartupError
-from opserve_server.ops.interface import Context, Op, Setup, Signature, Tensors
-from opserve_server.ops.labels.scores import Probability, ScoreOptions, Scores, parameter
+from opserve_server.ops.interface import (
+    Context,
+    DefaultStep,
+    ModelInfo,
+    Neighbours,
+    Op,
+    Setup,
+    Signature,
+    Tensors,
+)
+from opserve_server.ops.labels.scores import Probability, ScoreOptions, Scores, labelling_step, last_model, parameter
+from opserve_server.ops.text.sentence_transformers import read_text_recipe
 from opserve_server.ops.text.spans import Aggregation, Span, find_spans
 from opserve_server.ops.text.text_reader import TokenizerOptions, open_tokenizer
+from opserve_server.runtime.files import tokenizer_in
 from opserve_server.runtime.input_roles import input_roles, role_of
 from opserve_server.tokenization.offsets import Aligner
+from opserve_server.tokenization.text_tokenizer import load_text_tokenizer
 
 _TYPES = {"spans": "string", "labels": "string", "scores": "float32", "starts": "int64", "ends": "int64"}
 _OUTPUTS = {name: PaddedSpec(name, dtype, (-1, -1), optional=True) for name, dtype in _TYPES.items()}
@@ -34,7 +47,22 @@ class _Options(ScoreOptions, TokenizerOptions):
 class Tag(Op):
     """Rows with fewer spans than others are padded at the end, with the start -1."""
 
-    _built_in = _skippable = _ignores_padding = True
+    exact_signature = skippable = ignores_padding = True
+
+    @classmethod
+    def default_step(cls, model: ModelInfo) -> DefaultStep | None:
+        def has_tokenizer() -> object:
+            file = tokenizer_in(model.folder)
+            return file and load_text_tokenizer(file, None, read_text_recipe(model.folder).lowercase, (), False)
+
+        return labelling_step(
+            model, ("ForTokenClassification",), 3, lambda: model.settings.tokenizer or has_tokenizer()
+        )
+
+    @classmethod
+    def default_options(cls, neighbours: Neighbours) -> Mapping[str, Any]:
+        tokenizer = neighbours.options_of("text_reader", "before", "tokenizer", "lowercase", "special_tokens")
+        return last_model(neighbours) | tokenizer
 
     def __init__(self, setup: Setup) -> None:
         self._options = options = parse(_Options, setup.options, "")

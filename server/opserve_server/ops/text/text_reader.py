@@ -19,7 +19,17 @@ from opserve_server.base.config.parsing import parse
 from opserve_server.base.config.schema import Count, TensorConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.base.json_files import Unsupported
-from opserve_server.ops.interface import Context, Op, Setup, Signature, Tensors, Unbatch
+from opserve_server.ops.interface import (
+    Context,
+    DefaultStep,
+    ModelInfo,
+    Neighbours,
+    Op,
+    Setup,
+    Signature,
+    Tensors,
+    Unbatch,
+)
 from opserve_server.ops.labels.scores import LOGITS
 from opserve_server.ops.text.pool import PROMPT_LENGTH, ROW_VECTORS
 from opserve_server.ops.text.sentence_transformers import read_text_recipe, transformer_folder
@@ -62,7 +72,7 @@ class _Options(TokenizerOptions):
 
 def open_tokenizer(options: TokenizerOptions, setup: Setup, folder: Path, fills_masks: bool = False) -> TextTokenizer:
     """The tokenizer that `options` name, or else that of the model in `folder`."""
-    file = setup._files.tokenizer(options.tokenizer) if options.tokenizer else tokenizer_in(transformer_folder(folder))
+    file = setup.files.tokenizer(options.tokenizer) if options.tokenizer else tokenizer_in(transformer_folder(folder))
     if file is None:
         raise StartupError(f'there is no tokenizer.json or vocab.txt in {folder}; name one with "tokenizer"')
     lower_first = read_text_recipe(folder).lowercase or bool(options.lowercase)
@@ -72,12 +82,24 @@ def open_tokenizer(options: TokenizerOptions, setup: Setup, folder: Path, fills_
 class TextReader(Op):
     """Fills the model's inputs by their names, in its own types and shapes. Tokens pass through."""
 
-    _built_in = True
-    _reports = (TensorSpec(_COUNTS, "int64", (-1,), optional=True),)
+    exact_signature = True
+    on_demand_outputs = (TensorSpec(_COUNTS, "int64", (-1,), optional=True),)
+
+    @classmethod
+    def default_step(cls, model: ModelInfo) -> DefaultStep | None:
+        roles, named = input_roles(model.inputs), model.settings.tokenizer
+        in_rows = roles and all(len(model.inputs[name].shape or (0, 0)) > 1 for name in roles)
+        wanted = not model.generates and (named or (in_rows and tokenizer_in(transformer_folder(model.folder))))
+        return DefaultStep("preprocess", {"required": bool(named)}) if wanted else None
+
+    @classmethod
+    def default_options(cls, neighbours: Neighbours) -> Mapping[str, Any]:
+        keys = ("tokenizer", "max_length", "truncate")
+        return neighbours.next_model() | {key: getattr(neighbours.settings, key) for key in keys}
 
     def __init__(self, setup: Setup) -> None:
         options = parse(_Options, setup.options, "")
-        model = setup._files.model(options.source) if options.source else None
+        model = setup.files.model(options.source) if options.source else None
         graph = read_graph(model.onnx_file) if model else None
         specs = input_specs(graph, options.inputs) if graph else _USUAL_INPUTS
         roles = input_roles(specs)

@@ -13,12 +13,11 @@ from opserve_server.worker.pipeline.validation import can_cast
 
 
 def chained(steps: list[StepConfig], model: ModelConfig, files: Files) -> list[StepConfig]:
-    """`steps` are the default ones for the model's source. Callers get the outputs of the last in its chain."""
-    if not model.chain:
-        return steps
-    steps = steps[: [step.op for step in steps].index("infer") + 1]
+    """`steps` end with the one that runs the model's source. Callers get the outputs of the last in its chain."""
+    if files.model(model.source or "").generates:
+        raise StartupError("a model that generates cannot start a chain; give each model its own --model")
     before = model.source or ""
-    given = _outputs(read_graph(files.model(before).onnx_file), model.outputs)
+    given = output_specs(read_graph(files.model(before).onnx_file), model.outputs)
     for source in model.chain:
         graph = read_graph(files.model(source).onnx_file)
         taken = input_specs(graph, {})
@@ -30,12 +29,12 @@ def chained(steps: list[StepConfig], model: ModelConfig, files: Files) -> list[S
                 "To serve them side by side, give each its own --model"
             )
         inputs = {key: {"alias": name} for key, name in links.items()}
-        steps.append(StepConfig(op="infer", options={"source": source, "inputs": inputs}))
-        before, given = source, _outputs(graph, {})
+        steps.append(StepConfig(op=steps[-1].op, options={"source": source, "inputs": inputs}))
+        before, given = source, output_specs(graph, {})
     return [*steps, StepConfig(op="response", options={"outputs": [spec.name for spec in given.values()]})]
 
 
-def _outputs(graph: Graph, configs: Mapping[str, TensorConfig]) -> dict[str, TensorSpec]:
+def output_specs(graph: Graph, configs: Mapping[str, TensorConfig]) -> dict[str, TensorSpec]:
     return configured((spec for port in output_ports(graph) for spec in port.specs), configs, "output", graph)
 
 

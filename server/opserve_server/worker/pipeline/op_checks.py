@@ -1,18 +1,61 @@
 """Finds the mistakes of users' ops that would otherwise give a wrong answer, or look like the caller's."""
 
-from collections.abc import Collection, Iterator, Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from opserve_protos.dtypes import Array
-from opserve_protos.errors import Internal
+from opserve_protos.errors import Internal, ServingError
 from opserve_protos.metadata import TensorSpec
 from opserve_protos.wording import counted, listed, shown, suggestion
+from opserve_server.ops.interface import Tensors
+from opserve_server.worker.pipeline.validation import cast_and_check, check_ids
+from opserve_server.worker.pipeline.wiring import Stage
 
 
-def check_row_counts(
-    returned: Mapping[str, Array], received: Mapping[str, Array], specs: Mapping[str, TensorSpec], step: str
-) -> None:
-    """`specs` describe those of the tensors that some signature declares."""
+class OpChecks:
+    """The checks on one stage whose op does not have an exact signature."""
+
+    def __init__(self, stage: Stage, model_inputs: Mapping[str, TensorSpec]) -> None:
+        self._stage, response = stage, (stage.later or [stage])[-1]
+        self._specs = {**model_inputs, **stage.incoming, **stage.gives}
+        self._used = {spec.name for other in stage.later for spec in other.takes} | {
+            *(response.op.listed_tensors or ())
+        }
+        self._all_offered = stage is response or (response.op.listed_tensors is None and stage in response.sees)
+        self._all_declared = all(other.op.exact_signature for other in stage.later)
+
+    def check(self, returned: Tensors, received: Tensors, unread: dict[str, Internal], any_rows: bool) -> None:
+        """A name that looks misspelt goes into `unread`, with the error to raise unless a later op reads it."""
+        stage, used = self._stage, self._used
+        for name in () if self._all_offered else returned.keys() - received.keys() - used - stage.gives.keys():
+            error = Internal(
+                f"step {shown(stage.name)} returned {shown(name)}{suggestion(name, used)}, which no later step or "
+                f"reply uses; they use {listed(sorted(used))}"
+            )
+            if self._all_declared:
+                raise error
+            # A later op may read it for some requests only, so it must also resemble a name that is used.
+            if suggestion(name, used - returned.keys()):
+                unread[name] = error
+        if not (any_rows or stage.op.changes_rows):
+            _check_row_counts(returned, received, self._specs, stage.name)
+
+
+def checked_input(array: Array, spec: TensorSpec, stage: Stage, maker: Stage | None, sent: Array | None) -> Array:
+    """A tensor that does not suit `stage` is the error of its `maker`, unless the caller `sent` it so."""
+    if maker is None or maker.op.exact_signature:
+        return cast_and_check(array, spec, stage.name)
+    try:
+        return check_ids(cast_and_check(array, spec, stage.name), spec, stage.name)
+    except ServingError as misfit:
+        if sent is not None and sent.shape == array.shape:
+            with contextlib.suppress(Internal):
+                check_ids(cast_and_check(sent, spec, stage.name), spec, stage.name)
+        raise Internal(f"step {shown(maker.name)} returned a wrong tensor: {misfit}") from None
+
+
+def _check_row_counts(returned: Tensors, received: Tensors, specs: Mapping[str, TensorSpec], step: str) -> None:
     rows = {
         len(array) for name, array in received.items() if array.ndim and (name not in specs or specs[name].batch_axis)
     }
@@ -25,13 +68,6 @@ def check_row_counts(
                 f"{counted(len(array), 'row') if array.ndim else 'a scalar'} as {shown(name)}; if that is meant, set "
                 "changes_rows = True in its class, or declare the tensor with batch_axis=False"
             )
-
-
-def unused_tensor(name: str, step: str, used: Collection[str]) -> Internal:
-    return Internal(
-        f"step {shown(step)} returned {shown(name)}{suggestion(name, used)}, which no later step or reply uses; "
-        f"they use {listed(used)}"
-    )
 
 
 class WatchedTensors(dict[str, Array]):

@@ -1,5 +1,6 @@
 """Finds each step's op class, and makes the op."""
 
+import contextlib
 import importlib
 import traceback
 import weakref
@@ -13,31 +14,21 @@ from opserve_server.base.config.schema import StepConfig
 from opserve_server.base.errors import StartupError, describe
 from opserve_server.compat.paddle.ops.names import PADDLE_NAMES
 from opserve_server.ops.interface import Op, Setup
+from opserve_server.ops.registry import BUILT_IN, installed_ops
 
-_BUILT_IN = {
-    "reader": "opserve_server.ops.reader:Reader",
-    "text_reader": "opserve_server.ops.text.text_reader:TextReader",
-    "id_reader": "opserve_server.ops.text.id_reader:IdReader",
-    "image_reader": "opserve_server.ops.image.image_reader:ImageReader",
-    "kv_lookup": "opserve_server.ops.tables.kv_lookup:KvLookup",
-    "copy": "opserve_server.ops.copy:Copy",
-    "infer": "opserve_server.ops.infer:Infer",
-    "generate": "opserve_server.ops.text.generate:Generate",
-    "pool": "opserve_server.ops.text.pool:Pool",
-    "classify": "opserve_server.ops.labels.classify:Classify",
-    "tag": "opserve_server.ops.text.tag:Tag",
-    "response": "opserve_server.ops.response:Response",
-    "text_response": "opserve_server.ops.text_response:TextResponse",
-}
 _STEP_KEYS = ("op", "name", "after", "rename")
 
 
 def find_op(name: str) -> type[Op]:
-    module_name, _, class_name = _BUILT_IN.get(name, name).partition(":")
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    installed = {} if ":" in name else installed_ops()
+    module_name, _, class_name = installed.get(name, name).partition(":")
     if not class_name:
+        known = [*BUILT_IN, *installed]
         raise StartupError(
-            f"unknown op {shown(name)}{suggestion(name, [*_BUILT_IN, *PADDLE_NAMES])}; "
-            f"the built-in ops are {listed(_BUILT_IN)}, and your own is written module:Class"
+            f"unknown op {shown(name)}{suggestion(name, [*known, *PADDLE_NAMES])}; "
+            f"the ops are {listed(known)}, and your own is written module:Class"
         )
     module_name = module_name.removesuffix(".py")
     try:
@@ -73,6 +64,17 @@ def make_op(kind: type[Op], step: StepConfig, setup: Setup) -> Op:
             known = [*_STEP_KEYS, *sorted(asked)]
             raise StartupError(f"unknown key {shown(key)}{suggestion(key, known)}; the keys are {listed(known)}")
     return op
+
+
+@contextlib.contextmanager
+def naming_errors(prefix: str) -> Iterator[None]:
+    """Turns what an op raises at start-up into a StartupError that begins with `prefix`."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as fault:
+        raise StartupError(f"{prefix}{fault if isinstance(fault, StartupError) else where_it_failed(fault)}") from None
 
 
 def where_it_failed(fault: BaseException) -> str:

@@ -1,29 +1,27 @@
 """Puts a pipeline's steps in an order in which they can run."""
 
 import graphlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.base.config.schema import StepConfig
 from opserve_server.base.errors import StartupError
 
-_RESPONSES = ("response", "text_response")
 
-
-def order_steps(configs: Sequence[StepConfig]) -> list[StepConfig]:
+def order_steps(configs: Sequence[StepConfig], responses: Collection[str]) -> list[StepConfig]:
     """Steps with `name` and `after` filled in, from one reader to one response that follows them all."""
     steps = list(configs)
     if all(step.op != "reader" for step in steps):
         steps.insert(0, StepConfig(op="reader"))
-    if all(step.op not in _RESPONSES for step in steps):
+    if all(step.op not in responses for step in steps):
         steps.append(StepConfig(op="response"))
     if [step.op for step in steps].count("reader") > 1 or steps[0].op != "reader" or steps[0].after:
         raise StartupError("a pipeline has one reader, as its first step")
-    if sum(step.op in _RESPONSES for step in steps) > 1:
+    if sum(step.op in responses for step in steps) > 1:
         raise StartupError("a pipeline has one response")
 
-    names = _names(steps)
+    names = step_names(steps)
     after = {names[0]: ()} | {
         name: (before,) if step.after is None else step.after or (names[0],)
         for before, name, step in zip(names, names[1:], steps[1:], strict=False)
@@ -36,7 +34,7 @@ def order_steps(configs: Sequence[StepConfig]) -> list[StepConfig]:
                     f"but the steps are {listed(names)}"
                 )
     by_name = dict(zip(names, steps, strict=True))
-    response = next(name for name in names if by_name[name].op in _RESPONSES)
+    response = next(name for name in names if by_name[name].op in responses)
     ends = [name for name in names if name != response and all(name not in other for other in after.values())]
     if by_name[response].after is None and names[-1] == response:
         after[response] = tuple(name for name in names if name in ends or name in after[response])
@@ -59,7 +57,7 @@ def ancestors(steps: Sequence[StepConfig]) -> list[list[int]]:
     return found
 
 
-def _names(steps: Sequence[StepConfig]) -> list[str]:
+def step_names(steps: Sequence[StepConfig]) -> list[str]:
     given = [step.name for step in steps if step.name]
     if repeated := {name for name in given if given.count(name) > 1}:
         raise StartupError(f"two steps are named {listed(repeated)}")

@@ -1,4 +1,4 @@
-"""Takes a request apart into its rows, and puts their answers together.
+"""Splits a request into its rows, and joins their answers.
 
 That is how rows of different lengths cross a pipeline: each op sees plain tensors of one row, and
 `infer` merges those again where it can.
@@ -19,8 +19,10 @@ from opserve_server.runtime.batching.padding import with_length
 from opserve_server.runtime.input_roles import is_length, role_of
 
 
-def split_rows(inputs: Mapping[str, Array], specs: Mapping[str, TensorSpec]) -> list[dict[str, Array]]:
-    """`inputs` have been validated."""
+def split_rows(
+    inputs: Mapping[str, Array], specs: Mapping[str, TensorSpec], first_positions: set[int | None]
+) -> list[dict[str, Array]]:
+    """`inputs` have been validated. `first_positions` holds each op's `first_position_id`."""
     joined = joined_names(inputs, specs)
     columns: dict[str, Sequence[Array]] = {name: _sequences(inputs, specs[name]) for name in joined}
     whole = {}
@@ -33,7 +35,7 @@ def split_rows(inputs: Mapping[str, Array], specs: Mapping[str, TensorSpec]) -> 
         lengths = np.diff(inputs[joined[0] + OFFSETS]).tolist()
         for name, spec in specs.items():
             if spec.from_offsets and name not in inputs:
-                columns[name] = [_filled(spec, length) for length in lengths]
+                columns[name] = [_filled(spec, length, first_positions) for length in lengths]
     return [whole | dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
@@ -106,12 +108,14 @@ def _as_row(sequence: Array, spec: TensorSpec) -> Array:
     return with_length(sequence[np.newaxis], max(fixed, len(sequence)))
 
 
-def _filled(spec: TensorSpec, length: int) -> Array:
+def _filled(spec: TensorSpec, length: int, first_positions: set[int | None]) -> Array:
     dtype = dtypes.TO_NUMPY[spec.dtype]
     if is_length(spec.name):
         return np.full([1] * len(spec.shape or ()), length, dtype)
     role = role_of(spec.name)
-    if role == "ids":
+    first, *others = {number for number in first_positions if number is not None} or {0}
+    # Models that count positions from different numbers cannot share one default.
+    if role == "ids" or (role == "positions" and others):
         raise InvalidArgument(f"the request lacks the input {shown(spec.name)}")
-    values = np.arange(length) if role == "positions" else np.full(length, role == "mask")
+    values = np.arange(first, first + length) if role == "positions" else np.full(length, role == "mask")
     return _as_row(values.astype(dtype).reshape(length, *step_shape(spec)), spec)

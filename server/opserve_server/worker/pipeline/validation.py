@@ -1,4 +1,4 @@
-"""Checks the tensors that pass between steps, so that a fault is laid at the right op's door."""
+"""Checks the tensors that pass between steps, so that an error names the op that caused it."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -21,7 +21,7 @@ def can_cast(given: str, wanted: str) -> bool:
     return dtypes.is_integer(wanted) and (dtypes.is_integer(given) or given == "bool")
 
 
-def conformed(array: Array, spec: TensorSpec, step: str) -> Array:
+def cast_and_check(array: Array, spec: TensorSpec, step: str) -> Array:
     """`array` in the type that the step takes. Raises InvalidArgument for what can follow from the caller's data."""
     if array.dtype != dtypes.TO_NUMPY[spec.dtype]:
         array = _cast(array, spec, step)
@@ -31,15 +31,16 @@ def conformed(array: Array, spec: TensorSpec, step: str) -> Array:
     return array
 
 
-def check_ids(array: Array, spec: TensorSpec, step: str) -> None:
+def check_ids(array: Array, spec: TensorSpec, step: str) -> Array:
     if spec.id_limit and (outside := array[(array < 0) | (array >= spec.id_limit)]).size:
         raise InvalidArgument(
             f"step {shown(step)} takes {shown(spec.name)} as ids from 0 to {spec.id_limit - 1}, but got {outside[0]}"
         )
+    return array
 
 
 def check_declared(tensors: dict[str, Array], specs: Iterable[TensorSpec], step: str) -> None:
-    """Hold a step to what its signature says that it gives."""
+    """Checks a step's results against its signature, and casts them to its types."""
     for spec in specs:
         array = tensors.get(spec.name)
         if array is None:

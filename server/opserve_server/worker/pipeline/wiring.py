@@ -1,5 +1,6 @@
 """Works out, at start-up, which tensors flow between steps, and so what the model takes and gives."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -9,8 +10,6 @@ from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.base.config.schema import StepConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.ops.interface import Demand, Op, Signature
-from opserve_server.ops.reader import Reader
-from opserve_server.ops.response import Response
 from opserve_server.runtime.input_roles import with_fillable_marked
 from opserve_server.worker.pipeline.validation import can_cast
 
@@ -21,14 +20,16 @@ class Stage:
 
     name: str
     config: StepConfig
-    op: Op
     # Every stage that leads to this one, in running order.
     earlier: list["Stage"]
+    op: Op = field(init=False)
+    # Every stage that this one leads to. The last is the response.
+    later: list["Stage"] = field(default_factory=list)
     # Those whose results it sees, later ones laid over earlier ones.
     sees: list["Stage"] = field(default_factory=list)
     sees_request: bool = True
-    # For a response, the stage that each reported tensor comes from.
-    reporters: dict[str, "Stage"] = field(default_factory=dict)
+    # For a response, the stage that each on-demand output comes from.
+    on_demand_sources: dict[str, "Stage"] = field(default_factory=dict)
     declared: bool = True
     # What is known of the tensors that reach it.
     incoming: dict[str, TensorSpec] = field(default_factory=dict)
@@ -38,11 +39,27 @@ class Stage:
     # After `rename`.
     gives: dict[str, TensorSpec] = field(default_factory=dict)
     # Pairs of stages, in branches that meet here, whose results must not share a name.
-    rivals: list[tuple["Stage", "Stage"]] = field(default_factory=list)
+    conflicts: list[tuple["Stage", "Stage"]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.demand = functools.lru_cache(64)(self._demand)
+
+    def _demand(self, fetch: tuple[str, ...]) -> Demand:
+        # An op may ask while it loads, and one without an exact signature may read anything.
+        if not self.later or not all(other.op.exact_signature for other in self.later):
+            return Demand()
+        own_names = {new: old for old, new in self.config.rename.items()}
+        unfetched = self.gives.keys() - set(fetch or self.later[-1].gives)
+
+        def unread(by: list[Stage]) -> frozenset[str]:
+            taken = {spec.name for other in by for spec in other.takes}
+            return frozenset(own_names.get(name, name) for name in unfetched - taken)
+
+        return Demand(unread(self.later), unread([other for other in self.later if not other.op.ignores_padding]))
 
     @property
     def follows_model(self) -> bool:
-        return any(stage.op._runs_model for stage in self.earlier)
+        return any(stage.op.runs_model for stage in self.earlier)
 
 
 class Wiring:
@@ -53,42 +70,40 @@ class Wiring:
         self.outputs: dict[str, TensorSpec] = {}
         self.undeclared_outputs = False
         # The reader's list of what callers send, if it has one.
-        self._listed: list[str] | None = None
-        self._stages: list[Stage] = []
+        self._listed: Sequence[str] | None = None
+        self.stages: list[Stage] = []
 
     def add(self, stage: Stage) -> None:
-        self._stages.append(stage)
+        self.stages.append(stage)
         stage.sees = stage.earlier
-        if isinstance(stage.op, Reader):
-            self._listed = stage.op.names
-        if isinstance(stage.op, Response):
-            self._narrow_to_outputs(stage)
+        for other in stage.earlier:
+            other.later.append(stage)
+            other.demand.cache_clear()
+        if not stage.earlier:
+            self._listed = stage.op.listed_tensors
+        if stage.op.is_response and stage.op.listed_tensors is None:
+            # Unless it has a list, a response offers what the models give and what is made from that.
+            from_models = [other for other in stage.earlier if other.op.runs_model or other.follows_model]
+            stage.sees, stage.sees_request = from_models or stage.earlier, False
         produced = {name: spec for other in stage.sees for name, spec in other.gives.items()}
         incoming = (self.inputs if stage.sees_request else {}) | produced
-        if isinstance(stage.op, Response):
+        if stage.op.is_response:
             for other in reversed(stage.earlier):
-                for spec in other.op._reports:
+                for spec in other.op.on_demand_outputs:
                     if spec.name not in incoming:
-                        incoming[spec.name], stage.reporters[spec.name] = spec, other
+                        incoming[spec.name], stage.on_demand_sources[spec.name] = spec, other
         stage.incoming = incoming
         signature = stage.op.signature(dict(incoming))
         stage.declared = signature is not None
         if not isinstance(signature, Signature | None):
             raise StartupError(f"its signature method returned {shown(signature)}, not a Signature")
-        self._find_rivals(stage)
+        self._find_conflicts(stage)
         stage.takes = signature.takes if signature else ()
         for spec in stage.takes:
             self._connect(stage, spec, produced)
         stage.gives = self._renamed(stage, signature.gives if signature else (), incoming)
-        if isinstance(stage.op, Response):
-            self._finish(stage, stage.op.names, incoming)
-
-    def _narrow_to_outputs(self, stage: Stage) -> None:
-        """Unless told otherwise, a response offers what the models give and what is made from that."""
-        assert isinstance(stage.op, Response)
-        if stage.op.names is None:
-            from_models = [other for other in stage.earlier if other.op._runs_model or other.follows_model]
-            stage.sees, stage.sees_request = from_models or stage.earlier, False
+        if stage.op.is_response:
+            self._finish(stage, stage.op.listed_tensors, incoming)
 
     def _connect(self, stage: Stage, wanted: TensorSpec, produced: dict[str, TensorSpec]) -> None:
         name = wanted.name
@@ -101,8 +116,8 @@ class Wiring:
             if not uncertain and not (can_cast(given.dtype, wanted.dtype) and shapes_agree(given.shape, wanted.shape)):
                 raise StartupError(f"it takes {wanted}, but gets {given}")
             if name not in produced and not uncertain:
-                # A missing value needs the reader's leave, or that of every other step that takes the input.
-                reader, *others = ([spec for spec in other.takes if spec.name == name] for other in self._stages)
+                # A missing value is allowed if the reader allows it, or every other step that takes the input.
+                reader, *others = ([spec for spec in other.takes if spec.name == name] for other in self.stages)
                 nullable = any(spec.nullable for spec in reader) or all(
                     spec.nullable for specs in others for spec in specs
                 )
@@ -117,13 +132,13 @@ class Wiring:
                 'send under the reader\'s "inputs"'
             )
 
-    def _find_rivals(self, stage: Stage) -> None:
+    def _find_conflicts(self, stage: Stage) -> None:
         for first, second in itertools.combinations(stage.sees, 2):
             if first in second.earlier:
                 continue
-            stage.rivals += [(first, second)] if not (first.declared and second.declared) else []
+            stage.conflicts += [(first, second)] if not (first.declared and second.declared) else []
             if shared := first.gives.keys() & second.gives.keys():
-                raise StartupError(rivalry(first, second, shared))
+                raise StartupError(name_conflict(first, second, shared))
 
     def _renamed(
         self, stage: Stage, gives: Sequence[TensorSpec], incoming: dict[str, TensorSpec]
@@ -161,44 +176,7 @@ class Wiring:
             )
 
 
-@dataclass(frozen=True)
-class Readers:
-    """What the steps after a stage make of its tensors."""
-
-    # The names that they declare that they take, or that the response lists.
-    names: frozenset[str]
-    # Whether the response offers every tensor of the stage.
-    reply: bool
-    # Whether a user's op is among them, which may read what it does not declare.
-    undeclared: bool
-
-
-def readers_of(stage: Stage, stages: Sequence[Stage]) -> Readers:
-    """`stages` is the whole pipeline, which ends with its response."""
-    later, response = [other for other in stages if stage in other.earlier], stages[-1]
-    assert isinstance(response.op, Response)
-    names = {*(spec.name for other in later for spec in other.takes), *(response.op.names or ())}
-    reply = response.op.names is None and stage in response.sees
-    return Readers(frozenset(names), reply, not all(other.op._built_in for other in later))
-
-
-def demand_on(stage: Stage, stages: Sequence[Stage], fetch: tuple[str, ...]) -> Demand:
-    """`stages` is the whole pipeline, which ends with its response."""
-    *readers, response = [other for other in stages if stage in other.earlier]
-    # A user's op may read what it does not declare.
-    if not all(other.op._built_in for other in readers):
-        return Demand()
-    own_names = {new: old for old, new in stage.config.rename.items()}
-    unfetched = stage.gives.keys() - set(fetch or response.gives)
-
-    def unread(by: list[Stage]) -> frozenset[str]:
-        taken = {spec.name for other in by for spec in other.takes}
-        return frozenset(own_names.get(name, name) for name in unfetched - taken)
-
-    return Demand(unread(readers), unread([other for other in readers if not other.op._ignores_padding]))
-
-
-def rivalry(first: Stage, second: Stage, shared: set[str]) -> str:
+def name_conflict(first: Stage, second: Stage, shared: set[str]) -> str:
     return f'steps {shown(first.name)} and {shown(second.name)} both give {listed(sorted(shared))}; "rename" one'
 
 

@@ -12,7 +12,7 @@ from opserve_server.base.config.schema import TensorConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.compat.triton.ops.tensor_map import Outside, TensorMap
 from opserve_server.generation.sequences import OUTPUTS
-from opserve_server.ops.interface import Context, Setup, Signature, Tensors
+from opserve_server.ops.interface import Context, Demand, Setup, Signature, Tensors
 from opserve_server.ops.text.generate import Generate
 
 # The types that hold each of ours without loss, for any vocabulary.
@@ -37,12 +37,14 @@ class _Alias:
 
 
 class MappedGenerate(Generate):
-    _takes_offsets = frozenset()
+    ragged_inputs = frozenset()
     _lightseq_defaults = True
 
     def __init__(self, setup: Setup) -> None:
         options = parse(_Options, setup.options, "")
-        super().__init__(replace(setup, options=options.generate))
+        super().__init__(
+            replace(setup, options=options.generate, demand=lambda fetch: self._own_demand(setup.demand(fetch)))
+        )
         own = super().signature({})
         self._inputs = _aliases(own.takes, options.inputs, "input")
         self._results = _aliases(own.gives, options.outputs, "output")
@@ -66,10 +68,10 @@ class MappedGenerate(Generate):
         except InvalidArgument as fault:
             raise self._in_stated_names(fault) from None
 
-    def _unwanted(self, ctx: Context) -> frozenset[str]:
-        unwanted = self._map.own_demand(self._demand(ctx.fetch)).unwanted
+    def _own_demand(self, outside: Demand) -> Demand:
+        unwanted = self._map.own_demand(outside).unwanted
         wanted = {alias.own.name for alias in self._results if alias.stated.name not in unwanted}
-        return frozenset(spec.name for spec in OUTPUTS) - wanted
+        return Demand(frozenset(spec.name for spec in OUTPUTS) - wanted)
 
     def _inwards(self, inputs: Tensors) -> Tensors:
         given = self._map.inwards(inputs)

@@ -16,8 +16,7 @@ from opserve_server.base.config.schema import Shape
 from opserve_server.base.errors import StartupError
 from opserve_server.compat.triton.ops.tensor_map import Outside, TensorMap
 from opserve_server.ops.infer import Infer
-from opserve_server.ops.interface import Context, Demand, Setup, Signature, Tensors
-from opserve_server.runtime.session import StopSignal
+from opserve_server.ops.interface import Context, Setup, Signature, Tensors
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,15 +48,14 @@ class _Options:
 class MappedInfer(Infer):
     def __init__(self, setup: Setup) -> None:
         options = parse(_Options, setup.options, "")
-        super().__init__(replace(setup, options=options.infer))
+        super().__init__(
+            replace(setup, options=options.infer, demand=lambda fetch: self._map.own_demand(setup.demand(fetch)))
+        )
         own = super().signature({})
         self._map = TensorMap(own, options.takes, options.gives, setup.options)
-        self._demand = lambda fetch: Demand()
+        self.row_wise &= all(spec.batch_axis for spec in (*self._map.signature.takes, *self._map.signature.gives))
         for warmup in options.warmups:
             self._warm_up(warmup, {spec.name: spec for spec in own.takes})
-
-    def _own_demand(self, fetch: tuple[str, ...]) -> Demand:
-        return self._map.own_demand(self._demand(fetch))
 
     def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
         return self._map.signature
@@ -76,8 +74,7 @@ class MappedInfer(Infer):
                 if link and link.reshape and shapes_agree(array.shape, link.reshape[1]):
                     inputs[name] = link.inwards(array)
             for _ in range(warmup.count):
-                ctx = Context("warmup", {}, (), None, StopSignal(), [], True)
-                if isinstance(result := super().run_many([(inputs, ctx)])[0], Exception):
+                if isinstance(result := super().run_many([(inputs, Context("warmup", {}))])[0], Exception):
                     raise result
         except (StartupError, ServingError, ValueError) as fault:
             raise StartupError(f"model_warmup {shown(warmup.name)} failed: {fault}") from None

@@ -1,0 +1,46 @@
+"""The ops that a step can name with one word: ours, and those of installed packages."""
+
+from importlib.metadata import entry_points
+
+from opserve_server.base.errors import StartupError
+from opserve_server.ops.copy import Copy
+from opserve_server.ops.image.image_reader import ImageReader
+from opserve_server.ops.infer import Infer
+from opserve_server.ops.interface import Op
+from opserve_server.ops.labels.classify import Classify
+from opserve_server.ops.reader import Reader
+from opserve_server.ops.response import Response, TextResponse
+from opserve_server.ops.tables.kv_lookup import KvLookup
+from opserve_server.ops.text.generate import Generate
+from opserve_server.ops.text.id_reader import IdReader
+from opserve_server.ops.text.pool import Pool
+from opserve_server.ops.text.tag import Tag
+from opserve_server.ops.text.text_reader import TextReader
+
+# Within a phase, default steps run in this order.
+BUILT_IN: dict[str, type[Op]] = {
+    "reader": Reader,
+    "image_reader": ImageReader,
+    "text_reader": TextReader,
+    "id_reader": IdReader,
+    "kv_lookup": KvLookup,
+    "copy": Copy,
+    "infer": Infer,
+    "generate": Generate,
+    "classify": Classify,
+    "tag": Tag,
+    "pool": Pool,
+    "response": Response,
+    "text_response": TextResponse,
+}
+
+
+def installed_ops() -> dict[str, str]:
+    """The module:Class of each entry point in the group `opserve.ops`."""
+    found: dict[str, str] = {}
+    for entry in sorted(entry_points(group="opserve.ops"), key=lambda entry: entry.name):
+        if entry.name in BUILT_IN or found.setdefault(entry.name, entry.value) != entry.value:
+            raise StartupError(
+                f'the entry point for {entry.value} is named "{entry.name}", as another op is; rename it'
+            )
+    return found
