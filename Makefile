@@ -3,9 +3,11 @@ VENV := .venv
 BIN := $(VENV)/bin
 LOCK := requirements/dev.txt
 PROTOS := $(shell find protos -name '*.proto')
-PROTOC = $(BIN)/python -m grpc_tools.protoc -I protos \
-	--plugin=$(BIN)/protoc-gen-mypy --plugin=$(BIN)/protoc-gen-mypy_grpc \
-	$(foreach kind,python grpc_python mypy mypy_grpc,--$(kind)_out=$(1)) $(PROTOS)
+# Only a file that declares a service gets gRPC stubs.
+PROTOC = $(BIN)/python -m grpc_tools.protoc -I protos --plugin=$(BIN)/protoc-gen-mypy \
+	--python_out=$(1) --mypy_out=$(1) $(PROTOS) && \
+	$(BIN)/python -m grpc_tools.protoc -I protos --plugin=$(BIN)/protoc-gen-mypy_grpc \
+	--grpc_python_out=$(1) --mypy_grpc_out=$(1) $$(grep -l '^service ' $(PROTOS))
 
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1

@@ -11,6 +11,7 @@ from scipy.special import expit, softmax
 
 from opserve_server.base.config.loading import load_config
 from opserve_server.base.errors import StartupError
+from opserve_server.compat.formats import FORMATS
 from tests.support.docs import code_blocks, run_block
 from tests.support.models import VOCABULARY, build, direct, embedding, random, save, token_feed
 from tests.support.servers import FREE_PORTS, Server, write_config
@@ -187,7 +188,7 @@ def load_app(tmp_path, monkeypatch):
 
     def load(source, **flags):
         (tmp_path / "server.py").write_text(source)
-        return load_config(None, [], [], flags | {"app": "server:app"})
+        return load_config(None, [], [], flags | {"app": "server:app"}, FORMATS)
 
     return load
 
@@ -197,7 +198,7 @@ def test_a_registration_is_the_model_that_a_file_would_give(load_app, tmp_path):
     config = load_app(code_blocks("docs/simple-server.md", "python")[0])
     steps = [{"op": "text_reader"}, {"op": "infer"}, {"op": "classify", "activation": "sigmoid", "threshold": 0.5}]
     model = {"source": f"{tmp_path}/export/static", "tokenizer": f"{tmp_path}/export/vocab.txt", "pipeline": steps}
-    assert config == load_config(write_config(tmp_path, {ROUTE: model}), [], [], {})
+    assert config == load_config(write_config(tmp_path, {ROUTE: model}), [], [], {}, FORMATS)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from opserve_client import Client
-from opserve_server.ray.file_server import FileServer
+from opserve_server.compat.formats import FORMATS
+from opserve_server.ray.driver.file_server import FileServer
 from opserve_server.ray.transport import listen
 from opserve_server.ray.worker.main import FetchedFiles
 from opserve_server.runtime.private_copy import PrivateCopy
@@ -251,9 +252,9 @@ def test_a_local_cluster_comes_and_goes_with_the_server_and_a_wrong_address_is_o
 
 def test_a_model_and_a_tokenizer_from_the_hub_come_through_the_server(tmp_path):
     (tmp_path / "server").mkdir()
-    with listen("127.0.0.1", FileServer().serve).connect() as file_server:
+    with listen("127.0.0.1", FileServer(FORMATS).serve).connect() as file_server:
         file_server.send((tmp_path / "server", tmp_path))
-        private = PrivateCopy(tmp_path / "node", filling=False, on_read=print)
+        private = PrivateCopy(tmp_path / "node", filling=False, on_read=print, formats=FORMATS)
         files = FetchedFiles(tmp_path, private, file_server, print)
         copies = {"onnx/model.onnx": files.model(f"hf:{HUB}").onnx_file, "tokenizer.json": files.tokenizer(f"hf:{HUB}")}
     for name, copy in copies.items():

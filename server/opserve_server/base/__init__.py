@@ -1,0 +1,1 @@
+"""What every process shares: configuration, storage, and the messages between server and worker."""

@@ -17,6 +17,9 @@ class HubLocation:
     revision: str | None
     file: str | None
 
+    def __str__(self) -> str:
+        return f"hf:{self.repository}"
+
 
 def hub_location(location: str) -> HubLocation | None:
     if not location.startswith("hf:"):

@@ -4,14 +4,14 @@ import asyncio
 import concurrent.futures
 import stat
 import threading
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
+from opserve_server.base.config.formats import Formats
+
 _Result = TypeVar("_Result")
 
-# In a Paddle Serving folder: the file that describes its tensors, and the one that is touched to reload it.
-SERVING_CONF, RELOAD_FILE = "serving_server_conf.prototxt", "fluid_time_file"
 # These mark a decoder's folder, and an encoder-decoder's.
 GENAI_CONFIG, STEP_GRAPH = "genai_config.json", "decoder_with_past_model.onnx"
 
@@ -19,14 +19,14 @@ GENAI_CONFIG, STEP_GRAPH = "genai_config.json", "decoder_with_past_model.onnx"
 Stamp: TypeAlias = tuple[int | str, ...] | None
 
 
-def stamp_of(path: Path) -> Stamp:
+def stamp_of(path: Path, formats: Formats) -> Stamp:
     """Raises OSError if the storage cannot say."""
     try:
         found = path.stat()
     except (FileNotFoundError, NotADirectoryError):
         return None
     if stat.S_ISDIR(found.st_mode):
-        return tuple(graphs_in(path))
+        return tuple(graphs_in(path, formats))
     # Copying tools can preserve the size and the time of modification, but not ctime.
     return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
@@ -36,10 +36,10 @@ def written_times(folder: Path) -> dict[Path, float]:
     return {path: path.stat().st_ctime for path in folder.rglob("*") if path.is_file()}
 
 
-def graphs_in(folder: Path) -> list[str]:
-    """The folder's ONNX files or, if it has none, its Paddle programs."""
+def graphs_in(folder: Path, formats: Formats = ()) -> list[str]:
+    """The folder's ONNX files or, if it has none, its models in one of `formats`."""
     names = {str(file.relative_to(folder)) for glob in ("*", "onnx/*") for file in folder.glob(glob)}
-    return graphs_among(names) or paddle_programs_among(names)
+    return graphs_among(names) or [name for format in formats for name in format.programs_among(names)]
 
 
 def generates(source: Path) -> bool:
@@ -51,24 +51,6 @@ def generates(source: Path) -> bool:
 def graphs_among(names: Iterable[str]) -> list[str]:
     # macOS leaves a hidden "._model.onnx" beside each file that it copies or zips.
     return sorted(name for name in names if name.lower().endswith(".onnx") and Path(name).name[0] != ".")
-
-
-def paddle_programs_among(names: Collection[str]) -> list[str]:
-    def is_program(name: str) -> bool:
-        if name == "model":
-            return "params" in names
-        if name.endswith(".json"):
-            # Paddle 3 can save one program in both forms.
-            stem = name.removesuffix(".json")
-            return f"{stem}.pdiparams" in names and f"{stem}.pdmodel" not in names
-        return name == "__model__" or name.endswith(".pdmodel")
-
-    return sorted(name for name in names if is_program(name) and "/" not in name and name[0] != ".")
-
-
-def packed_weight_names(program: str) -> tuple[str, ...]:
-    """The names that the one file with all of a Paddle program's weights may have."""
-    return (f"{Path(program).stem}.pdiparams",) if Path(program).suffix else ("__params__", "params")
 
 
 async def off_loop(work: Callable[[], _Result]) -> _Result:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from opserve_protos.errors import ServingError, TooLarge
 from opserve_protos.metadata import ModelMetadata
 from opserve_protos.tensors import WireBuffers
+from opserve_server.base.config.formats import Formats
 from opserve_server.base.config.schema import ModelConfig
 from opserve_server.base.storage import Stamp
 
@@ -58,6 +59,7 @@ class Load:
     private_dir: Path
     # Whether an earlier worker has filled `private_dir`.
     copied: bool = False
+    formats: Formats = ()
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from opserve_server.base.memory import keep_heap
 from opserve_server.base.scratch import scratch_folder
 from opserve_server.cli.proxy_processes import ProxyProcess
 from opserve_server.cli.wiring import open_manager
-from opserve_server.compat.paddle.servicer.baidu_std import BaiduStdServer
+from opserve_server.compat.dialects import DIALECTS
 from opserve_server.serving.models.manager import ModelManager
 from opserve_server.serving.rpc.server import listen, listen_privately, make_server
 
@@ -38,7 +38,7 @@ async def serve(config: Config, on_ready: Callable[[ServerSettings, ModelManager
         settings = running.enter_context(_with_ports(ready_to_listen(config.server)))
         manager = await running.enter_async_context(open_manager(config))
         stopping = asyncio.Event()
-        server = make_server(manager, settings, stopping)
+        server = make_server(manager, settings, stopping, DIALECTS)
         listen(server, settings)
         # Our own proxy has no certificate to show and no name to verify, so under TLS it keeps off the network.
         upstream = (
@@ -49,10 +49,8 @@ async def serve(config: Config, on_ready: Callable[[ServerSettings, ModelManager
         await server.start()
         running.push_async_callback(server.stop, _FLUSH_S)
         running.callback(stopping.set)
-        if settings.brpc_port is not None:
-            baidu_std = BaiduStdServer(manager, settings)
-            await baidu_std.start(settings.brpc_port)
-            running.push_async_callback(baidu_std.stop, _FLUSH_S)
+        for dialect in DIALECTS:
+            await running.enter_async_context(dialect.listen(manager, settings, _FLUSH_S))
         proxy, proxies = _start_proxies(settings, upstream)
         for each in proxies:
             running.push_async_callback(each.stop, _FLUSH_S)

@@ -1,0 +1,1 @@
+"""Other systems' model formats, ops and RPC dialects."""

@@ -1,0 +1,1 @@
+"""Downloads models, and exports them to ONNX."""

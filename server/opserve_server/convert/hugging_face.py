@@ -11,11 +11,10 @@ from opserve_protos.wording import shown
 from opserve_server.base.errors import StartupError
 from opserve_server.base.json_files import read_settings
 from opserve_server.base.locations import hub_location
-from opserve_server.convert import progress
+from opserve_server.base.side_files import SETTINGS_FILES, TOKENIZER_FILES
+from opserve_server.convert import hub, progress
 from opserve_server.convert.architectures import Plan, plan_export
 from opserve_server.convert.environment import exporters
-from opserve_server.runtime import hub
-from opserve_server.runtime.side_files import SETTINGS_FILES, TOKENIZER_FILES
 
 _CONFIG = "config.json"
 _CHILD = Path(__file__).with_name("hugging_face_process.py")

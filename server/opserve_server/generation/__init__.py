@@ -1,0 +1,1 @@
+"""Text generation: decode loops, the KV cache, search and sharding."""

@@ -2,12 +2,17 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal, TypeAlias
 
+from opserve_server.base.config.formats import Formats
 from opserve_server.base.processes import Exit
+from opserve_server.base.storage import Stamp
 from opserve_server.ray.transport import Endpoint
 
-# How a replica tells a worker of the file_server. Others could read an argument.
-FILE_SERVER_VARIABLE = "_OPSERVE_DEPOT"
+# How a replica tells a worker of the file server. Others could read an argument.
+FILE_SERVER_VARIABLE = "_OPSERVE_FILE_SERVER"
+# What a worker can ask the file server for.
+Kind: TypeAlias = Literal["model", "tokenizer", "file", "module"]
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,7 @@ class Plan:
     gpu_if_any: bool
     log_format: str
     log_level: str
+    formats: Formats
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,18 @@ class Contact:
     server: Endpoint
     file_server: Endpoint
     release: str
+
+
+@dataclass(frozen=True)
+class Copied:
+    """The answer to a (Kind, location). The worker may then ask for any of `originals`, and gets it in chunks."""
+
+    # The location as a path, or else why it cannot be had.
+    path: str
+    fault: str
+    # All that the version's copy holds by now, and how each path looked in storage.
+    originals: list[Path]
+    stamps: dict[Path, Stamp]
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,7 @@ def plan_for(config: Config) -> Plan:
         gpu_if_any=any(model.device == "auto" for model in models),
         log_format=settings.log_format,
         log_level=settings.log_level,
+        formats=config.formats,
     )
 
 

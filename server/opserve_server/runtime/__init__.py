@@ -1,0 +1,1 @@
+"""ONNX Runtime sessions, and what can be read from a model's graph and files."""

@@ -11,6 +11,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from opserve_server.base.config.formats import Formats, _shim
 from opserve_server.base.errors import StartupError
 from opserve_server.base.storage import Stamp, stamp_of
 
@@ -21,7 +22,10 @@ _UNREAD: Stamp = ("unread",)
 class PrivateCopy:
     """Mirrors absolute paths under `root`. `on_read` hears how each path looked just before it was read."""
 
-    def __init__(self, root: Path, *, filling: bool, on_read: Callable[[Path, Stamp], None]) -> None:
+    def __init__(
+        self, root: Path, *, filling: bool, on_read: Callable[[Path, Stamp], None], formats: Formats = ()
+    ) -> None:
+        self.formats = formats or _shim()
         self.filling = filling
         self._root = root
         self._on_read = on_read
@@ -39,7 +43,7 @@ class PrivateCopy:
     def watch(self, path: Path) -> None:
         """Report how `path` looks, just before it is read some other way. Raises OSError."""
         try:
-            self._on_read(path, stamp_of(path))
+            self._on_read(path, stamp_of(path, self.formats))
         except OSError:
             self._on_read(path, _UNREAD)
             raise
@@ -64,7 +68,7 @@ class PrivateCopy:
             return
         self._taken.add(path)
         try:
-            self._on_read(path, stamp_of(path))
+            self._on_read(path, stamp_of(path, self.formats))
             if path.is_file():
                 self.copy_of(path).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(path, self.copy_of(path))

@@ -6,19 +6,21 @@ from dataclasses import replace
 from opserve_protos import dtypes
 from opserve_protos.metadata import TensorSpec, shapes_agree
 from opserve_protos.wording import listed, shown, suggestion
+from opserve_server.base.config.formats import _shim
 from opserve_server.base.config.schema import TensorConfig
 from opserve_server.base.errors import StartupError
-from opserve_server.compat.paddle.format.serving_conf import tensor_settings
 from opserve_server.runtime.embedding_bounds import id_ranges
+from opserve_server.runtime.files import LocalModel
 from opserve_server.runtime.graph import Graph
 from opserve_server.runtime.missing_values import handles_missing
-from opserve_server.runtime.ports import input_ports
+from opserve_server.runtime.ports import input_ports, output_ports
 
 
-def input_specs(graph: Graph, configs: Mapping[str, TensorConfig]) -> dict[str, TensorSpec]:
+def input_specs(model: LocalModel | Graph, configs: Mapping[str, TensorConfig]) -> dict[str, TensorSpec]:
     """By the graph's names. A spec's own name is its alias, if it has one."""
+    graph = _as_model(model).graph
     declared = [spec for port in input_ports(graph) for spec in port.specs]
-    specs = configured(_with_one_batch_size(declared), configs, "input", graph)
+    specs = configured(_with_one_batch_size(declared), configs, "input", model)
     for name, spec in specs.items():
         config = configs.get(name, TensorConfig())
         if config.optional and not dtypes.is_float(spec.dtype):
@@ -37,27 +39,44 @@ def input_specs(graph: Graph, configs: Mapping[str, TensorConfig]) -> dict[str, 
     return specs
 
 
+def output_specs(model: LocalModel, configs: Mapping[str, TensorConfig]) -> dict[str, TensorSpec]:
+    return configured((spec for port in output_ports(model.graph) for spec in port.specs), configs, "output", model)
+
+
+def _as_model(model: LocalModel | Graph) -> LocalModel:
+    return LocalModel(model.path, model.path, model.path, _shim()) if isinstance(model, Graph) else model
+
+
+def tensor_settings(model: LocalModel | Graph, role: str, given: Mapping[str, TensorConfig]) -> dict[str, TensorConfig]:
+    """The settings of each "input" or "output", by the graph's names: those `given`, laid over the folder's."""
+    settings = dict(_as_model(model).stored_settings.get(role, {}))
+    unset = vars(TensorConfig())
+    for name, config in given.items():
+        chosen = {key: value for key, value in vars(config).items() if value != unset[key]}
+        settings[name] = replace(settings.get(name, config), **chosen)
+    return settings
+
+
 def configured(
-    declared: Iterable[TensorSpec], configs: Mapping[str, TensorConfig], role: str, graph: Graph
+    declared: Iterable[TensorSpec], configs: Mapping[str, TensorConfig], role: str, model: LocalModel | Graph
 ) -> dict[str, TensorSpec]:
-    specs = {spec.name: spec for spec in declared}
-    for name, config in tensor_settings(graph, role, configs).items():
+    model = _as_model(model)
+    specs, file = {spec.name: spec for spec in declared}, model.onnx_file.name
+    for name, config in tensor_settings(model, role, configs).items():
         if name not in specs:
-            raise StartupError(
-                f"{graph.path.name} has no {role} {shown(name)}{suggestion(name, specs)}; it has {listed(specs)}"
-            )
-        specs[name] = _amended(specs[name], config, f"{role} {shown(name)} of {graph.path.name}")
+            raise StartupError(f"{file} has no {role} {shown(name)}{suggestion(name, specs)}; it has {listed(specs)}")
+        specs[name] = _amended(specs[name], config, f"{role} {shown(name)} of {file}", model)
     names = [spec.name for spec in specs.values()]
     if repeated := {name for name in names if names.count(name) > 1}:
         raise StartupError(f"aliases give two {role}s the name {listed(repeated)}")
     return specs
 
 
-def _amended(spec: TensorSpec, config: TensorConfig, label: str) -> TensorSpec:
+def _amended(spec: TensorSpec, config: TensorConfig, label: str, model: LocalModel) -> TensorSpec:
     if config.dtype not in (None, spec.dtype):
         raise StartupError(f"{label} is {spec.dtype}, but the configuration says {config.dtype}")
     if not shapes_agree(config.shape, spec.shape):
-        cure = "; a config.pbtxt needs reshape { shape: [] } for a scalar" if spec.shape == () else ""
+        cure = "".join(format.scalar_advice for format in model.formats) if spec.shape == () else ""
         raise StartupError(
             f"{label} has shape {list(spec.shape or ())}, but the configuration says {list(config.shape or ())}{cure}"
         )

@@ -1,0 +1,1 @@
+"""Loads tokenizers as a model's own library would."""

@@ -1,0 +1,1 @@
+"""The worker process, which builds and runs one version's pipeline."""

@@ -12,9 +12,10 @@ from opserve_server.base.config.schema import TensorConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.cli import launcher
 from opserve_server.cli.main import main
-from opserve_server.compat.paddle.format.serving_conf import tensor_settings
+from opserve_server.compat.formats import FORMATS
 from opserve_server.convert.cache import CacheEntry
-from opserve_server.runtime.graph import read_graph
+from opserve_server.runtime.files import LocalModel
+from opserve_server.runtime.signature import tensor_settings
 from tests.support.models import assert_same, build, direct, house, random, save
 from tests.support.servers import ROOT
 
@@ -63,10 +64,10 @@ def test_the_configuration_overrides_the_prototxt_key_by_key(pipeline, tmp_path)
 )
 def test_a_prototxt_shape_fixes_only_what_it_can(tmp_path, caplog, declared, stated, settings):
     model = build(f"(float[{declared}] x) => (float[{declared}] y) {{ y = Neg(x) }}")
-    graph = read_graph(
-        save_folder(tmp_path, f'feed_var {{ name: "x" alias_name: "a" {stated} }} fetch_var {{}}', model)
-    )
-    assert tensor_settings(graph, "input", {}) == {"x": TensorConfig(alias="a", **settings)}
+    file = save_folder(tmp_path, f'feed_var {{ name: "x" alias_name: "a" {stated} }} fetch_var {{}}', model)
+    assert tensor_settings(LocalModel(file, tmp_path, tmp_path, FORMATS), "input", {}) == {
+        "x": TensorConfig(alias="a", **settings)
+    }
     assert ("using the model's" in caplog.text) == (stated == "shape: 12")
 
 

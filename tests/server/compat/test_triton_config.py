@@ -16,6 +16,7 @@ from opserve_server.base.config.loading import load_config
 from opserve_server.base.config.schema import VersionPolicy
 from opserve_server.base.errors import StartupError
 from opserve_server.cli.wiring import open_manager
+from opserve_server.compat.formats import FORMATS
 from opserve_server.compat.triton.format.support import HINTS, HONOURED, REFUSED
 from opserve_server.runtime.files import Files
 from opserve_server.runtime.private_copy import PrivateCopy
@@ -32,6 +33,10 @@ A, B = np.int32([[1, 9, 4, 7]]), np.int32([[1, 1, 2, 2]])
 SUM = step("simple", {"INPUT0": "a", "INPUT1": "a"}, {"OUTPUT0": "y"})
 
 
+def config_from(*arguments):
+    return load_config(*arguments, FORMATS)
+
+
 @pytest.fixture
 def repository(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
@@ -40,7 +45,7 @@ def repository(tmp_path, monkeypatch):
 
 
 def find(repository, name, **flags):
-    return find_models(load_config(None, (), (), {"model_repository": str(repository), **flags})).models[name]
+    return find_models(config_from(None, (), (), {"model_repository": str(repository), **flags})).models[name]
 
 
 def load(repository, name):
@@ -49,7 +54,9 @@ def load(repository, name):
     if found.fault:
         raise StartupError(found.fault)
     model = found.versions[max(found.versions)]
-    private = PrivateCopy(Path(tempfile.mkdtemp(dir=repository.parent)), filling=True, on_read=lambda *_: None)
+    private = PrivateCopy(
+        Path(tempfile.mkdtemp(dir=repository.parent)), filling=True, on_read=lambda *_: None, formats=FORMATS
+    )
     return build_pipeline(model, 1, Files(model.base_dir, private))
 
 
@@ -107,7 +114,7 @@ def test_settings(repository, config, expected):
 def test_a_flag_overrides_the_file_and_a_folder_given_as_a_model_is_read_too(repository):
     folder = add_house(repository, "max_batch_size: 2 instance_group { kind: KIND_GPU }")
     assert find(repository, "house", device="cpu").versions[1].device == "cpu"
-    assert find_models(load_config(None, [str(folder)], (), {})).models["house"].versions[1].max_request_rows == 2
+    assert find_models(config_from(None, [str(folder)], (), {})).models["house"].versions[1].max_request_rows == 2
 
 
 def test_what_is_ignored_is_named(repository):
@@ -206,7 +213,9 @@ def test_files_as_people_save_them(repository, saved):
     (folder / "labels.txt").write_bytes(saved(LABELS))
     found = find(repository, "simple")
     assert found.versions == clean.versions != {}
-    assert found.stated.SerializeToString() == text_format.Parse(SIMPLE, tritons.ModelConfig()).SerializeToString()
+    assert (
+        found.native_config.SerializeToString() == text_format.Parse(SIMPLE, tritons.ModelConfig()).SerializeToString()
+    )
 
 
 @pytest.mark.parametrize(
@@ -325,7 +334,7 @@ def test_only_poll_follows_storage(repository, mode, names):
     flags = {"model_repository": str(repository), "model_control_mode": mode, "reload_interval": 0.01}
 
     async def start_and_watch():
-        async with open_manager(load_config(None, (), (), flags)) as manager:
+        async with open_manager(config_from(None, (), (), flags)) as manager:
             await manager.load()
             watching = asyncio.create_task(manager.watch())
             add_model(repository, "simple", 'backend: "python"', house())
@@ -342,10 +351,10 @@ def test_load_model_needs_explicit_mode_and_a_model_that_exists(repository):
     add_house(repository, None)
     flags = {"model_repository": str(repository), "load_model": ("hause",)}
     with pytest.raises(StartupError, match="needs --model-control-mode explicit"):
-        load_config(None, (), (), flags)
+        config_from(None, (), (), flags)
 
     async def start():
-        async with open_manager(load_config(None, (), (), flags | {"model_control_mode": "explicit"})) as manager:
+        async with open_manager(config_from(None, (), (), flags | {"model_control_mode": "explicit"})) as manager:
             await manager.load()
 
     with pytest.raises(StartupError, match='did you mean "house"'):

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from opserve_server.base.errors import StartupError
+from opserve_server.compat.formats import FORMATS
+from opserve_server.convert import hub
 from opserve_server.convert.hugging_face import keep_side_files
-from opserve_server.runtime import hub
 from opserve_server.runtime.files import Files
 from opserve_server.runtime.private_copy import PrivateCopy
 from tests.support.models import direct, house, random, save
@@ -36,7 +37,7 @@ def published(tmp_path, monkeypatch):
     """A folder that also stands for every hf: repository, and is downloaded into `downloaded`."""
     folder = tmp_path / "published"
 
-    def download(location, choose):
+    def download(location, choose, advice):
         patterns = choose(names_in(folder))
         for name in names_in(folder):
             if any(fnmatch(name, pattern) for pattern in patterns):
@@ -52,7 +53,9 @@ def published(tmp_path, monkeypatch):
 @pytest.mark.parametrize("location", ["published", "hf:owner/name"])
 def test_a_model_comes_with_its_weights_and_side_files_and_nothing_else(published, tmp_path, location):
     write(published, {*SIDE_FILES, "model.safetensors", "0_Transformer/model.safetensors", "onnx/model.onnx.old"})
-    model = Files(tmp_path, PrivateCopy(tmp_path / "copy", filling=True, on_read=lambda *_: None)).model(location)
+    model = Files(
+        tmp_path, PrivateCopy(tmp_path / "copy", filling=True, on_read=lambda *_: None, formats=FORMATS)
+    ).model(location)
     assert names_in(model.folder) == {*SIDE_FILES, "onnx/model.onnx", "onnx/w[0].bin"}
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from opserve_common.api_keys import read_api_key
 from opserve_protos.wording import counted, listed, shown
 from opserve_server.base.config.access import check_access, read_host_names, read_origins
+from opserve_server.base.config.formats import Formats, _shim
 from opserve_server.base.config.parsing import as_mapping, check_keys, fields_of, parse, parse_field
 from opserve_server.base.config.schema import (
     FORMAT,
@@ -22,7 +23,6 @@ from opserve_server.base.config.schema import (
 from opserve_server.base.config.yaml_file import read_yaml
 from opserve_server.base.errors import StartupError
 from opserve_server.base.locations import BUILTIN_DIR, anchored, default_name
-from opserve_server.compat.simple_server.format import read_app
 
 
 def flag_name(key: str) -> str:
@@ -30,14 +30,19 @@ def flag_name(key: str) -> str:
 
 
 def load_config(
-    file: Path | None, sources: Sequence[str | Sequence[str]], names: Sequence[str], flags: Mapping[str, Any]
+    file: Path | None,
+    sources: Sequence[str | Sequence[str]],
+    names: Sequence[str],
+    flags: Mapping[str, Any],
+    formats: Formats = (),
 ) -> Config:
     """`sources` has the value or values of each --model, `names` those of --name, and `flags` the others by key."""
+    formats = formats or _shim()
     own, overrides, app = _overrides(ServerSettings, flags), _overrides(ModelSettings, flags), flags.get("app")
     if file is None and not sources and not app and "model_repository" not in own:
         file = BUILTIN_DIR / "default.yaml"
     server, shared, models = _read_file(file) if file else ({}, {}, [])
-    models += _read_app(app, shared, overrides.get("tokenizer")) if app else []
+    models += _read_app(app, shared, overrides.get("tokenizer"), formats) if app else []
     given = [
         ModelConfig(name=default_name(source), source=source, chain=tuple(chain), base_dir=Path.cwd(), **shared)
         for source, *chain in ([values] if isinstance(values, str) else values for values in sources)
@@ -51,7 +56,7 @@ def load_config(
     check_access(settings)
     _check_names([model.name for model in models])
     models = [dataclasses.replace(model, **overrides) for model in models]
-    return Config(settings, tuple(models), ModelSettings(**shared | overrides), overrides)
+    return Config(settings, tuple(models), ModelSettings(**shared | overrides), overrides, formats)
 
 
 def load_proxy_settings(file: Path | None, flags: Mapping[str, Any]) -> ProxySettings:
@@ -99,9 +104,10 @@ def _read_file(file: Path) -> tuple[dict[str, Any], dict[str, Any], list[ModelCo
     return server, shared, models
 
 
-def _read_app(target: str, shared: Mapping[str, Any], tokenizer: str | None) -> list[ModelConfig]:
+def _read_app(target: str, shared: Mapping[str, Any], tokenizer: str | None, formats: Formats) -> list[ModelConfig]:
     try:
-        return [_read_model(name, entry, shared, Path.cwd()) for name, entry in read_app(target, tokenizer).items()]
+        entries = (entry for format in formats for entry in format.read_app(target, tokenizer).items())
+        return [_read_model(name, entry, shared, Path.cwd()) for name, entry in entries]
     except StartupError as fault:
         raise StartupError(f"{target}: {fault}") from None
 

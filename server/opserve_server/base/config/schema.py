@@ -216,3 +216,5 @@ class Config:
     shared: ModelSettings
     # Those of them that come from flags and variables, and so override a model's own file.
     overrides: dict[str, Any] = field(default_factory=dict)
+    # Each is a ModelFormat, whose interface is built on this schema.
+    formats: tuple[Any, ...] = ()

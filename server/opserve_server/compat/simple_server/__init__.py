@@ -1,0 +1,1 @@
+"""Reads PaddleNLP SimpleServer applications."""

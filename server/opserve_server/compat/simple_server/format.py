@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from opserve_protos.wording import listed, shown
+from opserve_server.base.config.formats import ModelFormat
 from opserve_server.base.errors import StartupError
 from opserve_server.base.locations import anchored, hub_location
 from opserve_server.base.processes import Child, Exit
@@ -45,6 +46,10 @@ def read_app(target: str, tokenizer: str | None) -> dict[str, dict[str, Any]]:
     if not models:
         raise StartupError("it registers no model")
     return models
+
+
+class SimpleServerFormat(ModelFormat):
+    read_app = staticmethod(read_app)
 
 
 def _registrations(target: str) -> list[_Registration]:

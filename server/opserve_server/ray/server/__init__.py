@@ -1,0 +1,1 @@
+"""The server process's view of a Ray cluster."""

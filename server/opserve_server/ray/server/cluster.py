@@ -47,7 +47,7 @@ class Cluster(Nodes):
         plan, loop = self._plan, asyncio.get_running_loop()
         ours, theirs = socket.socketpair()
         with theirs:
-            self._driver = Child("opserve_server.ray.driver", str(theirs.fileno()), keep=[theirs.fileno()])
+            self._driver = Child("opserve_server.ray.driver.main", str(theirs.fileno()), keep=[theirs.fileno()])
         await self._channel.connect(ours)
         self._channel.send(plan)
         await self._until(lambda: self._joined is not None, _JOIN_S)

@@ -19,8 +19,7 @@ from opserve_server.base.channel import BlockingChannel
 from opserve_server.base.errors import StartupError, describe
 from opserve_server.base.storage import Stamp
 from opserve_server.base.worker_protocol import Load, Read
-from opserve_server.ray.file_server import Copied, Kind
-from opserve_server.ray.protocol import FILE_SERVER_VARIABLE
+from opserve_server.ray.protocol import FILE_SERVER_VARIABLE, Copied, Kind
 from opserve_server.ray.transport import Link
 from opserve_server.runtime.files import Files, LocalModel
 from opserve_server.runtime.private_copy import PrivateCopy
@@ -35,7 +34,7 @@ def main(descriptor: int, log: int, private_dir: Path) -> None:
     load: Load = channel.receive()
     file_server = pickle.loads(bytes.fromhex(os.environ.pop(FILE_SERVER_VARIABLE))).connect()
     file_server.send((load.private_dir, load.model.base_dir))
-    private = PrivateCopy(private_dir, filling=False, on_read=lambda path, stamp: None)
+    private = PrivateCopy(private_dir, filling=False, on_read=lambda path, stamp: None, formats=load.formats)
     files = FetchedFiles(load.model.base_dir, private, file_server, lambda path, stamp: channel.send(Read(path, stamp)))
     # What lies at the server's path on this node may be anything, so ops see only the copy.
     base_dir = private.copy_of(load.model.base_dir)
@@ -49,7 +48,7 @@ def main(descriptor: int, log: int, private_dir: Path) -> None:
 
 
 class FetchedFiles(Files):
-    """Fills this node's copy from the file_server, just before each location is looked up."""
+    """Fills this node's copy from the file server, just before each location is looked up."""
 
     def __init__(
         self, base_dir: Path, private: PrivateCopy, file_server: Link, on_read: Callable[[Path, Stamp], None]
@@ -80,7 +79,7 @@ class FetchedFiles(Files):
                 self._reported.update(copied.stamps)
                 for original in copied.originals:
                     if not (copy := self._private.copy_of(original)).exists():
-                        self._download(original, copy)
+                        self._copy_over(original, copy)
             except (OSError, EOFError) as fault:
                 # It may be in the middle of a file.
                 self._file_server.close()
@@ -89,7 +88,7 @@ class FetchedFiles(Files):
             raise StartupError(copied.fault)
         return copied.path
 
-    def _download(self, original: Path, copy: Path) -> None:
+    def _copy_over(self, original: Path, copy: Path) -> None:
         copy.parent.mkdir(parents=True, exist_ok=True)
         self._file_server.send(original)
         with tempfile.NamedTemporaryFile(dir=copy.parent, prefix=".", delete=False) as part:

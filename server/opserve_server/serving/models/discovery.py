@@ -3,16 +3,14 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from opserve_protos.v1 import model_config_pb2
 from opserve_protos.wording import listed
+from opserve_server.base.config.formats import FolderConfig, Formats, advice_for
 from opserve_server.base.config.loading import check_name
 from opserve_server.base.config.schema import Config, ModelConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.base.locations import anchored, hub_location
 from opserve_server.base.storage import Stamp, graphs_in, stamp_of
-from opserve_server.base.version_folders import advice_for, skipped_folders, version_folders
-from opserve_server.compat.triton.format.files import CONFIG_FILE
-from opserve_server.compat.triton.format.models import read_model
+from opserve_server.base.version_folders import skipped_folders, version_folders
 
 
 @dataclass(frozen=True)
@@ -22,11 +20,11 @@ class Found:
     model: ModelConfig
     versions: dict[int, ModelConfig] = field(default_factory=dict)
     fault: str = ""
-    # Whether the fault is in its config.pbtxt, and not in storage.
+    # Whether the fault is in its configuration file, and not in storage.
     refused: bool = False
     warning: str = ""
-    # What its config.pbtxt says, and how that file looked just before it was read.
-    stated: model_config_pb2.ModelConfig = field(default_factory=model_config_pb2.ModelConfig)
+    # Its format's own reading of that file, and how the file looked just before it was read.
+    native_config: object = None
     stamps: dict[Path, Stamp] = field(default_factory=dict)
     # The folder of each version that has one.
     folders: dict[int, Path] = field(default_factory=dict)
@@ -63,20 +61,29 @@ def _may_be_model(path: Path) -> bool:
 
 def _find_configured(model: ModelConfig, config: Config) -> Found:
     """A source that is a folder of numbered folders has versions. Any other is version 1."""
+    formats = config.formats
     try:
         if model.source and not hub_location(model.source):
             folder = Path(anchored(model.source, model.base_dir))
             if not folder.exists():
                 return Found(model, fault=f"there is no model at {folder}")
-            if folder.is_dir() and not graphs_in(folder):
-                # What our own file says of the tensors or the pipeline takes the place of a config.pbtxt.
-                if (folder / CONFIG_FILE).exists() and not (model.pipeline or model.inputs or model.outputs):
+            if folder.is_dir() and not graphs_in(folder, formats):
+                # What our own file says of the tensors or the pipeline takes the place of a format's.
+                if any(map(Path.exists, _config_files(folder, formats))) and not (
+                    model.pipeline or model.inputs or model.outputs
+                ):
                     return _read_folder(folder, model, config)
                 folders = version_folders(folder)
-                versions = {number: replace(model, source=str(path)) for number, path in folders.items()}
-                advice = advice_for((file.name for file in folder.iterdir()), str(folder))
+                versions = _plain_versions(model, folders)
+                advice = advice_for([file.name for file in folder.iterdir()], str(folder), formats)
                 fault = f"{folder} has no .onnx file and no numbered versions; {advice}"
-                return Found(model, versions, "" if versions else fault, warning=_skipped(folder), folders=folders)
+                return Found(
+                    model,
+                    versions,
+                    "" if versions else fault,
+                    warning=_skipped(folder, config.formats),
+                    folders=folders,
+                )
     except (OSError, StartupError) as fault:
         return Found(model, fault=str(fault))
     return Found(model, {1: model})
@@ -92,18 +99,26 @@ def _find_stored(folder: Path, config: Config) -> Found:
 
 
 def _read_folder(folder: Path, model: ModelConfig, config: Config) -> Found:
-    """A folder of versions, which may have a config.pbtxt. Raises OSError."""
-    stamps = {folder / CONFIG_FILE: stamp_of(folder / CONFIG_FILE)}
+    """A folder of versions, which may have a configuration file. Raises OSError."""
+    stamps = {file: stamp_of(file, config.formats) for file in _config_files(folder, config.formats)}
     try:
         folders = version_folders(folder)
-        read = read_model(folder, model, config.overrides)
+        readings = (format.read_folder(folder, model, config.overrides) for format in config.formats)
+        read = next(filter(None, readings), None) or FolderConfig(model, _plain_versions(model, folders))
     except StartupError as fault:
         return Found(model, fault=str(fault), refused=True)
-    ignored = f"these settings of its {CONFIG_FILE} have no effect: {', '.join(read.ignored)}" if read.ignored else ""
-    warning = "; ".join(filter(None, (ignored, _skipped(folder))))
-    return Found(read.model, read.versions, warning=warning, stated=read.stated, stamps=stamps, folders=folders)
+    warning = "; ".join(filter(None, (read.warning, _skipped(folder, config.formats))))
+    return Found(read.model, read.versions, warning=warning, native_config=read.native, stamps=stamps, folders=folders)
 
 
-def _skipped(folder: Path) -> str:
-    names = skipped_folders(folder)
+def _config_files(folder: Path, formats: Formats) -> list[Path]:
+    return [folder / format.config_file for format in formats if format.config_file]
+
+
+def _plain_versions(model: ModelConfig, folders: dict[int, Path]) -> dict[int, ModelConfig]:
+    return {number: replace(model, source=str(path)) for number, path in folders.items()}
+
+
+def _skipped(folder: Path, formats: Formats) -> str:
+    names = skipped_folders(folder, formats)
     return f"a version's folder is named by a whole number, so these are skipped: {listed(names)}" if names else ""

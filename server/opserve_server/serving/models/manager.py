@@ -45,7 +45,7 @@ class ModelManager:
     def __init__(self, config: Config, nodes: Nodes, scratch: Path) -> None:
         self.config = config
         self.metrics = Metrics()
-        self._host = Host(config.server, nodes, self.metrics, scratch)
+        self._host = Host(config.server, config.formats, nodes, self.metrics, scratch)
         self.models: dict[str, Model] = {}
         self._turns = asyncio.Semaphore(max(granted_cores(), 2))
         self._retiring: dict[Version, asyncio.Task[None]] = {}

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from opserve_protos.metadata import ModelMetadata
 from opserve_protos.wording import shown
+from opserve_server.base.config.formats import Formats
 from opserve_server.base.config.schema import ServerSettings
 from opserve_server.base.storage import off_loop, stamp_of, written_times
 from opserve_server.base.worker_protocol import Load
@@ -27,6 +28,7 @@ class Host:
     """What the server lends to each of its versions."""
 
     settings: ServerSettings
+    formats: Formats
     nodes: Nodes
     metrics: Metrics
     scratch: Path
@@ -35,7 +37,7 @@ class Host:
 class Version:
     def __init__(self, found: Found, number: int, host: Host) -> None:
         self.model = model = found.versions[number]
-        self.stated, self._stamps = found.stated, found.stamps
+        self.native_config, self._stamps, self._formats = found.native_config, found.stamps, host.formats
         self.number, self._folder = number, found.folders.get(number)
         # What it waits for, once it has loaded.
         self.awaiting = ""
@@ -52,6 +54,7 @@ class Version:
             settings.log_format,
             settings.log_level,
             self._private_dir,
+            formats=host.formats,
         )
         self.scheduler = Scheduler(load, host.nodes, self.metrics)
 
@@ -72,7 +75,7 @@ class Version:
     async def files_changed(self) -> bool:
         stamps = self._stamps | self.scheduler.workers.stamps
         try:
-            return await off_loop(lambda: any(stamp_of(path) != stamp for path, stamp in stamps.items()))
+            return await off_loop(lambda: any(stamp_of(path, self._formats) != stamp for path, stamp in stamps.items()))
         except OSError:
             return False
 

@@ -1,6 +1,7 @@
 """Puts the servicers on a gRPC server."""
 
 import asyncio
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -14,15 +15,16 @@ from opserve_protos.v1 import inference_pb2
 from opserve_server.base.addresses import address
 from opserve_server.base.config.schema import ServerSettings
 from opserve_server.base.errors import StartupError
-from opserve_server.compat.paddle.servicer import services as paddle
-from opserve_server.compat.triton.servicer.servicer import OpenInferenceServicer
 from opserve_server.serving.models.manager import ModelManager
 from opserve_server.serving.rpc.access import KeyInterceptor, server_credentials
+from opserve_server.serving.rpc.dialect import Dialect
 from opserve_server.serving.rpc.health import HealthServicer
 from opserve_server.serving.rpc.inference import InferenceServicer
 
 
-def make_server(manager: ModelManager, settings: ServerSettings, stopping: asyncio.Event) -> grpc.aio.Server:
+def make_server(
+    manager: ModelManager, settings: ServerSettings, stopping: asyncio.Event, dialects: Sequence[Dialect]
+) -> grpc.aio.Server:
     """Once `stopping` is set, open streams end, so that they do not hold up the server's stop."""
     options = {
         **FLOW_CONTROL,
@@ -33,17 +35,18 @@ def make_server(manager: ModelManager, settings: ServerSettings, stopping: async
         # Allows our clients' keepalive pings.
         "grpc.http2.min_ping_interval_without_data_ms": 5000,
     }
-    server = grpc.aio.server(
-        options=list(options.items()), interceptors=[KeyInterceptor(settings.api_key)] if settings.api_key else None
-    )
+    open_methods = [method for dialect in dialects for method in dialect.open_methods]
+    interceptors = [KeyInterceptor(settings.api_key, open_methods)] if settings.api_key else None
+    server = grpc.aio.server(options=list(options.items()), interceptors=interceptors)
     # The generated base class is typed for the synchronous server.
     health: Any = HealthServicer(manager, stopping)
     health_pb2_grpc.add_HealthServicer_to_server(health, server)
-    paddle.PaddleServicer(manager, settings.max_body_size).add_to(server)
-    for servicer in (InferenceServicer, OpenInferenceServicer):
-        server.add_generic_rpc_handlers([servicer(manager, stopping).handler()])
-    files: list[Any] = [inference_pb2.DESCRIPTOR, health_pb2.DESCRIPTOR, *paddle.FILES]
+    server.add_generic_rpc_handlers([InferenceServicer(manager, stopping).handler()])
+    files: list[Any] = [inference_pb2.DESCRIPTOR, health_pb2.DESCRIPTOR]
     services = [service.full_name for file in files for service in file.services_by_name.values()]
+    for dialect in dialects:
+        server.add_generic_rpc_handlers(dialect.handlers(manager, stopping))
+        services += dialect.reflected_services
     reflection.enable_server_reflection([*services, reflection.SERVICE_NAME], server)
     return server
 

@@ -1,0 +1,1 @@
+"""Reads and converts Paddle's model folders."""

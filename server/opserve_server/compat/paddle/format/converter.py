@@ -14,8 +14,7 @@ from pathlib import Path
 
 from opserve_protos.wording import counted, listed
 from opserve_server.base.errors import StartupError
-from opserve_server.base.storage import graphs_among, graphs_in, packed_weight_names, paddle_programs_among
-from opserve_server.compat.paddle.format.export import Packed, pack
+from opserve_server.compat.paddle.format.export import Packed, pack, program_at
 from opserve_server.convert.cache import CacheEntry
 from opserve_server.convert.staging import staged
 
@@ -24,19 +23,6 @@ _TIMEOUT_S = 1800
 _MAX_REASON_CHARS = 300
 # Weights and training state, which a converted folder has no use for.
 _PADDLE_ONLY = (".pdmodel", ".pdiparams", ".pdiparams.info", ".pdparams", ".pdopt")
-
-
-def program_at(path: Path) -> Path | None:
-    """The Paddle program that `path` is or holds. None if it is anything else, or holds an ONNX file too."""
-    if path.is_file():
-        weights = (name for name in packed_weight_names(path.name) if path.with_name(name).exists())
-        return path if paddle_programs_among({path.name, *weights}) else None
-    names = graphs_in(path)
-    if not names or graphs_among(names):
-        return None
-    if len(names) > 1:
-        raise StartupError(f"{path} has {listed(names)}; name one, as in {path}/{names[0]}")
-    return path / names[0]
 
 
 def convert(program: Path, into: Path, on_read: Callable[[Path], None]) -> None:

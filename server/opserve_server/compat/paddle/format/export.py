@@ -4,7 +4,7 @@ import math
 import os
 import shutil
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -12,9 +12,9 @@ from typing import BinaryIO
 from google.protobuf.message import DecodeError
 
 from opserve_protos.paddle.model_files_pb2 import Program, TensorHeader
-from opserve_protos.wording import counted, shown
+from opserve_protos.wording import counted, listed, shown
 from opserve_server.base.errors import StartupError
-from opserve_server.base.storage import packed_weight_names
+from opserve_server.base.storage import graphs_in
 
 # By Paddle's number for the element type.
 _ELEMENT_BYTES = {0: 1, 1: 2, 2: 4, 3: 8, 4: 2, 5: 4, 6: 8, 20: 1, 21: 1, 22: 2, 23: 8, 24: 16}
@@ -28,6 +28,37 @@ class Packed:
     # The names of the program's inputs and outputs, in order. A .json program's survive conversion, and are not read.
     inputs: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
+
+
+def programs_among(names: Collection[str]) -> list[str]:
+    def is_program(name: str) -> bool:
+        if name == "model":
+            return "params" in names
+        if name.endswith(".json"):
+            # Paddle 3 can save one program in both forms.
+            stem = name.removesuffix(".json")
+            return f"{stem}.pdiparams" in names and f"{stem}.pdmodel" not in names
+        return name == "__model__" or name.endswith(".pdmodel")
+
+    return sorted(name for name in names if is_program(name) and "/" not in name and name[0] != ".")
+
+
+def packed_weight_names(program: str) -> tuple[str, ...]:
+    """The names that the one file with all of a Paddle program's weights may have."""
+    return (f"{Path(program).stem}.pdiparams",) if Path(program).suffix else ("__params__", "params")
+
+
+def program_at(path: Path) -> Path | None:
+    """The Paddle program that `path` is or holds. None if it is anything else, or holds an ONNX file too."""
+    if path.is_file():
+        weights = (name for name in packed_weight_names(path.name) if path.with_name(name).exists())
+        return path if programs_among({path.name, *weights}) else None
+    names = programs_among([file.name for file in path.glob("*")])
+    if not names or graphs_in(path):
+        return None
+    if len(names) > 1:
+        raise StartupError(f"{path} has {listed(names)}; name one, as in {path}/{names[0]}")
+    return path / names[0]
 
 
 def pack(program_file: Path, into: Path, on_read: Callable[[Path], None]) -> Packed:

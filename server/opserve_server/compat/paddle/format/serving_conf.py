@@ -1,39 +1,28 @@
 """What a Paddle Serving folder's prototxt says about the tensors of the graph beside it."""
 
-import functools
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from pathlib import Path
 
 from google.protobuf import text_format
 
 from opserve_protos.metadata import shapes_agree
 from opserve_protos.paddle.model_files_pb2 import ServingConf
 from opserve_protos.wording import counted, listed, shown
+from opserve_server.base.config.formats import Shapes
 from opserve_server.base.config.schema import TensorConfig
 from opserve_server.base.errors import StartupError
-from opserve_server.base.storage import SERVING_CONF
-from opserve_server.runtime.graph import Graph
 
 _log = logging.getLogger(__name__)
+SERVING_CONF = "serving_server_conf.prototxt"
 
 
-def tensor_settings(graph: Graph, role: str, given: Mapping[str, TensorConfig]) -> dict[str, TensorConfig]:
-    """The settings of each "input" or "output", by the graph's names: those `given`, laid over the folder's."""
-    settings = dict(_stored_settings(graph)[role])
-    unset = vars(TensorConfig())
-    for name, config in given.items():
-        chosen = {key: value for key, value in vars(config).items() if value != unset[key]}
-        settings[name] = replace(settings.get(name, config), **chosen)
-    return settings
-
-
-@functools.cache
-def _stored_settings(graph: Graph) -> dict[str, dict[str, TensorConfig]]:
-    conf = _read(graph)
-    inputs, outputs = ([value.name for value in side] for side in (graph.model.graph.input, graph.model.graph.output))
+def read_settings(folder: Path, inputs: Shapes, outputs: Shapes) -> dict[str, dict[str, TensorConfig]]:
+    if not (folder / SERVING_CONF).is_file():
+        return {}
+    conf = _read(folder / SERVING_CONF)
     if unknown := [variable.name for variable in conf.feed_var if variable.name not in inputs]:
-        raise StartupError(f"{SERVING_CONF} feeds {listed(unknown)}, but the model's inputs are {listed(inputs)}")
+        raise StartupError(f"{SERVING_CONF} feeds {listed(unknown)}, but the model's inputs are {listed([*inputs])}")
     if len({variable.name for variable in conf.feed_var}) < len(conf.feed_var):
         raise StartupError(f"{SERVING_CONF} feeds an input twice: {listed([feed.name for feed in conf.feed_var])}")
     if len(conf.fetch_var) > len(outputs):
@@ -42,22 +31,19 @@ def _stored_settings(graph: Graph) -> dict[str, dict[str, TensorConfig]]:
         )
     # Paddle matches outputs by position, so their names need not be the graph's.
     named = [variable.name for variable in conf.fetch_var]
-    if {*named} <= {*outputs} and named != outputs[: len(named)]:
+    if {*named} <= {*outputs} and named != [*outputs][: len(named)]:
         raise StartupError(
             f"{SERVING_CONF} fetches {listed(named)}, but outputs are matched by position, and the model's are "
-            f"{listed(outputs)}; list them in that order"
+            f"{listed([*outputs])}; list them in that order"
         )
     fetched = zip(outputs, conf.fetch_var, strict=False)
     return {
-        "input": {variable.name: _settings(variable, graph.shape(variable.name)) for variable in conf.feed_var},
-        "output": {name: _settings(variable, graph.shape(name)) for name, variable in fetched},
+        "input": {variable.name: _settings(variable, inputs[variable.name]) for variable in conf.feed_var},
+        "output": {name: _settings(variable, outputs[name]) for name, variable in fetched},
     }
 
 
-def _read(graph: Graph) -> ServingConf:
-    file = graph.path.parent / SERVING_CONF
-    if not file.is_file():
-        return ServingConf()
+def _read(file: Path) -> ServingConf:
     try:
         conf = text_format.Parse(file.read_text("utf-8-sig"), ServingConf())
     except UnicodeDecodeError as fault:
@@ -87,3 +73,7 @@ def _whole_shape(stated: Sequence[int], declared: tuple[int, ...] | None, alias:
     if sizes != [size for size in declared if size != -1]:
         _log.warning("%s gives %s the shape %s; using the model's, %s", SERVING_CONF, shown(alias), sizes, [*declared])
     return None
+
+
+def tensor_settings(*arguments: object) -> dict[str, TensorConfig]:  # _shim
+    return dict(__import__("pkgutil").resolve_name("opserve_server.runtime.signature:tensor_settings")(*arguments))

@@ -1,0 +1,1 @@
+"""Maps Paddle Serving's op names to opserve's."""

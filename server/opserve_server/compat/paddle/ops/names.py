@@ -1,7 +1,7 @@
 """Paddle Serving's names for ops: general_infer up to 0.7, and GeneralInferOp from 0.8."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from opserve_server.base.config.schema import StepConfig
@@ -23,12 +23,12 @@ PADDLE_NAMES = {name: ours for *theirs, ours in _OPS for name in theirs}
 _INFER_OPTIONS = ("source", "inputs", "outputs")
 
 
-def in_our_names(steps: Sequence[StepConfig]) -> Iterator[StepConfig]:
+def in_our_names(steps: Sequence[StepConfig]) -> list[StepConfig]:
     """A step keeps the name that it would have had, so that `after` and messages use what the user wrote."""
-    seen = Counter[str]()
+    seen, translated = Counter[str](), []
     for step in steps:
         if step.op not in PADDLE_NAMES:
-            yield step
+            translated.append(step)
             continue
         seen[step.op] += not step.name
         name = step.name or (step.op if seen[step.op] == 1 else f"{step.op}_{seen[step.op]}")
@@ -37,6 +37,9 @@ def in_our_names(steps: Sequence[StepConfig]) -> Iterator[StepConfig]:
             # Paddle's op looks the rows up, and also runs the model.
             for_infer = {key: value for key, value in step.options.items() if key in _INFER_OPTIONS}
             for_lookup = {key: value for key, value in step.options.items() if key not in for_infer}
-            yield replace(ours, name=f"{name}_lookup", rename={}, options={"missing": "zeros"} | for_lookup)
+            translated.append(
+                replace(ours, name=f"{name}_lookup", rename={}, options={"missing": "zeros"} | for_lookup)
+            )
             ours = replace(ours, op="infer", after=None, options=for_infer)
-        yield ours
+        translated.append(ours)
+    return translated

@@ -1,0 +1,1 @@
+"""Answers Paddle Serving's clients, in the server process."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import grpc
@@ -20,7 +20,6 @@ from opserve_server.serving.rpc.common import Context, abort, as_serving_error, 
 _Result = TypeVar("_Result")
 _Message = TypeVar("_Message", general_model_pb2.Request, pipeline_pb2.Request)
 
-FILES = (general_model_pb2.DESCRIPTOR, pipeline_pb2.DESCRIPTOR)
 # Translating more bytes than this would hold up every other call.
 _INLINE_BYTES = 64 * 1024
 
@@ -30,10 +29,10 @@ class PaddleServicer:
         self._manager = manager
         self._max_request_bytes = max_request_bytes
 
-    def add_to(self, server: grpc.aio.Server) -> None:
+    def handlers(self) -> Iterator[Any]:
         for service, call in ((general_model.SERVICE, self._general_call), (pipeline.SERVICE, self._pipeline_call)):
             methods: Any = dict.fromkeys(service.methods_by_name, grpc.unary_unary_rpc_method_handler(call))
-            server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, methods)])
+            yield grpc.method_handlers_generic_handler(service.full_name, methods)
 
     async def answer_general(self, data: bytes, model: str = "", deadline: float | None = None) -> bytes:
         """GeneralModelService's reply. Raises a ServingError."""

@@ -1,0 +1,1 @@
+"""Reads Triton's model repositories."""

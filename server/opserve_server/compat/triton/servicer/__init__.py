@@ -1,0 +1,1 @@
+"""Answers Triton's gRPC clients, in the server process."""

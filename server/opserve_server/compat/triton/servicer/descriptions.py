@@ -30,7 +30,7 @@ def config_of(version: Version) -> config_pb.ModelConfig:
     """Its config.pbtxt, if it has one, with all that the file leaves out filled in from the loaded model."""
     model, settings = version.metadata, version.model
     config = config_pb.ModelConfig()
-    config.CopyFrom(version.stated)
+    config.CopyFrom(_stored_config(version))
     config.name, config.platform = model.name, _platform(version)
     if not config.input and not config.output and _hides_batch_axis(model):
         config.max_batch_size = min(settings.max_request_rows or limits.MAX_ROWS, limits.MAX_ROWS)
@@ -91,7 +91,7 @@ def statistics_of(version: Version) -> pb.Statistics.Version:
 
 
 def _platform(version: Version) -> str:
-    return "ensemble" if version.stated.HasField("ensemble_scheduling") else _PLATFORM
+    return "ensemble" if _stored_config(version).HasField("ensemble_scheduling") else _PLATFORM
 
 
 def _shape(spec: TensorSpec) -> tuple[int, ...]:
@@ -117,3 +117,9 @@ def _fill_in(tensors: Any, specs: dict[str, TensorSpec], batched: bool) -> None:
 
 def _total(count: int, seconds: float) -> pb.Statistics.Total:
     return pb.Statistics.Total(count=count, ns=max(round(seconds * 1e9), 0))
+
+
+def _stored_config(version: Version) -> config_pb.ModelConfig:
+    """What its config.pbtxt says. Empty if it has none."""
+    native = version.native_config
+    return native if isinstance(native, config_pb.ModelConfig) else config_pb.ModelConfig()

@@ -23,6 +23,7 @@ from opserve_server.serving.rpc.common import (
     as_serving_error,
     deadline_after,
 )
+from opserve_server.serving.rpc.dialect import Dialect
 
 _EXTENSIONS = (
     *("binary_tensor_data", "classification", "model_configuration", "model_repository", "parameters"),
@@ -40,6 +41,13 @@ _LACKING = {
 _STATES = {"ready": "READY", "loading": "LOADING", "failed": "UNAVAILABLE"}
 # A stream is not read while this many of its replies are due.
 _MAX_STREAM_CALLS = 256
+
+
+class OpenInferenceDialect(Dialect):
+    open_methods = (f"/{service.SERVICE}/ServerLive", f"/{service.SERVICE}/ServerReady")
+
+    def handlers(self, manager: ModelManager, stopping: asyncio.Event) -> list[Any]:
+        return [OpenInferenceServicer(manager, stopping).handler()]
 
 
 class OpenInferenceServicer:

@@ -3,66 +3,55 @@
 import contextlib
 import importlib.machinery
 import threading
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, TypeAlias, cast
+from typing import cast
 
+from opserve_server.base.config.formats import Formats
 from opserve_server.base.errors import cause_of
 from opserve_server.base.locations import anchored, hub_location
 from opserve_server.base.storage import Stamp
+from opserve_server.ray.protocol import Copied, Kind
 from opserve_server.ray.transport import Link
 from opserve_server.runtime.files import Files
 from opserve_server.runtime.private_copy import PrivateCopy
 
-Kind: TypeAlias = Literal["model", "tokenizer", "file", "module"]
 _CHUNK_BYTES = 2**20
 
 
-@dataclass(frozen=True)
-class Copied:
-    """The answer to a (Kind, location). The worker may then ask for any of `originals`, and gets it in chunks."""
-
-    # The location as a path, or else why it cannot be had.
-    path: str
-    fault: str
-    # All that the version's copy holds by now, and how each path looked in storage.
-    originals: list[Path]
-    stamps: dict[Path, Stamp]
-
-
 class FileServer:
-    def __init__(self) -> None:
-        self._shelves: dict[Path, _Shelf] = {}
+    def __init__(self, formats: Formats = ()) -> None:
+        self._formats = formats
+        self._versions: dict[Path, _VersionFiles] = {}
         self._lock = threading.Lock()
 
     def serve(self, link: Link) -> None:
         """Answers one worker, which first names its version's private folder and its `base_dir`."""
         private_dir, base_dir = cast(tuple[Path, Path], link.recv())
         with self._lock:
-            self._shelves = {folder: shelf for folder, shelf in self._shelves.items() if folder.exists()}
-            shelf = self._shelves.setdefault(private_dir, _Shelf(private_dir, base_dir))
+            self._versions = {folder: version for folder, version in self._versions.items() if folder.exists()}
+            version = self._versions.setdefault(private_dir, _VersionFiles(private_dir, base_dir, self._formats))
         while True:
             if isinstance(wanted := link.recv(), Path):
-                with shelf.private.copy_of(wanted).open("rb") as file:
+                with version.private.copy_of(wanted).open("rb") as file:
                     while chunk := file.read(_CHUNK_BYTES):
                         link.send_bytes(chunk)
                 link.send_bytes(b"")
             else:
-                link.send(shelf.stock(*cast(tuple[Kind, str], wanted)))
+                link.send(version.fetch(*cast(tuple[Kind, str], wanted)))
 
 
-class _Shelf:
+class _VersionFiles:
     """One version's copy. Every worker gets the answers that the first did, whatever becomes of the storage."""
 
-    def __init__(self, private_dir: Path, base_dir: Path) -> None:
+    def __init__(self, private_dir: Path, base_dir: Path, formats: Formats) -> None:
         self._root, self._base_dir = private_dir, base_dir
         self._stamps: dict[Path, Stamp] = {}
-        self.private = PrivateCopy(private_dir, filling=True, on_read=self._stamps.__setitem__)
+        self.private = PrivateCopy(private_dir, filling=True, on_read=self._stamps.__setitem__, formats=formats)
         self._files = Files(base_dir, self.private)
         self._answers: dict[tuple[Kind, str], tuple[str, str]] = {}
         self._lock = threading.Lock()
 
-    def stock(self, kind: Kind, location: str) -> Copied:
+    def fetch(self, kind: Kind, location: str) -> Copied:
         with self._lock:
             if (kind, location) not in self._answers:
                 try:

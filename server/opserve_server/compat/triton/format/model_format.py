@@ -1,12 +1,13 @@
 """Turns a model's folder, with its config.pbtxt, into the one configuration schema."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from opserve_protos.v1 import model_config_pb2 as pb
 from opserve_protos.wording import shown
+from opserve_server.base.config.formats import FolderConfig, ModelFormat
 from opserve_server.base.config.schema import ModelConfig, StepConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.base.locations import BUILTIN_DIR
@@ -18,17 +19,7 @@ from opserve_server.compat.triton.format.settings import model_settings
 from opserve_server.compat.triton.format.support import check_supported, ignored_settings
 
 
-@dataclass(frozen=True)
-class TritonModel:
-    model: ModelConfig
-    versions: dict[int, ModelConfig]
-    # What the file says. Empty if there is none.
-    stated: pb.ModelConfig
-    ignored: list[str]
-
-
-def read_model(folder: Path, defaults: ModelConfig, overrides: Mapping[str, Any]) -> TritonModel:
-    """The file's settings lie over `defaults`, and under `overrides`. Raises StartupError or OSError."""
+def _read_folder(folder: Path, defaults: ModelConfig, overrides: Mapping[str, Any]) -> FolderConfig:
     try:
         config = read_config(folder)
         check_supported(config)
@@ -41,8 +32,16 @@ def read_model(folder: Path, defaults: ModelConfig, overrides: Mapping[str, Any]
         raise StartupError(f"{folder / CONFIG_FILE}: {fault}") from None
     versions = {number: replace(version, **overrides) for number, version in versions.items()}
     generating = any(generates(Path(version.source)) for version in versions.values() if version.source)
-    ignored = ignored_settings(config, generating)
-    return TritonModel(replace(defaults, **{**settings, **overrides}), versions, config, ignored)
+    ignored = ", ".join(ignored_settings(config, generating))
+    warning = f"these settings of its {CONFIG_FILE} have no effect: {ignored}" if ignored else ""
+    return FolderConfig(replace(defaults, **{**settings, **overrides}), versions, warning, config)
+
+
+class TritonFormat(ModelFormat):
+    config_file = CONFIG_FILE
+    data_folders = ("warmup", "initial_state", "configs")
+    scalar_advice = f"; a {CONFIG_FILE} needs reshape {{ shape: [] }} for a scalar"
+    read_folder = staticmethod(_read_folder)
 
 
 def _model(folder: Path, config: pb.ModelConfig, model: ModelConfig) -> dict[int, ModelConfig]:

@@ -15,7 +15,7 @@ from opserve_protos.wording import counted
 from opserve_server.base.channel import BlockingChannel
 from opserve_server.base.errors import StartupError, describe
 from opserve_server.base.machine import granted_cores
-from opserve_server.ray.file_server import FileServer
+from opserve_server.ray.driver.file_server import FileServer
 from opserve_server.ray.protocol import Contact, Failed, Joined, Plan
 from opserve_server.ray.scaling import follow_demand, room_for
 from opserve_server.ray.transport import listen
@@ -91,7 +91,7 @@ def _deploy(plan: Plan, channel: BlockingChannel) -> None:
     import ray
     from ray import serve
 
-    from opserve_server.ray.replica import Replica
+    from opserve_server.ray.replica.deployment import Replica
 
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     gpus = plan.gpus or int(plan.gpu_if_any and any("GPU" in node for node in nodes))
@@ -109,9 +109,9 @@ def _deploy(plan: Plan, channel: BlockingChannel) -> None:
         graceful_shutdown_timeout_s=_FINISH_S,
         **({"num_replicas": plan.fewest} if plan.fewest == plan.most else {"autoscaling_config": bounds | _SCALING}),
     )
-    contact = Contact(server, listen(host, FileServer().serve), version("opserve"))
+    contact = Contact(server, listen(host, FileServer(plan.formats).serve), version("opserve"))
     name = f"opserve-{secrets.token_hex(4)}"
-    # The list keeps Ray from putting the object's value in its node.
+    # The list keeps Ray from putting the object's value in its place.
     target = serve.RunTarget(deployment.bind(contact, [ray.put(name)]), name, route_prefix=None)
     try:
         serve.run_many([target], wait_for_applications_running=False)

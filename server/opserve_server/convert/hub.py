@@ -7,10 +7,8 @@ from pathlib import Path
 from opserve_server.base.errors import StartupError, describe
 from opserve_server.base.locations import HubLocation
 
-_NO_NETWORK = "To try opserve with no network, run: opserve serve --model builtin:example"
 
-
-def download(location: HubLocation, choose: Callable[[Collection[str]], list[str]], advice: str = _NO_NETWORK) -> Path:
+def download(location: HubLocation, choose: Callable[[Collection[str]], list[str]], advice: str) -> Path:
     """The local folder of a repository. `choose` gets its file names and gives patterns to download."""
     # Imported here, since it costs time and memory that a local model should not pay.
     import huggingface_hub as hub

@@ -1,0 +1,29 @@
+"""Paddle Serving's protocols: two services over gRPC, and one of them over baidu_std too."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+from opserve_common.paddle import general_model, pipeline
+from opserve_server.base.config.schema import ServerSettings
+from opserve_server.compat.paddle.servicer.baidu_std import BaiduStdServer
+from opserve_server.compat.paddle.servicer.services import PaddleServicer
+from opserve_server.serving.models.manager import ModelManager
+from opserve_server.serving.rpc.dialect import Dialect
+
+
+class PaddleDialect(Dialect):
+    reflected_services = (general_model.SERVICE.full_name, pipeline.SERVICE.full_name)
+
+    def handlers(self, manager: ModelManager, stopping: asyncio.Event) -> list[Any]:
+        return [*PaddleServicer(manager, manager.config.server.max_body_size).handlers()]
+
+    @contextlib.asynccontextmanager
+    async def listen(self, manager: ModelManager, settings: ServerSettings, flush_s: float) -> AsyncIterator[None]:
+        async with contextlib.AsyncExitStack() as running:
+            if settings.brpc_port is not None:
+                server = BaiduStdServer(manager, settings)
+                await server.start(settings.brpc_port)
+                running.push_async_callback(server.stop, flush_s)
+            yield

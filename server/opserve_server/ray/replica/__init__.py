@@ -1,0 +1,1 @@
+"""The Ray Serve replica, which starts workers on its node."""
