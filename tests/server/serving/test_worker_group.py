@@ -1,6 +1,7 @@
 """A version's workers as nodes come and go. The test plays each worker."""
 
 import asyncio
+import os
 import socket
 import time
 from pathlib import Path
@@ -177,6 +178,21 @@ def test_an_answer_that_came_while_the_server_was_held_up_is_not_a_timeout():
         assert await answer == [b"a"]
 
     play(script, a, timeout_s=0.3)
+
+
+def test_a_request_that_cannot_be_handed_over_is_told_so_and_the_next_one_runs():
+    a = FakeNode("a")
+    a.slot_files = (os.open("/dev/full", os.O_WRONLY),)
+
+    async def script(nodes, scheduler):
+        scheduler.submit(Job([bytes(2**22)], "id", large := asyncio.Future(), time.monotonic()))
+        with pytest.raises(Unavailable, match="No space left"):
+            await asyncio.wait_for(large, 10)
+        answer = submit(scheduler, asyncio.Future())
+        a.answer(await a.runs.get())
+        assert await answer == [b"a"]
+
+    play(script, a)
 
 
 def test_a_version_that_takes_down_every_node_as_it_loads_fails_in_the_end():

@@ -18,7 +18,7 @@ from opserve_protos.errors import (
 from opserve_protos.tensors import WireBuffers
 from opserve_protos.wording import shown, sized
 from opserve_server.base.channel import sendable
-from opserve_server.base.errors import without_folders
+from opserve_server.base.errors import describe, without_folders
 from opserve_server.base.worker_protocol import Call, Done, Load, OutOfMemory, Pause, Progress, Run, Stop
 from opserve_server.serving.metrics import VersionMetrics
 from opserve_server.serving.scheduling import retry_policy
@@ -167,8 +167,16 @@ class Scheduler:
         isolation = lone if len(jobs) == 1 and jobs[0].members == 1 else Isolation.NONE
         batch = _Batch(worker, worker.take_slot(), jobs, now, now, isolation)
         wide = 2 * (cores.busy + len(self.queue) // len(self.workers.in_service) + len(jobs) - 1) <= cores.count
-        worker.send(Run(batch.slot, [_call_for(job, now) for job in jobs], wide))
-        self._running[batch] = self._loop.create_task(self._run(batch))
+        try:
+            worker.send(Run(batch.slot, [_call_for(job, now) for job in jobs], wide))
+        except (OSError, MemoryError) as fault:
+            error = Unavailable(f"cannot pass the request to the worker of {self.label}: {describe(fault)}")
+            _log.error("%s", error)
+            for job in jobs:
+                job.fail(error)
+            worker.free_slot(batch.slot)
+        else:
+            self._running[batch] = self._loop.create_task(self._run(batch))
 
     async def _run(self, batch: _Batch) -> None:
         """Follow a batch until its slot is free."""
