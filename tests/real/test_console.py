@@ -261,6 +261,11 @@ def test_a_generated_text_that_reaches_its_limit_is_marked_in_the_form(console):
     field(page, "parameters").fill('{"beam_size": 500}')
     press(page, "Run")
     expect(field(page, "parameters")).to_have_accessible_description(re.compile("beam_size"))
+    field(page, "parameters").fill("")
+    field(page, "messages").fill(json.dumps([{"role": "user", "content": "a " * 3000}]))
+    press(page, "Run")
+    expect(field(page, "messages")).to_have_accessible_description(re.compile("too long"))
+    expect(page.get_by_role("button", name="Cut the text and run")).to_have_count(0)
 
 
 @pytest.mark.release

@@ -15,9 +15,9 @@ export const apiKey = {
 
 /** `status` is 0 if no reply came. */
 export class Failure extends Error {
-  constructor(message, status = 0, requestId = null) {
+  constructor(message, status = 0, requestId = null, reason = null) {
     super(message);
-    Object.assign(this, { status, requestId });
+    Object.assign(this, { status, requestId, reason });
   }
 }
 
@@ -61,6 +61,7 @@ export async function call(path, body, signal) {
     error?.message ?? `the reply was HTTP ${reply.status}`,
     reply.status,
     reply.headers.get("X-Request-Id"),
+    error?.reason,
   );
 }
 

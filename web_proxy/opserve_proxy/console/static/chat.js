@@ -48,7 +48,7 @@ export function chatView(model, example) {
   }
 
   function edited() {
-    for (const field of [message, system, settings]) field.blame(null);
+    for (const field of [message, system, settings]) field.showError(null);
     fill(refusal);
     snippets.update();
   }
@@ -76,10 +76,10 @@ export function chatView(model, example) {
 
   /** A question that is refused stays in its box. */
   function refuse(failure) {
-    if (failure instanceof Mistake) return failure.field.blame(failure.message);
+    if (failure instanceof Mistake) return failure.field.showError(failure.message);
     if (failure.status !== 400) return fill(refusal, failureNote(failure)).scrollIntoView({ block: "center" });
-    if (!/"messages"|prompt/.test(failure.message)) return settings.blame(failure.message);
-    message.blame(failure.message, history.length > 0 && html("small", {}, "New chat drops the earlier messages."));
+    if (!/"messages"|prompt/.test(failure.message)) return settings.showError(failure.message);
+    message.showError(failure.message, history.length > 0 && html("small", {}, "New chat drops the earlier messages."));
   }
 
   /** Writes the answer into the log, with a mark unless the model ended it. Gives a few words on how it went. */

@@ -30,7 +30,7 @@ function field(name, hint, control, read, content = control) {
     file: () => undefined,
     element: html("div", { class: "field" }, head, content, error),
     /** With no `message`, clears the error. */
-    blame(message, advice) {
+    showError(message, advice) {
       fill(error, message, advice);
       control.ariaInvalid = message ? "true" : null;
       if (!message) return;

@@ -7,9 +7,6 @@ import { duration, json, jsonObject, shape } from "./format.js";
 import { failureNote, replyView } from "./results.js";
 import { fileMark, predictionSnippets, snippetsView } from "./snippets.js";
 
-// The clause that ends the server's refusal of a long text, if that text can be cut.
-const HOW_TO_CUT = /[;.] [^;.]*"truncate": true.*/;
-
 /** `example` is a body that suits the model, or null if its inputs are too large for one. Call `aim` before use. */
 export function formView(model, example) {
   const sample = new Map(Object.entries(example?.feed ?? {}));
@@ -65,7 +62,7 @@ export function formView(model, example) {
   function clear(status) {
     running?.abort();
     [running, answered, stale.hidden] = [null, false, true];
-    for (const field of [...inputs, fetch, parameters]) field.blame(null);
+    for (const field of [...inputs, fetch, parameters]) field.showError(null);
     fill(outcome, status);
     fill(answer, html("p", { class: "empty" }, "The model’s answer appears here."));
   }
@@ -98,12 +95,13 @@ export function formView(model, example) {
 
   function refuse(failure) {
     const field = failure.field ?? (failure.status === 400 && fieldNamed(failure.message, inputs, fetch, parameters));
-    const cuts = failure.status === 400 && HOW_TO_CUT.test(failure.message);
+    // Most models that generate cannot cut a prompt. The message of one that can says how.
+    const cuts = failure.reason === "TEXT_TOO_LONG" && !model.slots;
     const offer = cuts && html("button", { type: "button", onclick: cutAndRun }, "Cut the text and run");
     clear(failure.status ? `HTTP ${failure.status}` : field ? "Not sent" : "No answer");
     if (field) {
       fill(answer, html("p", { class: "empty" }, `See the note under ${field.name}.`));
-      field.blame(inFormsWords(failure.message.replace(HOW_TO_CUT, "")), offer);
+      field.showError(inFormsWords(failure.message), offer);
     } else {
       fill(answer, failureNote(failure), offer);
       result.scrollIntoView({ block: "nearest" });

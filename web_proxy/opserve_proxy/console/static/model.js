@@ -107,7 +107,7 @@ function faultNotes(statuses, trouble) {
 }
 
 function factsOf(model, now) {
-  const batching = model.merges_callers ? "callers are merged" : "callers run apart";
+  const batching = model.merges_callers ? "callers are merged" : "callers run separately";
   return [
     ["Device", `${model.device}, ${model.precision}`],
     ["Model memory", bytes(model.memory_bytes)],
