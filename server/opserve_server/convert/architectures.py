@@ -24,7 +24,7 @@ DECODERS = ("gemma", "gemma2", "granite", "llama", "mistral", "phi", "phi3", "qw
 
 _EMBEDDING = "feature-extraction"
 _CLASSIFIER = {"ForSequenceClassification": "text-classification"}
-# For each kind: its model types, and the exporter's task for each ending of an architecture's name.
+# For each kind: its model types, and the exporter's task for each suffix of an architecture's name.
 _KINDS: tuple[tuple[Kind, tuple[str, ...], Mapping[str, str]], ...] = (
     (
         "text",
@@ -79,12 +79,12 @@ def plan_export(config: Mapping[str, Any]) -> Plan:
         supported = ", ".join(sorted({*TEXT_MODELS, *IMAGE_MODELS, *ENCODER_DECODERS, *DECODERS}))
         raise StartupError(f"{name} is of type {shown(model_type)}; the types that opserve exports are {supported}")
     for kind, tasks in kinds:
-        for ending, task in tasks.items():
-            if (stated or "Model").endswith(ending):
+        for suffix, task in tasks.items():
+            if (stated or "Model").endswith(suffix):
                 return Plan(stated or str(model_type), kind, task)
-    endings = ", ".join(ending for _, tasks in kinds for ending in tasks)
+    suffixes = ", ".join(suffix for _, tasks in kinds for suffix in tasks)
     raise StartupError(
-        f"opserve does not export {name}; of type {shown(model_type)}, it exports names that end in {endings}"
+        f"opserve does not export {name}; of type {shown(model_type)}, it exports names that end in {suffixes}"
     )
 
 

@@ -22,7 +22,7 @@ def cache_folder() -> Path:
 
 
 class CacheEntry:
-    """The place for what `converter` makes of the contents of `sources`."""
+    """The entry for what `converter` makes of the contents of `sources`."""
 
     def __init__(self, converter: str, sources: Iterable[Path], max_bytes: int = _MAX_BYTES) -> None:
         self._root = cache_folder() / f"converted-{_FORMAT}"
@@ -58,9 +58,9 @@ class CacheEntry:
 
     def _trim(self) -> None:
         total = 0
-        for place, entry in enumerate(sorted(self._root.iterdir(), key=lambda path: -path.stat().st_mtime)):
+        for index, entry in enumerate(sorted(self._root.iterdir(), key=lambda path: -path.stat().st_mtime)):
             total += sum(file.stat().st_size for file in entry.rglob("*") if file.is_file())
-            if place and total > self._max_bytes:
+            if index and total > self._max_bytes:
                 shutil.rmtree(entry)
 
 

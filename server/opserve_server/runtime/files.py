@@ -148,9 +148,8 @@ class Files:
 
     def _disk_model(self, path: Path) -> LocalModel:
         if path.is_dir():
-            path = path / self._choose_graph(
-                graphs_in(path, self.formats) or [file.name for file in path.iterdir()], str(path)
-            )
+            names = graphs_in(path, self.formats) or [file.name for file in path.iterdir()]
+            path = path / self._choose_graph(names, str(path))
         if not path.is_file():
             raise StartupError(f"there is no model at {path}")
         return _beside(path)
@@ -179,16 +178,16 @@ class Files:
             ]
         return _beside((self._download(remote, patterns) if weights else root) / graphs[0])
 
-    def _choose_graph(self, names: Collection[str], place: str) -> str:
+    def _choose_graph(self, names: Collection[str], location: str) -> str:
         graphs = graphs_among(names)
         if usual := [name for name in _USUAL_GRAPHS if name in graphs]:
             return usual[0]
         if steps := [name for name in graphs if _encoder_graphs(name, graphs)]:
             return steps[0]
         if not graphs:
-            raise StartupError(f"{place} has no .onnx file; {advice_for(names, place, self.formats)}")
+            raise StartupError(f"{location} has no .onnx file; {advice_for(names, location, self.formats)}")
         if len(graphs) > 1:
-            raise StartupError(f"{place} has {listed(graphs)}; name one, as in {place}/{graphs[0]}")
+            raise StartupError(f"{location} has {listed(graphs)}; name one, as in {location}/{graphs[0]}")
         return graphs[0]
 
     def _download(self, remote: HubLocation, choose: Callable[[Collection[str]], list[str]]) -> Path:

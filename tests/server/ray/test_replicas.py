@@ -11,7 +11,8 @@ import pytest
 from opserve_server.base.config.loading import load_config
 from opserve_server.base.errors import StartupError
 from opserve_server.cli.wiring import nodes_for, open_manager
-from opserve_server.ray.scaling import DEMAND, follow_demand, plan_for, room_for
+from opserve_server.ray.scaling import DEMAND, follow_demand, room_for
+from opserve_server.ray.server.cluster import plan_for
 from opserve_server.ray.transport import listen, socket_of
 from opserve_server.serving.models.manager import ModelManager
 from opserve_server.serving.workers.nodes import Nodes

@@ -58,13 +58,13 @@ class ModelFormat:
         """Those of a folder's files that are models for `convert`."""
         return []
 
-    def advice(self, names: Collection[str], place: str) -> str:
-        """What to do about a place that has these files, and no model that opserve can run."""
+    def advice(self, names: Collection[str], location: str) -> str:
+        """What to do about a location that has these files, and no model that opserve can run."""
         return ""
 
     # The worker calls these.
 
-    def download(self, location: HubLocation, choose: Callable[[Collection[str]], list[str]]) -> Path | None:
+    def download(self, remote: HubLocation, choose: Callable[[Collection[str]], list[str]]) -> Path | None:
         """The local folder of a repository. `choose` gets its file names and gives patterns to download."""
         return None
 
@@ -94,8 +94,8 @@ def translated_steps(steps: Sequence[StepConfig], formats: Formats) -> list[Step
     return list(steps)
 
 
-def advice_for(names: Collection[str], place: str, formats: Formats) -> str:
-    return next(filter(None, (format.advice(names, place) for format in formats)), "export the model to ONNX first")
+def advice_for(names: Collection[str], location: str, formats: Formats) -> str:
+    return next(filter(None, (format.advice(names, location) for format in formats)), "export the model to ONNX first")
 
 
 def _shim() -> Formats:

@@ -36,25 +36,25 @@ class Columns:
         """A name that the model does not list is an input's offsets."""
         return self.model.inputs.get(name) or TensorSpec(name, "int64", None)
 
-    def places(self, names: Sequence[str]) -> tuple[dict[str, list[int]], dict[str, int]]:
+    def indexes(self, names: Sequence[str]) -> tuple[dict[str, list[int]], dict[str, int]]:
         """Where among `names` each input is, and each column to keep. Raises InvalidArgument."""
-        inputs = {name: [_place(column, names) for column in columns] for name, columns in self._named.items()}
-        taken = {place for places in inputs.values() for place in places}
+        inputs = {name: [_index(column, names) for column in columns] for name, columns in self._named.items()}
+        taken = {index for indexes in inputs.values() for index in indexes}
         # A column that has an input's exact name is not also another's.
         taken |= {names.index(name) for name in self.model.inputs if name in names and name not in inputs}
         for name in [*self.model.inputs, *(name + OFFSETS for name in self.model.inputs)]:
-            places = _places(name, names)
-            if name not in inputs and places and (name in names or not taken.issuperset(places)):
-                inputs[name] = [_place(name, names)]
+            indexes = _indexes(name, names)
+            if name not in inputs and indexes and (name in names or not taken.issuperset(indexes)):
+                inputs[name] = [_index(name, names)]
         required = [name for name, spec in self.model.inputs.items() if not (spec.optional or spec.from_offsets)]
         if (missing := [name for name in required if name not in inputs]) or not inputs:
             raise InvalidArgument(
                 f"there is no column for {listed(missing) if missing else 'any input'}; found {listed(names)}, and "
                 f"{what_it_takes(self.model)}. --input NAME=COLUMN,... takes an input from other columns"
             )
-        kept = {column: _place(column, names) for column in self._keep}
-        used = {place for places in inputs.values() for place in places} | set(kept.values())
-        unused = [name for place, name in enumerate(names) if name.strip() and place not in used]
+        kept = {column: _index(column, names) for column in self._keep}
+        used = {index for indexes in inputs.values() for index in indexes} | set(kept.values())
+        unused = [name for index, name in enumerate(names) if name.strip() and index not in used]
         # One of them may be an optional input, misspelt.
         if unused and not self._noted:
             self._noted = True
@@ -66,15 +66,15 @@ def _folded(name: str) -> str:
     return " ".join(unicodedata.normalize("NFC", name).casefold().split())
 
 
-def _places(column: str, names: Sequence[str]) -> list[int]:
-    exact = [place for place, name in enumerate(names) if name == column]
-    return exact or [place for place, name in enumerate(names) if _folded(name) == _folded(column)]
+def _indexes(column: str, names: Sequence[str]) -> list[int]:
+    exact = [index for index, name in enumerate(names) if name == column]
+    return exact or [index for index, name in enumerate(names) if _folded(name) == _folded(column)]
 
 
-def _place(column: str, names: Sequence[str]) -> int:
-    places = _places(column, names)
-    if len(places) > 1:
-        raise InvalidArgument(f"{len(places)} columns are named {shown(column)}")
-    if not places:
+def _index(column: str, names: Sequence[str]) -> int:
+    indexes = _indexes(column, names)
+    if len(indexes) > 1:
+        raise InvalidArgument(f"{len(indexes)} columns are named {shown(column)}")
+    if not indexes:
         raise InvalidArgument(f"there is no column {shown(column)}{suggestion(column, names)}; found {listed(names)}")
-    return places[0]
+    return indexes[0]

@@ -57,8 +57,10 @@ def json_rows(lines: Iterable[str], columns: Columns) -> Iterator[Row]:
 def _read_object(record: Any, columns: Columns) -> tuple[dict[str, Any], dict[str, Any]]:
     if not isinstance(record, dict):
         raise InvalidArgument(f"the line is {shown(record)}; {_OBJECTS}")
-    (inputs, kept), values = columns.places(list(record)), list(record.values())
-    feed = {name: [values[at] for at in places] if places[1:] else values[places[0]] for name, places in inputs.items()}
+    (inputs, kept), values = columns.indexes(list(record)), list(record.values())
+    feed = {
+        name: [values[at] for at in indexes] if indexes[1:] else values[indexes[0]] for name, indexes in inputs.items()
+    }
     # As JSON already, since the writer of results cannot hold every value that the reader can.
     return feed, {column: orjson.Fragment(msgspec.json.encode(values[at])) for column, at in kept.items()}
 
@@ -79,12 +81,12 @@ def csv_rows(lines: Iterable[str], columns: Columns) -> Iterator[Row]:
     _, _, header, fault = next(records)
     names = [name.strip() for name in header]
     try:
-        inputs, kept = columns.places(names)
+        inputs, kept = columns.indexes(names)
     except InvalidArgument as error:
         raise CannotRun(f"in the header, on line {start + 1}: {fault or error.message}") from None
     if "".join(head[:start]).strip():
         click.echo(f"Note: the header is line {start + 1}, and what is above it was passed over", err=True)
-    width = max(place + 1 for place, name in enumerate(names) if name)
+    width = max(index + 1 for index, name in enumerate(names) if name)
     all_nullable = all(columns.spec(name).nullable for name in inputs)
     for number, text, cells, fault in records:
         # Empty cells are a sample where all may be missing, or where two quotes spell the only column's empty text.
@@ -102,9 +104,9 @@ def csv_rows(lines: Iterable[str], columns: Columns) -> Iterator[Row]:
             try:
                 row.feed = {
                     name: read_cells(
-                        [(names[at], cells[at]) for at in places], columns.spec(name), columns.decimal, separator
+                        [(names[at], cells[at]) for at in indexes], columns.spec(name), columns.decimal, separator
                     )
-                    for name, places in inputs.items()
+                    for name, indexes in inputs.items()
                 }
             except InvalidArgument as error:
                 row.fault = error.message

@@ -58,9 +58,9 @@ def _registrations(target: str) -> list[_Registration]:
 
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
-        ending = asyncio.run(run(report))
+        how = asyncio.run(run(report))
         if not report.exists():
-            raise StartupError(f"the process that imports it {ending}; it must return, within {_IMPORT_TIMEOUT_S} s")
+            raise StartupError(f"the process that imports it {how}; it must return, within {_IMPORT_TIMEOUT_S} s")
         try:
             outcome: list[_Registration] | str = msgspec.json.decode(
                 report.read_bytes(), type=list[_Registration] | str, strict=False
@@ -107,16 +107,16 @@ def _pipeline(model_handler: str, post_handler: str | None) -> list[dict[str, An
     return [step for step in ({"op": "text_reader"}, {"op": "infer"}, steps[post_handler]) if step]
 
 
-def _tokenizer(name: str | None, model_places: list[str]) -> str:
+def _tokenizer(name: str | None, locations: list[str]) -> str:
     """Any name that is not a location is taken for one on PaddleNLP's hub, from which nothing is downloaded."""
     if name:
         location = anchored(name, Path.cwd())
         spelt_as_path = name.startswith((".", "/", "~")) or name.endswith((".txt", ".json"))
         if hub_location(location) or spelt_as_path or Path(location).exists():
             return _vocabulary_in(Path(location)) or location
-    if hub_location(model_places[0]):
-        return "/".join(model_places[0].split("/")[:2])
-    folders = [path if path.is_dir() else path.parent for path in map(Path, model_places)]
+    if hub_location(locations[0]):
+        return "/".join(locations[0].split("/")[:2])
+    folders = [path if path.is_dir() else path.parent for path in map(Path, locations)]
     if found := next(filter(None, map(_vocabulary_in, folders)), None):
         return found
     raise StartupError(

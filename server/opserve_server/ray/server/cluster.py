@@ -4,19 +4,19 @@ import asyncio
 import contextlib
 import importlib.util
 import logging
+import re
 import socket
 import statistics
 import time
 from collections.abc import Callable
 from typing import Any
 
-from opserve_protos.wording import counted
+from opserve_protos.wording import counted, shown
 from opserve_server.base.channel import AsyncChannel
 from opserve_server.base.config.schema import Config
 from opserve_server.base.errors import StartupError
 from opserve_server.base.processes import Child
-from opserve_server.ray.protocol import Demand, Failed, Hello, Joined
-from opserve_server.ray.scaling import plan_for
+from opserve_server.ray.protocol import Demand, Failed, Hello, Joined, Plan
 from opserve_server.ray.server.remote_node import RemoteNode
 from opserve_server.ray.transport import Link, listen, socket_of
 from opserve_server.serving.workers.nodes import Nodes
@@ -26,6 +26,36 @@ _log = logging.getLogger(__name__)
 _JOIN_S, _FIRST_S, _REST_S = 120.0, 900.0, 60.0
 _REMOVE_S = 30.0
 _SAMPLE_S, _SAMPLES_PER_REPORT = 0.05, 20
+
+
+def plan_for(config: Config) -> Plan:
+    """Raises StartupError."""
+    settings, models = config.server, [config.shared, *config.models]
+    address, count = (settings.ray or "").strip(), settings.replicas or "1"
+    if not re.fullmatch(r"local|auto|(\[[\w:]+\]|[\w.-]+):\d{1,5}", address):
+        raise StartupError(
+            f"--ray is {shown(address)}; expected local, auto, or the HOST:PORT that `ray start --head` printed, "
+            "such as 10.0.0.1:6379"
+        )
+    found = re.fullmatch(r"\s*(\d{1,6})\s*(?::\s*(\d{1,6})\s*)?", count)
+    if not found or not 1 <= int(found[1]) <= int(found[2] or found[1]):
+        raise StartupError(f"--replicas is {shown(count)}; expected a number from 1, or a rising range such as 2:8")
+    gpus = (
+        int(model.device.partition(":")[2] or 0) + model.tensor_parallel_size
+        for model in models
+        if model.device.startswith("gpu")
+    )
+    return Plan(
+        address=address,
+        fewest=int(found[1]),
+        most=int(found[2] or found[1]),
+        cpus=settings.thread or max(model.tensor_parallel_size for model in models),
+        gpus=max(gpus, default=0),
+        gpu_if_any=any(model.device == "auto" for model in models),
+        log_format=settings.log_format,
+        log_level=settings.log_level,
+        formats=config.formats,
+    )
 
 
 class Cluster(Nodes):

@@ -19,7 +19,7 @@ from opserve_server.serving.models.discovery import Found
 from opserve_server.serving.scheduling.scheduler import Scheduler
 from opserve_server.serving.workers.nodes import Nodes
 
-# Downloaders and copiers give these endings to a file until it is whole.
+# Downloaders and copiers give these suffixes to a file until it is whole.
 _UNFINISHED = (".part", ".partial", ".incomplete", ".crdownload", ".filepart", ".gstmp", "._COPYING_")
 
 

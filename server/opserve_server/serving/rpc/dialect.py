@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
-from typing import Any
+from typing import Any, TypeAlias
 
 from opserve_server.base.config.schema import ServerSettings
 from opserve_server.serving.models.manager import ModelManager
+
+Listener: TypeAlias = contextlib.AbstractAsyncContextManager[None]
 
 
 class Dialect:
@@ -19,8 +21,6 @@ class Dialect:
         """Its generic handlers for the gRPC server. Their streams must end once `stopping` is set."""
         return []
 
-    def listen(
-        self, manager: ModelManager, settings: ServerSettings, flush_s: float
-    ) -> contextlib.AbstractAsyncContextManager[None]:
+    def listen(self, manager: ModelManager, settings: ServerSettings, flush_s: float) -> Listener:
         """Serves on a port of its own, if it has one. On exit, replies have `flush_s` to leave."""
         return contextlib.nullcontext()

@@ -18,5 +18,5 @@ class PaddleFormat(ModelFormat):
     tensor_settings = staticmethod(serving_conf.read_settings)
     translate_steps = staticmethod(in_our_names)
 
-    def advice(self, names: Collection[str], place: str) -> str:
+    def advice(self, names: Collection[str], location: str) -> str:
         return "export the model to ONNX first, or give a Paddle inference model (.pdmodel, .json or __model__)"

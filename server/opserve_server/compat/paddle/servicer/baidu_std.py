@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import AsyncIterator
 
 from opserve_common.paddle.general_model import SERVICE
 from opserve_protos import errors
@@ -45,21 +46,22 @@ class BaiduStdServer:
         # Each connection's unanswered calls, with their sizes.
         self._calls: dict[asyncio.StreamWriter, dict[asyncio.Task[None], int]] = {}
 
-    async def start(self, port: int) -> None:
-        """Raises StartupError."""
+    @contextlib.asynccontextmanager
+    async def listening(self, port: int, flush_s: float) -> AsyncIterator[None]:
+        """On exit, replies that are on their way have `flush_s` to leave. Raises StartupError."""
         try:
-            self._listener = await asyncio.start_server(self._serve, self._settings.host, port, backlog=4096)
+            listener = await asyncio.start_server(self._serve, self._settings.host, port, backlog=4096)
         except OSError as fault:
             raise StartupError(f"cannot listen on {address(self._settings.host, port)}: {fault.strerror}") from None
-
-    async def stop(self, patience_s: float) -> None:
-        """Replies that are on their way have `patience_s` to leave."""
-        self._listener.close()
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(patience_s):
-                await asyncio.gather(*(self._flush(writer) for writer in self._calls), return_exceptions=True)
-        for writer in list(self._calls):
-            writer.transport.abort()
+        try:
+            yield
+        finally:
+            listener.close()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(flush_s):
+                    await asyncio.gather(*(self._flush(writer) for writer in self._calls), return_exceptions=True)
+            for writer in list(self._calls):
+                writer.transport.abort()
 
     async def _flush(self, writer: asyncio.StreamWriter) -> None:
         if calls := self._calls.get(writer):

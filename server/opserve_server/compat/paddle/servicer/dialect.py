@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
 from typing import Any
 
 from opserve_common.paddle import general_model, pipeline
@@ -10,7 +9,7 @@ from opserve_server.base.config.schema import ServerSettings
 from opserve_server.compat.paddle.servicer.baidu_std import BaiduStdServer
 from opserve_server.compat.paddle.servicer.services import PaddleServicer
 from opserve_server.serving.models.manager import ModelManager
-from opserve_server.serving.rpc.dialect import Dialect
+from opserve_server.serving.rpc.dialect import Dialect, Listener
 
 
 class PaddleDialect(Dialect):
@@ -19,11 +18,6 @@ class PaddleDialect(Dialect):
     def handlers(self, manager: ModelManager, stopping: asyncio.Event) -> list[Any]:
         return [*PaddleServicer(manager, manager.config.server.max_body_size).handlers()]
 
-    @contextlib.asynccontextmanager
-    async def listen(self, manager: ModelManager, settings: ServerSettings, flush_s: float) -> AsyncIterator[None]:
-        async with contextlib.AsyncExitStack() as running:
-            if settings.brpc_port is not None:
-                server = BaiduStdServer(manager, settings)
-                await server.start(settings.brpc_port)
-                running.push_async_callback(server.stop, flush_s)
-            yield
+    def listen(self, manager: ModelManager, settings: ServerSettings, flush_s: float) -> Listener:
+        port = settings.brpc_port
+        return contextlib.nullcontext() if port is None else BaiduStdServer(manager, settings).listening(port, flush_s)

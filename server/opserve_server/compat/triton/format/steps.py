@@ -55,11 +55,11 @@ def ensemble_members(folder: Path, config: pb.ModelConfig, outer: tuple[str, ...
     check_parameters(config, generates=False)
     if len(outer) > MAX_NESTING:
         raise StartupError(f"ensembles nest too deep; the limit is {MAX_NESTING} levels")
-    for place, step in enumerate(config.ensemble_scheduling.step):
+    for index, step in enumerate(config.ensemble_scheduling.step):
         if step.model_name in outer:
             raise StartupError(f"ensembles form a cycle: {' -> '.join((*outer, step.model_name))}")
         try:
-            yield from _members_of_step(step, place, folder.parent, outer)
+            yield from _members_of_step(step, index, folder.parent, outer)
         except StartupError as fault:
             raise StartupError(f"step {shown(step.model_name)}: {fault}") from None
 
@@ -109,7 +109,7 @@ def at_most_max_steps(members: Iterator[Member]) -> list[Member]:
     return taken
 
 
-def _members_of_step(step: pb.Ensemble.Step, place: int, repository: Path, outer: tuple[str, ...]) -> Iterator[Member]:
+def _members_of_step(step: pb.Ensemble.Step, index: int, repository: Path, outer: tuple[str, ...]) -> Iterator[Member]:
     folder = inside(repository, step.model_name, "model_name")
     if folder.parent != repository or not folder.is_dir():
         raise StartupError("the repository has no such model")
@@ -137,7 +137,7 @@ def _members_of_step(step: pb.Ensemble.Step, place: int, repository: Path, outer
 
     def renamed(tensors: Mapping[str, str] | None) -> dict[str, str]:
         kept = {own: name for own, name in (tensors or {}).items() if name not in omitted}
-        return {own: outside.get(name, f"{step.model_name}#{place}/{name}") for own, name in kept.items()}
+        return {own: outside.get(name, f"{step.model_name}#{index}/{name}") for own, name in kept.items()}
 
     for member in ensemble_members(folder, config, outer):
         yield replace(member, input_map=renamed(member.input_map), output_map=renamed(member.output_map))

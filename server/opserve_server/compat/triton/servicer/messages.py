@@ -48,9 +48,9 @@ def read_call(message: pb.InferRequest) -> Call:
             tensor.datatype,
             tensor.shape,
             _plain(tensor.parameters),
-            raw[place] if raw else functools.partial(_values, tensor),
+            raw[index] if raw else functools.partial(_values, tensor),
         )
-        for place, tensor in enumerate(message.inputs)
+        for index, tensor in enumerate(message.inputs)
     ]
     outputs = [(output.name, _plain(output.parameters)) for output in message.outputs]
     return Call(_plain(message.parameters), inputs, outputs)
