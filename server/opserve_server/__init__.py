@@ -1,4 +1,4 @@
-"""The opserve model server. Only `opserve_server.ops` and `opserve_server.simple_server` are public."""
+"""The opserve model server. Of its modules, only `opserve_server.ops` and `opserve_server.simple_server` are public."""
 
 import os
 

@@ -22,8 +22,8 @@ def test_the_examples_for_http_and_the_client_run(serve):
 
 def test_the_op_in_the_docs_is_the_example_and_works(serve):
     folder = ROOT / "examples/custom_op"
-    assert code_blocks("docs/ops.md", "python")[0] == (folder / "my_ops.py").read_text()
-    assert (folder / "config.yaml").read_text() in code_blocks("docs/ops.md", "yaml")
+    assert code_blocks("docs/writing-ops.md", "python")[0] == (folder / "my_ops.py").read_text()
+    assert (folder / "config.yaml").read_text() in code_blocks("docs/writing-ops.md", "yaml")
     server = serve("--config", folder / "config.yaml")
     assert server.predict("iris", {"measurements": [51, 35, 14, 2]}, "species").result == {"species": ["setosa"]}
 

@@ -1,46 +1,77 @@
 """The `opserve check` command."""
 
 import itertools
+from typing import Any
 
 import click
 
 from opserve_client.feed import feed_to_tensors
 from opserve_common.examples import example_body
 from opserve_common.logs import start_logging
+from opserve_protos.dtypes import FROM_NUMPY, Array
 from opserve_protos.errors import InvalidArgument, ServingError, TooLarge, Unimplemented
 from opserve_protos.messages import Request
 from opserve_protos.metadata import Step, TensorSpec
 from opserve_protos.wording import counted, shown, sized
-from opserve_server.base.config.schema import Config
+from opserve_server.base.config.schema import Config, ModelConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.cli.wiring import open_manager
 from opserve_server.serving.models.manager import ModelManager
 from opserve_server.serving.models.version import Version
 
 
-async def check_models(config: Config) -> None:
+async def check_models(config: Config, feed: Any = None) -> None:
     """Load and try every model. Raises StartupError if anything is wrong, even with an optional one."""
     start_logging("server", config.server.log_format, "error")
     async with open_manager(config) as manager:
         await manager.try_all()
-        await _report(manager)
+        await _report(manager, feed)
 
 
-async def _report(manager: ModelManager) -> None:
-    faults = 0
+async def _report(manager: ModelManager, feed: Any) -> None:
+    faults, answered = 0, False
     for model in manager.models.values():
         serving = {str(version.number): version for version in model.serving}
         for status in model.statuses(in_full=True):
             title = f"model {shown(model.name)}" + (f" version {status.version}" if status.version else "")
             version = None if status.error else serving[status.version]
-            rows = (
-                [*_describe(version), await _try_a_request(manager, version)] if version else [("fault", status.error)]
-            )
+            rows = _describe(version) if version else [("fault", status.error)]
+            if version:
+                rows += [await _try_a_request(manager, version)] if feed is None else _trace(version.model, feed)
+            answered |= rows[-1][0] == "request"
             faults += rows[-1][0] == "fault"
             rows += [("warning", model.warning)] if model.warning else []
             click.echo("\n".join([title, *(f"  {key:<9} {text}" for key, text in rows)]))
     if manager.outage or faults:
         raise StartupError(manager.outage or f"found {counted(faults, 'fault')}")
+    if feed is not None and not answered:
+        raise StartupError("no model answered the request in --feed")
+
+
+def _trace(config: ModelConfig, feed: Any) -> list[tuple[str, str]]:
+    """Runs the request in this process, so that a breakpoint in an op works."""
+    # Imported here, since `serve` must not load the runtime.
+    from opserve.testing import LocalModel
+
+    with LocalModel(config) as model:
+        try:
+            model.predict(feed)
+            verdict = "request", "it was answered"
+        except (InvalidArgument, TooLarge, Unimplemented) as refusal:
+            verdict = "refused", str(refusal)
+        except ServingError as failure:
+            verdict = "fault", f"the request failed: {failure}"
+    lines = (
+        f"{step} gave {shown(name)} ({FROM_NUMPY[array.dtype]} {list(array.shape)}): {_first_values(array)}"
+        for step, tensors in model.steps
+        for name, array in tensors.items()
+    )
+    return [*(("step", line) for line in lines), verdict]
+
+
+def _first_values(array: Array) -> str:
+    values = (shown(value) if isinstance(value, str) else str(value) for value in array.flat[:8])
+    return ", ".join([*values, *["..."] * (array.size > 8)])
 
 
 async def _try_a_request(manager: ModelManager, version: Version) -> tuple[str, str]:

@@ -1,5 +1,6 @@
 """The `opserve` command."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -67,15 +68,17 @@ def serve(config: Path | None, model: Sequence[Sequence[str]], name: tuple[str, 
 
 @main.command(cls=ModelsCommand)
 @model_options
+@click.option("--feed", type=json.loads, metavar="JSON", help="Run this request, and show what each step gives.")
 @settings_options(ServerSettings, ModelSettings)
-def check(config: Path | None, model: Sequence[Sequence[str]], name: tuple[str, ...], **flags: Any) -> None:
+def check(config: Path | None, model: Sequence[Sequence[str]], name: tuple[str, ...], feed: Any, **flags: Any) -> None:
     """Load what `serve` would, send it a made-up request, and print each model or what is wrong with it.
 
     \b
-    Example:
+    Examples:
       opserve check --model-repository models/
+      opserve check --model builtin:example --feed '{"measurements": [5.1, 3.5, 1.4, 0.2]}'
     """
-    uvloop.run(check_models(load_config(config, model, name, flags)))
+    uvloop.run(check_models(load_config(config, model, name, flags), feed))
 
 
 @main.command()

@@ -7,10 +7,12 @@ import sys
 
 from opserve_common.garbage_collector import settle_collector
 from opserve_common.logs import start_logging
+from opserve_protos.limits import MAX_MESSAGE_BYTES
 from opserve_protos.metadata import ModelMetadata, Step
 from opserve_protos.wording import sized
 from opserve_server.base import memory
 from opserve_server.base.channel import BlockingChannel
+from opserve_server.base.config.schema import ModelConfig
 from opserve_server.base.errors import StartupError, cause_of
 from opserve_server.base.worker_protocol import Capacity, Load, Loaded, LoadFailed, Read
 from opserve_server.runtime.files import Files
@@ -18,6 +20,7 @@ from opserve_server.runtime.private_copy import PrivateCopy
 from opserve_server.worker.loop import WorkerLoop
 from opserve_server.worker.pipeline.builder import build_pipeline
 from opserve_server.worker.pipeline.runner import Pipeline
+from opserve_server.worker.user_modules import importing_watched_copies
 
 
 def main(descriptor: int, *slot_files: int) -> None:
@@ -40,7 +43,7 @@ def work(channel: BlockingChannel, load: Load, private: PrivateCopy, files: File
     except Exception as fault:
         channel.send(LoadFailed(private.as_original(cause_of(fault))))
         return
-    metadata = describe_model(pipeline, load, memory_bytes)
+    metadata = describe_model(pipeline, load.model, load.version, load.max_request_bytes, memory_bytes)
     channel.send(Loaded(metadata, _capacity(pipeline, load)))
     loop.serve(pipeline, metadata)
     pipeline.close()
@@ -48,7 +51,8 @@ def work(channel: BlockingChannel, load: Load, private: PrivateCopy, files: File
 
 def _load(load: Load, files: Files, loop: WorkerLoop) -> tuple[Pipeline, int]:
     before = memory.resident_bytes()
-    pipeline = build_pipeline(load.model, load.threads, files, load.private_dir)
+    with importing_watched_copies(load.model.base_dir, files):
+        pipeline = build_pipeline(load.model, load.threads, files, load.private_dir)
     loop.add_threads_for(pipeline.slots)
     settle_collector()
     memory.give_back()
@@ -70,9 +74,15 @@ def _capacity(pipeline: Pipeline, load: Load) -> Capacity:
     return Capacity(load.threads, load.threads, load.model.batching and pipeline.idempotent and not pipeline.streams)
 
 
-def describe_model(pipeline: Pipeline, load: Load, memory_bytes: int) -> ModelMetadata:
+def describe_model(
+    pipeline: Pipeline,
+    config: ModelConfig,
+    version: str = "1",
+    max_request_bytes: int = MAX_MESSAGE_BYTES,
+    memory_bytes: int = 0,
+) -> ModelMetadata:
     wiring, stages = pipeline.wiring, pipeline.stages
-    said, config = pipeline.batching, load.model
+    said = pipeline.batching
     reason = "; ".join(f"{name}: {each.reason}" if len(said) > 1 else each.reason for name, each in said.items())
     merges = any(each.merges for each in said.values())
     if not pipeline.idempotent:
@@ -81,11 +91,11 @@ def describe_model(pipeline: Pipeline, load: Load, memory_bytes: int) -> ModelMe
         merges, reason = False, "an op streams" if pipeline.streams else "batching is off"
     row_wise = all(stage.op.row_wise for stage in stages) and all(spec.batch_axis for spec in wiring.inputs.values())
     return ModelMetadata(
-        name=load.model.name,
-        version=load.version,
+        name=config.name,
+        version=version,
         signature_id=hashlib.sha256(repr((wiring.inputs, wiring.outputs)).encode()).hexdigest()[:16],
-        max_request_bytes=load.max_request_bytes,
-        allow_token_ids=load.model.allow_token_ids,
+        max_request_bytes=max_request_bytes,
+        allow_token_ids=config.allow_token_ids,
         inputs=wiring.inputs,
         outputs=wiring.outputs,
         undeclared_outputs=wiring.undeclared_outputs,
@@ -93,7 +103,7 @@ def describe_model(pipeline: Pipeline, load: Load, memory_bytes: int) -> ModelMe
         device=pipeline.device,
         idempotent=pipeline.idempotent,
         memory_bytes=memory_bytes,
-        precision=load.model.precision,
+        precision=config.precision,
         merges_callers=merges,
         stackable=merges and row_wise and not config.max_request_rows,
         batching=reason or "it runs no ONNX model",

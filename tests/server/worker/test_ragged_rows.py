@@ -34,3 +34,12 @@ def test_a_column_of_ids_takes_a_sequence_from_each_sample(pipeline, tmp_path, r
     assert np.diff(result["a.lod"]).tolist() == list(map(len, rows))
     with pytest.raises(InvalidArgument, match=r"ids has shape \[2\]"):
         feed_to_tensors({"ids": [4, 7], "weight": [2]}, metadata, full_rank=True)
+
+
+@pytest.mark.parametrize(("model_type", "first"), [("bert", 0), ("roberta", 2)])
+def test_positions_that_are_left_out_count_as_the_architecture_does(pipeline, tmp_path, model_type, first):
+    text = "(int64[N, T] input_ids, int64[N, T] position_ids) => (int64[N, T] y) { y = Add(input_ids, position_ids) }"
+    (tmp_path / "config.json").write_text(f'{{"model_type": "{model_type}", "pad_token_id": 1}}')
+    model = pipeline(source=str(save(build(text), tmp_path / "model.onnx")))
+    result = model(**{"input_ids": np.zeros(5, np.int64), "input_ids.lod": np.array([0, 3, 5])})
+    assert result["y"].tolist() == [first + position for position in (0, 1, 2, 0, 1)]

@@ -79,7 +79,8 @@ def naming_errors(prefix: str) -> Iterator[None]:
 
 def where_it_failed(fault: BaseException) -> str:
     """One line for an exception in a user's code."""
-    frames = [frame for frame in traceback.extract_tb(fault.__traceback__) if "importlib" not in frame.filename]
+    frames = traceback.extract_tb(fault.__traceback__)[:]
+    frames = [frame for frame in frames if "importlib" not in frame.filename and frame.name != "get_code"]
     return describe(fault) + (f" ({frames[-1].filename}, line {frames[-1].lineno})" if len(frames) > 1 else "")
 
 
