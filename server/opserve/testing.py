@@ -13,6 +13,7 @@ from opserve_protos.ragged import check_offsets
 from opserve_protos.v1.inference_pb2 import PredictRequest
 from opserve_server.base.config.parsing import parse
 from opserve_server.base.config.schema import ModelConfig
+from opserve_server.compat.formats import FORMATS
 from opserve_server.ops import Op, Tensors
 from opserve_server.runtime.files import Files
 from opserve_server.runtime.private_copy import PrivateCopy
@@ -22,7 +23,7 @@ from opserve_server.worker.main import describe_model
 from opserve_server.worker.pipeline.builder import build_pipeline
 
 
-class LocalModel:
+class LocalPipeline:
     """Loads a model as a worker does, or raises StartupError.
 
     `keys` are those of a model in a configuration file, and a step's "op" may also be a class. The first
@@ -36,7 +37,7 @@ class LocalModel:
         if not isinstance(base, ModelConfig):
             base = parse(ModelConfig, keys, "model", name="model", base_dir=Path(base).absolute())
         self._config, self._copies = base, tempfile.TemporaryDirectory(prefix="opserve-testing-")
-        private = PrivateCopy(Path(self._copies.name), filling=True, on_read=lambda path, stamp: None)
+        private = PrivateCopy(Path(self._copies.name), filling=True, on_read=lambda path, stamp: None, formats=FORMATS)
         self.pipeline = build_pipeline(base, 1, Files(base.base_dir, private), ops=ops)
         self.metadata = describe_model(self.pipeline, base)
         # The name and the result of each step that the latest call ran, even if it then failed.
@@ -74,5 +75,5 @@ class LocalModel:
 def run_op(op: type[Op] | str, inputs: Tensors, parameters: dict[str, Any] | None = None, /, **options: Any) -> Tensors:
     """What `op`, made with `options`, returns for one request of these arrays."""
     specs = {name: {"dtype": FROM_NUMPY[array.dtype], "shape": [-1] * array.ndim} for name, array in inputs.items()}
-    with LocalModel(pipeline=[{"op": "reader", "inputs": specs}, {"op": op, **options}]) as model:
+    with LocalPipeline(pipeline=[{"op": "reader", "inputs": specs}, {"op": op, **options}]) as model:
         return model.predict(inputs, parameters=parameters)

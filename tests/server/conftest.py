@@ -2,18 +2,19 @@ import sys
 
 import pytest
 
-from opserve.testing import LocalModel
+from opserve import testing
 from opserve_protos.errors import ServingError
 from opserve_protos.messages import Request
 from opserve_server.base.config.loading import load_config
+from opserve_server.compat.formats import FORMATS
 from tests.support.servers import write_config
 
 
-class LocalPipeline(LocalModel):
+class LocalPipeline(testing.LocalPipeline):
     """Takes tensors as they are, so that tests can also send what the server would refuse."""
 
     def __init__(self, folder, model):
-        super().__init__(*load_config(write_config(folder, {"model": model}), (), (), {}).models)
+        super().__init__(*load_config(write_config(folder, {"model": model}), (), (), {}, FORMATS).models)
         self.inputs, self.outputs = self.metadata.inputs, self.metadata.outputs
 
     def run_batch(self, feeds, fetches=None):

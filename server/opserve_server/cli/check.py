@@ -51,9 +51,9 @@ async def _report(manager: ModelManager, feed: Any) -> None:
 def _trace(config: ModelConfig, feed: Any) -> list[tuple[str, str]]:
     """Runs the request in this process, so that a breakpoint in an op works."""
     # Imported here, since `serve` must not load the runtime.
-    from opserve.testing import LocalModel
+    from opserve.testing import LocalPipeline
 
-    with LocalModel(config) as model:
+    with LocalPipeline(config) as model:
         try:
             model.predict(feed)
             verdict = "request", "it was answered"

@@ -18,6 +18,7 @@ from opserve_server.cli.load_table import load_table
 from opserve_server.cli.options import ModelsCommand, config_option, model_options, settings_options
 from opserve_server.cli.predict import predict
 from opserve_server.cli.status import status
+from opserve_server.compat.formats import FORMATS
 
 
 class _Commands(click.Group):
@@ -63,7 +64,7 @@ def serve(config: Path | None, model: Sequence[Sequence[str]], name: tuple[str, 
 
     Paddle Serving's flags are taken too, under their own spellings.
     """
-    uvloop.run(launcher.serve(load_config(config, model, name, flags), banner.announce_server))
+    uvloop.run(launcher.serve(load_config(config, model, name, flags, FORMATS), banner.announce_server))
 
 
 @main.command(cls=ModelsCommand)
@@ -78,7 +79,7 @@ def check(config: Path | None, model: Sequence[Sequence[str]], name: tuple[str, 
       opserve check --model-repository models/
       opserve check --model builtin:example --feed '{"measurements": [5.1, 3.5, 1.4, 0.2]}'
     """
-    uvloop.run(check_models(load_config(config, model, name, flags), feed))
+    uvloop.run(check_models(load_config(config, model, name, flags, FORMATS), feed))
 
 
 @main.command()

@@ -30,7 +30,7 @@ from opserve_server.runtime.batching import costs
 from opserve_server.runtime.batching.merging import Merger, Rows, Unsplittable
 from opserve_server.runtime.batching.padding import study_padding
 from opserve_server.runtime.batching.row_independence import Run, batch_size, study_rows, unrelated_first_axes
-from opserve_server.runtime.graph import Graph, read_graph
+from opserve_server.runtime.graph import Graph
 from opserve_server.runtime.input_checks import InputChecks
 from opserve_server.runtime.input_roles import input_roles
 from opserve_server.runtime.ports import Port
@@ -68,9 +68,9 @@ class Infer(Op):
     def __init__(self, setup: Setup) -> None:
         options, settings = parse(_Options, setup.options, ""), setup.settings
         model, self._demand = setup.files.model(options.source), setup.demand
-        graph = read_graph(model.onnx_file)
+        graph = model.graph
         # Inputs and outputs are keyed by the graph's names. Their specs have the names that the pipeline uses.
-        self._inputs = input_specs(graph, options.inputs)
+        self._inputs = input_specs(model, options.inputs)
         self._checks = InputChecks(graph, self._inputs, options.inputs)
         self._batch_size = batch_size(self._inputs) or -1
         self._session = open_at_precision(
@@ -92,7 +92,7 @@ class Infer(Op):
             for port in self._session.outputs
             for spec in port.specs
         ]
-        self._outputs = configured(declared, options.outputs, "output", graph)
+        self._outputs = configured(declared, options.outputs, "output", model)
         self._graph_names = {spec.name: name for name, spec in self._outputs.items()}
         self._merger = self._make_merger(graph, declared, settings, setup.device)
         self._pulse_s = settings.timeout_s / 10

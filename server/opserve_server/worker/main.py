@@ -27,7 +27,10 @@ def main(descriptor: int, *slot_files: int) -> None:
     channel = BlockingChannel(descriptor, slot_files)
     load: Load = channel.receive()
     private = PrivateCopy(
-        load.private_dir, filling=not load.copied, on_read=lambda path, stamp: channel.send(Read(path, stamp))
+        load.private_dir,
+        filling=not load.copied,
+        on_read=lambda path, stamp: channel.send(Read(path, stamp)),
+        formats=load.formats,
     )
     work(channel, load, private, Files(load.model.base_dir, private))
 

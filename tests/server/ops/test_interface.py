@@ -1,6 +1,7 @@
 """What the author of an op can use: traits, entry points, `opserve.testing`, `check --feed` and reloading."""
 
 import base64
+import contextlib
 import io
 import json
 import os
@@ -13,9 +14,10 @@ import wave
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 
-from opserve.testing import LocalModel, run_op
+from opserve.testing import LocalPipeline, run_op
 from opserve_protos.errors import Internal, InvalidArgument
 from opserve_server.ops import Op, StartupError
 from tests.support.docs import code_blocks
@@ -97,7 +99,7 @@ def test_a_broken_entry_point_is_named(tmp_path, monkeypatch, entry, cause):
     install(tmp_path, entry)
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(StartupError, match=cause):
-        LocalModel(source="builtin:example")
+        LocalPipeline(source="builtin:example")
 
 
 def test_max_wait_ms_fills_the_batch_of_a_users_op(server):
@@ -115,6 +117,11 @@ def test_an_edit_reloads_the_model_and_a_broken_one_does_not_stop_it(server, fol
     wait_until(lambda: answer() == [3])
     (folder / "scaling.py").write_text(SCALE.replace("helper", "unwritten"))
     wait_until(lambda: "No module named 'unwritten'" in server.log)
+    assert answer() == [3]
+    for worker in server.workers():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            worker.kill()
+    wait_until(lambda: server.predict("scale", {"x": 1.0}).status == 200)
     assert answer() == [3]
     (folder / "unwritten.py").write_text("FACTOR = (")
     wait_until(lambda: "SyntaxError" in server.log)
@@ -142,7 +149,7 @@ class RowWiseNegate(Negate):
 )
 def test_a_model_is_stackable_if_every_step_is_row_wise(tmp_path, op, settings, stackable):
     save(house(), tmp_path / "house.onnx")
-    with LocalModel(tmp_path, source="house.onnx", pipeline=[{"op": op}, {"op": "infer"}], **settings) as model:
+    with LocalPipeline(tmp_path, source="house.onnx", pipeline=[{"op": op}, {"op": "infer"}], **settings) as model:
         assert model.metadata.stackable is stackable
 
 
@@ -150,7 +157,7 @@ def test_a_model_is_stackable_if_every_step_is_row_wise(tmp_path, op, settings, 
 def test_a_model_that_mixes_rows_or_has_a_shared_output_is_not_stackable(tmp_path, body):
     z = "[3]" if "fixed" in body else "[N, 2]"
     save(build(f"(float[N, 2] x) => (float[N, 2] y, float{z} z) {{ {body} }}", fixed=random(3)), tmp_path / "m.onnx")
-    with LocalModel(tmp_path, source="m.onnx") as model:
+    with LocalPipeline(tmp_path, source="m.onnx") as model:
         assert not model.metadata.stackable
 
 
@@ -158,7 +165,7 @@ def test_an_op_runs_alone_with_the_servers_checks():
     assert run_op(Negate, {"x": np.array([1, 2])}, {"times": 3})["x"].tolist() == [-3, -6]
     with pytest.raises(Internal, match='step "Negate" failed: KeyError'):
         run_op(Negate, {"y": np.array([1])})
-    with pytest.raises(InvalidArgument, match="measurements"), LocalModel(source="builtin:example") as model:
+    with pytest.raises(InvalidArgument, match="measurements"), LocalPipeline(source="builtin:example") as model:
         model.predict({"measurements": [1, 2]})
 
 

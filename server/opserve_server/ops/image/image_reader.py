@@ -31,7 +31,6 @@ from opserve_server.ops.interface import (
     Tensors,
     Unbatch,
 )
-from opserve_server.runtime.graph import read_graph
 from opserve_server.runtime.signature import input_specs
 
 _log = logging.getLogger(__name__)
@@ -72,7 +71,7 @@ class ImageReader(Op):
         model = setup.files.model(options.source) if options.source else None
         specs = [TensorSpec(PIXEL_VALUES, "float32", (-1, -1, -1, -1))]
         if model:
-            specs = list(input_specs(read_graph(model.onnx_file), options.inputs).values())
+            specs = list(input_specs(model, options.inputs).values())
         target = image_input(specs)
         if not (target and target.shape):
             raise StartupError(

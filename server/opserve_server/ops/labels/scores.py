@@ -16,14 +16,13 @@ from opserve_server.base.config.parsing import fields_of, parse_field
 from opserve_server.base.config.schema import TensorConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.base.json_files import read_settings
-from opserve_server.compat.paddle.format.serving_conf import tensor_settings
 from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Neighbours, Setup
 from opserve_server.ops.labels.names import find_labels
 from opserve_server.ops.labels.output_activations import Ending, output_endings
 from opserve_server.ops.text.sentence_transformers import read_score_activation
 from opserve_server.ops.unavailable import unavailable
-from opserve_server.runtime.graph import read_graph
 from opserve_server.runtime.input_roles import role_of
+from opserve_server.runtime.signature import tensor_settings
 
 Activation: TypeAlias = Literal["softmax", "sigmoid", "none"]
 Probability: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
@@ -60,8 +59,8 @@ class Scores:
         # Each of the model's outputs, with the activation that it has had already.
         self._endings: dict[str, Ending | None] = {}
         if model:
-            graph = read_graph(model.onnx_file)
-            settings, endings = tensor_settings(graph, "output", options.outputs), output_endings(graph)
+            graph = model.graph
+            settings, endings = tensor_settings(model, "output", options.outputs), output_endings(graph)
             for output in graph.model.graph.output:
                 name = settings.get(output.name, TensorConfig()).alias or output.name
                 self._endings[options.rename.get(name, name)] = endings.get(output.name)

@@ -24,7 +24,6 @@ from opserve_server.ops.interface import (
 )
 from opserve_server.ops.tables.file_table import LocalTable
 from opserve_server.ops.tables.rows import KEY, Table
-from opserve_server.runtime.graph import read_graph
 from opserve_server.runtime.signature import input_specs
 
 # Redis answers nobody else while it looks keys up.
@@ -57,8 +56,8 @@ class KvLookup(Op):
             raise StartupError('"ids" is empty; list the inputs that hold ids')
         self._fed: dict[str, TensorSpec] = {}
         if options.source:
-            graph = read_graph(setup.files.model(options.source).onnx_file)
-            self._fed = {spec.name: spec for spec in input_specs(graph, options.inputs).values()}
+            model = setup.files.model(options.source)
+            self._fed = {spec.name: spec for spec in input_specs(model, options.inputs).values()}
         self._table = _open(options, setup)
         # The ids whose last axis, of size 1, gives way to the rows' own.
         self._columns: set[str] = set()

@@ -219,6 +219,11 @@ class Generate(Op):
         if settings.ignore_generation_config is False and self._plan.ignore_generation_config:
             raise InvalidArgument("ignore_generation_config is false, but the model was loaded without that file")
         plan = (self._bare_plan if settings.ignore_generation_config else self._plan).under(settings)
+        if (settings.beam_size or 1) > 1 and not (plan.searches or settings.sampling_method):
+            raise InvalidArgument(
+                "beam_size asks for a search, but temperature, topp or min_p asks for sampling; "
+                "leave one out, or give sampling_method"
+            )
         if plan.beams > self._size.slots:
             raise InvalidArgument(
                 f"beam_size is {plan.beams}, but the model's cache holds {self._size.slots} beams in all; "

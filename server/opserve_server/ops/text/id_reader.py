@@ -21,7 +21,6 @@ from opserve_server.ops.interface import (
     Signature,
     Tensors,
 )
-from opserve_server.runtime.graph import read_graph
 from opserve_server.runtime.input_roles import input_roles
 from opserve_server.runtime.signature import input_specs
 from opserve_server.tokenization.architectures import read_architecture
@@ -49,7 +48,7 @@ class IdReader(Op):
         if not options.source:
             raise StartupError('it needs an infer step after it, or a "source"')
         model = setup.files.model(options.source)
-        specs = input_specs(read_graph(model.onnx_file), options.inputs)
+        specs = input_specs(model, options.inputs)
         self._targets = {
             role: replace(spec, shape=(-1, *spec.shape[1:]), batch_axis=True)
             for key, role in input_roles(specs).items()

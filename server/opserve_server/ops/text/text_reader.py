@@ -35,7 +35,6 @@ from opserve_server.ops.text.pool import PROMPT_LENGTH, ROW_VECTORS
 from opserve_server.ops.text.sentence_transformers import read_text_recipe, transformer_folder
 from opserve_server.runtime.embedding_bounds import position_limit
 from opserve_server.runtime.files import tokenizer_in
-from opserve_server.runtime.graph import read_graph
 from opserve_server.runtime.input_roles import Role, input_roles
 from opserve_server.runtime.signature import input_specs
 from opserve_server.tokenization.architectures import Architecture, read_architecture
@@ -100,8 +99,8 @@ class TextReader(Op):
     def __init__(self, setup: Setup) -> None:
         options = parse(_Options, setup.options, "")
         model = setup.files.model(options.source) if options.source else None
-        graph = read_graph(model.onnx_file) if model else None
-        specs = input_specs(graph, options.inputs) if graph else _USUAL_INPUTS
+        graph = model.graph if model else None
+        specs = input_specs(model, options.inputs) if model else _USUAL_INPUTS
         roles = input_roles(specs)
         if not roles or any(len(specs[key].shape or (0, 0)) < 2 for key in roles):
             raise StartupError(

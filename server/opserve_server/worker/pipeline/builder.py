@@ -6,9 +6,9 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from opserve_protos.wording import shown
+from opserve_server.base.config.formats import translated_steps
 from opserve_server.base.config.schema import ModelConfig
 from opserve_server.base.errors import StartupError
-from opserve_server.compat.paddle.ops.names import in_our_names
 from opserve_server.ops.interface import Op, Setup
 from opserve_server.ops.registry import BUILT_IN
 from opserve_server.runtime.devices import choose_device
@@ -25,7 +25,7 @@ def build_pipeline(
 ) -> Pipeline:
     """Loads every op. Steps may also name those in `ops`. Raises StartupError."""
     device = choose_device(model.device)
-    steps = [*in_our_names(model.pipeline or default_steps(model, files))]
+    steps = translated_steps(model.pipeline or default_steps(model, files), files.formats)
     if model.pipeline:
         sys.path.insert(0, str(model.base_dir))
 
@@ -37,7 +37,7 @@ def build_pipeline(
     classes = {**BUILT_IN, **ops}
     for step, name in zip(steps, step_names(steps), strict=True):
         with in_step(name):
-            classes[step.op] = classes.get(step.op) or find_op(step.op)
+            classes[step.op] = classes.get(step.op) or find_op(step.op, files.formats)
     steps = order_steps(steps, [name for name, kind in classes.items() if kind.is_response])
     add_default_options(steps, classes, model)
     if model.tensor_parallel_size > 1 and not any(classes[step.op].tensor_parallel for step in steps):

@@ -3,12 +3,10 @@
 from collections.abc import Mapping
 
 from opserve_protos.metadata import TensorSpec, shapes_agree
-from opserve_server.base.config.schema import ModelConfig, StepConfig, TensorConfig
+from opserve_server.base.config.schema import ModelConfig, StepConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.runtime.files import Files
-from opserve_server.runtime.graph import Graph, read_graph
-from opserve_server.runtime.ports import output_ports
-from opserve_server.runtime.signature import configured, input_specs
+from opserve_server.runtime.signature import input_specs, output_specs
 from opserve_server.worker.pipeline.validation import can_cast
 
 
@@ -17,10 +15,9 @@ def chained(steps: list[StepConfig], model: ModelConfig, files: Files) -> list[S
     if files.model(model.source or "").generates:
         raise StartupError("a model that generates cannot start a chain; give each model its own --model")
     before = model.source or ""
-    given = output_specs(read_graph(files.model(before).onnx_file), model.outputs)
+    given = output_specs(files.model(before), model.outputs)
     for source in model.chain:
-        graph = read_graph(files.model(source).onnx_file)
-        taken = input_specs(graph, {})
+        taken = input_specs(files.model(source), {})
         links = _links(given, taken)
         if links is None:
             gives, takes = (", ".join(map(str, specs.values())) for specs in (given, taken))
@@ -30,12 +27,8 @@ def chained(steps: list[StepConfig], model: ModelConfig, files: Files) -> list[S
             )
         inputs = {key: {"alias": name} for key, name in links.items()}
         steps.append(StepConfig(op=steps[-1].op, options={"source": source, "inputs": inputs}))
-        before, given = source, output_specs(graph, {})
+        before, given = source, output_specs(files.model(source), {})
     return [*steps, StepConfig(op="response", options={"outputs": [spec.name for spec in given.values()]})]
-
-
-def output_specs(graph: Graph, configs: Mapping[str, TensorConfig]) -> dict[str, TensorSpec]:
-    return configured((spec for port in output_ports(graph) for spec in port.specs), configs, "output", graph)
 
 
 def _links(given: Mapping[str, TensorSpec], taken: Mapping[str, TensorSpec]) -> dict[str, str] | None:

@@ -8,20 +8,17 @@ from opserve_server.base.errors import StartupError
 from opserve_server.ops.interface import ModelInfo, Neighbours, Op
 from opserve_server.ops.registry import BUILT_IN, installed_ops
 from opserve_server.runtime.files import Files
-from opserve_server.runtime.graph import read_graph
-from opserve_server.runtime.signature import input_specs
-from opserve_server.worker.pipeline.chain import chained, output_specs
+from opserve_server.runtime.signature import input_specs, output_specs
+from opserve_server.worker.pipeline.chain import chained
 from opserve_server.worker.pipeline.op_loader import find_op, naming_errors
 from opserve_server.worker.pipeline.order import ancestors
 
 
 def default_steps(model: ModelConfig, files: Files) -> list[StepConfig]:
     local = files.model(model.source or "")
-    info = ModelInfo(model, local.folder, local.generates, {}, {})
-    if not local.generates:
-        graph = read_graph(local.onnx_file)
-        inputs, outputs = input_specs(graph, model.inputs), output_specs(graph, model.outputs).values()
-        info = replace(info, inputs=inputs, outputs={spec.name: spec for spec in outputs})
+    inputs = {} if local.generates else input_specs(local, model.inputs)
+    outputs = {} if local.generates else {spec.name: spec for spec in output_specs(local, model.outputs).values()}
+    info = ModelInfo(model, local.folder, local.generates, inputs, outputs)
     offers = {}
     for name in (*BUILT_IN, *installed_ops()):
         with naming_errors("" if name in BUILT_IN else f'the installed op "{name}": '):

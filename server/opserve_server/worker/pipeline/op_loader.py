@@ -10,24 +10,24 @@ from typing import Any
 
 from opserve_common.logs import hear_from
 from opserve_protos.wording import listed, shown, suggestion
+from opserve_server.base.config.formats import Formats
 from opserve_server.base.config.schema import StepConfig
 from opserve_server.base.errors import StartupError, describe
-from opserve_server.compat.paddle.ops.names import PADDLE_NAMES
 from opserve_server.ops.interface import Op, Setup
 from opserve_server.ops.registry import BUILT_IN, installed_ops
 
 _STEP_KEYS = ("op", "name", "after", "rename")
 
 
-def find_op(name: str) -> type[Op]:
+def find_op(name: str, formats: Formats = ()) -> type[Op]:
     if name in BUILT_IN:
         return BUILT_IN[name]
     installed = {} if ":" in name else installed_ops()
     module_name, _, class_name = installed.get(name, name).partition(":")
     if not class_name:
-        known = [*BUILT_IN, *installed]
+        known, theirs = [*BUILT_IN, *installed], [op for format in formats for op in format.op_names]
         raise StartupError(
-            f"unknown op {shown(name)}{suggestion(name, [*known, *PADDLE_NAMES])}; "
+            f"unknown op {shown(name)}{suggestion(name, [*known, *theirs])}; "
             f"the ops are {listed(known)}, and your own is written module:Class"
         )
     module_name = module_name.removesuffix(".py")
