@@ -7,14 +7,7 @@ from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import TensorSpec
 from opserve_protos.wording import listed
 from opserve_server.base.errors import StartupError, without_folders
-from opserve_server.ops.interface import (
-    Context,
-    DefaultStep,
-    Op,
-    Setup,
-    Signature,
-    Tensors,
-)
+from opserve_server.ops.interface import Context, DefaultStep, Op, Setup, Signature, Tensors
 
 
 def unavailable(outputs: dict[str, str], fault: StartupError) -> DefaultStep:

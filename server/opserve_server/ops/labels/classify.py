@@ -11,16 +11,7 @@ from opserve_protos.metadata import TensorSpec
 from opserve_protos.ragged import PaddedSpec
 from opserve_server.base.config.parsing import parse
 from opserve_server.base.config.schema import Count
-from opserve_server.ops.interface import (
-    Context,
-    DefaultStep,
-    ModelInfo,
-    Neighbours,
-    Op,
-    Setup,
-    Signature,
-    Tensors,
-)
+from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Neighbours, Op, Setup, Signature, Tensors
 from opserve_server.ops.labels.scores import (
     LABEL_TYPES,
     Probability,

@@ -14,14 +14,7 @@ from opserve_protos.wording import shown, subscript
 from opserve_server.base.config.parsing import parse
 from opserve_server.base.config.schema import Seconds, TensorConfig
 from opserve_server.base.errors import StartupError
-from opserve_server.ops.interface import (
-    Context,
-    Neighbours,
-    Op,
-    Setup,
-    Signature,
-    Tensors,
-)
+from opserve_server.ops.interface import Context, Neighbours, Op, Setup, Signature, Tensors
 from opserve_server.ops.tables.file_table import LocalTable
 from opserve_server.ops.tables.rows import KEY, Table
 from opserve_server.runtime.signature import input_specs

@@ -13,14 +13,7 @@ from opserve_protos.wording import counted, shown
 from opserve_server.base.config.parsing import parse
 from opserve_server.base.config.schema import TensorConfig
 from opserve_server.base.errors import StartupError
-from opserve_server.ops.interface import (
-    Context,
-    Neighbours,
-    Op,
-    Setup,
-    Signature,
-    Tensors,
-)
+from opserve_server.ops.interface import Context, Neighbours, Op, Setup, Signature, Tensors
 from opserve_server.runtime.input_roles import input_roles
 from opserve_server.runtime.signature import input_specs
 from opserve_server.tokenization.architectures import read_architecture

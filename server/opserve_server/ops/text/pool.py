@@ -16,16 +16,7 @@ from opserve_server.base.config.parsing import as_mapping, parse
 from opserve_server.base.config.schema import TensorConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.base.json_files import Unsupported
-from opserve_server.ops.interface import (
-    Context,
-    DefaultStep,
-    ModelInfo,
-    Neighbours,
-    Op,
-    Setup,
-    Signature,
-    Tensors,
-)
+from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Neighbours, Op, Setup, Signature, Tensors
 from opserve_server.ops.text.sentence_transformers import read_modules, read_pooling_recipe, read_truncate_dim
 from opserve_server.ops.text.vector_layers import Layer, normalized
 from opserve_server.ops.unavailable import unavailable

@@ -14,16 +14,7 @@ from opserve_protos.validation import TEXT_INPUTS
 from opserve_protos.wording import listed
 from opserve_server.base.config.parsing import parse
 from opserve_server.base.errors import StartupError
-from opserve_server.ops.interface import (
-    Context,
-    DefaultStep,
-    ModelInfo,
-    Neighbours,
-    Op,
-    Setup,
-    Signature,
-    Tensors,
-)
+from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Neighbours, Op, Setup, Signature, Tensors
 from opserve_server.ops.labels.scores import Probability, ScoreOptions, Scores, labelling_step, last_model, parameter
 from opserve_server.ops.text.sentence_transformers import read_text_recipe
 from opserve_server.ops.text.spans import Aggregation, Span, find_spans
