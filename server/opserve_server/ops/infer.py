@@ -25,7 +25,7 @@ from opserve_server.ops.interface import (
     Signature,
     Tensors,
 )
-from opserve_server.ops.text.sentence_transformers import transformer_folder
+from opserve_server.ops.sentence_transformers import transformer_folder
 from opserve_server.runtime.batching import costs
 from opserve_server.runtime.batching.merging import Merger, Rows, Unsplittable
 from opserve_server.runtime.batching.padding import study_padding

@@ -169,6 +169,11 @@ def test_an_op_runs_alone_with_the_servers_checks():
         model.predict({"measurements": [1, 2]})
 
 
+def test_a_skippable_op_that_declares_nothing_still_runs():
+    skippable = type("Skippable", (Negate,), {"skippable": True})
+    assert run_op(skippable, {"x": np.array([1])})["x"].tolist() == [-1]
+
+
 def test_the_docs_test_passes(monkeypatch):
     monkeypatch.chdir(ROOT / "examples/custom_op")
     monkeypatch.syspath_prepend(".")

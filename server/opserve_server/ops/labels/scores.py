@@ -19,7 +19,7 @@ from opserve_server.base.json_files import read_settings
 from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Neighbours, Setup
 from opserve_server.ops.labels.names import find_labels
 from opserve_server.ops.labels.output_activations import Ending, output_endings
-from opserve_server.ops.text.sentence_transformers import read_score_activation
+from opserve_server.ops.sentence_transformers import read_score_activation
 from opserve_server.ops.unavailable import unavailable
 from opserve_server.runtime.input_roles import role_of
 from opserve_server.runtime.signature import tensor_settings

@@ -16,7 +16,7 @@ from opserve_server.base.config.parsing import parse
 from opserve_server.base.errors import StartupError
 from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Neighbours, Op, Setup, Signature, Tensors
 from opserve_server.ops.labels.scores import Probability, ScoreOptions, Scores, labelling_step, last_model, parameter
-from opserve_server.ops.text.sentence_transformers import read_text_recipe
+from opserve_server.ops.sentence_transformers import read_text_recipe
 from opserve_server.ops.text.spans import Aggregation, Span, find_spans
 from opserve_server.ops.text.text_reader import TokenizerOptions, open_tokenizer
 from opserve_server.runtime.files import tokenizer_in

@@ -31,8 +31,8 @@ from opserve_server.ops.interface import (
     Unbatch,
 )
 from opserve_server.ops.labels.scores import LOGITS
+from opserve_server.ops.sentence_transformers import read_text_recipe, transformer_folder
 from opserve_server.ops.text.pool import PROMPT_LENGTH, ROW_VECTORS
-from opserve_server.ops.text.sentence_transformers import read_text_recipe, transformer_folder
 from opserve_server.runtime.embedding_bounds import position_limit
 from opserve_server.runtime.files import tokenizer_in
 from opserve_server.runtime.input_roles import Role, input_roles

@@ -123,7 +123,7 @@ class Pipeline:
     def _run_stage(self, stage: Stage, states: list[_RequestState]) -> None:
         entering, arguments = [], []
         for state in states:
-            if stage.op.skippable and len(stage.demand(state.ctx.fetch).unwanted) == len(stage.gives):
+            if stage.op.skippable and not stage.is_used(state.ctx.fetch):
                 state.results[stage] = {}
                 continue
             try:
@@ -174,12 +174,8 @@ class Pipeline:
         try:
             if not joined and not self.idempotent:
                 raise state.error
-            rows = [
-                _begin(row, replace(state.ctx, truncated_rows=set()))
-                for row in split_rows(
-                    state.inputs, self.wiring.inputs, {stage.op.first_position_id for stage in self.stages}
-                )
-            ]
+            split = split_rows(state.inputs, self.wiring.inputs, {stage.op.first_position_id for stage in self.stages})
+            rows = [_begin(row, replace(state.ctx, truncated_rows=set())) for row in split]
             self._run_stages(rows, seconds)
             for number, row in enumerate(rows):
                 if row.error:

@@ -57,6 +57,9 @@ class Stage:
 
         return Demand(unread(self.later), unread([other for other in self.later if not other.op.ignores_padding]))
 
+    def is_used(self, fetch: tuple[str, ...]) -> bool:
+        return not self.declared or len(self.demand(fetch).unwanted) < len(self.gives)
+
     @property
     def follows_model(self) -> bool:
         return any(stage.op.runs_model for stage in self.earlier)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from opserve_protos.wording import listed, shown
 from opserve_server.base.json_files import Unsupported, read_settings
-from opserve_server.ops.text.vector_layers import Layer, normalized, read_layer
+from opserve_server.ops.vector_layers import Layer, normalized, read_layer
 from opserve_server.tokenization.architectures import read_architecture
 
 _MODEL_FILE = "config_sentence_transformers.json"
