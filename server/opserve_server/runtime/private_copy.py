@@ -11,7 +11,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from opserve_server.base.config.formats import Formats, _shim
+from opserve_server.base.config.formats import Formats
 from opserve_server.base.errors import StartupError
 from opserve_server.base.storage import Stamp, stamp_of
 
@@ -25,7 +25,7 @@ class PrivateCopy:
     def __init__(
         self, root: Path, *, filling: bool, on_read: Callable[[Path, Stamp], None], formats: Formats = ()
     ) -> None:
-        self.formats = formats or _shim()
+        self.formats = formats
         self.filling = filling
         self._root = root
         self._on_read = on_read

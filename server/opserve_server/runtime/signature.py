@@ -6,19 +6,17 @@ from dataclasses import replace
 from opserve_protos import dtypes
 from opserve_protos.metadata import TensorSpec, shapes_agree
 from opserve_protos.wording import listed, shown, suggestion
-from opserve_server.base.config.formats import _shim
 from opserve_server.base.config.schema import TensorConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.runtime.embedding_bounds import id_ranges
 from opserve_server.runtime.files import LocalModel
-from opserve_server.runtime.graph import Graph
 from opserve_server.runtime.missing_values import handles_missing
 from opserve_server.runtime.ports import input_ports, output_ports
 
 
-def input_specs(model: LocalModel | Graph, configs: Mapping[str, TensorConfig]) -> dict[str, TensorSpec]:
+def input_specs(model: LocalModel, configs: Mapping[str, TensorConfig]) -> dict[str, TensorSpec]:
     """By the graph's names. A spec's own name is its alias, if it has one."""
-    graph = _as_model(model).graph
+    graph = model.graph
     declared = [spec for port in input_ports(graph) for spec in port.specs]
     specs = configured(_with_one_batch_size(declared), configs, "input", model)
     for name, spec in specs.items():
@@ -43,13 +41,9 @@ def output_specs(model: LocalModel, configs: Mapping[str, TensorConfig]) -> dict
     return configured((spec for port in output_ports(model.graph) for spec in port.specs), configs, "output", model)
 
 
-def _as_model(model: LocalModel | Graph) -> LocalModel:
-    return LocalModel(model.path, model.path, model.path, _shim()) if isinstance(model, Graph) else model
-
-
-def tensor_settings(model: LocalModel | Graph, role: str, given: Mapping[str, TensorConfig]) -> dict[str, TensorConfig]:
+def tensor_settings(model: LocalModel, role: str, given: Mapping[str, TensorConfig]) -> dict[str, TensorConfig]:
     """The settings of each "input" or "output", by the graph's names: those `given`, laid over the folder's."""
-    settings = dict(_as_model(model).stored_settings.get(role, {}))
+    settings = dict(model.stored_settings.get(role, {}))
     unset = vars(TensorConfig())
     for name, config in given.items():
         chosen = {key: value for key, value in vars(config).items() if value != unset[key]}
@@ -58,9 +52,8 @@ def tensor_settings(model: LocalModel | Graph, role: str, given: Mapping[str, Te
 
 
 def configured(
-    declared: Iterable[TensorSpec], configs: Mapping[str, TensorConfig], role: str, model: LocalModel | Graph
+    declared: Iterable[TensorSpec], configs: Mapping[str, TensorConfig], role: str, model: LocalModel
 ) -> dict[str, TensorSpec]:
-    model = _as_model(model)
     specs, file = {spec.name: spec for spec in declared}, model.onnx_file.name
     for name, config in tensor_settings(model, role, configs).items():
         if name not in specs:

@@ -1,6 +1,5 @@
 """The interface behind which the core meets other systems' files. Its own form is an ONNX file and a ModelConfig."""
 
-import pkgutil
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -96,7 +95,3 @@ def translated_steps(steps: Sequence[StepConfig], formats: Formats) -> list[Step
 
 def advice_for(names: Collection[str], location: str, formats: Formats) -> str:
     return next(filter(None, (format.advice(names, location) for format in formats)), "export the model to ONNX first")
-
-
-def _shim() -> Formats:
-    return tuple(pkgutil.resolve_name("opserve_server.compat.formats:FORMATS"))

@@ -9,7 +9,7 @@ from typing import Any
 from opserve_common.api_keys import read_api_key
 from opserve_protos.wording import counted, listed, shown
 from opserve_server.base.config.access import check_access, read_host_names, read_origins
-from opserve_server.base.config.formats import Formats, _shim
+from opserve_server.base.config.formats import Formats
 from opserve_server.base.config.parsing import as_mapping, check_keys, fields_of, parse, parse_field
 from opserve_server.base.config.schema import (
     FORMAT,
@@ -37,7 +37,6 @@ def load_config(
     formats: Formats = (),
 ) -> Config:
     """`sources` has the value or values of each --model, `names` those of --name, and `flags` the others by key."""
-    formats = formats or _shim()
     own, overrides, app = _overrides(ServerSettings, flags), _overrides(ModelSettings, flags), flags.get("app")
     if file is None and not sources and not app and "model_repository" not in own:
         file = BUILTIN_DIR / "default.yaml"

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from opserve_server.base.config.formats import ModelFormat
 from opserve_server.compat.paddle.format import converter, export, serving_conf
-from opserve_server.compat.paddle.ops.names import PADDLE_NAMES, in_our_names
+from opserve_server.compat.paddle.format.op_names import PADDLE_NAMES, in_our_names
 
 
 class PaddleFormat(ModelFormat):

@@ -73,7 +73,3 @@ def _whole_shape(stated: Sequence[int], declared: tuple[int, ...] | None, alias:
     if sizes != [size for size in declared if size != -1]:
         _log.warning("%s gives %s the shape %s; using the model's, %s", SERVING_CONF, shown(alias), sizes, [*declared])
     return None
-
-
-def tensor_settings(*arguments: object) -> dict[str, TensorConfig]:  # _shim
-    return dict(__import__("pkgutil").resolve_name("opserve_server.runtime.signature:tensor_settings")(*arguments))

@@ -1,1 +1,0 @@
-"""Maps Paddle Serving's op names to opserve's."""
