@@ -11,12 +11,13 @@ from typing import Any, ClassVar, TypeAlias
 from opserve_client.connections import Connection
 from opserve_client.dialing import Dialer, Tls
 from opserve_client.feed import feed_to_tensors, fetch_to_names
+from opserve_client.groups import CallMember
 from opserve_client.hedging import Race
 from opserve_client.paddle_config import Paths, read_names
 from opserve_client.routing import Hedging, Router, Translate
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import Unavailable
-from opserve_protos.messages import Request, Response
+from opserve_protos.messages import Request, Response, request_id_from
 from opserve_protos.metadata import ModelMetadata, ServerStatus
 
 Feed: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]
@@ -172,10 +173,22 @@ class BaseClient:
         timeout_s: float | None,
         timings: bool,
     ) -> Prediction | tuple[Prediction, str]:
-        translate = self._translator(feed, fetch, batch, parameters, log_id, timings)
-        variant, deadline = self._draw(), self._deadline(timeout_s)
-        prediction = Prediction(await variant.router().predict(self._model, self._version, translate, deadline))
-        return (prediction, variant.tag) if need_variant_tag else prediction
+        variant, deadline, response = self._draw(), self._deadline(timeout_s), None
+        router = variant.router()
+        if not (parameters or timings):
+            member = CallMember(router, feed, self._fetched(fetch), batch, request_id_from(str(log_id or "")), deadline)
+            response = await self._in_group(member, timeout_s)
+        if response is None:
+            translate = self._translator(feed, fetch, batch, parameters, log_id, timings)
+            response = await router.predict(self._model, self._version, translate, deadline)
+        return (Prediction(response), variant.tag) if need_variant_tag else Prediction(response)
+
+    async def _in_group(self, member: CallMember, timeout_s: float | None) -> Response | None:
+        """The call's answer, if it could travel with others."""
+        return None
+
+    def _fetched(self, fetch: Names) -> tuple[str, ...]:
+        return fetch_to_names(fetch) or tuple(self._fetch_names)
 
     async def _stream(
         self, feed: Feed, fetch: Names, batch: bool, parameters: Mapping[str, Any] | None, timeout_s: float | None
@@ -197,7 +210,7 @@ class BaseClient:
     ) -> Translate:
         async def translate(model: ModelMetadata) -> Request:
             inputs = feed_to_tensors(feed, model, full_rank=batch)
-            names = fetch_to_names(fetch) or tuple(self._fetch_names)
+            names = self._fetched(fetch)
             return Request(model.name, "", inputs, names, dict(parameters or {}), str(log_id or ""), timings=timings)
 
         return translate

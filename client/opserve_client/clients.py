@@ -1,12 +1,16 @@
 """`Client` and `AsyncClient`: two faces of `BaseClient`."""
 
+import functools
 from collections.abc import AsyncGenerator, Awaitable, Coroutine, Generator, Mapping
 from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
 
 from opserve_client.base import BaseClient, Feed, Names, Prediction, Variant
 from opserve_client.connections import BlockingConnection, Connection, StreamingConnection, YieldingConnection
+from opserve_client.groups import CallMember, Gatherer, answer_calls
 from opserve_client.hedging import race_on_loop, race_on_thread
 from opserve_client.snapshot import snapshot
+from opserve_protos.errors import ServingError
+from opserve_protos.messages import Response
 from opserve_protos.metadata import ModelMetadata, ServerStatus
 
 _Result = TypeVar("_Result")
@@ -121,6 +125,18 @@ class AsyncClient(BaseClient):
 
     def _connection(self, endpoint: str) -> Connection:
         return StreamingConnection(endpoint, self._dialer)
+
+    @functools.cached_property
+    def _groups(self) -> Gatherer[CallMember, Response | ServingError | None]:
+        return Gatherer(functools.partial(answer_calls, self._model, self._version))
+
+    async def _in_group(self, member: CallMember, timeout_s: float | None) -> Response | None:
+        if not member.router.is_stackable(self._model, self._version):
+            return None
+        outcome = await self._groups.join((member.router, member.fetch, member.full_rank, timeout_s), member)
+        if isinstance(outcome, ServingError):
+            raise outcome
+        return outcome
 
     @overload
     def predict(

@@ -98,6 +98,13 @@ class Router:
                 raise
             return unready[0]
 
+    def is_stackable(self, model: str, version: str) -> bool:
+        """Whether a server is known to take groups of requests for the model."""
+        for server in self._servers:
+            if known := server.models.get((model, version)):
+                return known.stackable
+        return False
+
     def replace(self, connections: Sequence[Connection]) -> None:
         """Send new calls to these servers. What is known of those that stay is kept."""
         before = {server.connection: server for server in self._servers}

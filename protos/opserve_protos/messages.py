@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,11 +18,14 @@ from opserve_protos.v1 import inference_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 _REQUEST_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
+# Ids need only differ, so this saves a system call for each. A user's `random.seed` does not reach it.
+_IDS = random.Random()
+os.register_at_fork(after_in_child=_IDS.seed)
 
 
 def request_id_from(offered: str) -> str:
     """The caller's own id if it is safe in a header and a log line, otherwise a new one."""
-    return offered if _REQUEST_ID.fullmatch(offered) else os.urandom(8).hex()
+    return offered if offered and _REQUEST_ID.fullmatch(offered) else _IDS.randbytes(8).hex()
 
 
 @dataclass(slots=True)

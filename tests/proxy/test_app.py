@@ -4,11 +4,12 @@ import asyncio
 import time
 
 import pytest
-from flask import request
+from flask import g, request
 from werkzeug.test import EnvironBuilder
 
 from opserve_protos.errors import NotFound
 from opserve_proxy.factory import create_app
+from opserve_proxy.groups import GroupReply, Member
 from opserve_proxy.upstream import Upstream
 from tests.support.access import proxy_settings
 
@@ -52,3 +53,28 @@ def test_hooks_run_in_flasks_order(action, status, expected):
 
     response = asyncio.run(app.respond(EnvironBuilder("/hooked").get_environ(), b"", time.monotonic()))
     assert (response.status_code, events) == (status, expected)
+
+
+@pytest.mark.parametrize("intercepts", [False, True])
+def test_hooks_apply_to_every_member_of_a_group(intercepts):
+    settings = proxy_settings()
+    app = create_app(settings, Upstream(settings))
+
+    @app.post("/together")
+    def view():
+        reply = GroupReply()
+        reply.bodies = [member.body.upper() for member in g.members]
+        return reply
+
+    app.before_request(lambda: ("no", 403) if intercepts else None)
+    app.after_request(lambda response: response.headers.add("X-Hooked", "yes") or response)
+    environ = EnvironBuilder("/together", method="POST").get_environ()
+    replies = asyncio.run(app.respond_to_group([Member(environ, body, "id", 0) for body in (b"a", b"b")]))
+    if intercepts:
+        # Each then comes alone, and meets the hook itself.
+        assert replies == [None, None]
+    else:
+        assert [(status, dict(headers)[b"X-Hooked"], body) for status, headers, body in replies] == [
+            (200, b"yes", b"A"),
+            (200, b"yes", b"B"),
+        ]

@@ -38,6 +38,7 @@ MODELS = {
     "types": identities((*NUMERIC, "string")),
     "narrow": identities(NARROW_FLOATS),
     "ratio": build("(float[N, 2, 3] a, float[N, 2, 3] b) => (float[N, 2, 3] y) { y = Div(a, b) }"),
+    "quotient": build("(int64[N, 1] n) => (int64[N, 1] y) { y = Div(whole, n) }", whole=60),
     "wide": build("(float[N, M] x) => (float[N, M] y) { y = Neg(x) }"),
     "scalar": build("(float x, int64[3] v) => (float y, int64[3] w) { y = Exp(x)  w = Neg(v) }"),
     "any_rank": build("(float[] x) => (float[] y) { y = Neg(x) }"),

@@ -1,5 +1,6 @@
 """The Flask application, which owns every route."""
 
+import functools
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from types import CoroutineType
@@ -13,8 +14,9 @@ from opserve_protos import errors
 from opserve_protos.messages import request_id_from
 from opserve_protos.wording import shown
 from opserve_proxy.access import Access, has_key
-from opserve_proxy.dialect import Dialect
+from opserve_proxy.dialect import Dialect, Environ, path_of
 from opserve_proxy.failures import error_reply
+from opserve_proxy.groups import GroupReply, Member, WholeReply
 from opserve_proxy.origins import is_preflight
 from opserve_proxy.routes import RememberedRoutes
 from opserve_proxy.settings import Settings
@@ -64,11 +66,53 @@ class App(Flask):
             refusal = self._access.admit(self.view_functions.get(request.endpoint or ""))
             return refusal or (None if has_key() else b"")
 
-    async def respond(self, environ: dict[str, Any], body: bytes | errors.ServingError, arrived_at: float) -> Response:
+    def group_condition(self, environ: Environ) -> Callable[[], bool] | None:
+        """If the view of a POST can answer groups, a function that says whether it does so now."""
+        if not (found := self._routes.find(path_of(environ), "POST")):
+            return None
+        when = getattr(self.view_functions[found[0].endpoint], "takes_groups", None)
+        return when and functools.partial(when, **found[1])
+
+    async def respond(self, environ: Environ, body: bytes | errors.ServingError, arrived_at: float) -> Response:
         """The gate calls this in place of `wsgi_app`. `body` may be the error that stopped the request there."""
         request_id = request_id_from(environ.get("HTTP_X_REQUEST_ID", ""))
+        response = await self._dispatch(environ, body, request_id, arrived_at)
+        response.headers.add("X-Request-Id", request_id)
+        _log_answer(environ, response.status_code, request_id)
+        return response
+
+    async def respond_to_group(self, members: list[Member]) -> list[WholeReply | errors.ServingError | None]:
+        """For each member: its reply, an error to `respond` with, or None if it has to be answered alone."""
+        environ, body, request_id, arrived_at = members[0]
+        reply = await self._dispatch(environ, body, request_id, arrived_at, members)
+        if not isinstance(reply, GroupReply):
+            return [None] * len(members)
+        if _log.isEnabledFor(logging.DEBUG):
+            for member, answer in zip(members, reply.bodies, strict=True):
+                if isinstance(answer, bytes):
+                    _log_answer(environ, reply.status_code, member.request_id)
+        status, headers = reply.status_code, [(name.encode(), value.encode()) for name, value in reply.headers]
+        return [
+            (
+                status,
+                [*headers, (b"x-request-id", member.request_id.encode()), (b"content-length", b"%d" % len(answer))],
+                answer,
+            )
+            if isinstance(answer, bytes)
+            else answer
+            for member, answer in zip(members, reply.bodies, strict=True)
+        ]
+
+    async def _dispatch(
+        self,
+        environ: Environ,
+        body: bytes | errors.ServingError,
+        request_id: str,
+        arrived_at: float,
+        members: Sequence[Member] = (),
+    ) -> Response:
         with self.app_context() as shared, self.request_context(environ) as context:
-            shared.g.request_id, shared.g.body = request_id, body
+            shared.g.request_id, shared.g.body, shared.g.members = request_id, body, members
             try:
                 if isinstance(body, errors.ServingError):
                     raise body
@@ -83,14 +127,8 @@ class App(Flask):
                 response: Response = await reply if isinstance(reply, CoroutineType) else reply
             except Exception as failure:
                 response = self.handle_exception(failure)
-        response.headers.add("X-Request-Id", request_id)
         if self._access.origins.listed:
             response.headers.extend(self._access.origins.headers(environ))
-        status = response.status_code
-        level = logging.WARNING if status == 500 else logging.DEBUG
-        _log.log(
-            level, "%s %s %d", environ["REQUEST_METHOD"], environ["PATH_INFO"], status, extra={"request_id": request_id}
-        )
         return response
 
     def finalize_request(self, rv: Any, from_error_handler: bool = False) -> Any:
@@ -114,6 +152,13 @@ class _NoSessions(SessionInterface):
 
     def open_session(self, app: Flask, request: Request) -> NullSession:
         return self._NONE
+
+
+def _log_answer(environ: Environ, status: int, request_id: str) -> None:
+    if _log.isEnabledFor(level := logging.WARNING if status == 500 else logging.DEBUG):
+        _log.log(
+            level, "%s %s %d", environ["REQUEST_METHOD"], environ["PATH_INFO"], status, extra={"request_id": request_id}
+        )
 
 
 def _deadline(header: str | None, arrived_at: float) -> float | None:

@@ -25,7 +25,7 @@ def error_reply(failure: Exception, dialect: Dialect, upstream: Upstream) -> Res
     if error.request_id:
         if isinstance(error, errors.Overloaded):
             environ[OVERLOAD] = error.message
-    elif request.method == "POST":
+    elif request.method == "POST" and not g.members:
         name = (request.view_args or {}).get("name") or None
         if (name := environ.get(TARGET, name) if error is g.body else name) is not None:
             upstream.report_refusal(name, error.code)

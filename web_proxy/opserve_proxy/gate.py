@@ -1,24 +1,46 @@
-"""The ASGI gate in front of Flask. It owns the connection, which plain WSGI cannot."""
+"""The ASGI gate in front of Flask. It owns the connection, which plain WSGI cannot.
+
+granian's RSGI is quicker, but it buffers a streamed reply without bound, and hides a broken chunked upload.
+"""
 
 import asyncio
 import contextlib
 import functools
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from flask import Response
 
+from opserve_client.groups import Gatherer
 from opserve_protos.errors import Overloaded, ServingError
+from opserve_protos.messages import request_id_from
 from opserve_proxy.admission import InFlight, Ticket
 from opserve_proxy.app import App
+from opserve_proxy.dialect import Environ
 from opserve_proxy.failures import OVERLOAD, TARGET
+from opserve_proxy.groups import MAX_MEMBER_BYTES, Member, WholeReply
 from opserve_proxy.offload import Offload, is_large
 from opserve_proxy.replies import StreamedReply
 from opserve_proxy.settings import Settings
-from opserve_proxy.uploads import Receive, discard, read_body
+from opserve_proxy.uploads import Caller, Receive
 
-# Most requests are answered sooner, and never pay for a task that watches their connection.
-_WATCH_AFTER_S = 0.1
+# Requests that differ only in these headers have the same head.
+_OWN_HEADERS = {b"content-length", b"x-request-id", b"traceparent"}
+_REMEMBERED_HEADS = 256
+
+
+@dataclass(eq=False, slots=True)
+class _Head:
+    """What follows from a request's method, path and headers. Most requests repeat those of an earlier one."""
+
+    environ: Environ
+    # None if the body should be read. Otherwise, what the app gets in its place.
+    instead_of_body: bytes | ServingError | None
+    model_in_body: Callable[[bytes], str] | None
+    is_health_check: bool
+    takes_groups: Callable[[], bool] | None
 
 
 class Gate:
@@ -27,139 +49,125 @@ class Gate:
         self._settings = settings
         self._in_flight = InFlight(settings.max_in_flight, settings.max_body_size)
         self._offload = Offload()
+        self._groups = Gatherer(app.respond_to_group)
+        self._head = functools.lru_cache(_REMEMBERED_HEADS)(self._read_head)
 
     async def __call__(self, scope: dict[str, Any], receive: Receive, send: Any) -> None:
-        environ, arrived_at = _environ(scope), time.monotonic()
-        body = self._app.admit(environ)
-        if isinstance(body, ServingError):
-            await _turn_away(await self._app.respond(environ, body, arrived_at), environ, receive, send)
-            return
-        with Ticket(self._in_flight) as ticket:
-            try:
-                body = await self._take_in(environ, receive, ticket) if body is None else body
-            except ServingError as refusal:
-                response = await self._app.respond(environ, refusal, arrived_at)
-                # The rest of the upload may still be on the wire. Under overload, new connections would add to it.
-                if not isinstance(refusal, Overloaded):
-                    response.headers["Connection"] = "close"
-                await _send_whole(response, environ, send)
+        arrived_at, shared, own = time.monotonic(), [], {}
+        for name, value in scope["headers"]:
+            if name in _OWN_HEADERS:
+                own[_environ_key(name)] = value.decode("latin-1")
+            else:
+                shared.append((name, value))
+        head = self._head(scope["method"], scope["scheme"], scope["path"], scope["query_string"], *shared)
+        environ, caller = head.environ | own, Caller(receive, self._settings)
+        try:
+            if isinstance(refusal := head.instead_of_body, ServingError):
+                refusal = type(refusal)(refusal.message)
+                await _turn_away(await self._app.respond(environ, refusal, arrived_at), environ, caller, send)
                 return
-            watch = _DisconnectWatch(receive)
-            try:
-                if is_large(body) and environ["REQUEST_METHOD"] != "HEAD":
-                    response = await self._respond_elsewhere(environ, body, arrived_at)
-                else:
-                    response = await self._app.respond(environ, body, arrived_at)
-                    ticket.answered(environ.get(OVERLOAD))
-                if isinstance(response, StreamedReply):
-                    await _send_chunks(response, send, watch)
+            with Ticket(self._in_flight) as ticket:
+                reply = await self._answer(head, environ, caller, ticket, arrived_at)
+                if isinstance(reply, StreamedReply):
+                    await _send_chunks(reply, caller, send)
                     return
-            except asyncio.CancelledError:
-                if not watch.caller_left:
-                    raise
-                # Nobody reads this, but granian logs an error if there is no reply.
-                response = self._app.response_class(status=499)
-            finally:
-                watch.stop()
-        await _send_whole(response, environ, send)
+        except asyncio.CancelledError:
+            if not caller.left:
+                raise
+            # Nobody reads this, but granian logs an error if there is no reply.
+            reply = 499, [], b""
+        finally:
+            caller.stop_watching()
+        if isinstance(reply, Response):
+            reply = reply.status_code, _headers(reply), b"" if scope["method"] == "HEAD" else reply.get_data()
+        await send({"type": "http.response.start", "status": reply[0], "headers": reply[1]})
+        await send({"type": "http.response.body", "body": reply[2]})
 
-    async def _take_in(self, environ: dict[str, Any], receive: Receive, ticket: Ticket) -> bytes:
-        """The body of a request that is within the caps. Raises a ServingError."""
-        path, is_post = environ["PATH_INFO"], environ["REQUEST_METHOD"] == "POST"
-        dialect = self._app.dialect_at(path)
-        # No model's name looks like a path.
-        target = environ[TARGET] = dialect.model_in_head(environ) if is_post and dialect.model_in_head else path
+    def _read_head(self, method: str, scheme: str, path: str, query: bytes, *headers: tuple[bytes, bytes]) -> _Head:
+        # As much of a WSGI environment as routing and headers need. The body goes its own way.
+        path = (path.rstrip("/") or "/").encode(errors="replace").decode("latin-1")
+        environ = {_environ_key(name): value.decode("latin-1") for name, value in headers} | {
+            "REQUEST_METHOD": method,
+            "PATH_INFO": path,
+            "QUERY_STRING": query.decode("latin-1"),
+            "SERVER_NAME": "opserve",
+            "SERVER_PORT": "80",
+            "wsgi.url_scheme": scheme,
+        }
+        instead_of_body, dialect, is_post = self._app.admit(environ), self._app.dialect_at(path), method == "POST"
+        # Flask leaves its request there, with all that it has worked out from the first caller's headers.
+        environ.pop("werkzeug.request", None)
+        if instead_of_body is None:
+            # No model's name looks like a path.
+            environ[TARGET] = dialect.model_in_head(environ) if is_post and dialect.model_in_head else path
+        is_health_check = not is_post and path in self._app.health_paths
+        takes_groups = self._app.group_condition(environ) if is_post and instead_of_body is None else None
+        return _Head(environ, instead_of_body, dialect.model_in_body, is_health_check, takes_groups)
+
+    async def _answer(
+        self, head: _Head, environ: Environ, caller: Caller, ticket: Ticket, arrived_at: float
+    ) -> Response | WholeReply:
+        if isinstance(body := head.instead_of_body, bytes):
+            return await self._app.respond(environ, body, arrived_at)
         try:
-            ticket.admit(target, always=not is_post and path in self._app.health_paths)
-        except Overloaded:
-            await discard(receive, environ)
-            raise
-        body = await read_body(receive, environ, self._settings, ticket.hold)
-        if body and dialect.model_in_body:
-            target = environ[TARGET] = dialect.model_in_body(body)
-            ticket.admit(target)
-        return body
+            try:
+                ticket.admit(environ[TARGET], always=head.is_health_check)
+            except Overloaded:
+                await caller.discard_body(environ)
+                raise
+            body = await caller.read_body(environ, ticket.hold)
+            if body and head.model_in_body:
+                environ[TARGET] = head.model_in_body(body)
+                ticket.admit(environ[TARGET])
+        except ServingError as refusal:
+            response = await self._app.respond(environ, refusal, arrived_at)
+            # The rest of the upload may still be on the wire. Under overload, new connections would add to it.
+            if not isinstance(refusal, Overloaded):
+                response.headers["Connection"] = "close"
+            return response
 
-    async def _respond_elsewhere(self, environ: dict[str, Any], body: bytes, arrived_at: float) -> Response:
-        try:
-            return await self._offload.respond(environ, body, arrived_at)
-        except ServingError as failure:
-            return await self._app.respond(environ, failure, arrived_at)
-
-
-class _DisconnectWatch:
-    """Cancels the task that made it if the caller hangs up, and with it the RPC."""
-
-    def __init__(self, receive: Receive) -> None:
-        self.caller_left = False
-        self._receive = receive
-        self._handler = asyncio.current_task()
-        self._pending: asyncio.Handle | asyncio.Task[None]
-        self._pending = asyncio.get_running_loop().call_later(_WATCH_AFTER_S, self._start)
-
-    def stop(self) -> None:
-        self._pending.cancel()
-
-    def _start(self) -> None:
-        self._pending = asyncio.create_task(self._watch())
-
-    async def _watch(self) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
-        self.caller_left = True
-        if self._handler:
-            self._handler.cancel()
+        outcome: Response | WholeReply | ServingError | None = None
+        if len(body) <= MAX_MEMBER_BYTES and head.takes_groups and head.takes_groups():
+            request_id = environ["HTTP_X_REQUEST_ID"] = request_id_from(environ.get("HTTP_X_REQUEST_ID", ""))
+            outcome = await self._groups.join(head, Member(environ, body, request_id, arrived_at))
+        elif is_large(body) and environ["REQUEST_METHOD"] != "HEAD":
+            try:
+                outcome = await self._offload.respond(environ, body, arrived_at)
+            except ServingError as failure:
+                outcome = failure
+        if outcome is None or isinstance(outcome, ServingError):
+            outcome = await self._app.respond(environ, outcome or body, arrived_at)
+        ticket.answered(environ.get(OVERLOAD))
+        return outcome
 
 
-async def _send_head(response: Response, send: Any) -> None:
-    headers = [(name.encode(), value.encode()) for name, value in response.headers]
-    await send({"type": "http.response.start", "status": response.status_code, "headers": headers})
+def _headers(response: Response) -> list[tuple[bytes, bytes]]:
+    return [(name.encode(), value.encode()) for name, value in response.headers]
 
 
-async def _send_whole(response: Response, environ: dict[str, Any], send: Any) -> None:
-    await _send_head(response, send)
-    body = b"" if environ["REQUEST_METHOD"] == "HEAD" else response.get_data()
-    await send({"type": "http.response.body", "body": body})
-
-
-async def _turn_away(response: Response, environ: dict[str, Any], receive: Receive, send: Any) -> None:
+async def _turn_away(response: Response, environ: Environ, caller: Caller, send: Any) -> None:
     """Answers at once. Then drops what is still coming, since some clients read nothing until they have sent it."""
     response.headers["Connection"] = "close"
     # Given a length, granian would close the connection as soon as it had sent that much.
     del response.headers["Content-Length"]
-    await _send_head(response, send)
+    await send({"type": "http.response.start", "status": response.status_code, "headers": _headers(response)})
     if environ["REQUEST_METHOD"] != "HEAD":
         await send({"type": "http.response.body", "body": response.get_data(), "more_body": True})
-        await discard(receive, environ)
+        await caller.discard_body(environ)
     await send({"type": "http.response.body", "body": b""})
 
 
-async def _send_chunks(response: StreamedReply, send: Any, watch: _DisconnectWatch) -> None:
+async def _send_chunks(response: StreamedReply, caller: Caller, send: Any) -> None:
     try:
         async with contextlib.aclosing(response.chunks):
-            await _send_head(response, send)
+            await send({"type": "http.response.start", "status": response.status_code, "headers": _headers(response)})
             async for chunk in response.chunks:
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
-        watch.stop()
+        caller.stop_watching()
         await send({"type": "http.response.body", "body": b""})
     except asyncio.CancelledError:
-        if not watch.caller_left:
+        if not caller.left:
             raise
-
-
-def _environ(scope: dict[str, Any]) -> dict[str, Any]:
-    """As much of a WSGI environment as routing and headers need. The body goes its own way."""
-    environ = {
-        "REQUEST_METHOD": scope["method"],
-        "PATH_INFO": (scope["path"].rstrip("/") or "/").encode(errors="replace").decode("latin-1"),
-        "QUERY_STRING": scope["query_string"].decode("latin-1"),
-        "SERVER_NAME": "opserve",
-        "SERVER_PORT": "80",
-        "wsgi.url_scheme": scope["scheme"],
-    }
-    for name, value in scope["headers"]:
-        environ[_environ_key(name)] = value.decode("latin-1")
-    return environ
 
 
 @functools.lru_cache(256)

@@ -1,10 +1,11 @@
 """How a request finds its view."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 from flask import request
-from werkzeug.exceptions import MethodNotAllowed, NotFound
+from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound
 from werkzeug.routing import Map, Rule
 
 # A view that checks the method itself can answer 404 for an unknown model, and 405 in its own dialect.
@@ -21,6 +22,12 @@ class RememberedRoutes:
         [self._fallback] = url_map.iter_rules(fallback)
         adapter = url_map.bind("opserve")
         self._match = functools.lru_cache(1024)(functools.partial(adapter.match, return_rule=True))
+
+    def find(self, path: str, method: str) -> tuple[Rule, Mapping[str, Any]] | None:
+        try:
+            return self._match(path, method)
+        except HTTPException:
+            return None
 
     def adapter(self, path: str, method: str) -> Any:
         """As much of a MapAdapter as Flask needs to dispatch one request."""

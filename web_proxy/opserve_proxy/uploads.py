@@ -1,9 +1,10 @@
-"""Reads a request's whole body, within limits on its size and on time."""
+"""Reads a request's whole body, within limits on its size and on time, and notices a caller who leaves."""
 
 import asyncio
 import contextlib
 import gzip
 import io
+import time
 import zlib
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, TypeAlias
@@ -18,73 +19,105 @@ Receive: TypeAlias = Callable[[], Awaitable[dict[str, Any]]]
 _MIN_BYTES_PER_S = 16 * 1024
 # Some clients read no reply until they have sent everything, and would see only a broken pipe.
 _DISCARD_S = 2.0
+_WATCH_S = 0.1
 _INFLATE_STEP_BYTES = 2**20
 # Joining more than this on the event loop would hold up other requests.
 _INLINE_JOIN_BYTES = 4 * 2**20
 
 
-async def read_body(
-    receive: Receive, environ: dict[str, Any], settings: Settings, hold: Callable[[int], None]
-) -> bytes:
-    """The body, decompressed. Raises a ServingError."""
-    limit = settings.max_body_size
-    declared = int(environ["CONTENT_LENGTH"]) if environ.get("CONTENT_LENGTH", "").isdigit() else None
-    if declared is not None and declared > limit:
-        await discard(receive, environ)
-        raise _too_large(f"the body has {declared} bytes", limit)
-    body = await _receive_all(receive, declared, settings, hold)
+class Caller:
+    """The far end of one request. It cancels the task that made it if the caller hangs up while it waits.
 
-    encoding = environ.get("HTTP_CONTENT_ENCODING", "").strip().lower()
-    if encoding in ("", "identity"):
-        return body
-    if encoding not in _INFLATERS:
-        raise UnsupportedEncoding(f"Content-Encoding is {shown(encoding)}; send the body plain, or as gzip or deflate")
-    hold(await asyncio.to_thread(_inflated_size, body, encoding, limit))
-    return await asyncio.to_thread(b"".join, _INFLATERS[encoding](body))
+    One timer serves both for that and for a stalled upload, and most requests are answered before it fires.
+    """
 
+    __slots__ = ("_handler", "_pending", "_receive", "_settings", "_stalled", "_upload_due_at", "left")
 
-async def _receive_all(
-    receive: Receive, declared: int | None, settings: Settings, hold: Callable[[int], None]
-) -> bytes:
-    clock, patience_s = asyncio.get_running_loop().time, settings.upload_timeout_s
-    chunks, size, started = [], 0, clock()
-    try:
-        async with asyncio.timeout_at(started + patience_s) as timeout:
-            while (message := await receive())["type"] == "http.request":
-                chunks.append(message.get("body", b""))
-                size += len(chunks[-1])
-                more = message.get("more_body")
-                try:
-                    if size > settings.max_body_size:
-                        raise _too_large("the body is too large", settings.max_body_size)
-                    hold(len(chunks[-1]))
-                except (TooLarge, Overloaded):
-                    chunks.clear()
-                    timeout.reschedule(None)
-                    if more:
-                        await discard(receive, {})
-                    raise
-                if not more:
+    def __init__(self, receive: Receive, settings: Settings) -> None:
+        self.left = self._stalled = False
+        self._receive, self._settings = receive, settings
+        self._pending: asyncio.Handle | asyncio.Task[None] | None = None
+
+    async def read_body(self, environ: dict[str, Any], hold: Callable[[int], None]) -> bytes:
+        """The body, decompressed. Raises a ServingError."""
+        limit, length = self._settings.max_body_size, environ.get("CONTENT_LENGTH", "")
+        declared = int(length) if length.isdigit() else None
+        if declared is not None and declared > limit:
+            await self.discard_body(environ)
+            raise _too_large(f"the body has {declared} bytes", limit)
+        body = await self._receive_all(declared, hold)
+        if "HTTP_CONTENT_ENCODING" not in environ:
+            return body
+        if (encoding := environ["HTTP_CONTENT_ENCODING"].strip().lower()) in ("", "identity"):
+            return body
+        if encoding not in _INFLATERS:
+            raise UnsupportedEncoding(
+                f"Content-Encoding is {shown(encoding)}; send the body plain, or as gzip or deflate"
+            )
+        hold(await asyncio.to_thread(_inflated_size, body, encoding, limit))
+        return await asyncio.to_thread(b"".join, _INFLATERS[encoding](body))
+
+    async def discard_body(self, environ: dict[str, Any]) -> None:
+        self.stop_watching()
+        # A client that waits for our go-ahead has sent nothing yet.
+        if "HTTP_EXPECT" in environ:
+            return
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_DISCARD_S):
+                while (await self._receive()).get("more_body"):
+                    pass
+
+    def stop_watching(self) -> None:
+        if self._pending:
+            self._pending.cancel()
+            self._pending = None
+
+    async def _receive_all(self, declared: int | None, hold: Callable[[int], None]) -> bytes:
+        loop, patience_s = asyncio.get_running_loop(), self._settings.upload_timeout_s
+        chunks, size, started = [], 0, time.monotonic()
+        self._handler: Any = asyncio.current_task(loop)
+        self._upload_due_at: float | None = started + patience_s
+        self._pending = loop.call_later(_WATCH_S, self._look)
+        try:
+            while (message := await self._receive())["type"] == "http.request":
+                chunks.append(chunk := message.get("body", b""))
+                if (size := size + len(chunk)) > self._settings.max_body_size:
+                    raise _too_large("the body is too large", self._settings.max_body_size)
+                hold(len(chunk))
+                if not message.get("more_body"):
                     break
-                timeout.reschedule(patience_s + min(clock(), started + size / _MIN_BYTES_PER_S))
-    except TimeoutError:
-        raise RequestTimeout(
-            f"the upload stalled after {size} bytes; the limit is {patience_s:g} s (upload_timeout_s)"
-        ) from None
-    if message["type"] != "http.request" or size < (declared or 0):
-        promised = "" if declared is None else f", short of its Content-Length of {declared}"
-        raise Cancelled(f"the body ended after {size} bytes{promised}")
-    return b"".join(chunks) if size <= _INLINE_JOIN_BYTES else await asyncio.to_thread(b"".join, chunks)
+                self._upload_due_at = patience_s + min(time.monotonic(), started + size / _MIN_BYTES_PER_S)
+        except (TooLarge, Overloaded):
+            chunks.clear()
+            if message.get("more_body"):
+                await self.discard_body({})
+            raise
+        except asyncio.CancelledError:
+            if not self._stalled or self._handler.uncancel():
+                raise
+            raise RequestTimeout(
+                f"the upload stalled after {size} bytes; the limit is {patience_s:g} s (upload_timeout_s)"
+            ) from None
+        self._upload_due_at = None
+        if message["type"] != "http.request" or size < (declared or 0):
+            promised = "" if declared is None else f", short of its Content-Length of {declared}"
+            raise Cancelled(f"the body ended after {size} bytes{promised}")
+        return b"".join(chunks) if size <= _INLINE_JOIN_BYTES else await asyncio.to_thread(b"".join, chunks)
 
+    def _look(self) -> None:
+        if self._upload_due_at is None:
+            self._pending = asyncio.create_task(self._until_hung_up())
+        elif time.monotonic() < self._upload_due_at:
+            self._pending = asyncio.get_running_loop().call_later(_WATCH_S, self._look)
+        else:
+            self._stalled = True
+            self._handler.cancel()
 
-async def discard(receive: Receive, environ: dict[str, Any]) -> None:
-    # A client that waits for our go-ahead has sent nothing yet.
-    if "HTTP_EXPECT" in environ:
-        return
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(_DISCARD_S):
-            while (await receive()).get("more_body"):
-                pass
+    async def _until_hung_up(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self.left = True
+        self._handler.cancel()
 
 
 def _gzip_pieces(body: bytes) -> Iterator[bytes]:

@@ -1,20 +1,25 @@
 """The feed/fetch dialect: POST /<name>/prediction and GET /<name>/metadata."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import msgspec
 from flask import Blueprint, Response, g, request
 from werkzeug.exceptions import MethodNotAllowed
 
 from opserve_client.feed import feed_to_tensors, fetch_to_names
-from opserve_common.json_text import json_tensor
+from opserve_client.groups import GroupCall, row_ranges
+from opserve_client.routing import Router
+from opserve_common.json_text import json_line, json_tensor
 from opserve_protos import messages
-from opserve_protos.errors import InvalidArgument
+from opserve_protos.errors import InvalidArgument, ServingError
 from opserve_protos.messages import Request
 from opserve_protos.metadata import ModelMetadata
 from opserve_protos.wording import listed, shown, suggestion
 from opserve_proxy.bodies import off_loop_if_large, read_object
 from opserve_proxy.dialect import Dialect, path_of
 from opserve_proxy.dialects import paddle
+from opserve_proxy.groups import GroupReply, Member, takes_groups
 from opserve_proxy.replies import json_reply, model_reply
 from opserve_proxy.routes import ANY_METHOD, allow_only
 from opserve_proxy.upstream import Upstream, quick_deadline
@@ -23,11 +28,22 @@ _KEYS = ("feed", "fetch", "parameters", "version", "timings")
 _EXAMPLE = '{"feed": [{"x": [1, 2]}], "fetch": ["y"]}'
 
 
+class _PlainBody(msgspec.Struct, forbid_unknown_fields=True):
+    feed: Any
+    fetch: list[str] | str | None = None
+
+
+_PLAIN_BODY = msgspec.json.Decoder(_PlainBody)
+
+
 def blueprint(upstream: Upstream) -> Blueprint:
     routes = Blueprint("feed_fetch", __name__)
 
     @routes.route("/<path:name>/prediction", methods=ANY_METHOD)
+    @takes_groups(lambda name: upstream.router.is_stackable(name, ""))
     async def prediction(name: str) -> Response:
+        if members := g.members:
+            return await _answer_group(upstream.router, name, members)
         request_id = g.request_id
         try:
             allow_only("POST")
@@ -58,6 +74,43 @@ def blueprint(upstream: Upstream) -> Blueprint:
         return reply
 
     return routes
+
+
+async def _answer_group(router: Router, name: str, members: Sequence[Member]) -> Response:
+    """Answers those that have only a feed, and the same `fetch` as the first such."""
+    reply, calls = GroupReply(content_type="application/json"), {}
+    reply.bodies = [None] * len(members)
+    for number, member in enumerate(members):
+        try:
+            calls[number] = _PLAIN_BODY.decode(member.body)
+        except (ValueError, RecursionError):
+            continue
+    if not calls:
+        return reply
+    fetch = next(iter(calls.values())).fetch
+    numbers = [number for number, call in calls.items() if call.fetch == fetch]
+    feeds, ids = [calls[number].feed for number in numbers], [members[number].request_id for number in numbers]
+    bodies: Sequence[bytes | ServingError]
+    try:
+        if not (response := await GroupCall(name, "", feeds, ids, fetch_to_names(fetch), g.deadline).send(router)):
+            return reply
+        reply.headers.add("X-Model-Version", response.version)
+        size = sum(array.nbytes for array in response.outputs.values())
+        bodies = await off_loop_if_large(size, _result_bodies, response, len(numbers))
+    except ServingError as error:
+        bodies = [type(error)(error.message, request_id) for request_id in ids]
+    for index, number in enumerate(numbers):
+        reply.bodies[number] = bodies[index]
+    return reply
+
+
+def _result_bodies(response: messages.Response, members: int) -> list[bytes]:
+    ranges, columns = row_ranges(response, members), []
+    for name, array in response.outputs.items():
+        # A tensor that JSON takes as it is needs checking only once.
+        as_is = json_tensor(name, array) is array
+        columns.append([array[rows] if as_is else json_tensor(name, array[rows]) for rows in ranges])
+    return [json_line({"result": dict(zip(response.outputs, own, strict=True))}) for own in zip(*columns, strict=True)]
 
 
 def _check_keys(document: dict[str, Any]) -> None:
