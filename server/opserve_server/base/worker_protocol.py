@@ -33,7 +33,7 @@ class Capacity:
     slots: int
     # The most cores that they keep busy. Each takes one until this is reached, and the rest share those.
     cores: int
-    # Whether a batch may hold more than one request.
+    # Whether a batch may hold more than one request. If so, one more batch may wait in the worker for a free slot.
     batches: bool
 
     def cores_for(self, running: int) -> int:

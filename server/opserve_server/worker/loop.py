@@ -32,16 +32,18 @@ from opserve_server.worker.pipeline.runner import Outputs, Pipeline
 _log = logging.getLogger(__name__)
 _TIDY_AFTER_S = 1.0
 _WIND_DOWN_S = 1.0
+_STOP_POLL_S = 0.1
 
 
 class WorkerLoop:
     """Idle threads take turns to wait on the channel, which saves a hand-over for every batch.
 
-    There is one more thread than there are slots, so that one is always free to hear a Stop.
+    There are two more threads than slots: one may hold the next batch, and one is always free to hear a Stop.
     """
 
     _pipeline: Pipeline
     _model: ModelMetadata
+    _turns: threading.Semaphore
 
     def __init__(self, channel: BlockingChannel, slots: int) -> None:
         self._channel = channel
@@ -57,13 +59,13 @@ class WorkerLoop:
         threading.Thread(target=self._tidy, daemon=True).start()
 
     def add_threads_for(self, slots: int) -> None:
-        while len(self._threads) <= slots:
+        while len(self._threads) < slots + 2:
             self._threads.append(threading.Thread(target=self._work, daemon=True))
             self._threads[-1].start()
 
-    def serve(self, pipeline: Pipeline, model: ModelMetadata) -> None:
+    def serve(self, pipeline: Pipeline, model: ModelMetadata, slots: int) -> None:
         """Returns when the server has hung up, and the batches that were running have had a moment to end."""
-        self._pipeline, self._model = pipeline, model
+        self._pipeline, self._model, self._turns = pipeline, model, threading.Semaphore(slots)
         self._listening.release()
         self._hung_up.wait()
         for slot in self._stops:
@@ -94,6 +96,29 @@ class WorkerLoop:
         """The framed answer to the next batch, or nothing once the server has hung up."""
         if not (run := self._receive_batch()):
             return b""
+        if not (has_turn := self._turns.acquire(blocking=False)):
+            has_turn = self._wait_for_turn(run)
+        try:
+            return self._run(run)
+        finally:
+            if has_turn:
+                self._turns.release()
+
+    def _wait_for_turn(self, run: Run) -> bool:
+        """False if the batch was stopped first. Its wait counts as time in the queue, and not against `timeout_s`."""
+        began = time.monotonic()
+        while not self._turns.acquire(timeout=_STOP_POLL_S):
+            if self._stops[run.slot].terminate:
+                return False
+        self._channel.send(Progress(run.slot))
+        waited_s = time.monotonic() - began
+        run.calls = [
+            call._replace(queued_s=call.queued_s + waited_s, timeout_s=call.timeout_s and call.timeout_s - waited_s)
+            for call in run.calls
+        ]
+        return True
+
+    def _run(self, run: Run) -> bytes:
         decoded = list(map(self._decode, run.calls))
         requests = [request for request in decoded if isinstance(request, Request)]
         if _log.isEnabledFor(logging.DEBUG):

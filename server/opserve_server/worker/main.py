@@ -47,8 +47,9 @@ def work(channel: BlockingChannel, load: Load, private: PrivateCopy, files: File
         channel.send(LoadFailed(private.as_original(cause_of(fault))))
         return
     metadata = describe_model(pipeline, load.model, load.version, load.max_request_bytes, memory_bytes)
-    channel.send(Loaded(metadata, _capacity(pipeline, load)))
-    loop.serve(pipeline, metadata)
+    capacity = _capacity(pipeline, load)
+    channel.send(Loaded(metadata, capacity))
+    loop.serve(pipeline, metadata, capacity.slots)
     pipeline.close()
 
 

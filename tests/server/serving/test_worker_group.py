@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from opserve_protos.errors import DeadlineExceeded, Unavailable
-from opserve_protos.metadata import ModelMetadata
+from opserve_protos.metadata import ModelMetadata, Step
 from opserve_server.base.channel import AsyncChannel
 from opserve_server.base.config.schema import ModelConfig
 from opserve_server.base.processes import Exit
@@ -25,7 +25,9 @@ from opserve_server.serving.workers.worker_handle import DiedLoading
 
 KILLED = Exit.of(-9)
 LOADED = Loaded(
-    ModelMetadata("m", "1", {}, {}, True, (), "cpu", True, "", 0, 0, "fp32", False, "", False, 0, ""),
+    ModelMetadata(
+        "m", "1", {}, {}, True, (Step("only", "op", ()),), "cpu", True, "", 0, 0, "fp32", False, "", False, 0, ""
+    ),
     Capacity(1, 1, True),
 )
 
@@ -66,8 +68,8 @@ class FakeNode:
     def resident_bytes(self):
         return 0
 
-    def answer(self, run):
-        self._channel.send(Done(run.slot, [[self._name.encode()]], [], []))
+    def answer(self, run, seconds=0):
+        self._channel.send(Done(run.slot, [[self._name.encode()]] * len(run.calls), [seconds], []))
 
     def give_part(self, run, size):
         self._channel.send(Progress(run.slot, [bytes(size)]))
@@ -222,3 +224,21 @@ def test_a_local_worker_that_cannot_start_leaves_no_file_open(monkeypatch):
             LocalNode(1).start(load_of())
     # Other tests' threads may hold a few.
     assert psutil.Process().num_fds() < before + 20
+
+
+def test_under_a_backlog_the_worker_gets_its_next_batch_before_it_ends_the_last():
+    a = FakeNode("a")
+
+    async def script(nodes, scheduler):
+        first = submit(scheduler, asyncio.Future())
+        a.answer(await a.runs.get(), seconds=0.025)
+        await first
+        answers = [submit(scheduler, asyncio.Future()) for _ in range(11)]
+        runs = [await a.runs.get(), await a.runs.get()]
+        assert ([len(run.calls) for run in runs], len(scheduler.queue)) == ([4, 4], 3)
+        for run in runs:
+            a.answer(run, seconds=0.1)
+        a.answer(await a.runs.get(), seconds=0.1)
+        await asyncio.gather(*answers)
+
+    play(script, a)

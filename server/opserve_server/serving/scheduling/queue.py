@@ -55,6 +55,12 @@ def batch_size(waiting: int, free_slots: int, seconds_per_request: float | None)
     return max(1, min(share, int(_BATCH_S / max(seconds_per_request, 1e-9)), MAX_BATCH_REQUESTS))
 
 
+def is_backlog(waiting: int, seconds_per_request: float | None) -> bool:
+    """Whether a whole batch of quick requests is waiting, so that waiting longer would not make it any better."""
+    seconds = seconds_per_request or math.inf
+    return seconds <= _BATCH_S / 2 and (waiting * seconds >= _BATCH_S or waiting >= MAX_BATCH_REQUESTS)
+
+
 class Queue:
     def __init__(self, model: ModelConfig) -> None:
         self._model = model

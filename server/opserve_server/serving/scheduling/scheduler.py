@@ -22,7 +22,7 @@ from opserve_server.base.errors import describe, without_folders
 from opserve_server.base.worker_protocol import Call, Done, Load, OutOfMemory, Pause, Progress, Run, Stop
 from opserve_server.serving.metrics import VersionMetrics
 from opserve_server.serving.scheduling import retry_policy
-from opserve_server.serving.scheduling.queue import MAX_BATCH_REQUESTS, Job, Queue, batch_size
+from opserve_server.serving.scheduling.queue import MAX_BATCH_REQUESTS, Job, Queue, batch_size, is_backlog
 from opserve_server.serving.scheduling.retry_policy import Attempt, Failure, Isolation
 from opserve_server.serving.scheduling.streamed_answer import StreamedAnswer
 from opserve_server.serving.workers.nodes import Nodes
@@ -135,10 +135,17 @@ class Scheduler:
             oldest = next(batch for batch in self._running if batch.worker is worker)
             if any(job.isolation is Isolation.WORKER for job in (self.queue.first(), *oldest.jobs[:1])):
                 return 0
-        cores = worker.node.cores
-        if not (free := worker.loaded.capacity.free_slots(worker.busy_slots, cores.idle)):
-            cores.call_when_idle(self._dispatch)
-        return free
+        capacity, cores = worker.loaded.capacity, worker.node.cores
+        if (free := capacity.free_slots(worker.busy_slots, cores.idle)) > 0:
+            return free
+        # One more batch waits in the worker, which starts it with no round trip. No other model may need the cores.
+        if capacity.batches and worker.busy_slots == capacity.slots and not cores.wanted_by_others(self._dispatch):
+            return int(
+                self.queue.first().isolation is Isolation.NONE
+                and is_backlog(len(self.queue), self._seconds_per_request)
+            )
+        cores.call_when_idle(self._dispatch)
+        return 0
 
     def _batch_size(self, worker: WorkerHandle, free_slots: int) -> int:
         """0 if the requests are to wait for more."""
@@ -164,7 +171,9 @@ class Scheduler:
             if other.worker is worker:
                 other.isolation = min(other.isolation, Isolation.BATCH)
         lone = Isolation.BATCH if worker.busy_slots else Isolation.WORKER
-        isolation = lone if len(jobs) == 1 and jobs[0].members == 1 else Isolation.NONE
+        # A batch that waits in the worker can time out through no fault of its own.
+        starts_at_once = worker.busy_slots < worker.loaded.capacity.slots
+        isolation = lone if len(jobs) == 1 and jobs[0].members == 1 and starts_at_once else Isolation.NONE
         batch = _Batch(worker, worker.take_slot(), jobs, now, now, isolation)
         wide = 2 * (cores.busy + len(self.queue) // len(self.workers.in_service) + len(jobs) - 1) <= cores.count
         try:

@@ -39,7 +39,7 @@ class _LocalProcess(Child):
         self.slot_files: Sequence[int] = ()
         with theirs, contextlib.ExitStack() as on_failure:
             on_failure.callback(self._socket.close)
-            for _ in range(load.threads):
+            for _ in range(load.threads + 1):
                 self.slot_files = (*self.slot_files, _memory_file())
                 on_failure.callback(os.close, self.slot_files[-1])
             passed = [theirs.fileno(), *self.slot_files]

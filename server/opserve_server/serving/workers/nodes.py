@@ -27,6 +27,9 @@ class Cores:
     def call_when_idle(self, callback: Callable[[], None]) -> None:
         self._waiting[callback] = None
 
+    def wanted_by_others(self, callback: Callable[[], None]) -> bool:
+        return any(other != callback for other in self._waiting)
+
     def release(self) -> None:
         self.busy -= 1
         while self._waiting and self.idle:
