@@ -7,7 +7,7 @@ import io
 import time
 import zlib
 from collections.abc import Awaitable, Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from opserve_protos.errors import Cancelled, InvalidArgument, Overloaded, RequestTimeout, TooLarge, UnsupportedEncoding
 from opserve_protos.wording import shown
@@ -75,7 +75,7 @@ class Caller:
     async def _receive_all(self, declared: int | None, hold: Callable[[int], None]) -> bytes:
         loop, patience_s = asyncio.get_running_loop(), self._settings.upload_timeout_s
         chunks, size, started = [], 0, time.monotonic()
-        self._handler: Any = asyncio.current_task(loop)
+        self._handler = cast("asyncio.Task[None]", asyncio.current_task(loop))
         self._upload_due_at: float | None = started + patience_s
         self._pending = loop.call_later(_WATCH_S, self._look)
         try:

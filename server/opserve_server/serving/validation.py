@@ -1,6 +1,8 @@
 """Checks a request against its model's signature before it is queued. It reads no tensor's data."""
 
-from opserve_protos import limits
+import math
+
+from opserve_protos import dtypes, limits
 from opserve_protos.errors import InvalidArgument, TooLarge
 from opserve_protos.metadata import ModelMetadata, TensorSpec, shapes_agree
 from opserve_protos.ragged import OFFSETS, check_ragged_shapes, joined_names
@@ -9,6 +11,11 @@ from opserve_protos.v1 import inference_pb2 as pb
 from opserve_protos.validation import check_fetch, check_input_names, check_row_counts, what_it_takes
 from opserve_protos.wording import shown
 from opserve_server.base.config.schema import ModelConfig
+
+_ITEM_BYTES = {number: dtypes.TO_NUMPY[name].itemsize for name, number in dtypes.TO_WIRE.items()}
+_HEADER_BYTES = 4096
+# What JSON can grow to as Python objects.
+_BYTES_PER_JSON_BYTE = 24
 
 
 def check_request(request: pb.PredictRequest, model: ModelMetadata, config: ModelConfig) -> int:
@@ -46,6 +53,16 @@ def check_request(request: pb.PredictRequest, model: ModelMetadata, config: Mode
             f"in a request ({setting})"
         )
     return rows
+
+
+def decoded_size(request: pb.PredictRequest, wire_bytes: int) -> int:
+    """About how much memory a checked request takes. Its shapes are believed only as far as its size bears them out."""
+    tensor_bytes = sum(
+        wire_bytes if tensor.dtype == pb.STRING else math.prod(tensor.shape) * _ITEM_BYTES[tensor.dtype]
+        for tensor in request.inputs
+    )
+    tensor_bytes = min(max(tensor_bytes, wire_bytes - _HEADER_BYTES), wire_bytes)
+    return tensor_bytes + _BYTES_PER_JSON_BYTE * len(request.parameters_json)
 
 
 def _check_shape(shape: tuple[int, ...], spec: TensorSpec, model: str) -> None:

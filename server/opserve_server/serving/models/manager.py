@@ -31,14 +31,12 @@ from opserve_server.serving.models.discovery import Found, Listing, find_models
 from opserve_server.serving.models.model import Model
 from opserve_server.serving.models.version import Host, Version
 from opserve_server.serving.scheduling.queue import Job
-from opserve_server.serving.validation import check_request
+from opserve_server.serving.validation import check_request, decoded_size
 from opserve_server.serving.workers.nodes import Nodes
 
 _log = logging.getLogger(__name__)
 # How long optional models that are still loading can keep the server from being ready.
 _OPTIONAL_WAIT_S = 60.0
-# What JSON can grow to as Python objects.
-_BYTES_PER_JSON_BYTE = 24
 
 
 class ModelManager:
@@ -149,7 +147,7 @@ class ModelManager:
                 raise TooLarge(f"the request has {size} bytes; the limit is {limit} (max_body_size)")
             version = self.find(header.model, header.version)
             rows = check_request(header, version.metadata, version.model)
-            size += _BYTES_PER_JSON_BYTE * len(header.parameters_json)
+            size = decoded_size(header, size)
             answer = answer or asyncio.Future()
             version.scheduler.submit(Job(request, request_id, answer, time.monotonic(), deadline, size, rows, members))
         except ServingError as error:
