@@ -1,5 +1,6 @@
 """Planning and cutting a decoder. Threads stand in for the ranks, so there is no MPI here."""
 
+import copy
 import re
 import sys
 import threading
@@ -106,11 +107,12 @@ def quantised(model, block, *, zero_points):
     return model
 
 
-def sharded_logits(file, size, feed):
+def sharded_logits(file, size, feeds):
     barrier, terms = threading.Barrier(size, timeout=60), {}
     plan = Plan(Graph(file), size, HEAD)
     stages, loader = Stages(plan), Loader(plan, WHOLE, CPU)
-    values = feed | loader.load(stages.lookup, own_threads=True).run(feed, 0, 1)
+    lookup, head = (loader.load(stage, own_threads=True) for stage in (stages.lookup, stages.head))
+    runs = [feed | lookup.run(feed, 0, 1) for feed in feeds]
 
     def rank(number):
         def add_up(array):
@@ -121,19 +123,25 @@ def sharded_logits(file, size, feed):
 
         shard = Shard(Load(file, HEAD, (CPU,) * size), number, add_up)
         shard.obey(Reserve(1, 8))
-        return shard.obey(Forward(0, 1, {name: values[name] for name in stages.sent}))
+        return [copy.deepcopy(shard.obey(Forward(0, 1, {name: run[name] for name in stages.sent}))) for run in runs]
 
     with ThreadPoolExecutor(size) as threads:
-        returned, *_ = threads.map(rank, range(size))
-    return loader.load(stages.head, own_threads=True).run(values | returned, 0, 1)["logits"]
+        answers, *_ = threads.map(rank, range(size))
+    return [head.run(run | answer, 0, 1)["logits"] for run, answer in zip(runs, answers, strict=True)]
 
 
 def assert_shards_agree(model, size, folder, **saving):
-    feed = {"input_ids": np.array([[3, 1, 4, 15]]), "last": np.array([3], np.int32), "total": np.array(4, np.int32)}
-    empty = np.zeros((1, 3, 0, HEAD), np.float32)
-    expected = models.direct(model, feed | {"keys": empty, "values": empty})["logits"]
+    """A rank replays a run whose shapes it has seen, so some come again, with other tokens."""
+    feeds, expected, keys, values = [], [], *np.zeros((2, 1, 3, 0, HEAD), np.float32)
+    for ids in ([3, 1], [4], [15, 9], [2], [6], [5]):
+        total = keys.shape[2] + len(ids)
+        feed = {"input_ids": np.array([ids]), "last": np.int32([total - 1]), "total": np.array(total, np.int32)}
+        whole = models.direct(model, feed | {"keys": keys, "values": values})
+        keys, values = whole["new_keys"], whole["new_values"]
+        feeds.append(feed)
+        expected.append(whole["logits"])
     file = models.save(model, folder / "model.onnx", **saving)
-    np.testing.assert_allclose(sharded_logits(file, size, feed), expected, rtol=1e-4, atol=1e-4)
+    np.testing.assert_allclose(np.hstack(sharded_logits(file, size, feeds)), np.hstack(expected), rtol=1e-4, atol=1e-4)
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ import signal
 import sys
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
 from mpi4py import MPI
 
@@ -27,11 +26,12 @@ def main(*descriptors: int) -> None:
     # Only now, since mpiexec overlooks a rank that fails before it has joined.
     from opserve_server.generation.sharding.protocol import Failed
     from opserve_server.generation.sharding.shard import Shard
+    from opserve_server.generation.sharding.sums import Sums
 
     # Between messages a rank sleeps on this, where in MPI it would spin.
     worker = Connection(descriptors[MPI.COMM_WORLD.rank])
     try:
-        shard = Shard(worker.recv(), MPI.COMM_WORLD.rank, _add_up)
+        shard = Shard(worker.recv(), MPI.COMM_WORLD.rank, Sums(MPI.COMM_WORLD).add_up)
         worker.send({})
         while True:
             worker.send(shard.obey(worker.recv()))
@@ -41,13 +41,6 @@ def main(*descriptors: int) -> None:
         worker.send(Failed(str(fault) if isinstance(fault, StartupError | ServingError) else describe(fault)))
         # The others may be waiting for its term. The worker ends them all.
         worker.poll(None)
-
-
-def _add_up(array: Any) -> None:
-    request = MPI.COMM_WORLD.Iallreduce(MPI.IN_PLACE, array)
-    # MPI's own wait holds on to its core, which the rank that it waits for may need.
-    while not request.Test():
-        os.sched_yield()
 
 
 def _unlink_shared_memory() -> None:

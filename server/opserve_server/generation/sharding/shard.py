@@ -1,6 +1,6 @@
 """One rank's share of a decoder's layers, and of their cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import numpy as np
 import onnxruntime as ort
@@ -13,10 +13,13 @@ from opserve_server.generation.kv_cache import Cache
 from opserve_server.generation.sharding.layout import Rank, length
 from opserve_server.generation.sharding.plan import Plan
 from opserve_server.generation.sharding.protocol import Forward, Load, Move, Reserve
-from opserve_server.generation.sharding.stage_sessions import Loader
+from opserve_server.generation.sharding.replay import Form, Replay
+from opserve_server.generation.sharding.stage_sessions import Loader, StageSession
 from opserve_server.generation.sharding.stages import Stages
 from opserve_server.runtime.devices import choose_device
 from opserve_server.runtime.graph import Graph
+
+_KEPT_SHAPES = 16
 
 
 class Shard:
@@ -38,6 +41,8 @@ class Shard:
         loader = Loader(self._plan, self._rank, self._placement, stages.common)
         self._sessions = [loader.load(stage, own_threads=not pooled) for stage in stages.layers]
         self._returned = stages.returned if self._rank.number == 0 else set()
+        # For the latest shapes of a run, oldest first: its values' forms, or once it has come again, its replay.
+        self._seen: dict[Hashable, dict[str, Form] | Replay] = {}
 
     def obey(self, message: Reserve | Forward | Move) -> dict[str, Array]:
         if isinstance(message, Forward):
@@ -64,15 +69,42 @@ class Shard:
             memory.allow_only(limit - taken)
 
     def _forward(self, run: Forward) -> dict[str, Array]:
+        # The first stage takes the attention mask, which is longer in every step. The others' shapes repeat.
+        opening, *rest = self._sessions
         values = run.values
-        for session in self._sessions:
-            for name, value in session.run(values, run.first, run.count).items():
-                values[name] = self._sum(value) if name in self._plan.sums else value
-            for name in session.stage.spent:
-                del values[name]
+        self._run_stage(opening, values, run)
+        forms = _forms(values)
+        key = (run.first, run.count, *forms.items())
+        known = self._seen.pop(key, None)
+        # On a GPU, binding an array copies it there at once.
+        if known is None or self._placement.device != "cpu":
+            for session in rest:
+                forms |= _forms(self._run_stage(session, values, run))
+            self._seen[key] = forms
+        else:
+            replay = known if isinstance(known, Replay) else Replay(rest, known, self._plan.sums, run.first, run.count)
+            values, self._seen[key] = replay.run(values, self._sum), replay
+        if len(self._seen) > _KEPT_SHAPES:
+            del self._seen[next(iter(self._seen))]
         return {name: values[name] for name in self._returned}
 
-    def _sum(self, term: Array) -> Array:
-        total = term.astype(np.float32)
-        self._add_up(total)
-        return total.astype(term.dtype, copy=False)
+    def _run_stage(self, session: StageSession, values: dict[str, Array], run: Forward) -> dict[str, Array]:
+        given = session.run(values, run.first, run.count)
+        for name in session.stage.gives:
+            if name in self._plan.sums:
+                self._sum(given[name])
+        values |= given
+        for name in session.stage.spent:
+            del values[name]
+        return given
+
+    def _sum(self, term: Array) -> None:
+        if term.dtype == np.float32:
+            self._add_up(term)
+        else:
+            self._add_up(total := term.astype(np.float32))
+            term[...] = total
+
+
+def _forms(values: dict[str, Array]) -> dict[str, Form]:
+    return {name: (value.shape, value.dtype) for name, value in values.items()}

@@ -3,7 +3,7 @@
 import functools
 import math
 import tempfile
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,14 @@ class StageSession:
                 # Otherwise the binding would hold on to this run's outputs, and expect their shapes of the next.
                 for name in self.stage.gives:
                     binding.bind_output(name)
+
+    def bound_to(self, arrays: Mapping[str, Array], first: int, count: int) -> Callable[[], None]:
+        """A run that reads and writes these arrays in place. The caller keeps them alive."""
+        binding = self._bind(first, count)
+        for bind, names in ((binding.bind_input, self.stage.takes), (binding.bind_output, self.stage.gives)):
+            for name in names:
+                bind(name, "cpu", 0, arrays[name].dtype.type, arrays[name].shape, arrays[name].ctypes.data)
+        return functools.partial(self._session.run_with_iobinding, binding)
 
     def _bind(self, first: int, count: int) -> Any:
         binding = self._session.io_binding()
@@ -96,7 +104,9 @@ class Loader:
                     model.graph.initializer.append(self._weight(name, Path(folder, f"{place}.data")))
             file = Path(folder, self._plan.graph.path.name)
             file.write_bytes(model.SerializeToString())
-            return StageSession(stage, open_plain(file, self._placement, own_threads=own_threads), common)
+            # Threads that spun after the worker's stages would take the ranks' cores.
+            session = open_plain(file, self._placement, own_threads=own_threads, spins=not own_threads)
+            return StageSession(stage, session, common)
 
     def _declared(self, name: str) -> onnx.ValueInfoProto:
         graph = self._plan.graph
