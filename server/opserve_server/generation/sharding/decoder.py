@@ -18,7 +18,7 @@ from opserve_server.generation.decoder import Decoder
 from opserve_server.generation.sharding.group import Group, GroupEnded, find_launcher
 from opserve_server.generation.sharding.layout import WHOLE, Rank, length
 from opserve_server.generation.sharding.plan import Plan
-from opserve_server.generation.sharding.protocol import Forward, Load, Move, Reserve
+from opserve_server.generation.sharding.protocol import Copy, Forward, Load, Reserve
 from opserve_server.generation.sharding.stage_sessions import Loader
 from opserve_server.generation.sharding.stages import Stages
 from opserve_server.runtime.files import LocalModel
@@ -62,12 +62,16 @@ class ShardedDecoder(Decoder):
         return super().prefill(slot, tokens, start)
 
     def move(self, source: int, target: int, length: int) -> None:
-        """If the source is lost, the step that needs the target is what fails."""
-        self._filled.discard(target)
-        if source in self._filled:
-            with contextlib.suppress(GroupEnded):
-                self._group.ask(Move(source, target, length))
-                self._filled.add(target)
+        self.copy(source, target, 0, length)
+
+    def copy(self, source: int, target: int, start: int, stop: int) -> None:
+        self._change(Copy(source, target, start, stop))
+
+    def swap(self, first: int, second: int, start: int, stop: int) -> None:
+        self._change(Copy(first, second, start, stop, swap=True))
+
+    def holds(self, slot: int) -> bool:
+        return not self._group.cause and slot in self._filled
 
     def close(self) -> None:
         self._closed = True
@@ -96,6 +100,16 @@ class ShardedDecoder(Decoder):
         except GroupEnded as ended:
             raise _loss(str(ended)) from None
         return np.asarray(self._head.run(values, first, count)["logits"], np.float32)
+
+    def _change(self, change: Copy) -> None:
+        """If a slot is lost, the step that needs its copy is what fails."""
+        moves = {change.target: change.source} | ({change.source: change.target} if change.swap else {})
+        whole = {to for to, origin in moves.items() if self.holds(origin) and (not change.start or self.holds(to))}
+        self._filled -= moves.keys()
+        if whole:
+            with contextlib.suppress(GroupEnded):
+                self._group.ask(change)
+                self._filled |= whole
 
     def _await_group(self) -> None:
         """Only here does the caller's thread take up a new group, and forget what the old one held."""

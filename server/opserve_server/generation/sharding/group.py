@@ -18,7 +18,7 @@ from opserve_protos.dtypes import Array
 from opserve_server.base.errors import StartupError, describe
 from opserve_server.base.processes import Exit, kill_group_on_hangup
 from opserve_server.generation.sharding.layout import Rank
-from opserve_server.generation.sharding.protocol import Failed, Forward, Load, Move, Reserve
+from opserve_server.generation.sharding.protocol import Copy, Failed, Forward, Load, Reserve
 
 _log = logging.getLogger(__name__)
 # MPICH's launcher for one machine. The usual one listens on every interface, and its ranks leave its process group.
@@ -79,7 +79,7 @@ class Group:
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._watcher.start()
 
-    def ask(self, message: Load | Reserve | Forward | Move) -> dict[str, Array]:
+    def ask(self, message: Load | Reserve | Forward | Copy) -> dict[str, Array]:
         """The first rank's answer, once all have answered. Raises GroupEnded."""
         try:
             return self._exchange(message)

@@ -31,10 +31,14 @@ class Forward:
 
 
 @dataclass(frozen=True)
-class Move:
+class Copy:
+    """Copy the cache's positions from `start` to `stop`, or with `swap` exchange them."""
+
     source: int
     target: int
-    length: int
+    start: int
+    stop: int
+    swap: bool = False
 
 
 @dataclass(frozen=True)

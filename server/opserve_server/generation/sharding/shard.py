@@ -12,7 +12,7 @@ from opserve_server.generation.half_attention import cache_dtype
 from opserve_server.generation.kv_cache import Cache
 from opserve_server.generation.sharding.layout import Rank, length
 from opserve_server.generation.sharding.plan import Plan
-from opserve_server.generation.sharding.protocol import Forward, Load, Move, Reserve
+from opserve_server.generation.sharding.protocol import Copy, Forward, Load, Reserve
 from opserve_server.generation.sharding.replay import Form, Replay
 from opserve_server.generation.sharding.stage_sessions import Loader, StageSession
 from opserve_server.generation.sharding.stages import Stages
@@ -44,15 +44,15 @@ class Shard:
         # For the latest shapes of a run, oldest first: its values' forms, or once it has come again, its replay.
         self._seen: dict[Hashable, dict[str, Form] | Replay] = {}
 
-    def obey(self, message: Reserve | Forward | Move) -> dict[str, Array]:
+    def obey(self, message: Reserve | Forward | Copy) -> dict[str, Array]:
         if isinstance(message, Forward):
             return self._forward(message)
         if isinstance(message, Reserve):
             self._reserve(message)
         else:
-            for session in self._sessions:
-                if session.cache:
-                    session.cache.copy(message.source, message.target, 0, message.length)
+            for cache in (session.cache for session in self._sessions if session.cache):
+                change = cache.swap if message.swap else cache.copy
+                change(message.source, message.target, message.start, message.stop)
         return {}
 
     def _reserve(self, wanted: Reserve) -> None:
