@@ -2,10 +2,13 @@
 
 import asyncio
 
+import grpc
 import numpy as np
 import pytest
 
 from opserve_client import AsyncClient, DeadlineExceeded, Internal, InvalidArgument
+from opserve_protos.v1.inference_pb2 import MetricsRequest
+from opserve_protos.v1.inference_pb2_grpc import InferenceStub
 from tests.support.servers import FREE_PORTS, Server, wait_until, write_config
 
 FEED = {"x": 1}
@@ -37,6 +40,19 @@ def test_a_part_arrives_before_the_next_is_made_and_later_steps_run_on_each(coun
     assert next(parts) == 0
     (tmp_path / "go").touch()
     assert list(parts) == [2, 4]
+
+
+def test_an_ops_own_metrics_are_current_during_its_stream(server, count, tmp_path):
+    def counted():
+        with grpc.insecure_channel(server.grpc) as channel:
+            text = InferenceStub(channel).GetMetrics(MetricsRequest()).text
+        return float(text.partition('opserve_op_parts_total{model="count",step="Count",version="1"}')[2].split()[0])
+
+    before = counted()
+    parts = count(to=3, at=2, wait_for=str(tmp_path / "go"))
+    assert [next(parts), next(parts), counted()] == [0, 2, before + 2]
+    (tmp_path / "go").touch()
+    assert [*parts, counted()] == [4, before + 3]
 
 
 def test_callers_and_models_that_do_not_stream_get_and_give_one_result(server):

@@ -126,6 +126,9 @@ class Obey(Op):
 class Count(Obey):
     """Streams the numbers below `to`, obeying before each, or only before `at`. Touches `closed` as it ends."""
 
+    def __init__(self, setup):
+        self._parts = setup.metrics.counter("parts", "Parts streamed.")
+
     def run(self, inputs, ctx):
         return {"n": np.arange(ctx.parameters["to"])}
 
@@ -135,6 +138,7 @@ class Count(Obey):
             for n in range(told["to"]):
                 if n == told.get("at") or "at" not in told:
                     super().run(inputs, ctx)
+                self._parts.add()
                 yield {"n": np.full(told.get("size", 1), n)}
         finally:
             if "closed" in told:

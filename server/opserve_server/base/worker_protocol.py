@@ -13,6 +13,7 @@ from opserve_protos.metadata import ModelMetadata
 from opserve_protos.tensors import WireBuffers
 from opserve_server.base.config.formats import Formats
 from opserve_server.base.config.schema import ModelConfig
+from opserve_server.base.op_metrics import Declared, Reading
 from opserve_server.base.storage import Stamp
 
 # The exit status of a worker that had no memory left to read a batch or to answer it.
@@ -74,6 +75,9 @@ class Read:
 class Loaded:
     metadata: ModelMetadata
     capacity: Capacity
+    # The metrics that its ops report. If there are any, this message and each Progress and Done has their values.
+    metrics: tuple[Declared, ...] = ()
+    reading: Reading | None = None
 
 
 @dataclass(frozen=True)
@@ -107,6 +111,7 @@ class Progress:
 
     slot: int
     part: WireBuffers | None = None
+    reading: Reading | None = None
 
 
 @dataclass(slots=True)
@@ -125,6 +130,7 @@ class Done:
     step_seconds: list[float]
     # The rows in each run of a model.
     batch_rows: list[int]
+    reading: Reading | None = None
 
 
 @dataclass(slots=True)

@@ -9,6 +9,7 @@ from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import TensorSpec
 from opserve_server.base.config.schema import ModelConfig, StepConfig
+from opserve_server.base.op_metrics import OpMetrics
 
 if TYPE_CHECKING:
     from opserve_server.runtime.files import Files
@@ -34,6 +35,8 @@ class Setup:
     scratch_dir: Path | None
     # Call it with a request's `fetch` to learn which of the op's outputs need not be computed.
     demand: Callable[[tuple[str, ...]], "Demand"]
+    # Declares a `counter`, a `gauge` or a `histogram` of the op's own, for `/metrics`.
+    metrics: OpMetrics
 
     def file(self, name: str) -> Path:
         """A copy of a file in `model_dir` that cannot change. When the original does, the model is reloaded."""

@@ -11,7 +11,9 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+from opserve_server.base.op_metrics import SECONDS
+from opserve_server.serving.op_totals import OpTotals, op_families
+
 _REQUESTS = (1, 2, 4, 8, 16, 32, 64)
 # Counts for this many versions that are gone stay, so that a scrape can still read them.
 _KEPT_RETIRED = 32
@@ -22,7 +24,7 @@ Key = tuple[str, str]
 
 
 class Histogram:
-    def __init__(self, bounds: Sequence[float] = _SECONDS) -> None:
+    def __init__(self, bounds: Sequence[float] = SECONDS) -> None:
         self._bounds = bounds
         self._counts = [0] * (len(bounds) + 1)
         self.total = 0.0
@@ -57,6 +59,7 @@ class VersionMetrics:
     runs: int = 0
     rows: int = 0
     runs_by_rows: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))
+    ops: OpTotals = field(default_factory=OpTotals)
 
     def observe_requests(self, code: str, seconds: float, count: int) -> None:
         self.requests[code] += count
@@ -104,7 +107,7 @@ _HISTOGRAMS = {
 
 
 class Metrics(Collector):
-    """Labels come from loaded models and the error table alone, never from a request."""
+    """Labels come from loaded models, their ops and the error table alone, never from a request."""
 
     def __init__(self) -> None:
         self._versions: dict[Key, VersionMetrics] = {}
@@ -152,6 +155,7 @@ class Metrics(Collector):
             for key, levels in self._levels.items():
                 gauges.add_metric(key, getattr(levels, name))
             yield gauges
+        yield from op_families({key: version.ops for key, version in self._versions.items()})
         yield CounterMetricFamily("opserve_proxy_restarts", "Proxies started in another's place.", self.proxy_restarts)
         yield GaugeMetricFamily("opserve_start_time_seconds", "When the server started, since 1970.", self._started_at)
         yield GaugeMetricFamily("opserve_storage_ok", "Whether the last look at storage worked.", self.storage_ok)

@@ -16,6 +16,7 @@ from opserve_protos.v1.inference_pb2 import PredictRequest
 from opserve_server.base import memory
 from opserve_server.base.channel import BlockingChannel, sendable
 from opserve_server.base.errors import DeviceLost
+from opserve_server.base.op_metrics import Recorder
 from opserve_server.base.worker_protocol import (
     EXIT_DEVICE_LOST,
     EXIT_OUT_OF_MEMORY,
@@ -45,8 +46,8 @@ class WorkerLoop:
     _model: ModelMetadata
     _turns: threading.Semaphore
 
-    def __init__(self, channel: BlockingChannel, slots: int) -> None:
-        self._channel = channel
+    def __init__(self, channel: BlockingChannel, slots: int, recorder: Recorder) -> None:
+        self._channel, self._recorder = channel, recorder
         self._stops: dict[int, StopSignal] = {}
         # Set for each slot, except while its caller is behind with its parts.
         self._flowing: dict[int, threading.Event] = {}
@@ -134,7 +135,7 @@ class WorkerLoop:
         ]
         if not self._worked.is_set():
             self._worked.set()
-        return self._channel.frame(Done(run.slot, replies, seconds, batch_rows), run.slot)
+        return self._channel.frame(Done(run.slot, replies, seconds, batch_rows, self._recorder.read()), run.slot)
 
     def _receive_batch(self) -> Run | None:
         with self._listening:
@@ -192,7 +193,8 @@ class WorkerLoop:
         return sendable(buffers)
 
     def _report(self, slot: int, request_id: str, part: Outputs | None) -> None:
-        self._channel.send(Progress(slot, None if part is None else self._encode(part, request_id, {})))
+        encoded = None if part is None else self._encode(part, request_id, {})
+        self._channel.send(Progress(slot, encoded, self._recorder.read()))
         if part is not None:
             self._flowing[slot].wait()
 

@@ -14,6 +14,7 @@ from opserve_server.base import memory
 from opserve_server.base.channel import BlockingChannel
 from opserve_server.base.config.schema import ModelConfig
 from opserve_server.base.errors import StartupError, cause_of
+from opserve_server.base.op_metrics import Recorder
 from opserve_server.base.worker_protocol import Capacity, Load, Loaded, LoadFailed, Read
 from opserve_server.runtime.files import Files
 from opserve_server.runtime.private_copy import PrivateCopy
@@ -39,24 +40,25 @@ def work(channel: BlockingChannel, load: Load, private: PrivateCopy, files: File
     faulthandler.enable()
     memory.volunteer_for_oom_killer()
     start_logging(f"worker {load.model.name}", load.log_format, load.log_level)
+    recorder = Recorder()
     # Started first, so that the threads' stacks do not count against the limit.
-    loop = WorkerLoop(channel, load.threads)
+    loop = WorkerLoop(channel, load.threads, recorder)
     try:
-        pipeline, memory_bytes = _load(load, files, loop)
+        pipeline, memory_bytes = _load(load, files, loop, recorder)
     except Exception as fault:
         channel.send(LoadFailed(private.as_original(cause_of(fault))))
         return
     metadata = describe_model(pipeline, load.model, load.version, load.max_request_bytes, memory_bytes)
     capacity = _capacity(pipeline, load)
-    channel.send(Loaded(metadata, capacity))
+    channel.send(Loaded(metadata, capacity, tuple(recorder.declared), recorder.read()))
     loop.serve(pipeline, metadata, capacity.slots)
     pipeline.close()
 
 
-def _load(load: Load, files: Files, loop: WorkerLoop) -> tuple[Pipeline, int]:
+def _load(load: Load, files: Files, loop: WorkerLoop, recorder: Recorder) -> tuple[Pipeline, int]:
     before = memory.resident_bytes()
     with importing_watched_copies(load.model.base_dir, files):
-        pipeline = build_pipeline(load.model, load.threads, files, load.private_dir)
+        pipeline = build_pipeline(load.model, load.threads, files, load.private_dir, recorder=recorder)
     loop.add_threads_for(pipeline.slots)
     settle_collector()
     memory.give_back()

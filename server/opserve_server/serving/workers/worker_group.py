@@ -95,6 +95,8 @@ class WorkerGroup:
         self.loaded = worker.loaded
         self._first.setdefault(worker.node, worker)
         self._changed.set()
+        self._metrics.ops.add(worker.op_values)
+        worker.ended.add_done_callback(lambda _: self._metrics.ops.remove(worker.op_values))
         worker.ended.add_done_callback(lambda _: self._listener.worker_exited())
 
     def on_change(self) -> None:

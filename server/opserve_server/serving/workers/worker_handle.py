@@ -26,6 +26,7 @@ from opserve_server.base.worker_protocol import (
     Run,
     Stop,
 )
+from opserve_server.serving.op_totals import WorkerValues
 from opserve_server.serving.workers.nodes import Node
 
 # How long ops have to close.
@@ -71,6 +72,7 @@ class WorkerHandle:
     # Set once it has loaded.
     loaded: Loaded
     loaded_at: float
+    op_values: WorkerValues
     # Whether another has taken over from it, because it is stuck.
     dismissed = False
     exit: WorkerExit | None = None
@@ -98,6 +100,7 @@ class WorkerHandle:
             await self._process.wait(0)
             raise
         self.loaded, self.loaded_at = answer, time.monotonic()
+        self.op_values = WorkerValues(answer.metrics, answer.reading)
 
     @property
     def busy_slots(self) -> int:
@@ -129,6 +132,8 @@ class WorkerHandle:
 
     def _deliver(self, message: Progress | Done | Stop | Read | Loaded | LoadFailed) -> None:
         if isinstance(message, Progress | Done | Stop):
+            if not isinstance(message, Stop) and message.reading:
+                self.op_values.update(message.reading)
             if inbox := self._inboxes.get(message.slot):
                 inbox.put_nowait(message)
         elif isinstance(message, Read):

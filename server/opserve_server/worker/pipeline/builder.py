@@ -9,6 +9,7 @@ from opserve_protos.wording import shown
 from opserve_server.base.config.formats import translated_steps
 from opserve_server.base.config.schema import ModelConfig
 from opserve_server.base.errors import StartupError
+from opserve_server.base.op_metrics import Recorder
 from opserve_server.ops.interface import Op, Setup
 from opserve_server.ops.registry import BUILT_IN
 from opserve_server.runtime.devices import choose_device
@@ -21,7 +22,12 @@ from opserve_server.worker.pipeline.wiring import Stage, Wiring
 
 
 def build_pipeline(
-    model: ModelConfig, threads: int, files: Files, scratch: Path | None = None, ops: Mapping[str, type[Op]] = {}
+    model: ModelConfig,
+    threads: int,
+    files: Files,
+    scratch: Path | None = None,
+    ops: Mapping[str, type[Op]] = {},
+    recorder: Recorder | None = None,
 ) -> Pipeline:
     """Loads every op. Steps may also name those in `ops`. Raises StartupError."""
     device = choose_device(model.device)
@@ -47,11 +53,12 @@ def build_pipeline(
         )
 
     model_dir = files.model(model.source).origin if model.source else model.base_dir
-    wiring = Wiring()
+    wiring, recorder = Wiring(), recorder or Recorder()
     for step, earlier in zip(steps, ancestors(steps), strict=True):
         stage = Stage(step.name or "", step, [wiring.stages[index] for index in earlier])
-        setup = Setup({}, model_dir, device, threads, files, model, scratch, stage.demand)
+        setup = Setup({}, model_dir, device, threads, files, model, scratch, stage.demand, recorder.of(stage.name))
         with in_step(step.name):
             stage.op = make_op(classes[step.op], step, setup)
             wiring.add(stage)
+    recorder.seal()
     return Pipeline(wiring, device)
