@@ -7,6 +7,7 @@ const BRIEF = new Intl.NumberFormat("en", {
 });
 
 export const number = (value) => (Number.isFinite(value) ? BRIEF.format(value) : "–");
+export const percent = (share) => (Number.isFinite(share) ? `${number(100 * share)}%` : "–");
 export const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 export const shape = (sizes) => (sizes ? `[${sizes.join(", ")}]` : "any shape");
 

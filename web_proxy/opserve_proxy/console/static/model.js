@@ -4,7 +4,7 @@ import { getJson, modelPath } from "./api.js";
 import { badge, html, redraw, section } from "./dom.js";
 import { bytes, counted, shape } from "./format.js";
 import { pipelineView } from "./pipeline.js";
-import { plotsView } from "./plots.js";
+import { GENERATION, plotsView, TRAFFIC } from "./plots.js";
 import { defaultOf, isReady, remarks, versionsOf, versionState } from "./status.js";
 import { trialView } from "./trial.js";
 
@@ -14,8 +14,9 @@ export function modelView(name, traffic) {
   const [title, facts, faults, signature] = ["title", "facts", "faults", ""].map((kind) =>
     html("div", { class: kind }),
   );
-  const [plots, pipeline, trial] = [plotsView(name), pipelineView(), trialView(name)];
-  const watch = html("div", { class: "watch" }, plots.element, pipeline.element);
+  const plots = [TRAFFIC, GENERATION].map((row) => plotsView(name, row));
+  const [pipeline, trial] = [pipelineView(), trialView(name)];
+  const watch = html("div", { class: "watch" }, ...plots.map((row) => row.element), pipeline.element);
   // By version: its metadata and example, why they could not be fetched, and whether they are being fetched.
   const [described, failures, fetching] = [new Map(), new Map(), new Set()];
   // With no `pinned` version, the page follows the default.
@@ -54,7 +55,7 @@ export function modelView(name, traffic) {
     ]);
     const trouble = shown ? failures.get(shown.version) : `Version ${pinned} is not loaded.`;
     redraw(faults, [statuses, trouble], () => faultNotes(statuses, trouble));
-    plots.update(traffic);
+    for (const row of plots) row.update(traffic);
 
     // A version that stops answering keeps its form, where a request may be about to show why.
     // One that is still being described borrows the last one's, so that typing and a chat go on.

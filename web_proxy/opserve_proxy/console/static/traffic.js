@@ -17,6 +17,10 @@ class Samples {
     return new Samples(list, this.seconds);
   }
 
+  has(name) {
+    return this.list.some((sample) => sample.name === name);
+  }
+
   sum(name) {
     return this.list.reduce((total, sample) => (sample.name === name ? total + sample.value : total), 0);
   }
@@ -50,7 +54,10 @@ class Samples {
 export class Traffic {
   /** The values at the last reading. */
   now = new Samples([]);
-  /** The growth between readings, oldest first, each as `{at, growth}`. A gap lasts 0 seconds, and has no rate. */
+  /**
+   * Oldest first, each as `{at, growth, levels}`: the growth since the reading before, and the values of ops' metrics.
+   * A gap lasts 0 seconds, and has no rate.
+   */
   intervals = [];
   // By endpoint: when its server started, and when it last answered, with what values.
   #servers = new Map();
@@ -66,7 +73,7 @@ export class Traffic {
     const readings = servers.filter((server) => server.metrics).map((server) => this.#compare(server, at));
     const unbroken = readings.some((reading) => reading.continues);
     const ages = readings.filter((reading) => reading.isNew).map((reading) => reading.age);
-    if (!unbroken) this.intervals.push({ at, growth: new Samples([], 0) });
+    if (!unbroken) this.intervals.push({ at, growth: new Samples([], 0), levels: new Samples([]) });
     if (!unbroken || ages.length) this.#since = at;
     this.now = new Samples(readings.flatMap((reading) => reading.samples));
     if (unbroken || ages.length) {
@@ -76,7 +83,8 @@ export class Traffic {
       const buckets = this.now.list.filter((sample) => sample.labels.le && busy.has(sample.labels.model));
       const seconds = unbroken ? at - this.#at : Math.max(...ages, 1);
       const growth = new Samples([...grown, ...buckets.map((sample) => ({ ...sample, value: 0 }))], seconds);
-      this.intervals.push({ at, growth });
+      const levels = new Samples(this.now.list.filter(({ name, labels }) => name.startsWith("op_") && !labels.le));
+      this.intervals.push({ at, growth, levels });
     }
     this.intervals = this.intervals.filter((interval) => interval.at >= at - WINDOW_S);
     [this.#at, this.#lag, this.#interrupted] = [at, Date.now() / 1000 - at, false];
@@ -91,6 +99,11 @@ export class Traffic {
   /** The right edge of a plot, which moves on through an outage. */
   get end() {
     return this.#interrupted ? Date.now() / 1000 - this.#lag : this.#at;
+  }
+
+  /** The present values. There are none if the last reading failed. */
+  get levels() {
+    return this.#interrupted ? new Samples([]) : this.now;
   }
 
   /** The growth over about the last `seconds`. */
