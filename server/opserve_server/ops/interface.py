@@ -185,6 +185,8 @@ class Op:
     first_position_id: int | None = None
     # Optional tensors that it gives only when they are fetched. A response offers them wherever the step stands.
     on_demand_outputs: ClassVar[Sequence[TensorSpec]] = ()
+    # The request parameters that it reads. None if it may read any. If every step says, misspelt ones are refused.
+    request_parameters: ClassVar[Sequence[str] | None] = None
 
     def __init__(self, setup: Setup) -> None:
         pass
