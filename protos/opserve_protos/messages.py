@@ -13,7 +13,7 @@ import msgspec
 from opserve_protos import limits
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
-from opserve_protos.tensors import WireBuffers, decode_tensors, encode_tensors
+from opserve_protos.tensors import WireBuffers, array_data, decode_tensors, encode_tensors, tensor_header
 from opserve_protos.v1 import inference_pb2 as pb
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
@@ -47,10 +47,15 @@ class Request:
 
     def to_wire(self) -> WireBuffers:
         """A serialized PredictRequest."""
-        return [self.header().SerializeToString(), *encode_tensors(self.inputs, pb.PredictRequest.INPUTS_FIELD_NUMBER)]
+        return [self._header().SerializeToString(), *encode_tensors(self.inputs, pb.PredictRequest.INPUTS_FIELD_NUMBER)]
 
-    def header(self) -> pb.PredictRequest:
-        """The message without its inputs."""
+    def to_parts(self) -> tuple[pb.PredictRequest, WireBuffers]:
+        """The message without its tensors' data, and that data."""
+        message = self._header()
+        message.inputs.extend(tensor_header(name, array) for name, array in self.inputs.items())
+        return message, list(map(array_data, self.inputs.values()))
+
+    def _header(self) -> pb.PredictRequest:
         return pb.PredictRequest(
             model=self.model,
             version=self.version,
@@ -63,14 +68,19 @@ class Request:
         )
 
     @classmethod
-    def from_proto(
-        cls, message: pb.PredictRequest, request_id: str, deadline: float | None, stream: bool = False
+    def from_parts(
+        cls,
+        message: pb.PredictRequest,
+        data: WireBuffers,
+        request_id: str,
+        deadline: float | None,
+        stream: bool = False,
     ) -> Self:
         """The server has checked the tensors' headers. Raises InvalidArgument."""
         return cls(
             message.model,
             message.version,
-            decode_tensors(message.inputs),
+            decode_tensors(message.inputs, data),
             tuple(message.fetch),
             _decode_parameters(message.parameters_json),
             request_id,
@@ -104,7 +114,10 @@ class Response:
     @classmethod
     def from_proto(cls, message: pb.PredictResponse) -> Self:
         timings_ms = {timing.name: timing.ms for timing in message.timings}
-        outputs, truncated_rows = decode_tensors(message.outputs), tuple(message.truncated_rows)
+        outputs, truncated_rows = (
+            decode_tensors(message.outputs, [tensor.data for tensor in message.outputs]),
+            tuple(message.truncated_rows),
+        )
         return cls(message.model, message.version, outputs, message.request_id, timings_ms, truncated_rows)
 
 

@@ -94,12 +94,21 @@ def _fault_in(dtype: str, shape: Sequence[int]) -> str:
     return ""
 
 
-def decode_tensors(tensors: Iterable[pb.Tensor]) -> dict[str, Array]:
-    """Numeric arrays are read-only views of the message's bytes. Raises InvalidArgument."""
-    arrays = {}
+def take_data(tensors: Iterable[pb.Tensor]) -> WireBuffers:
+    """Moves each tensor's bytes out of its message, so that they can be passed on without being copied again."""
+    data: WireBuffers = []
     for tensor in tensors:
+        data.append(tensor.data)
+        tensor.ClearField("data")
+    return data
+
+
+def decode_tensors(tensors: Sequence[pb.Tensor], data: WireBuffers) -> dict[str, Array]:
+    """Numeric arrays are views of `data`. Raises InvalidArgument."""
+    arrays = {}
+    for tensor, own in zip(tensors, data, strict=True):
         try:
-            arrays[tensor.name] = array_from_bytes(dtypes.FROM_WIRE[tensor.dtype], tensor.shape[:], tensor.data)
+            arrays[tensor.name] = array_from_bytes(dtypes.FROM_WIRE[tensor.dtype], tensor.shape[:], own)
         except ValueError as fault:
             raise InvalidArgument(f"tensor {shown(tensor.name)} {fault}") from None
     return arrays

@@ -10,7 +10,6 @@ from opserve_protos.dtypes import FROM_NUMPY
 from opserve_protos.errors import ServingError
 from opserve_protos.messages import Request
 from opserve_protos.ragged import check_offsets
-from opserve_protos.v1.inference_pb2 import PredictRequest
 from opserve_server.base.config.parsing import parse
 from opserve_server.base.config.schema import ModelConfig
 from opserve_server.compat.formats import FORMATS
@@ -49,9 +48,9 @@ class LocalPipeline:
         self.steps = []
         inputs = feed_to_tensors(feed, self.metadata)
         request = Request(self.metadata.name, "", inputs, fetch_to_names(fetch), parameters or {})
-        message = PredictRequest.FromString(b"".join(request.to_wire()))
+        message, data = request.to_parts()
         check_request(message, self.metadata, self._config)
-        request = Request.from_proto(message, "local", None, False)
+        request = Request.from_parts(message, data, "local", None, False)
         check_offsets(request.inputs, self.metadata.inputs)
         [outcome] = self.run_requests([request])
         if isinstance(outcome, ServingError):

@@ -17,7 +17,7 @@ def encode(inputs):
 
 def decode(*tensors):
     read_headers(tensors)
-    return Request.from_proto(pb.PredictRequest(inputs=tensors), "", None).inputs
+    return Request.from_parts(pb.PredictRequest(inputs=tensors), [tensor.data for tensor in tensors], "", None).inputs
 
 
 @pytest.mark.parametrize("dtype", TO_NUMPY)

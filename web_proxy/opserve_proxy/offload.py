@@ -10,6 +10,7 @@ come back. Closing the socket cancels the request.
 
 import asyncio
 import contextlib
+import random
 import socket
 import subprocess
 import sys
@@ -28,6 +29,7 @@ from opserve_proxy.replies import StreamedReply
 
 # Up to these, a body takes the interpreter for a few tens of milliseconds at most.
 _MOST_BYTES, _MOST_VALUES, _MOST_KEYS = 16 * 2**20, 2**18, 2**14
+_BLOCK_BYTES, _ONE_BLOCK_IN = 1021, 16
 _IDLE_S = 5.0
 _CHUNK_BYTES = 2**20
 
@@ -35,7 +37,10 @@ _CHUNK_BYTES = 2**20
 def is_large(body: bytes) -> bool:
     if not 4 * _MOST_KEYS < len(body) <= _MOST_BYTES:
         return len(body) > _MOST_BYTES
-    commas, colons = (int(np.count_nonzero(np.frombuffer(body, np.uint8) == mark)) for mark in b",:")
+    # Reading all of it would take a tenth as long as parsing it, so a random share of its blocks stands for the rest.
+    blocks = np.frombuffer(body, np.uint8, len(body) // _BLOCK_BYTES * _BLOCK_BYTES).reshape(-1, _BLOCK_BYTES)
+    sample = blocks[random.randrange(_ONE_BLOCK_IN) :: _ONE_BLOCK_IN].ravel()
+    commas, colons = (_ONE_BLOCK_IN * int(np.count_nonzero(sample == mark)) for mark in b",:")
     # Binary tensors hold colons too, so a slower count confirms the quick one.
     return commas > _MOST_VALUES or (colons > _MOST_KEYS and body.count(b'":') > _MOST_KEYS)
 

@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
-from opserve_protos.tensors import WireBuffers, size_of
+from opserve_protos.tensors import WireBuffers
 
 _LENGTH = struct.Struct("<Q")
 # Below this, the socket is quicker.
@@ -25,9 +25,10 @@ _KEPT_BYTES = 8 * 2**20
 
 def sendable(buffers: WireBuffers) -> WireBuffers:
     """`buffers` as a message can hold them. Large ones are copied once, straight into shared memory."""
-    if size_of(buffers) < _SHARED_FROM_BYTES:
-        return [b"".join(buffers)] if buffers else []
-    return cast(WireBuffers, list(map(pickle.PickleBuffer, buffers)))
+    return [
+        bytes(each) if len(each) < _SHARED_FROM_BYTES else cast(memoryview, pickle.PickleBuffer(each))
+        for each in buffers
+    ]
 
 
 class _Codec:
@@ -39,10 +40,9 @@ class _Codec:
         sizes: list[int] = []
 
         def stays_inline(buffer: pickle.PickleBuffer) -> bool:
-            data = buffer.raw()
-            if slot is None or slot >= len(self._slot_files) or len(data) < _SHARED_FROM_BYTES:
+            if slot is None or slot >= len(self._slot_files):
                 return True
-            offset = sum(sizes)
+            data, offset = buffer.raw(), sum(sizes)
             sizes.append(len(data))
             while data:
                 written = os.pwrite(self._slot_files[slot], data, offset)

@@ -86,8 +86,9 @@ class LoadFailed:
 
 
 class Call(NamedTuple):
-    """A serialized PredictRequest, and what only the server knows about it."""
+    """A request, and what only the server knows about it."""
 
+    # A serialized PredictRequest without its tensors' data, and then the data of each.
     request: WireBuffers
     request_id: str
     # Not a deadline, since a worker on another machine has another clock.

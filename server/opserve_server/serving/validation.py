@@ -1,21 +1,17 @@
 """Checks a request against its model's signature before it is queued. It reads no tensor's data."""
 
-import math
-
-from opserve_protos import dtypes, limits
+from opserve_protos import limits
 from opserve_protos.errors import InvalidArgument, TooLarge
 from opserve_protos.metadata import ModelMetadata, TensorSpec, shapes_agree
 from opserve_protos.ragged import OFFSETS, check_ragged_shapes, joined_names
-from opserve_protos.tensors import read_headers
+from opserve_protos.tensors import WireBuffers, extended, nested, read_headers, size_of
 from opserve_protos.v1 import inference_pb2 as pb
 from opserve_protos.validation import check_fetch, check_input_names, check_row_counts, what_it_takes
 from opserve_protos.wording import shown
 from opserve_server.base.config.schema import ModelConfig
 
-_ITEM_BYTES = {number: dtypes.TO_NUMPY[name].itemsize for name, number in dtypes.TO_WIRE.items()}
-_HEADER_BYTES = 4096
-# What JSON can grow to as Python objects.
-_BYTES_PER_JSON_BYTE = 24
+# What the tag and the lengths around one tensor's data can add to a message.
+_MOST_FRAMING_BYTES = 10
 
 
 def check_request(request: pb.PredictRequest, model: ModelMetadata, config: ModelConfig) -> int:
@@ -55,14 +51,15 @@ def check_request(request: pb.PredictRequest, model: ModelMetadata, config: Mode
     return rows
 
 
-def decoded_size(request: pb.PredictRequest, wire_bytes: int) -> int:
-    """About how much memory a checked request takes. Its shapes are believed only as far as its size bears them out."""
-    tensor_bytes = sum(
-        wire_bytes if tensor.dtype == pb.STRING else math.prod(tensor.shape) * _ITEM_BYTES[tensor.dtype]
-        for tensor in request.inputs
-    )
-    tensor_bytes = min(max(tensor_bytes, wire_bytes - _HEADER_BYTES), wire_bytes)
-    return tensor_bytes + _BYTES_PER_JSON_BYTE * len(request.parameters_json)
+def check_size(header: pb.PredictRequest, request: WireBuffers, limit: int) -> None:
+    """`request` is the serialized `header`, and then the data that was taken out of it. Raises TooLarge."""
+    if (size := size_of(request)) + _MOST_FRAMING_BYTES * len(request) <= limit:
+        return
+    for tensor, data in zip(header.inputs, request[1:], strict=True):
+        whole = nested(header.INPUTS_FIELD_NUMBER, extended(tensor, tensor.DATA_FIELD_NUMBER, [data]))
+        size += size_of(whole) - size_of(nested(header.INPUTS_FIELD_NUMBER, [tensor.SerializeToString()])) - len(data)
+    if size > limit:
+        raise TooLarge(f"the request has {size} bytes; the limit is {limit} (max_body_size)")
 
 
 def _check_shape(shape: tuple[int, ...], spec: TensorSpec, model: str) -> None:

@@ -156,11 +156,12 @@ class WorkerLoop:
 
     def _decode(self, call: Call) -> Request | ServingError:
         """The server has checked the tensors' names, types and shapes, but has not looked at their bytes."""
-        message = PredictRequest.FromString(b"".join(call.request))
-        call.request.clear()
+        header, *data = call.request
         deadline = None if call.timeout_s is None else time.monotonic() + call.timeout_s
         try:
-            request = Request.from_proto(message, call.request_id, deadline, call.stream)
+            request = Request.from_parts(
+                PredictRequest.FromString(header), data, call.request_id, deadline, call.stream
+            )
             check_offsets(request.inputs, self._model.inputs)
         except ServingError as error:
             return error.with_traceback(None)

@@ -1,7 +1,6 @@
 """The models that a server has. Every dialect's requests come through here."""
 
 import asyncio
-import itertools
 import logging
 import time
 from dataclasses import replace
@@ -14,12 +13,11 @@ from opserve_protos.errors import (
     Overloaded,
     SendAlone,
     ServingError,
-    TooLarge,
     Unavailable,
 )
 from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import ServerStatus
-from opserve_protos.tensors import WireBuffers, size_of, tensor_header
+from opserve_protos.tensors import WireBuffers, size_of
 from opserve_protos.v1 import inference_pb2 as pb
 from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.base.config.schema import Config
@@ -31,12 +29,14 @@ from opserve_server.serving.models.discovery import Found, Listing, find_models
 from opserve_server.serving.models.model import Model
 from opserve_server.serving.models.version import Host, Version
 from opserve_server.serving.scheduling.queue import Job
-from opserve_server.serving.validation import check_request, decoded_size
+from opserve_server.serving.validation import check_request, check_size
 from opserve_server.serving.workers.nodes import Nodes
 
 _log = logging.getLogger(__name__)
 # How long optional models that are still loading can keep the server from being ready.
 _OPTIONAL_WAIT_S = 60.0
+# What JSON can grow to as Python objects.
+_BYTES_PER_JSON_BYTE = 24
 
 
 class ModelManager:
@@ -132,22 +132,21 @@ class ModelManager:
     def submit(
         self,
         header: pb.PredictRequest,
-        request: WireBuffers,
+        data: WireBuffers,
         request_id: str,
         deadline: float | None,
         answer: asyncio.Future[WireBuffers] | None = None,
     ) -> asyncio.Future[WireBuffers]:
-        """Queue a serialized `request`. `header` is the same message, whose tensors need no data.
+        """Queue a request, given as a message without its tensors' data, and that data.
 
         Raises a ServingError, or returns a future for the serialized reply. Cancel the future to drop the request.
         """
-        members, size = len(header.member_ids) or 1, size_of(request)
+        request, members = [header.SerializeToString(), *data], len(header.member_ids) or 1
         try:
-            if size > (limit := self.config.server.max_body_size):
-                raise TooLarge(f"the request has {size} bytes; the limit is {limit} (max_body_size)")
+            check_size(header, request, self.config.server.max_body_size)
             version = self.find(header.model, header.version)
             rows = check_request(header, version.metadata, version.model)
-            size = decoded_size(header, size)
+            size = size_of(data) + _BYTES_PER_JSON_BYTE * len(header.parameters_json)
             answer = answer or asyncio.Future()
             version.scheduler.submit(Job(request, request_id, answer, time.monotonic(), deadline, size, rows, members))
         except ServingError as error:
@@ -159,9 +158,7 @@ class ModelManager:
 
     async def predict(self, request: Request) -> Response:
         """`submit`, for a dialect that has translated its caller's tensors into arrays."""
-        header = request.header()
-        header.inputs.extend(itertools.starmap(tensor_header, request.inputs.items()))
-        reply = await self.submit(header, request.to_wire(), request.request_id, request.deadline)
+        reply = await self.submit(*request.to_parts(), request.request_id, request.deadline)
         return Response.from_proto(pb.PredictResponse.FromString(b"".join(reply)))
 
     def count_refusal(self, name: str, number: str, code: str, count: int = 1) -> None:

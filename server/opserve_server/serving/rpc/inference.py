@@ -1,4 +1,4 @@
-"""The servicer of opserve's own gRPC service. It passes serialized requests in, and serialized replies out."""
+"""The servicer of opserve's own gRPC service. It decodes no tensor, in a request or in a reply."""
 
 import asyncio
 import functools
@@ -10,7 +10,7 @@ import grpc
 from opserve_common.coalescing_writer import CoalescingWriter
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.messages import SERVICE, request_id_from
-from opserve_protos.tensors import WireBuffers, extended, nested
+from opserve_protos.tensors import WireBuffers, extended, nested, take_data
 from opserve_protos.v1 import inference_pb2 as pb
 from opserve_server.serving.models.manager import ModelManager
 from opserve_server.serving.rpc.common import Context, abort, as_serving_error, deadline_after
@@ -22,23 +22,22 @@ class InferenceServicer:
         self._manager, self._stopping = manager, stopping
 
     def handler(self) -> Any:
-        """The generated one would hide the bytes of a request."""
+        """The generated one gives only whole messages."""
         unary = grpc.unary_unary_rpc_method_handler
         handlers: dict[str, Any] = {
-            "Predict": unary(self.Predict, _with_bytes),
+            "Predict": unary(self.Predict, pb.PredictRequest.FromString),
             "PredictStream": grpc.stream_stream_rpc_method_handler(self.PredictStream, pb.StreamRequest.FromString),
-            "PredictParts": grpc.unary_stream_rpc_method_handler(self.PredictParts, _with_bytes),
+            "PredictParts": grpc.unary_stream_rpc_method_handler(self.PredictParts, pb.PredictRequest.FromString),
             "GetMetadata": unary(self.GetMetadata, pb.MetadataRequest.FromString, pb.ModelMetadata.SerializeToString),
             "GetStatus": unary(self.GetStatus, pb.StatusRequest.FromString, pb.ServerStatus.SerializeToString),
             "GetMetrics": unary(self.GetMetrics, pb.MetricsRequest.FromString, pb.Metrics.SerializeToString),
         }
         return grpc.method_handlers_generic_handler(SERVICE, handlers)
 
-    async def Predict(self, received: tuple[pb.PredictRequest, bytes], context: Context) -> bytes:
-        message, data = received
+    async def Predict(self, message: pb.PredictRequest, context: Context) -> bytes:
         request_id, deadline = request_id_from(message.request_id), deadline_after(context.time_remaining())
         try:
-            return b"".join(await self._manager.submit(message, [data], request_id, deadline))
+            return b"".join(await self._manager.submit(message, take_data(message.inputs), request_id, deadline))
         except Exception as failure:
             await abort(context, failure, request_id)
 
@@ -55,11 +54,10 @@ class InferenceServicer:
             closer.cancel()
             stream.abandon()
 
-    async def PredictParts(self, received: tuple[pb.PredictRequest, bytes], context: Context) -> AsyncIterator[bytes]:
-        message, data = received
+    async def PredictParts(self, message: pb.PredictRequest, context: Context) -> AsyncIterator[bytes]:
         request_id, deadline = request_id_from(message.request_id), deadline_after(context.time_remaining())
         try:
-            self._manager.submit(message, [data], request_id, deadline, answer := StreamedAnswer())
+            self._manager.submit(message, take_data(message.inputs), request_id, deadline, answer := StreamedAnswer())
             # A caller that leaves while a part is being written never resumes this generator.
             context.add_done_callback(lambda _: answer.cancel())  # type: ignore[arg-type]
             async for part in answer:
@@ -78,10 +76,6 @@ class InferenceServicer:
 
     async def GetMetrics(self, message: pb.MetricsRequest, context: Context) -> pb.Metrics:
         return pb.Metrics(text=self._manager.metrics_text())
-
-
-def _with_bytes(data: bytes) -> tuple[pb.PredictRequest, bytes]:
-    return pb.PredictRequest.FromString(data), data
 
 
 class _Stream:
@@ -123,7 +117,7 @@ class _Stream:
         try:
             if call_id in self._unanswered:
                 raise InvalidArgument(f"call id {call_id} is already in use on this stream")
-            answer = self._manager.submit(message, [message.SerializeToString()], request_id, deadline)
+            answer = self._manager.submit(message, take_data(message.inputs), request_id, deadline)
         except Exception as failure:
             self._fail(call_id, request_id, failure)
         else:
