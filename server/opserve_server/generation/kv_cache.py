@@ -29,7 +29,9 @@ class Cache:
         size = len(planes) * shape[0] * self._slot_bytes
         self._gpu = None if device == "cpu" else Gpu(device)
         if self._gpu:
-            self._address = self._gpu.allocate(size)
+            # With room for one plane of a slot, which a swap sets aside.
+            self._address = self._gpu.allocate(size + self._slot_bytes)
+            self._spare = self._address + size
         else:
             # Every page is taken now, so that no sequence can find the memory gone later.
             pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
@@ -51,11 +53,19 @@ class Cache:
             for plane in self._array:
                 plane[target, :, start:stop] = plane[source, :, start:stop]
             return
-        _, heads, length, head_size = self._shape
-        position = head_size * self._dtype.itemsize
         for plane in range(len(self._planes)):
-            to, origin = (self._address_of(plane, slot) + start * position for slot in (target, source))
-            self._gpu.copy(to, length * position, origin, length * position, (stop - start) * position, heads)
+            self._copy_on(self._gpu, self._address_of(plane, source), self._address_of(plane, target), start, stop)
+
+    def swap(self, first: int, second: int, start: int, stop: int) -> None:
+        """Exchange these positions between two slots."""
+        if not self._gpu:
+            for plane in self._array[:, :, :, start:stop]:
+                plane[first], plane[second] = plane[second], plane[first].copy()
+            return
+        for plane in range(len(self._planes)):
+            one, other = self._address_of(plane, first), self._address_of(plane, second)
+            for source, target in ((one, self._spare), (other, one), (self._spare, other)):
+                self._copy_on(self._gpu, source, target, start, stop)
 
     def write(self, slot: int, planes: Sequence[Array]) -> None:
         """Fill a slot's first positions. Each plane is [heads, positions, head size]."""
@@ -67,6 +77,13 @@ class Cache:
                 self._gpu.copy(to, self._slot_bytes // heads, values.ctypes.data, width, width, heads)
             else:
                 self._array[plane, slot, :, : values.shape[1]] = values
+
+    def _copy_on(self, gpu: Gpu, source: int, target: int, start: int, stop: int) -> None:
+        """Each address is that of one plane of a slot."""
+        _, heads, length, head_size = self._shape
+        position = head_size * self._dtype.itemsize
+        offset, stride = start * position, length * position
+        gpu.copy(target + offset, stride, source + offset, stride, (stop - start) * position, heads)
 
     def _address_of(self, plane: int, slot: int) -> int:
         return self._address + (plane * self._shape[0] + slot) * self._slot_bytes
