@@ -175,6 +175,14 @@ def test_each_prompt_has_n_choices_in_order(api, twin, as_prompt, stream):
     assert (reasons, usage(chunks[-1])) == (["length"] * 6, (7, 30))
 
 
+def test_usage_counts_the_cached_tokens_of_callers_that_share_a_salt(api):
+    def cached(salt):
+        reply = api.completions.create(model="random", prompt="x" * 40, n=2, extra_body={"cache_salt": salt})
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    assert [cached("ours"), cached("ours"), cached("theirs")] == [0, 32, 0]
+
+
 def test_a_stream_has_a_role_then_whole_characters_then_a_reason_then_usage(api):
     stream = api.chat.completions.create(
         model="script", messages=HELLO, stream=True, stream_options={"include_usage": True}

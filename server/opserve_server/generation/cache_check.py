@@ -12,7 +12,7 @@ import numpy as np
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import ServingError
 from opserve_server.base.errors import StartupError
-from opserve_server.generation.model_runner import ModelRunner
+from opserve_server.generation.model_runner import DecoderRunner, ModelRunner
 from opserve_server.runtime.graph import Graph
 
 _log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class CacheCheck:
         self, graph: Graph, vocabulary: int, length: int, uncached: Callable[[list[int], list[int]], Array]
     ) -> None:
         self._name = graph.path.name
-        self._limit = _MAX_QUANTISED_ERROR if any(node.op_type in _QUANTISED for node in graph.nodes) else _MAX_ERROR
+        self._limit = _MAX_QUANTISED_ERROR if is_quantised(graph) else _MAX_ERROR
         random, self._trials = np.random.default_rng(0), []
         last = int(random.integers(vocabulary))
         for prompt_length, steps in (_LONG, _SHORT):
@@ -69,6 +69,24 @@ class CacheCheck:
                 "Export it again with `opserve convert`, or try another --device"
             )
         _log.debug("the cache of %s works: %s", self._name, figures)
+
+
+def is_quantised(graph: Graph) -> bool:
+    return any(node.op_type in _QUANTISED for node in graph.nodes)
+
+
+def verifies_soundly(runner: DecoderRunner, length: int) -> bool:
+    """Whether `verify` gives each position the logits that it gets when it is the last."""
+    tokens = np.random.default_rng(0).integers(runner.vocabulary, size=min(length, 3)).tolist()
+    expected = [runner.prefill(0, [token], start) for start, token in enumerate(tokens)][1:]
+    try:
+        found = runner.verify(0, tokens[1:], 1)
+    except ServingError:
+        return False
+    return len(found) == len(expected) > 1 and all(
+        _distance(one, other) <= _ROUNDING * _distance(np.zeros_like(other), other)
+        for one, other in zip(found, expected, strict=True)
+    )
 
 
 def _side_by_side(runner: ModelRunner, long: _Trial, short: _Trial, chunks: bool) -> list[Array]:

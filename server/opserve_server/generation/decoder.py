@@ -10,10 +10,11 @@ import onnx
 from opserve_protos.dtypes import Array
 from opserve_protos.wording import listed
 from opserve_server.base.errors import StartupError
-from opserve_server.generation.cache_check import CacheCheck
+from opserve_server.generation.cache_check import CacheCheck, is_quantised, verifies_soundly
 from opserve_server.generation.edited_graphs import editable, open_edited
 from opserve_server.generation.half_attention import attend_at_half, cache_dtype, needs_half
 from opserve_server.generation.kv_cache import Cache
+from opserve_server.generation.logit_positions import POSITIONS, choose_positions
 from opserve_server.generation.model_runner import sound
 from opserve_server.runtime.embedding_bounds import id_ranges
 from opserve_server.runtime.graph import Graph, attribute
@@ -33,9 +34,10 @@ def attention_nodes(graph: Graph) -> list[onnx.NodeProto]:
 
 
 class Decoder:
-    """A ModelRunner. Raises StartupError."""
+    """A DecoderRunner. Raises StartupError."""
 
     _cache: Cache
+    verifies = _takes_logit_positions = False
 
     def __init__(self, graph: Graph, placement: Placement) -> None:
         nodes = attention_nodes(graph)
@@ -60,6 +62,7 @@ class Decoder:
         self.vocabulary = min([logits[-1], *(found.rows for found in id_ranges(graph, "input_ids"))])
         self.token_bytes = len(self._planes) * self._heads * self._head_size * self._dtype.itemsize
         self.chunk = _CPU_CHUNK if placement.device == "cpu" else _GPU_CHUNK
+        self.precise = self._dtype == np.float32 and not is_quantised(graph)
         check_weights(graph)
         self._open(graph, placement)
 
@@ -67,16 +70,30 @@ class Decoder:
         shape = (slots, self._heads, length, self._head_size)
         self._cache = Cache(self._planes, shape, self._dtype, self._device)
         self._check_cache(slots, length)
+        self.verifies = self._takes_logit_positions and verifies_soundly(self, length)
 
     def prefill(self, slot: int, tokens: Sequence[int], start: int) -> Array:
-        logits: Array = self._run(slot, np.array([tokens], np.int64), np.array([start]))[0]
+        logits: Array = self._run(slot, np.array([tokens], np.int64), np.array([start]))[0, 0]
+        return logits
+
+    def verify(self, slot: int, tokens: Sequence[int], start: int) -> Array:
+        logits: Array = self._run(slot, np.array([tokens], np.int64), np.array([start]), len(tokens))[0]
         return logits
 
     def step(self, tokens: Sequence[int], lengths: Sequence[int]) -> Array:
-        return self._run(0, np.array(tokens, np.int64)[:, np.newaxis], np.array(lengths))
+        return self._run(0, np.array(tokens, np.int64)[:, np.newaxis], np.array(lengths))[:, 0]
 
     def move(self, source: int, target: int, length: int) -> None:
-        self._cache.copy(source, target, 0, length)
+        self.copy(source, target, 0, length)
+
+    def copy(self, source: int, target: int, start: int, stop: int) -> None:
+        self._cache.copy(source, target, start, stop)
+
+    def swap(self, first: int, second: int, start: int, stop: int) -> None:
+        self._cache.swap(first, second, start, stop)
+
+    def holds(self, slot: int) -> bool:
+        return True
 
     def close(self) -> None:
         self._binding.cache_clear()
@@ -85,6 +102,9 @@ class Decoder:
         if needs_half(self._exported_type, placement.device):
             attend_at_half(model := editable(graph))
             self._session = open_edited(graph, model, placement)
+        elif self.precise:
+            choose_positions(graph, model := editable(graph))
+            self._session, self._takes_logit_positions = open_edited(graph, model, placement), True
         else:
             self._session = open_plain(graph.path, placement)
         self._binding = functools.cache(self._bind)
@@ -96,14 +116,17 @@ class Decoder:
         )
         check.verify(self, slots, self._device, chunks=True)
 
-    def _run(self, first: int, ids: Array, starts: Array) -> Array:
+    def _run(self, first: int, ids: Array, starts: Array, last: int = 1) -> Array:
+        """Gives the logits of each row's `last` positions."""
         positions = starts[:, np.newaxis] + np.arange(ids.shape[1])
         # The graph takes a row's length from the sum of its mask.
         mask = (np.arange(positions.max() + 1) <= positions[:, -1:]).astype(np.int64)
-        feed = {"input_ids": ids, "attention_mask": mask} | (
-            {"position_ids": positions} if self._takes_positions else {}
-        )
-        return sound(self._logits(first, len(ids), feed)[:, -1, : self.vocabulary])
+        feed = {"input_ids": ids, "attention_mask": mask}
+        if self._takes_positions:
+            feed["position_ids"] = positions
+        if self._takes_logit_positions:
+            feed[POSITIONS] = np.arange(-last, 0)
+        return sound(self._logits(first, len(ids), feed)[:, -last:, : self.vocabulary])
 
     def _logits(self, first: int, count: int, feed: dict[str, Array]) -> Array:
         return run_bound(self._session, self._binding(first, count), feed, "logits")

@@ -1,7 +1,7 @@
 """What the scheduler asks of a model. It knows nothing else about how, or where, the model runs."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -21,7 +21,7 @@ class ModelRunner(Protocol):
     vocabulary: int
     # What one position of one slot takes in the cache.
     token_bytes: int
-    # The most tokens that one `prefill` is given.
+    # The most tokens that one `prefill` is given. Only a DecoderRunner may read a prompt in parts.
     chunk: int
 
     def reserve(self, slots: int, length: int) -> None:
@@ -43,6 +43,29 @@ class ModelRunner(Protocol):
         """Make the slot `target` a copy of `source`, which holds `length` tokens."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class DecoderRunner(ModelRunner, Protocol):
+    """A position of its cache depends only on the tokens up to it, so sequences that begin alike can share some."""
+
+    # Whether a token gets the same values, but for float32's rounding, from a `step` as from a `prefill`. If not, it
+    # is only a `prefill` of two or more tokens that gives the same values however the prompt was divided.
+    precise: bool
+    # Whether it is precise, and has `verify`. Known after `reserve`.
+    verifies: bool
+
+    def verify(self, slot: int, tokens: Sequence[int], start: int) -> Array:
+        """As `prefill`, but gives the logits that follow each of the tokens, [tokens, vocabulary]."""
+
+    def copy(self, source: int, target: int, start: int, stop: int) -> None:
+        """Copy these positions. The slots are alike before `start`."""
+
+    def swap(self, first: int, second: int, start: int, stop: int) -> None:
+        """Exchange these positions. The slots are alike before `start`."""
+
+    def holds(self, slot: int) -> bool:
+        """False if what was put in the slot has been lost."""
 
 
 def sound(logits: Array) -> Array:

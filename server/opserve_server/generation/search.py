@@ -33,10 +33,13 @@ class Hypothesis(NamedTuple):
 
 
 class Sampler:
-    """Draws one sequence's tokens. Row `row` of a seeded request always draws the same numbers."""
+    """Draws one sequence's tokens. Row `row` of a seeded request always draws the same numbers.
 
-    def __init__(self, plan: Plan, rules: Rules, row: int) -> None:
-        self._plan, self._rules = plan, rules
+    Unless it `scores`, it spares a softmax over the vocabulary, and its tokens' log-probabilities mean nothing.
+    """
+
+    def __init__(self, plan: Plan, rules: Rules, row: int, *, scores: bool = True) -> None:
+        self._plan, self._rules, self._scores = plan, rules, scores
         self._topk = 0 if plan.sampling_method == "topp" else plan.topk
         self._topp = 1.0 if plan.sampling_method == "topk" else plan.topp
         self.output: list[int] = []
@@ -44,7 +47,7 @@ class Sampler:
             self._random = np.random.default_rng(None if plan.seed is None else [plan.seed % 2**64, row])
 
     def draw(self, logits: Array) -> Token:
-        total = _log_total(logits)
+        total = _log_total(logits) if self._scores else 0.0
         adjusted = self._rules.adjusted(logits, self.output)
         if adjusted[chosen := int(adjusted.argmax())] == -math.inf:
             raise _no_token_left(len(self.output))

@@ -11,6 +11,7 @@ from opserve_protos.dtypes import Array
 from opserve_protos.metadata import TensorSpec
 from opserve_server.generation.detokenizer import Detokenizer
 from opserve_server.generation.logits_rules import Rules
+from opserve_server.generation.prompt_lookup import PromptLookup
 from opserve_server.generation.search import BeamSearch, Children, Sampler, Token
 from opserve_server.tokenization.tokenizer import Tokenizer
 
@@ -21,6 +22,7 @@ OUTPUTS = (
     TensorSpec("finish_reason", "string", (-1,)),
     TensorSpec("prompt_tokens", "int64", (-1,)),
     TensorSpec("completion_tokens", "int64", (-1,)),
+    TensorSpec("cached_tokens", "int64", (-1,), optional=True),
     TensorSpec("logprobs", "string", (-1,), optional=True),
 )
 # JSON has no infinity. OpenAI writes this for a token that cannot occur.
@@ -56,6 +58,7 @@ class SampledRow:
     rules: Rules
     report: Callable[[News], None]
     streams: bool
+    lookup: PromptLookup | None
     _unreported: list[int] = field(default_factory=list)
     _score: float = 0.0
 
@@ -71,6 +74,10 @@ class SampledRow:
             self.report(News(text, tokens, [self._unreported], (self._score,), len(self.sampler.output), reason))
             self._unreported = []
         return [] if reason else [(0, token.id)]
+
+    def guess(self) -> list[int]:
+        output = self.sampler.output
+        return self.lookup.guess(output, self.rules.most_tokens - len(output) - 1) if self.lookup else []
 
 
 @dataclass
@@ -95,6 +102,9 @@ class SearchedRow:
         ids = [[token.id for token in hypothesis.tokens] for hypothesis in finished]
         reason = "stop" if self.detokenizer.stopped else self.rules.finish_reason(ids[0])
         self.report(News(text, tokens, ids, [hypothesis.score for hypothesis in finished], len(best), reason))
+        return []
+
+    def guess(self) -> list[int]:
         return []
 
 

@@ -8,6 +8,7 @@ from msgspec import Meta
 from opserve_server.base.config.schema import Count
 
 _MAX_STOPS, _MAX_STOP_CHARS = 16, 1024
+_MAX_SALT_CHARS = 1024
 # LightSeq's defaults.
 _BEAM_SIZE, _EXTRA_DECODE_LENGTH = 4, 50
 
@@ -53,6 +54,9 @@ class Settings:
     ignore_eos: bool | None = None
     ignore_generation_config: bool | None = None
     truncate: bool | None = None
+    prefix_cache: bool | None = None
+    cache_salt: Annotated[str, Meta(min_length=1, max_length=_MAX_SALT_CHARS)] | None = None
+    prompt_lookup: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +85,9 @@ class Plan:
     ignore_eos: bool = False
     ignore_generation_config: bool = False
     truncate: bool = False
+    prefix_cache: bool = True
+    cache_salt: str = ""
+    prompt_lookup: bool = True
 
     # A search that the model's own files choose has transformers' length penalty, and no limit of LightSeq's.
     length_offset: int = 5

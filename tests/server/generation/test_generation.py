@@ -356,6 +356,7 @@ def test_to_fetch_logprobs_is_to_ask_for_them(models):
         (["a"], {"stop": [""]}, r"parameters.stop\[0\]"),
         (["a"], {"stop": ["x"] * 17}, "at most 16"),
         (["a"], {"truncate": True}, "truncate is refused"),
+        (["a"], {"min_tokens": 5, "max_tokens": 4}, "min_tokens is 5, which is above max_tokens, 4"),
         (["a"], {"beam_size": 2, "temperature": 1}, "beam_size asks for a search"),
         (["a"], {"beam_size": 7}, "beam_size is 7, but the model's cache holds 6"),
     ],

@@ -10,9 +10,11 @@ import pytest
 from opserve_protos.errors import DeadlineExceeded, Internal
 from opserve_server.base.errors import DeviceLost, StartupError
 from opserve_server.base.machine import free_memory
+from opserve_server.base.op_metrics import Recorder as MetricsRecorder
 from opserve_server.generation.cache_size import size_cache
 from opserve_server.generation.detokenizer import Detokenizer
 from opserve_server.generation.logits_rules import Rules
+from opserve_server.generation.metrics import Metrics
 from opserve_server.generation.scheduler import Job, Scheduler
 from opserve_server.generation.search import Sampler, Token
 from opserve_server.generation.settings import Plan
@@ -27,7 +29,8 @@ GIB, POISON = 2**30, -1
 class Recorder:
     """A ModelRunner whose "logits" are what a slot holds. It waits to be let go, so that jobs can queue first."""
 
-    chunk = 4
+    # It reads a prompt whole, as an encoder does.
+    chunk = 100
 
     def __init__(self):
         self.slots, self.calls, self.going = {}, [], threading.Event()
@@ -52,6 +55,28 @@ class Recorder:
         self.slots[target] = self.slots[source][:length]
 
 
+class Sharer(Recorder):
+    """A DecoderRunner."""
+
+    chunk, precise, verifies = 4, True, True
+    vocabulary = token_bytes = reserve = close = ...
+
+    def verify(self, slot, tokens, start):
+        whole = self.prefill(slot, tokens, start)
+        return [whole[: start + 1 + place] for place in range(len(tokens))]
+
+    def copy(self, source, target, start, stop):
+        self.calls.append(f"copy {stop - start}")
+        self.slots[target] = self.slots.get(target, [])[:start] + self.slots[source][start:stop]
+
+    def swap(self, first, second, start, stop):
+        one, other = self.slots[first], self.slots[second]
+        self.slots[first], self.slots[second] = one[:start] + other[start:stop], other[:start] + one[start:stop]
+
+    def holds(self, slot):
+        return slot in self.slots
+
+
 class Forking:
     """A Row that forks at random, and checks that each slot holds the sequence that it should."""
 
@@ -63,19 +88,22 @@ class Forking:
         assert list(logits) == self._expected
         self._steps -= 1
         count = self._random.integers(1, self._beams + 1) if self._steps else 0
-        children = self._random.integers((len(logits), 1000), size=(count, 2)).tolist()
+        children = self._random.integers((len(logits), 2), size=(count, 2)).tolist()
         self._expected = [[*self._expected[parent], token] for parent, token in children]
         self._ended += [] if children else [self.prompt[0]]
         return children
+
+    def guess(self):
+        return [0, 1, 1][: self._steps % 4]
 
 
 @pytest.fixture
 def run():
     """Runs jobs, each a list of rows with any more of Job's fields. Gives how each ended, and the runner's calls."""
 
-    def run(*jobs, rows=4, slots=4):
-        runner, ends = Recorder(), [queue.SimpleQueue() for _ in jobs]
-        scheduler = Scheduler(runner, rows, slots, None)
+    def run(*jobs, rows=4, slots=4, kind=Recorder):
+        runner, ends = kind(), [queue.SimpleQueue() for _ in jobs]
+        scheduler = Scheduler(runner, rows, slots, None, Metrics(MetricsRecorder().of("generate"), 0))
         for (job_rows, *more), end in zip(jobs, ends, strict=True):
             fields = {"beams": 1, "abandoned": lambda: False, **(more[0] if more else {})}
             scheduler.submit(Job(iter(job_rows), on_end=end.put, **fields))
@@ -99,8 +127,43 @@ def test_every_sequence_keeps_its_own_cache_as_rows_fork_join_and_leave(run):
     assert max(int(call[5:]) for call in calls if call.startswith("step")) in (6, 7)
 
 
-def test_a_long_prompt_is_read_in_chunks_between_the_steps_of_others(run):
-    _, calls = run(([Forking([1] * 4, 9)],), ([Forking([2] * 10, 2)],))
+@pytest.mark.parametrize(("rows", "slots"), [(1, 4), (2, 4), (5, 7), (8, 16)])
+@pytest.mark.parametrize("precise", [True, False])
+def test_sequences_that_begin_alike_still_keep_their_own_caches(run, monkeypatch, rows, slots, precise):
+    monkeypatch.setattr(Sharer, "precise", precise)
+    random, jobs = np.random.default_rng(0), []
+    for _ in range(300):
+        prompt = [int(part) for part in random.integers(2, size=6) for _ in range(9)][: random.integers(1, 55)]
+        beams = int(random.choice([1, 1, 2, 4]))
+        fields = {"beams": beams, "scope": random.integers(8) == 0, "hits": []}
+        jobs.append(([Forking(prompt, int(random.integers(1, 40)), beams)], fields))
+    outcomes, _ = run(*jobs, rows=rows, slots=slots, kind=Sharer)
+    assert outcomes == [None] * 300
+    assert {0, 16, 32} <= {fields["hits"][0] for _, fields in jobs}
+
+
+def test_beams_copy_their_prompt_only_once(run):
+    _, calls = run(([Forking([7] * 100, 40, 4)], {"beams": 4}), kind=Sharer)
+    copies = [int(call[5:]) for call in calls if call.startswith("copy")]
+    assert sum(size >= 100 for size in copies) == 3 < len(copies)
+
+
+def test_a_finished_sequence_outlives_the_move_of_another_into_its_slot(run):
+    hits = []
+    jobs = [([Forking([1] * 40, 12)],), ([Forking([2] * 20, 60)],), ([Forking([3] * 9, 9)], {"beams": 2})]
+    run(*jobs, ([Forking([1] * 40, 1)], {"hits": hits}), rows=2, slots=3, kind=Sharer)
+    assert hits == [32]
+
+
+def test_a_copy_that_fails_ends_its_job(run, monkeypatch):
+    monkeypatch.setattr(Sharer, "copy", lambda *_: 1 / 0)
+    outcomes, _ = run(([Forking([1] * 60, 1)],), ([Forking([1] * 20, 1)],), ([Forking([2], 1)],), kind=Sharer)
+    assert [type(outcome) for outcome in outcomes] == [type(None), ZeroDivisionError, type(None)]
+
+
+def test_a_long_prompt_is_read_in_chunks_between_the_steps_of_others(run, monkeypatch):
+    monkeypatch.setattr(Sharer, "verifies", False)
+    _, calls = run(([Forking([1] * 4, 9)],), ([Forking([2] * 10, 2)],), kind=Sharer)
     assert calls[2:9] == ["read 4", "step 1", "read 4", "step 1", "read 2", "step 2", "step 1"]
 
 

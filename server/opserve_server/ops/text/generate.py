@@ -20,7 +20,10 @@ from opserve_server.generation.chat import ChatTemplate
 from opserve_server.generation.detokenizer import Detokenizer, cleans_up_spaces
 from opserve_server.generation.factory import free_memory, open_runner
 from opserve_server.generation.generation_config import read_plan
+from opserve_server.generation.huge_pages import use_huge_pages
 from opserve_server.generation.logits_rules import Rules
+from opserve_server.generation.metrics import Metrics
+from opserve_server.generation.prompt_lookup import PromptLookup
 from opserve_server.generation.prompts import INPUT_IDS, MESSAGES, NO_CUT, Prompts
 from opserve_server.generation.scheduler import Job, Row, Scheduler
 from opserve_server.generation.search import BeamSearch, Sampler
@@ -48,6 +51,8 @@ _DEFAULT_LENGTH = 512
 # Each request that is being answered takes a thread.
 _MAX_REQUESTS = 1024
 _CLOSING_S = 1.0
+# Parts take cores from the model, so after each a stream pauses, for longer the more requests there are.
+_PAUSE_PER_REQUEST_S, _LONGEST_PAUSE_S = 0.012, 0.1
 
 
 class Generate(Op):
@@ -113,6 +118,8 @@ class Generate(Op):
             default_bytes=DEFAULT_HOST_BYTES if setup.device == "cpu" else None,
         )
         runner.reserve(size.slots, size.length)
+        if setup.device == "cpu":
+            use_huge_pages()
         self._demand = setup.demand
         self._prompts = Prompts(
             self._tokenizer,
@@ -124,7 +131,8 @@ class Generate(Op):
             cut_side=tokenizer_config.side("truncation_side", "right"),
         )
         self._pulse_s = config.timeout_s / 10
-        self._scheduler = Scheduler(runner, size.sequences, size.slots, traits.start)
+        metrics = Metrics(setup.metrics, size.slots * size.length)
+        self._scheduler = Scheduler(runner, size.sequences, size.slots, traits.start, metrics)
 
     def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
         return Signature(self._prompts.specs, OUTPUTS)
@@ -155,7 +163,12 @@ class Generate(Op):
         streams = streams and not plan.searches
         unwanted = self._demand(ctx.fetch).unwanted
         # A row's number with its news; and in the end None, or why the job failed.
-        events, left = queue.SimpleQueue[tuple[int, News] | Exception | None](), threading.Event()
+        events = queue.SimpleQueue[tuple[int, News] | Exception | None]()
+        left, ended = threading.Event(), threading.Event()
+
+        def on_end(failure: Exception | None) -> None:
+            events.put(failure)
+            ended.set()
 
         def row(number: int) -> Row:
             def report(news: News) -> None:
@@ -170,10 +183,12 @@ class Generate(Op):
             if plan.searches:
                 search = BeamSearch(plan, rules, best_only={"ids", "scores"} <= unwanted)
                 return SearchedRow(prompt, search, detokenizer, rules, report)
-            return SampledRow(prompt, Sampler(plan, rules, number), detokenizer, rules, report, streams)
+            sampler = Sampler(plan, rules, number, scores=plan.logprobs is not None or "scores" not in unwanted)
+            lookup = PromptLookup(prompt) if plan.prompt_lookup else None
+            return SampledRow(prompt, sampler, detokenizer, rules, report, streams, lookup)
 
-        rows = map(row, range(len(prompts)))
-        self._scheduler.submit(Job(rows, plan.beams, lambda: ctx.cancelled or left.is_set(), events.put))
+        rows, scope = map(row, range(len(prompts))), plan.cache_salt if plan.prefix_cache else object()
+        self._scheduler.submit(job := Job(rows, plan.beams, lambda: ctx.cancelled or left.is_set(), on_end, scope))
         news, unfinished = [News() for _ in prompts], len(prompts)
         try:
             for number, latest in self._await(events, ctx):
@@ -183,8 +198,12 @@ class Generate(Op):
                 if latest.finish_reason == "length" and "finish_reason" in unwanted:
                     ctx.mark_truncated([number])
                 if not unfinished or (streams and events.empty()):
-                    yield self._outputs(news, plan) | {"prompt_tokens": lengths}
+                    counts = {"prompt_tokens": lengths}
+                    if "cached_tokens" in ctx.fetch:
+                        counts["cached_tokens"] = np.array([*job.hits, *[0] * len(prompts)][: len(prompts)], np.int64)
+                    yield self._outputs(news, plan) | counts
                     news = [News(scores=old.scores, count=old.count) for old in news]
+                    ended.wait(min(_PAUSE_PER_REQUEST_S * (self._scheduler.jobs - 1), _LONGEST_PAUSE_S))
         finally:
             left.set()
 
@@ -224,6 +243,8 @@ class Generate(Op):
                 "beam_size asks for a search, but temperature, topp or min_p asks for sampling; "
                 "leave one out, or give sampling_method"
             )
+        if settings.min_tokens and plan.max_tokens and settings.min_tokens > plan.max_tokens:
+            raise InvalidArgument(f"min_tokens is {settings.min_tokens}, which is above max_tokens, {plan.max_tokens}")
         if plan.beams > self._size.slots:
             raise InvalidArgument(
                 f"beam_size is {plan.beams}, but the model's cache holds {self._size.slots} beams in all; "

@@ -23,6 +23,7 @@ MAX_CHOICES = 2048
 _MAX_N = 128
 _MAX_STOPS = 16
 _OUTPUTS = ("text", "finish_reason", "prompt_tokens", "completion_tokens")
+_CACHED = "cached_tokens"
 NO_OPS: NoOps = {"user": [...], "logit_bias": [{}]}
 
 
@@ -58,8 +59,8 @@ class Generation(ABC):
         options.finish({"include_obfuscation": [False], "continuous_usage_stats": [False]})
         self._begun = False
         self._created = int(time.time())
-        # The prompt's and the completion's tokens so far, for each choice.
-        self._counts = np.zeros((len(prompts) * self.n, 2), np.int64)
+        # For each choice: the prompt's tokens, the completion's so far, and those of the prompt that were cached.
+        self._counts = np.zeros((len(prompts) * self.n, 3), np.int64)
 
     def request(self, model: ModelMetadata, request_id: str) -> Request:
         if not model.slots:
@@ -80,7 +81,8 @@ class Generation(ABC):
         else:
             inputs = ragged.join(self._input_name, rows)
         fetch = (*_OUTPUTS, "logprobs") if "logprobs" in self._parameters else _OUTPUTS
-        return Request(model.name, "", inputs, fetch, self._parameters, request_id)
+        cached = (_CACHED,) if _CACHED in model.outputs else ()
+        return Request(model.name, "", inputs, fetch + cached, self._parameters, request_id)
 
     def reply(self, answer: Response) -> dict[str, Any]:
         choices = [self._choice(piece) for piece in self._pieces(answer)]
@@ -117,7 +119,8 @@ class Generation(ABC):
     def _pieces(self, part: Response) -> Iterator[Piece]:
         outputs = part.outputs
         for row, (text, reason) in enumerate(zip(outputs["text"], outputs["finish_reason"], strict=True)):
-            self._counts[row] = outputs["prompt_tokens"][row], outputs["completion_tokens"][row]
+            cached = outputs[_CACHED][row] if _CACHED in outputs else 0
+            self._counts[row] = outputs["prompt_tokens"][row], outputs["completion_tokens"][row], cached
             tokens = msgspec.json.decode(outputs["logprobs"][row] or "[]") if "logprobs" in outputs else None
             yield Piece(row, text, tokens, reason or None)
 
@@ -126,10 +129,15 @@ class Generation(ABC):
         cut = {"truncated_rows": list(part.truncated_rows)} if part.truncated_rows else {}
         return {"id": identity, "object": kind, "created": self._created, "model": part.model, **cut}
 
-    def _usage(self) -> dict[str, int]:
+    def _usage(self) -> dict[str, Any]:
         """As at OpenAI, a prompt counts once, however many choices it has."""
         prompt, completion = int(self._counts[:: self.n, 0].sum()), int(self._counts[:, 1].sum())
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {_CACHED: int(self._counts[:: self.n, 2].sum())},
+        }
 
 
 def _sampling(body: Fields) -> dict[str, Any]:
@@ -140,6 +148,8 @@ def _sampling(body: Fields) -> dict[str, Any]:
     stops = [stop] if isinstance(stop, str) else stop
     if not isinstance(stops, list) or len(stops) > _MAX_STOPS or not all(isinstance(one, str) for one in stops):
         body.refuse("stop", f"a text, or a list of up to {_MAX_STOPS}")
+    if (salt := body.get("cache_salt")) is not None and not (isinstance(salt, str) and salt):
+        body.refuse("cache_salt", "a text that is not empty")
     return {
         "sampling_method": "sample",
         # With a top_p of 0, only the likeliest token is left.
@@ -156,4 +166,5 @@ def _sampling(body: Fields) -> dict[str, Any]:
         "repetition_penalty": body.number("repetition_penalty", 0.001, 1000),
         "ignore_eos": None if body.get("ignore_eos") is None else body.switch("ignore_eos"),
         "truncate": None if body.get("truncate") is None else body.switch("truncate"),
+        "cache_salt": salt,
     }
