@@ -1,6 +1,7 @@
 """The docs say what the product does."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -38,3 +39,26 @@ def test_the_documented_error_table_is_the_real_one():
     page = (ROOT / "docs/http.md").read_text()
     for kind in ServingError.__subclasses__():
         assert f"| {kind.http_status} | `{kind.code}` | {kind.grpc_status} |" in page
+
+
+def prose_of(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors_of(page):
+    """The ids that GitHub gives to the page's headings."""
+    headings = re.findall(r"^#+ (.+)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_relative_link_and_anchor_resolves():
+    pages = [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")]
+    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose_of(page))]
+    assert links
+    broken = []
+    for page, link in links:
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors_of(target)):
+            broken.append(f"{page.name}: {link}")
+    assert broken == []
