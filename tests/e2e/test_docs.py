@@ -62,3 +62,10 @@ def test_every_relative_link_and_anchor_resolves():
         if not target.exists() or (anchor and anchor not in anchors_of(target)):
             broken.append(f"{page.name}: {link}")
     assert broken == []
+
+
+def test_the_files_that_the_architecture_names_exist():
+    sources = [str(path) for top in ("protos", "common", "client", "web_proxy", "server") for path in (ROOT / top).rglob("*.py")]
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    assert len(named) > 15
+    assert [name for name in named if not any(source.endswith(f"/{name}") for source in sources)] == []
