@@ -6,11 +6,11 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browsers import PHONE, chromium, field, press, run_copied, visits
+from tests.support.browsers import PHONE, chromium, field, figure, press, run_copied, visits
 from tests.support.console_models import MARKUP, SAYS
 from tests.support.generators import save_decoder
 from tests.support.reverse_proxy import ReverseProxy
-from tests.support.servers import FREE_PORTS, Server, write_config
+from tests.support.servers import FREE_PORTS, Server, wait_until, write_config
 
 pytestmark = pytest.mark.real
 
@@ -153,3 +153,26 @@ def test_a_chat_is_kept_when_it_is_left_and_its_request_is_cancelled(page, front
     page.get_by_role("link", name="chat").click()
     expect(turns(page)).to_have_text([QUESTION, re.compile("Stopped before the end")])
     assert len(say(page, "And then?")["messages"]) == 3
+
+
+def test_a_generator_gets_plots_of_its_tokens_and_its_cache(page, server):
+    expect(figure(page, "Tokens")).to_have_text("0")
+    expect(figure(page, "Cache")).to_have_text("0%")
+    feed, endless = {"input_ids": list(range(5, 50)) * 4}, {"ignore_eos": True, "max_tokens": 1800}
+    with server.client("chat") as client:
+        # A reading has to fall within a stream, so they follow one another until one does.
+        def reading_shows_the_cache_in_use():
+            shown = {figure(page, "Cache").inner_text() for _ in client.stream(feed, "ids", parameters=endless)}
+            return shown - {"0%"}
+
+        assert all(re.fullmatch(r"[\d.]+%", share) for share in wait_until(reading_shows_the_cache_in_use))
+        client.predict(feed, "ids", parameters={"max_tokens": 2})
+    expect(field(page, "Cache").locator(".legend")).to_have_text(re.compile(r"^hits [1-9][\d.]*%$"))
+    expect(figure(page, "Tokens")).to_have_text(re.compile("[1-9]"))
+    expect(field(page, "Tokens").locator(".legend")).to_have_text(re.compile("^prompt .*[1-9]"))
+    for plot in ("First token", "Between tokens"):
+        expect(figure(page, plot)).to_have_text(re.compile(r"^[\d.]+ [µm]?s$"))
+    expect(figure(page, "Cache")).to_have_text("0%")
+    page.get_by_role("link", name="other failed").click()
+    expect(page.get_by_role("region", name="Traffic")).to_be_visible()
+    expect(page.get_by_role("region", name="Generation")).to_be_hidden()
