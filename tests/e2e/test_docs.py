@@ -65,7 +65,11 @@ def test_every_relative_link_and_anchor_resolves():
 
 
 def test_the_files_that_the_architecture_names_exist():
-    sources = [str(path) for top in ("protos", "common", "client", "web_proxy", "server") for path in (ROOT / top).rglob("*.py")]
+    sources = [
+        str(path)
+        for top in ("protos", "common", "client", "web_proxy", "server")
+        for path in (ROOT / top).rglob("*.py")
+    ]
     named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
     assert len(named) > 15
     assert [name for name in named if not any(source.endswith(f"/{name}") for source in sources)] == []

@@ -99,6 +99,16 @@ def generate(address, prompt, length):
         return client.predict({"input_ids": prompt}, "ids", parameters=parameters)["ids"].ravel().tolist()
 
 
+def generate_in_turn(address, prompts):
+    """For each prompt, its next four tokens, and whether any of it came from the cache."""
+    with Client(address) as client:
+        parameters = GREEDY | {"max_tokens": 4}
+        replies = [
+            client.predict({"input_ids": ids}, ["ids", "cached_tokens"], parameters=parameters) for ids in prompts
+        ]
+        return [(reply["ids"].ravel().tolist(), bool(reply["cached_tokens"].item())) for reply in replies]
+
+
 def stream_together(address):
     """The parts that each of several callers gets."""
     with Client(address) as client, ThreadPoolExecutor(len(PROMPTS)) as callers:
@@ -132,6 +142,8 @@ def test_callers_who_stream_together_get_the_unsharded_models_tokens(sharded, na
     with sharded(SMOLLM2, size, minor=minor) as server:
         streams = namespace.call(stream_together, server.ready(500).grpc)
         assert len(ranks_of(server)) == size
+        # Alone, a prompt that repeats itself has its next tokens guessed, and checked in one run.
+        assert namespace.call(generate, server.grpc, PROMPTS[2], LENGTHS[2]) == unsharded_tokens[2]
     assert [[token for part in parts for token in part] for parts in streams] == unsharded_tokens
     assert all(len(parts) > 1 for parts in streams)
 
@@ -172,6 +184,26 @@ def test_a_dead_rank_fails_its_callers_with_the_cause_and_the_group_comes_back(s
         assert [rank.rlimit(psutil.RLIMIT_DATA) for rank in ranks_of(server)] == [uncapped] * 2
         assert namespace.call(generate, server.grpc, [5, 6, 7], 8) == tokens
         assert server.workers() == [worker]
+
+
+def test_ranks_reuse_a_prefix_until_their_cache_is_lost(sharded, namespace, tmp_path):
+    twin = generators.save_decoder(tmp_path, length=256)
+    first, second = np.random.default_rng(0).integers(5, 50, (2, 70)).tolist()
+
+    def continuation(prompt):
+        tokens = []
+        while len(tokens) < 4:
+            tokens.append(int(twin(prompt, tokens).argmax()))
+        return tokens
+
+    with sharded(tmp_path, 2) as server:
+        # The second takes the slot of the first, which is swapped out of its way.
+        answers = namespace.call(generate_in_turn, server.ready().grpc, [first, second, first, second])
+        assert answers == [(continuation(prompt), hit) for hit in (False, True) for prompt in (first, second)]
+        ranks_of(server)[0].kill()
+        wait_until(lambda: "the ranks are back" in server.log)
+        answers = namespace.call(generate_in_turn, server.grpc, [first, second, first])
+        assert answers == [(continuation(ids), hit) for ids, hit in [(first, False), (second, False), (first, True)]]
 
 
 def test_ranks_sleep_when_idle_listen_nowhere_and_leave_nothing_behind(sharded, namespace, tiny):

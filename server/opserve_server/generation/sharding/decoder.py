@@ -14,7 +14,9 @@ from opserve_protos.dtypes import Array
 from opserve_protos.errors import Internal, Unavailable
 from opserve_server.base.config.schema import ModelSettings
 from opserve_server.base.errors import StartupError, describe, without_folders
+from opserve_server.generation.cache_check import verifies_soundly
 from opserve_server.generation.decoder import Decoder
+from opserve_server.generation.logit_positions import POSITIONS
 from opserve_server.generation.sharding.group import Group, GroupEnded, find_launcher
 from opserve_server.generation.sharding.layout import WHOLE, Rank, length
 from opserve_server.generation.sharding.plan import Plan
@@ -53,6 +55,7 @@ class ShardedDecoder(Decoder):
         self._reserve = Reserve(slots, length)
         self._prepare(self._group, self._reserve)
         self._check_cache(slots, length)
+        self.verifies = self._takes_logit_positions and verifies_soundly(self, length)
         threading.Thread(target=self._replace_lost_groups, daemon=True).start()
 
     def prefill(self, slot: int, tokens: Sequence[int], start: int) -> Array:
@@ -60,9 +63,6 @@ class ShardedDecoder(Decoder):
             self._await_group()
             self._filled.add(slot)
         return super().prefill(slot, tokens, start)
-
-    def move(self, source: int, target: int, length: int) -> None:
-        self.copy(source, target, 0, length)
 
     def copy(self, source: int, target: int, start: int, stop: int) -> None:
         self._change(Copy(source, target, start, stop))
@@ -82,6 +82,9 @@ class ShardedDecoder(Decoder):
     def _open(self, graph: Graph, placement: Placement) -> None:
         plan = Plan(graph, self._size, self._head_size)
         self._stages = Stages(plan)
+        # Guesses can be checked if the head takes nothing but a vector for each position.
+        vectors = {name for name in self._stages.returned if len(graph.shape(name) or ()) == 3}
+        self._takes_logit_positions = self.precise and vectors.issuperset(self._stages.head.takes)
         self._launcher = find_launcher()
         self._load = Load(graph.path, self._head_size, _placements(placement, self._size))
         if placement.device != "cpu":
@@ -99,6 +102,10 @@ class ShardedDecoder(Decoder):
             values |= self._group.ask(Forward(first, count, {name: values[name] for name in self._stages.sent}))
         except GroupEnded as ended:
             raise _loss(str(ended)) from None
+        if len(positions := feed.get(POSITIONS, ())) > 1:
+            # The head may give logits only for each row's last position, so every position becomes a row.
+            values |= {name: values[name][0, positions, np.newaxis] for name in self._stages.returned}
+            return np.asarray(self._head.run(values, first, count)["logits"], np.float32).swapaxes(0, 1)
         return np.asarray(self._head.run(values, first, count)["logits"], np.float32)
 
     def _change(self, change: Copy) -> None:
