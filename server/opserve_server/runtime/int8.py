@@ -4,6 +4,8 @@ The usual dynamic quantisation takes one scale from a whole tensor, so a row's a
 neighbours. Here each row of activations has its own scale, and each column of weights.
 """
 
+import copy
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,78 +14,99 @@ from onnx import numpy_helper
 
 from opserve_protos.dtypes import Array
 from opserve_server.base.errors import StartupError
+from opserve_server.runtime.external_data import load_external
 from opserve_server.runtime.graph import all_nodes, attribute
 
 _MICROSOFT = "com.microsoft"
 _NORMALISERS = ("Normalization", "Scaler", "Conv")
 _MAX_UNEVENNESS = 10
+# A product with this many columns to a row can afford one more pass over its input.
+_WIDE = 4
+_TINY = np.float32(1e-30)
 _FIRST_OPSET_WITH_QUANTIZE = 10
 _FIRST_OPSET_WITH_AXES_INPUT = 18
 
 
 def to_int8(model: onnx.ModelProto) -> onnx.ModelProto:
     """Changes `model`, and returns it. Raises StartupError if there is nothing to gain."""
-    opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)
-    rewrite = _Rewrite(model.graph, opset)
-    for node in model.graph.node:
-        rewrite.add(node)
+    graph, rewrite = model.graph, _Rewrite(model)
+    features = {value.name for value in graph.input if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT}
+    # An initializer that is also an input can be overridden, so it is not a constant.
+    stored = {tensor.name: tensor for tensor in graph.initializer if tensor.name not in features}
+    stored |= {node.output[0]: attribute(node, "value") for node in graph.node if node.op_type == "Constant"}
+    for node in graph.node:
+        product = node.op_type == "MatMul" or (
+            node.op_type == "Gemm" and not attribute(node, "transA") and attribute(node, "beta", 1) == 1
+        )
+        reads_features = not features.isdisjoint(node.input)
+        if reads_features and not product and not node.op_type.endswith(_NORMALISERS):
+            features.update(node.output)
+        weight = _weight_of(node, stored.get(node.input[1])) if product else None
+        if weight is None or (reads_features and not _has_even_rows(weight)):
+            rewrite.keep(node)
+        else:
+            rewrite.replace(node, weight, *filter(None, node.input[2:]))
     if not rewrite.replaced:
         raise StartupError(
             "it has no MatMul or Gemm that can run in 8 bits: each needs constant float32 weights that are not also "
             "inputs of the graph and, if it reads a caller's features, rows of like size"
         )
-    if opset < _FIRST_OPSET_WITH_QUANTIZE:
-        raise StartupError(f"it has opset {opset}; export it with {_FIRST_OPSET_WITH_QUANTIZE} or later")
+    if rewrite.opset < _FIRST_OPSET_WITH_QUANTIZE:
+        raise StartupError(f"it has opset {rewrite.opset}; export it with {_FIRST_OPSET_WITH_QUANTIZE} or later")
     rewrite.finish()
-    if all(entry.domain != _MICROSOFT for entry in model.opset_import):
-        model.opset_import.add(domain=_MICROSOFT, version=1)
     return model
 
 
-class _Rewrite:
-    def __init__(self, graph: onnx.GraphProto, opset: int) -> None:
-        self._graph, self._opset = graph, opset
-        # An initializer that is also an input can be overridden, so it is not a constant.
-        self._features = {
-            value.name for value in graph.input if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT
-        }
-        stored = {tensor.name: tensor for tensor in graph.initializer if tensor.name not in self._features}
-        stored |= {node.output[0]: attribute(node, "value") for node in graph.node if node.op_type == "Constant"}
-        self._weights = {
-            name: tensor
-            for name, tensor in stored.items()
-            if tensor and tensor.data_type == tensor.FLOAT and len(tensor.dims) == 2 and all(tensor.dims)
-        }
-        self._nodes = onnx.GraphProto().node
-        # Products that share an input, as query, key and value do, share its quantised form.
-        self._quantised: dict[str, tuple[str, str]] = {}
-        self.replaced: set[str] = set()
-        self._step = self._constant(np.float32(1 / 127))
-        self._zero = self._constant(np.uint8(128))
-        self._tiny = self._constant(np.float32(1e-30))
+def has_8_bit_blocks(node: onnx.NodeProto) -> bool:
+    """Whether it is a product as `opserve convert --quantize int8` stores one."""
+    return node.op_type == "MatMulNBits" and attribute(node, "bits") == 8 and not any(node.input[3:])
 
-    def add(self, node: onnx.NodeProto) -> None:
-        product = node.op_type == "MatMul" or (
-            node.op_type == "Gemm" and not attribute(node, "transA") and attribute(node, "beta", 1) == 1
-        )
-        reads_features = not self._features.isdisjoint(node.input)
-        if reads_features and not product and not node.op_type.endswith(_NORMALISERS):
-            self._features.update(node.output)
-        if not product or node.input[1] not in self._weights:
-            self._nodes.append(node)
-            return
-        weight = numpy_helper.to_array(self._weights[node.input[1]]) * np.float32(attribute(node, "alpha", 1))
-        weight = weight.T if attribute(node, "transB") else weight
-        if reads_features and not _has_even_rows(weight):
-            self._nodes.append(node)
-            return
-        self.replaced.add(node.input[1])
-        integers, column_scales = _by_column(weight)
-        rows, row_scales = self._by_row(node.input[0])
-        operands = (rows, self._constant(integers), self._step, self._constant(column_scales), self._zero)
-        self._node("Mul", self._node("MatMulIntegerToFloat", *operands, domain=_MICROSOFT), row_scales)
-        for bias in filter(None, node.input[2:]):
-            self._node("Add", self._nodes[-1].output[0], bias)
+
+def blocks_to_int8(model: onnx.ModelProto, folder: Path) -> None:
+    """Changes the products that have 8-bit blocks, which past a few rows are slower than fp32."""
+    rewrite, stored = _Rewrite(model), {tensor.name: tensor for tensor in model.graph.initializer}
+    for node in model.graph.node:
+        if has_8_bit_blocks(node) and stored[node.input[2]].data_type == onnx.TensorProto.FLOAT:
+            blocks, scales = (
+                numpy_helper.to_array(load_external(copy.copy(stored[name]), folder)) for name in node.input[1:3]
+            )
+            columns = np.subtract(blocks, 128, dtype=np.float32)
+            columns *= scales.reshape(len(blocks), -1, 1)
+            rewrite.replace(node, columns.reshape(len(blocks), -1)[:, : attribute(node, "K")].T)
+        else:
+            rewrite.keep(node)
+    rewrite.finish()
+
+
+class _Rewrite:
+    """Is given each node of a graph in turn, to keep or to replace."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._model, self._graph = model, model.graph
+        self.opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)
+        self._nodes = onnx.GraphProto().node
+        self._never_negative = {node.output[0] for node in model.graph.node if node.op_type == "Relu"}
+        # Products that share an input, as query, key and value do, share its quantised form.
+        self._quantised: dict[str, tuple[str, str, str, str]] = {}
+        self.replaced: set[str] = set()
+
+    def keep(self, node: onnx.NodeProto) -> None:
+        self._nodes.append(node)
+
+    def replace(self, node: onnx.NodeProto, weight: Array, bias: str | None = None) -> None:
+        self.replaced.update(node.input[1:])
+        name = node.input[0]
+        signed = name not in self._never_negative
+        if weight.shape[1] >= _WIDE * weight.shape[0]:
+            name, weight = self._evened(name, weight)
+        if name not in self._quantised:
+            self._quantised[name] = self._by_row(name, signed=signed)
+        rows, step, zero, row_scales = self._quantised[name]
+        integers, column_scales = map(self._constant, _by_column(weight))
+        product = self._node("MatMulIntegerToFloat", rows, integers, step, column_scales, zero, domain=_MICROSOFT)
+        scaled = self._node("Mul", product, row_scales)
+        if bias:
+            self._node("Add", scaled, bias)
         self._nodes[-1].output[0] = node.output[0]
 
     def finish(self) -> None:
@@ -98,19 +121,26 @@ class _Rewrite:
         for place in reversed(range(len(graph.initializer))):
             if graph.initializer[place].name in unused:
                 del graph.initializer[place]
+        if all(entry.domain != _MICROSOFT for entry in self._model.opset_import):
+            self._model.opset_import.add(domain=_MICROSOFT, version=1)
 
-    def _by_row(self, name: str) -> tuple[str, str]:
-        """The rows as uint8 around 128, and each one's largest magnitude."""
-        if name not in self._quantised:
-            sizes = self._node("Abs", name)
-            if self._opset < _FIRST_OPSET_WITH_AXES_INPUT:
-                largest = self._node("ReduceMax", sizes, axes=[-1])
-            else:
-                largest = self._node("ReduceMax", sizes, self._constant(np.array([-1])))
-            scales = self._node("Add", largest, self._tiny)
-            rows = self._node("QuantizeLinear", self._node("Div", name, scales), self._step, self._zero)
-            self._quantised[name] = rows, scales
-        return self._quantised[name]
+    def _evened(self, name: str, weight: Array) -> tuple[str, Array]:
+        """Training gives small weights to a feature that is always large, and that would take the others' bits."""
+        sizes = np.maximum(np.sqrt(np.einsum("kn,kn->k", weight, weight)), _TINY)
+        sizes /= sizes.max()
+        return self._node("Mul", name, self._constant(sizes)), weight / sizes[:, np.newaxis]
+
+    def _by_row(self, name: str, *, signed: bool) -> tuple[str, str, str, str]:
+        """The rows as uint8, with their step and their zero, and each one's largest magnitude."""
+        step = self._constant(np.float32(1 / 127 if signed else 1 / 255))
+        zero = self._constant(np.uint8(128 if signed else 0))
+        sizes = self._node("Abs", name) if signed else name
+        if self.opset < _FIRST_OPSET_WITH_AXES_INPUT:
+            largest = self._node("ReduceMax", sizes, axes=[-1])
+        else:
+            largest = self._node("ReduceMax", sizes, self._constant(np.array([-1])))
+        # A row of zeros becomes any integers at all, and their product is then multiplied by zero.
+        return self._node("QuantizeLinear", self._node("Div", name, largest), step, zero), step, zero, largest
 
     def _node(self, kind: str, *inputs: str, **attributes: Any) -> str:
         output = f"opserve.int8.{len(self._nodes)}"
@@ -123,6 +153,13 @@ class _Rewrite:
         return name
 
 
+def _weight_of(node: onnx.NodeProto, tensor: onnx.TensorProto | None) -> Array | None:
+    if not tensor or tensor.data_type != tensor.FLOAT or len(tensor.dims) != 2 or not all(tensor.dims):
+        return None
+    weight: Array = numpy_helper.to_array(tensor) * np.float32(attribute(node, "alpha", 1))
+    return weight.T if attribute(node, "transB") else weight
+
+
 def _has_even_rows(weight: Array) -> bool:
     """Uneven rows suggest features on different scales, such as an income and a rate, which cannot share 8 bits."""
     sizes = np.linalg.norm(weight, axis=1)
@@ -130,5 +167,11 @@ def _has_even_rows(weight: Array) -> bool:
 
 
 def _by_column(weight: Array) -> tuple[Array, Array]:
-    scales = np.maximum(np.abs(weight).max(0) / 127, np.float32(1e-30))
+    """Without VNNI, the fast kernel adds the products of rows 2n and 2n + 1 in 16 bits, and saturates.
+
+    An activation is at most 255, so that cannot happen while the two weights add up to at most 128.
+    """
+    pairs = weight[:-1:2] + weight[1::2]
+    largest = np.maximum(np.abs(weight).max(0), np.abs(pairs).max(0, initial=0))
+    scales = np.maximum(largest / 127, _TINY)
     return np.rint(weight / scales).astype(np.int8), scales

@@ -18,13 +18,14 @@ from opserve_protos.dtypes import Array
 from opserve_protos.errors import Internal, ServingError
 from opserve_protos.wording import shown
 from opserve_server.base.errors import StartupError
+from opserve_server.runtime.external_data import load_external
 from opserve_server.runtime.graph import Graph, all_tensors
 from opserve_server.runtime.int8 import to_int8
 from opserve_server.runtime.session import Placement, Session
 
 _log = logging.getLogger(__name__)
 # Part of each cached file's name. Raise it when a rewrite changes.
-_FORMAT = 1
+_FORMAT = 2
 _KEPT_IN_CACHE = 16
 # Of an output's length as a vector. That is a cosine of about 0.99.
 _MAX_ERROR = 0.15
@@ -117,14 +118,8 @@ def _whole(graph: Graph, *, typed: bool = False) -> onnx.ModelProto:
     if typed:
         # Inference serialises the model, which with its external weights could pass protobuf's limit of 2 GB.
         model = onnx.shape_inference.infer_shapes(model)
-    # onnx's own loader refuses symbolic links, which a Hugging Face cache is made of.
     for tensor in all_tensors(model):
-        if entries := {entry.key: entry.value for entry in tensor.external_data}:
-            with (graph.path.parent / entries["location"]).open("rb") as file:
-                file.seek(int(entries.get("offset", 0)))
-                tensor.raw_data = file.read(int(entries.get("length", -1)))
-            tensor.ClearField("external_data")
-            tensor.ClearField("data_location")
+        load_external(tensor, graph.path.parent)
     return model
 
 

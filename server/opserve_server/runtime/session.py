@@ -1,6 +1,7 @@
 """One loaded ONNX model: tensors in, tensors out, typed errors."""
 
 import ctypes
+import functools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,6 +55,8 @@ class Session:
         self._device, self._usual_elements = placement.device, 0.0
         providers = devices.providers(placement.device, placement.memory_limit)
 
+        make_options = functools.partial(_options, may_saturate=may_saturate(graph))
+
         def open_session(path: Path, options: Any) -> Any:
             return ort.InferenceSession(path, options, providers=providers, enable_fallback=0)
 
@@ -61,10 +64,10 @@ class Session:
             if placement.device == "cpu" and placement.threads > 1:
                 size_bytes = graph.path.stat().st_size + sum(graph.weight_files().values())
                 self._wide, self._narrow = open_wide_and_narrow(
-                    file, size_bytes, placement.threads, placement.scratch, _options, open_session
+                    file, size_bytes, placement.threads, placement.scratch, make_options, open_session
                 )
             else:
-                self._wide = self._narrow = open_session(file, _options(placement.threads))
+                self._wide = self._narrow = open_session(file, make_options(placement.threads))
         except Exception as fault:
             raise_if_exhausted(fault)
             raise StartupError(f"ONNX Runtime cannot load {graph.path}: {reason(fault)}") from None
@@ -120,13 +123,20 @@ class Session:
         return [_from_value(value) for value in session.run_with_ort_values(self._output_names, values, stop)]
 
 
-def open_plain(file: Path, placement: Placement, *, own_threads: bool = True, spins: bool = True) -> Any:
+def may_saturate(graph: Graph) -> bool:
+    """Whether it came with signed 8-bit weights. Those that we make ourselves cannot saturate."""
+    return any(tensor.data_type == tensor.INT8 for tensor in graph.constants.values())
+
+
+def open_plain(
+    file: Path, placement: Placement, *, own_threads: bool = True, spins: bool = True, may_saturate: bool = True
+) -> Any:
     """The runtime's own session, for a caller that binds its tensors itself. Raises StartupError or MemoryError.
 
     Without `own_threads`, it uses the pool that the process has set up. If it `spins`, its runs follow one another
     closely, and its threads stay awake between them.
     """
-    options = _options(placement.threads)
+    options = _options(placement.threads, may_saturate=may_saturate)
     options.use_per_session_threads = own_threads
     options.add_session_config_entry("session.force_spinning_stop", "0" if spins else "1")
     providers = devices.providers(placement.device, placement.memory_limit)
@@ -153,14 +163,14 @@ def run_bound(session: Any, binding: Any, feed: Mapping[str, Array], output: str
             binding.bind_output(output)
 
 
-def _options(threads: int) -> Any:
+def _options(threads: int, *, may_saturate: bool) -> Any:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     # Threads spin from one operator of a run to the next, and sleep as soon as it ends.
     options.add_session_config_entry("session.intra_op.spin_duration_us", "2000")
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    if _CPU_INFO.exists() and "vnni" not in _CPU_INFO.read_text():
-        # Slower, but 8-bit products, ours or those of a published model, could otherwise saturate.
+    if may_saturate and _CPU_INFO.exists() and "vnni" not in _CPU_INFO.read_text():
+        # Slower, but the 8-bit products of a published model could otherwise saturate.
         options.add_session_config_entry("session.x64quantprecision", "1")
     # An arena never gives memory back, and grows in steps that no limit can foresee. malloc is as fast.
     options.enable_cpu_mem_arena = False

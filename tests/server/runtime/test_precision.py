@@ -35,6 +35,26 @@ def test_int8_is_near_fp32_and_no_row_depends_on_its_neighbours(load):
         assert 0 < np.linalg.norm(result["y"] - expected) < 0.05 * np.linalg.norm(expected)
 
 
+@pytest.mark.parametrize("rows", [1, 7])
+@pytest.mark.parametrize("first", ["Identity", "Relu"])
+def test_int8_does_not_saturate_where_every_value_is_at_its_largest(load, rows, first):
+    w = np.where(random(67, 40) > np.linspace(-3, 3, 40), 1, -1).astype("f")
+    served = load("int8", build(f"(float[N, 67] x) => (float[N, 40] y) {{ a = {first}(x)  y = MatMul(a, w) }}", w=w))
+    x = np.ones((rows, 67), "f")
+    np.testing.assert_allclose(served(x=x)["y"], x @ w, rtol=0.01)
+
+
+def test_a_wide_product_keeps_its_small_features_beside_one_that_is_always_large(load):
+    gains = np.float32([1000, *[1] * 15])
+    model = build(
+        "(int64[N] ids) => (float[N, 64] y) { rows = Gather(table, ids)  y = MatMul(rows, w) }",
+        table=random(50, 16) * gains,
+        w=random(16, 64, seed=1) / gains[:, None],
+    )
+    expected = direct(model, {"ids": np.arange(50)})["y"]
+    assert np.linalg.norm(load("int8", model)(ids=np.arange(50))["y"] - expected) < 0.03 * np.linalg.norm(expected)
+
+
 def test_int8_pads_without_changing_answers(load):
     served, feeds = load("int8", encoder()), [token_feed(row) for row in ("a", "bcd", "ef")]
     together = served.run_batch(feeds)
