@@ -11,12 +11,11 @@ from opserve_protos.errors import Internal, InvalidArgument
 from opserve_protos.wording import counted
 from opserve_server.generation.logits_rules import Rules
 from opserve_server.generation.settings import Plan
+from opserve_server.generation.softmax import log_softmax
 
 # The sequences that go on: for each, the place of its parent among the last step's, and its new token.
 Children: TypeAlias = list[tuple[int, int]]
 _COLUMNS = 512
-# Further below the peak, exp gives numbers too small to count, and is several times slower.
-_NEGLIGIBLE = -80.0
 
 
 class Token(NamedTuple):
@@ -174,12 +173,10 @@ def _surprise(weights: Array) -> tuple[Array, float]:
 
 def _log_total(logits: Array) -> float:
     """What to subtract from logits to get log-probabilities."""
-    peak = float(logits[logits.argmax()])
+    peak = float(logits[place := logits.argmax()])
     if not math.isfinite(peak):
         raise Internal(f"the model gave a logit of {peak}")
-    shifted = logits - peak
-    shifted.clip(_NEGLIGIBLE, 0, out=shifted)
-    return peak + math.log(np.einsum("i->", np.exp(shifted, out=shifted)))
+    return peak - float(log_softmax(logits)[place])
 
 
 def _best(values: Array, count: int) -> Array:
