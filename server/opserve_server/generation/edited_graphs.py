@@ -18,7 +18,7 @@ def editable(graph: Graph) -> onnx.ModelProto:
     return onnx.load(graph.path, load_external_data=False)
 
 
-def open_edited(graph: Graph, model: onnx.ModelProto, placement: Placement, *, spins: bool = True) -> Any:
+def open_edited(graph: Graph, model: onnx.ModelProto, placement: Placement, **options: bool) -> Any:
     """`model` is `editable(graph)`, changed. Raises StartupError or MemoryError."""
     # With the weights apart, the runtime maps them instead of reading them, and keeps them even once they are unlinked.
     with tempfile.TemporaryDirectory(dir=placement.scratch) as folder:
@@ -32,6 +32,6 @@ def open_edited(graph: Graph, model: onnx.ModelProto, placement: Placement, *, s
         file = Path(folder, graph.path.name)
         onnx.save(model, file, save_as_external_data=True, location=f"{file.stem}.edited.weights")
         try:
-            return open_plain(file, placement, spins=spins)
+            return open_plain(file, placement, **options)
         except StartupError as fault:
             raise StartupError(str(fault).replace(folder, str(graph.path.parent))) from None

@@ -1,27 +1,40 @@
 """Runs an encoder-decoder as optimum exports it."""
 
 import functools
+import itertools
+import logging
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import onnx
 
 from opserve_protos.dtypes import Array
 from opserve_protos.wording import listed
 from opserve_server.base.errors import StartupError
 from opserve_server.generation.cache_check import CacheCheck
 from opserve_server.generation.edited_graphs import editable, open_edited
-from opserve_server.generation.encoder_decoder_graph import ENCODING, SOURCE, WRITTEN, rewrite_first_step, rewrite_steps
+from opserve_server.generation.encoder_decoder_graph import (
+    ENCODING,
+    SOURCE,
+    WRITTEN,
+    Layout,
+    rewrite_first_step,
+    rewrite_steps,
+)
 from opserve_server.generation.half_attention import attend_at_half, cache_dtype, needs_half
 from opserve_server.generation.kv_cache import Cache
 from opserve_server.generation.model_runner import sound
 from opserve_server.runtime.embedding_bounds import id_ranges
 from opserve_server.runtime.failures import own_faults
 from opserve_server.runtime.graph import Graph
-from opserve_server.runtime.session import Placement, open_plain, run_bound
+from opserve_server.runtime.int8 import blocks_to_int8, has_8_bit_blocks
+from opserve_server.runtime.session import Placement, may_saturate, open_plain, run_bound
 from opserve_server.runtime.weights import check_weights
 
+_log = logging.getLogger(__name__)
 _ENCODER_INPUTS = {"input_ids", "attention_mask"}
 
 
@@ -43,19 +56,12 @@ class EncoderDecoder:
             raise StartupError(f'{step.path} needs an output "logits" of a fixed width')
         tables = (found.rows for graph in (encoder, step) for found in id_ranges(graph, "input_ids"))
         self.vocabulary = min([logits[-1], *tables])
-        self._first_step, self._step, self._placement = first_step, step, placement
-        self._layout = layout = rewrite_steps(step, model := editable(step))
-        if needs_half(layout.element_type, placement.device):
-            attend_at_half(model)
-        self._steps = open_edited(step, model, placement)
-        rewrite_first_step(first_step, model := editable(first_step), layout)
-        self._projection = open_edited(first_step, model, placement, spins=False)
-        self._encoder = open_plain(encoder.path, placement, spins=False)
-        self._device = placement.device
+        self._graphs, self._placement, self._device = (encoder, first_step, step), placement, placement.device
+        self._by_row = self._device == "cpu" and any(map(has_8_bit_blocks, step.nodes))
+        self._layout = layout = self._open()
         self._dtype = cache_dtype(layout.element_type, placement.device)
         planes = len(layout.own_planes) + len(layout.source_planes)
         self.token_bytes = planes * layout.heads * layout.head_size * self._dtype.itemsize
-        self._binding = functools.cache(self._bind)
 
     def reserve(self, slots: int, length: int) -> None:
         layout, self.chunk = self._layout, length
@@ -65,48 +71,84 @@ class EncoderDecoder:
         self._source = Cache(layout.source_planes, shape, self._dtype, self._device)
         # The source whose keys and values each slot holds.
         self._sources: list[Sequence[int]] = [()] * slots
-        check.verify(self, slots, self._device, chunks=False)
+        # The tokens that it has been given since.
+        self._outputs: list[list[int]] = [[] for _ in range(slots)]
+        try:
+            check.verify(self, slots, self._device, chunks=False)
+        except StartupError:
+            if not self._by_row:
+                raise
+            self._by_row = False
+            self._open()
+            check.verify(self, slots, self._device, chunks=False)
+            _log.warning("this model needs a scale for each block of its activations, so its int8 is slower than usual")
 
     def prefill(self, slot: int, tokens: Sequence[int], start: int) -> Array:
         with own_faults():
-            planes = self._projection.run(None, {ENCODING: self._encode(tokens)})
+            planes = self._projection.run(None, {ENCODING: _encode(self._encoder, tokens)})
         self._source.write(slot, [plane[0] for plane in planes])
-        self._sources[slot] = tokens
+        self._sources[slot], self._outputs[slot] = tokens, []
         return np.empty(0, np.float32)
 
     def step(self, tokens: Sequence[int], lengths: Sequence[int]) -> Array:
         source = np.array([len(source) for source in self._sources[: len(tokens)]], np.int64)
         feed = {"input_ids": np.array(tokens, np.int64)[:, np.newaxis], WRITTEN: lengths - source, SOURCE: source}
-        return sound(run_bound(self._steps, self._binding(len(tokens)), feed, "logits")[:, -1, : self.vocabulary])
+        for output, written in zip(self._outputs, feed[WRITTEN].tolist(), strict=False):
+            del output[written:]
+        logits = run_bound(self._steps, self._binding(len(tokens)), feed, "logits")
+        for output, token in zip(self._outputs, tokens, strict=False):
+            output.append(token)
+        return sound(logits[:, -1, : self.vocabulary])
 
     def move(self, source: int, target: int, length: int) -> None:
+        """A row's beams mostly move among its own slots, which differ only in their last few tokens."""
         tokens = self._sources[source]
-        self._own.copy(source, target, 0, length - len(tokens))
-        # A row's beams mostly move among its own slots.
         if self._sources[target] is not tokens:
             self._source.copy(source, target, 0, len(tokens))
-            self._sources[target] = tokens
+            self._sources[target], self._outputs[target] = tokens, []
+        output = self._outputs[source][: length - len(tokens)]
+        alike = len([*itertools.takewhile(bool, map(operator.eq, output, self._outputs[target]))])
+        if alike < len(output):
+            self._own.copy(source, target, alike, len(output))
+        self._outputs[target] = output
 
     def close(self) -> None:
         self._binding.cache_clear()
 
-    def _encode(self, source: Sequence[int]) -> Array:
-        ids = np.array([source], np.int64)
-        encoding: Array = self._encoder.run(None, {"input_ids": ids, "attention_mask": np.ones_like(ids)})[0]
-        return encoding
+    def _open(self) -> Layout:
+        encoder, first_step, step = self._graphs
+        layout = rewrite_steps(step, model := editable(step))
+        if needs_half(layout.element_type, self._device):
+            attend_at_half(model)
+        self._steps = self._open_edited(step, model, spins=True)
+        self._binding = functools.cache(self._bind)
+        rewrite_first_step(first_step, model := editable(first_step), layout)
+        self._projection = self._open_edited(first_step, model, spins=False)
+        if self._by_row:
+            self._encoder = self._open_edited(encoder, editable(encoder), spins=False)
+        else:
+            self._encoder = open_plain(encoder.path, self._placement, spins=False)
+        return layout
+
+    def _open_edited(self, graph: Graph, model: onnx.ModelProto, *, spins: bool) -> Any:
+        if self._by_row:
+            blocks_to_int8(model, graph.path.parent)
+        return open_edited(graph, model, self._placement, spins=spins, may_saturate=may_saturate(graph))
 
     def _cache_check(self, length: int) -> CacheCheck:
         """The first step's graph reads a whole output with no cache. It is loaded only for this, and never on a GPU."""
-        whole = open_plain(self._first_step.path, replace(self._placement, device="cpu"), spins=False)
+        encoder, first_step, step = self._graphs
+        whole = open_plain(first_step.path, replace(self._placement, device="cpu"), spins=False)
+        as_stored = open_plain(encoder.path, self._placement, spins=False) if self._by_row else self._encoder
 
         def uncached(source: list[int], output: list[int]) -> Array:
             with own_faults():
-                feed = {"input_ids": np.array([output], np.int64), ENCODING: self._encode(source)}
+                feed = {"input_ids": np.array([output], np.int64), ENCODING: _encode(as_stored, source)}
                 feed["encoder_attention_mask"] = np.ones((1, len(source)), np.int64)
                 [logits] = whole.run(["logits"], {value.name: feed[value.name] for value in whole.get_inputs()})
             return np.asarray(logits[0, -1, : self.vocabulary], np.float32)
 
-        return CacheCheck(self._step, self.vocabulary, length, uncached)
+        return CacheCheck(step, self.vocabulary, length, uncached)
 
     def _bind(self, count: int) -> Any:
         binding = self._steps.io_binding()
@@ -114,3 +156,9 @@ class EncoderDecoder:
         self._own.bind(binding, 0, count)
         self._source.bind(binding, 0, count)
         return binding
+
+
+def _encode(encoder: Any, source: Sequence[int]) -> Array:
+    ids = np.array([source], np.int64)
+    encoding: Array = encoder.run(None, {"input_ids": ids, "attention_mask": np.ones_like(ids)})[0]
+    return encoding

@@ -25,7 +25,7 @@ _PAST_SHAPE, _PRESENT_SHAPE = "our_past_shape", "our_present_shape"
 _PRELUDE = """prelude (int64[rows] written, int64[rows] source) => () <
     int64 zero = {0}, int64 one = {1}, int64[1] ones = {1}, int64[1] heads = {HEADS}, int64[1] head = {HEAD},
     int64[2] column = {-1, 1}, int64[4] stack = {-1, 1, 1, 1},
-    int64[3] joined = {0, 1, -1}, int64[4] split = {0, HEADS, 1, HEAD}, int64[2] no_tokens = {0, WIDTH}
+    int64[3] joined = {-1, 1, WIDTH}, int64[4] split = {0, HEADS, 1, HEAD}, int64[2] no_tokens = {0, WIDTH}
 > {
     rows = Shape(written)
     longest = ReduceMax(written)
@@ -177,9 +177,15 @@ def _attention(graph: Graph, pasts: list[str], side: str, heads: int) -> dict[st
         nodes.append(make_node(op_type, inputs, [f"{pasts[0]}/{len(nodes)}"], **attributes))  # type: ignore[arg-type]
         return nodes[-1].output[0]
 
-    inputs = [add("Reshape", scores.input[0], "our_joined")]
+    def joined(name: str) -> str:
+        """One token's heads lie in memory as they did before the graph split them."""
+        while (node := graph.producers.get(name)) and _only_regroups(node):
+            name = node.input[0]
+        return add("Reshape", name, "our_joined")
+
+    inputs = [joined(scores.input[0])]
     if side == "decoder":
-        inputs += [add("Reshape", behind(present, "Concat").input[1], "our_joined") for present in presents]
+        inputs += [joined(behind(present, "Concat").input[1]) for present in presents]
     else:
         inputs += ["our_nothing", "our_nothing"]
     inputs += [*pasts, f"our_{side}_last", f"our_{side}_total"]
@@ -196,7 +202,17 @@ def _attention(graph: Graph, pasts: list[str], side: str, heads: int) -> dict[st
         kv_num_heads=heads,
         scale=scale,
     )
-    return {last.output[0]: [*nodes, attention, make_node("Reshape", [seen, "our_split"], last.output)]}
+    replaced = {last.output[0]: [*nodes, attention, make_node("Reshape", [seen, "our_split"], last.output)]}
+    for turn in filter(_only_regroups, graph.consumers.get(last.output[0], ())):
+        for node in graph.consumers.get(turn.output[0], ()):
+            if node.op_type == "Reshape":
+                replaced[node.output[0]] = [make_node("Reshape", [seen, node.input[1]], node.output)]
+    return replaced
+
+
+def _only_regroups(node: onnx.NodeProto) -> bool:
+    """Whether it leaves the values of a single token in their order."""
+    return node.op_type == "Reshape" or (node.op_type == "Transpose" and attribute(node, "perm") == [0, 2, 1, 3])
 
 
 def _with_own_positions(graph: Graph, nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
