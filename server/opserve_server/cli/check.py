@@ -15,6 +15,7 @@ from opserve_protos.metadata import Step, TensorSpec
 from opserve_protos.wording import counted, shown, sized
 from opserve_server.base.config.schema import Config, ModelConfig
 from opserve_server.base.errors import StartupError
+from opserve_server.cli.int8_speed import compare_with_fp32
 from opserve_server.cli.wiring import open_manager
 from opserve_server.serving.models.manager import ModelManager
 from opserve_server.serving.models.version import Version
@@ -40,6 +41,8 @@ async def _report(manager: ModelManager, feed: Any) -> None:
                 rows += [await _try_a_request(manager, version)] if feed is None else _trace(version.model, feed)
             answered |= rows[-1][0] == "request"
             faults += rows[-1][0] == "fault"
+            if version and version.model.precision == "int8" and rows[-1][0] == "request":
+                rows += _time_int8(version, feed)
             rows += [("warning", model.warning)] if model.warning else []
             click.echo("\n".join([title, *(f"  {key:<9} {text}" for key, text in rows)]))
     if manager.outage or faults:
@@ -67,6 +70,16 @@ def _trace(config: ModelConfig, feed: Any) -> list[tuple[str, str]]:
         for name, array in tensors.items()
     )
     return [*(("step", line) for line in lines), verdict]
+
+
+def _time_int8(version: Version, feed: Any) -> list[tuple[str, str]]:
+    from opserve.testing import LocalPipeline
+
+    if feed is None:
+        feed = (example_body(version.metadata) or {}).get("feed")
+    if feed is None or not version.metadata.idempotent:
+        return []
+    return [compare_with_fp32(LocalPipeline, version.model, feed)]
 
 
 def _first_values(array: Array) -> str:
