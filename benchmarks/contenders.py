@@ -7,6 +7,7 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,7 +46,8 @@ class Contender:
     binary: bool = False
 
     def answers(self) -> Any:
-        replies = (self._post(*body) for body in self._bodies)
+        with ThreadPoolExecutor(8) as callers:
+            replies = list(callers.map(lambda body: self._post(*body), self._bodies))
         if self.path.startswith("/v2"):
             return np.array([reply["outputs"][0]["data"] for reply in replies])
         return np.array([reply["result"][self.workload.fetch][0] for reply in replies])

@@ -1,46 +1,44 @@
-"""Runs opserve or a peer library on a fixed amount of generating."""
+"""Runs opserve or a peer on a fixed amount of generating."""
 
 import asyncio
 import contextlib
 import json
-import re
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import psutil
-import tokenizers
 import uvloop
 
 from benchmarks.contenders import Sample
-from benchmarks.processes import Running, opserve
+from benchmarks.processes import Running, events, opserve
 from opserve_client import AsyncClient
 
 _ROOT = Path(__file__).parents[1]
 EXPORTS = _ROOT / ".exports"
-_CALLERS = 8
 # One for every run, since gRPC goes on waking a loop that it has used.
 _LOOP = uvloop.new_event_loop()
 
 
 @dataclass(frozen=True)
 class Job:
-    """Each caller takes the next prompt when it has its answer. Prompts are texts, or lists of ids."""
+    """Each caller takes the next prompt when it has its answer. Prompts are texts, lists of ids, or chats."""
 
     prompts: list[Any]
     callers: int
     parameters: Mapping[str, Any]
+    chat: bool = False
 
 
 @dataclass(frozen=True)
 class Outcome:
-    # For each prompt, a text or a list of ids, as the prompt is.
+    # For each prompt, a list of ids if the prompt is one, or else a text.
     answers: list[Any]
     tokens: int
     # The median, if tokens come one by one.
@@ -49,33 +47,25 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Engine:
-    process: Running
+    server: Running
     generate: Callable[[Job], Outcome]
 
-    def time(self, job: Job) -> Sample:
+    def time(self, job: Job) -> tuple[Sample, list[Any]]:
+        """With its answers."""
         began = time.perf_counter()
         outcome = self.generate(job)
-        return Sample(outcome.tokens / (time.perf_counter() - began), first_token_ms=outcome.first_token_ms)
-
-
-def translating() -> Job:
-    """Sentences of Python's documentation. With no length penalty, every engine looks for the same translation."""
-    texts = [f"translate English to German: {sentence}" for sentence in _sentences()[:16]]
-    return Job(texts, _CALLERS, {"beam_size": 4, "length_penalty": 0})
-
-
-def continuing() -> Job:
-    """Prompts of one length, so that an engine with static batches pads nothing."""
-    encode = tokenizers.Tokenizer.from_file(str(EXPORTS / "smollm2/tokenizer.json")).compile().encode
-    sentences = _sentences()
-    prompts = [list(encode(" ".join(sentences[4 * row : 4 * row + 4])).ids)[:32] for row in range(_CALLERS)]
-    return Job(prompts, _CALLERS, {"temperature": 0, "max_tokens": 96, "ignore_eos": True})
+        per_second = outcome.tokens / (time.perf_counter() - began)
+        return Sample(per_second, first_token_ms=outcome.first_token_ms), outcome.answers
 
 
 @contextlib.contextmanager
 def served(name: str, *flags: object, python: object = sys.executable) -> Iterator[Engine]:
     with opserve("--model", EXPORTS / name, *flags, python=python) as (server, address):
-        yield Engine(server, lambda job: _LOOP.run_until_complete(_call(address, job)))
+
+        def generate(job: Job) -> Outcome:
+            return chat(server.url, name, job) if job.chat else _LOOP.run_until_complete(_call(address, job))
+
+        yield Engine(server, generate)
 
 
 @contextlib.contextmanager
@@ -93,6 +83,34 @@ def library(name: str, settings: Mapping[str, object]) -> Iterator[Engine]:
             return Outcome(**json.loads(line))
 
         yield Engine(Running(psutil.Process(child.pid), "", 0), generate)
+
+
+def chat(url: str, model: str, job: Job) -> Outcome:
+    """Through OpenAI's route, so that the time includes the chat template and the tokenizer."""
+
+    def body(messages: Any) -> dict[str, Any]:
+        return {"model": model, "messages": messages, **job.parameters}
+
+    def texts(event: Any) -> list[str]:
+        return [text for choice in event["choices"] if (text := choice["delta"].get("content"))]
+
+    outcome = over_http(f"{url}/v1/chat/completions", job, body, texts)
+    return replace(outcome, answers=["".join(parts) for parts in outcome.answers])
+
+
+def over_http(
+    url: str, job: Job, body: Callable[[Any], Mapping[str, Any]], new_in: Callable[[Any], Sequence[Any]]
+) -> Outcome:
+    """Streams each prompt's answer, which is the list of all that `new_in` finds in its events."""
+
+    def stream(prompt: Any) -> tuple[list[Any], float]:
+        request, began = json.dumps({**body(prompt), "stream": True}).encode(), time.perf_counter()
+        parts = [(new, time.perf_counter()) for event in events(url, request) for new in new_in(event)]
+        return [new for new, _ in parts], 1000 * (parts[0][1] - began)
+
+    with ThreadPoolExecutor(job.callers) as callers:
+        answers, waits_ms = zip(*callers.map(stream, job.prompts), strict=True)
+    return Outcome(list(answers), sum(map(len, answers)), statistics.median(waits_ms))
 
 
 async def _call(address: str, job: Job) -> Outcome:
@@ -119,9 +137,3 @@ async def _call(address: str, job: Job) -> Outcome:
     async with AsyncClient(address) as client:
         await asyncio.gather(*(caller(client) for _ in range(job.callers)))
     return Outcome(answers, sum(counts), statistics.median(waits_ms) if waits_ms else None)
-
-
-def _sentences() -> Sequence[str]:
-    """Those of 10 to 25 plain words."""
-    text = " ".join(" ".join(topics.values()).split())
-    return list(dict.fromkeys(re.findall(r"(?<=\. )[A-Z][a-z]*(?:,? [a-z]+){9,24}\.", text)))

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import json
 import os
 import signal
 import socket
@@ -12,6 +13,8 @@ import time
 import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -38,11 +41,22 @@ def fetch(url: str, body: bytes | None = None, headers: Mapping[str, str] | None
         return bytes(reply.read())
 
 
+def events(url: str, body: bytes) -> Iterator[Any]:
+    """The JSON of each server-sent event, as it arrives."""
+    request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
+    with _NO_PROXY.open(request, timeout=120) as reply:
+        for line in reply:
+            if line.startswith(b"data: {"):
+                yield json.loads(line.removeprefix(b"data: "))
+
+
 @dataclass(frozen=True)
 class Running:
     process: psutil.Process
     url: str
     ready_s: float
+    # What it wrote until it was ready.
+    log: str = ""
 
     def family(self) -> list[psutil.Process]:
         return [self.process, *self.process.children(recursive=True)]
@@ -66,21 +80,26 @@ class Running:
             with contextlib.suppress(psutil.Error):
                 process.resume()
 
+    @contextlib.contextmanager
+    def resumed(self) -> Iterator[None]:
+        self.resume()
+        yield
+        self.pause()
+
 
 @contextlib.contextmanager
 def running(command: Sequence[object], port: int, ready_path: str, env: Mapping[str, str]) -> Iterator[Running]:
     url, began = f"http://127.0.0.1:{port}", time.monotonic()
-    with tempfile.TemporaryFile() as log, tempfile.TemporaryDirectory() as folder:
+    with tempfile.NamedTemporaryFile() as log, tempfile.TemporaryDirectory() as folder:
         process = subprocess.Popen(
             [*map(str, command)], stdout=log, stderr=log, env={**os.environ, **env}, cwd=folder, start_new_session=True
         )
         try:
             while not _answers(url + ready_path):
                 if process.poll() is not None or time.monotonic() - began > _START_S:
-                    log.seek(0)
-                    raise RuntimeError(f"{command} did not start:\n{log.read().decode()[-3000:]}")
+                    raise RuntimeError(f"{command} did not start:\n{Path(log.name).read_text()[-3000:]}")
                 time.sleep(0.02)
-            yield Running(psutil.Process(process.pid), url, time.monotonic() - began)
+            yield Running(psutil.Process(process.pid), url, time.monotonic() - began, Path(log.name).read_text())
         finally:
             process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -90,7 +90,7 @@ def _role(process: psutil.Process, server: Running) -> str:
         return "Server"
     if any("opserve_proxy" in " ".join(each.cmdline()) for each in (process, *process.parents())):
         return "Proxy"
-    return "Worker" if any(word.endswith(".child") for word in process.cmdline()) else "Ray"
+    return "Worker" if any(word.endswith(".worker.main") for word in process.cmdline()) else "Ray"
 
 
 if __name__ == "__main__":

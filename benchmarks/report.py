@@ -1,14 +1,13 @@
 """The benchmark's table and plot."""
 
 import math
-import platform
 import re
 import statistics
 from dataclasses import dataclass, field
-from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks.contenders import CORES, Sample
+from benchmarks import machine
+from benchmarks.contenders import Sample
 
 _DOCS = Path(__file__).parents[1] / "docs"
 # For each block of figures: its table's columns, by the field of a Sample, with their titles and digits.
@@ -26,10 +25,16 @@ class Comparison:
     other_samples: list[Sample]
     memory_mb: tuple[float | None, float | None]
     target: float | None
+    # Why the ratio cannot count as meeting its target.
+    caveat: str
+    # The ratio is then the other's time over ours.
+    by_first_token: bool
 
     @property
     def ratios(self) -> list[float]:
         pairs = zip(self.own_samples, self.other_samples, strict=True)
+        if self.by_first_token:
+            return sorted((other.first_token_ms or 0) / (own.first_token_ms or math.nan) for own, other in pairs)
         return sorted(own.per_second / other.per_second for own, other in pairs)
 
     @property
@@ -38,12 +43,16 @@ class Comparison:
 
     def row(self, block: str) -> str:
         def both(figure: str, digits: int) -> str:
+            if self.by_first_token and figure == "per_second":
+                return "- / -"
             values = ([getattr(sample, figure) for sample in side] for side in (self.own_samples, self.other_samples))
             return " / ".join("-" if None in side else f"{statistics.median(side):,.{digits}f}" for side in values)
 
-        aim = f"{self.target:g}, {'met' if self.ratio >= self.target else '**missed**'}" if self.target else ""
+        verdict = "**missed**" if self.ratio < (self.target or 0) else "not shown" if self.caveat else "met"
+        aim = f"{self.target:g}, {verdict}" if self.target else ""
         memory = " / ".join(f"{size:.0f}" if size else "-" for size in self.memory_mb)
         ratio = f"**{self.ratio:.2f}** ({self.ratios[0]:.2f} to {self.ratios[-1]:.2f})"
+        ratio += f"; {self.caveat}" if self.caveat else ""
         figures = (both(figure, digits) for figure, (_, digits) in _COLUMNS[block].items())
         cells = [self.title, self.other, ratio, aim, *figures, memory]
         return f"| {' | '.join(cells)} |"
@@ -60,11 +69,6 @@ class Results:
         print(f"{comparison.title} against {comparison.other}: {comparison.ratio:.2f}", flush=True)
 
     def markdown(self) -> str:
-        processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-        machine = (
-            f"{CORES} cores of {processor[1] if processor else platform.machine()}, "
-            f"Python {platform.python_version()}, ONNX Runtime {version('onnxruntime-gpu')}"
-        )
         figures = (title for title, _ in _COLUMNS[self.block].values())
         titles = ["Workload", "Against", "Ratio (range)", "Aim", *figures, "Memory, MB"]
         lines = [
@@ -74,7 +78,7 @@ class Results:
             "",
             "| Also measured | |",
             "|---|---|",
-            *(f"| {name} | {text} |" for name, text in {**self.facts, "Machine": machine}.items()),
+            *(f"| {name} | {text} |" for name, text in (self.facts | machine.facts()).items()),
         ]
         return "\n".join(lines) + "\n"
 
