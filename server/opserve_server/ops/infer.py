@@ -29,7 +29,7 @@ from opserve_server.ops.sentence_transformers import transformer_folder
 from opserve_server.runtime.batching import costs
 from opserve_server.runtime.batching.merging import Merger, Rows, Unsplittable
 from opserve_server.runtime.batching.padding import study_padding
-from opserve_server.runtime.batching.row_independence import Run, batch_size, study_rows, unrelated_first_axes
+from opserve_server.runtime.batching.row_independence import Run, fixed_rows, study_rows, unrelated_first_axes
 from opserve_server.runtime.graph import Graph
 from opserve_server.runtime.input_checks import InputChecks
 from opserve_server.runtime.input_roles import input_roles
@@ -72,17 +72,17 @@ class Infer(Op):
         # Inputs and outputs are keyed by the graph's names. Their specs have the names that the pipeline uses.
         self._inputs = input_specs(model, options.inputs)
         self._checks = InputChecks(graph, self._inputs, options.inputs)
-        self._batch_size = batch_size(self._inputs) or -1
+        self._fixed_rows = fixed_rows(self._inputs)
         self._session = open_at_precision(
             graph,
             settings.precision,
             Placement(setup.device, setup.threads, settings.memory_limit, setup.scratch_dir),
-            lambda: made_up_inputs(self._inputs, self._batch_size if self._batch_size > 0 else _COMPARED_ROWS),
+            lambda: made_up_inputs(self._inputs, self._fixed_rows or _COMPARED_ROWS),
         )
         self._warm_up_session(graph)
 
         self._rows = study_rows(graph, self._inputs, self._session.run)
-        if not self._rows.independent and self._batch_size < 0:
+        if not self._rows.independent and not self._fixed_rows:
             for name in unrelated_first_axes(self._session.inputs, self._inputs, self._session.run):
                 if options.inputs.get(name, TensorConfig()).batch_axis is None:
                     self._inputs[name] = replace(self._inputs[name], batch_axis=False)
@@ -96,8 +96,7 @@ class Infer(Op):
         self._graph_names = {spec.name: name for name, spec in self._outputs.items()}
         self._merger = self._make_merger(graph, declared, settings, setup.device)
         self._pulse_s = settings.timeout_s / 10
-        self._merges = settings.batching and self._rows.independent and self._batch_size != 1
-        self._reason = self._why()
+        self._merges = settings.batching and self._rows.independent and self._fixed_rows != 1
         self.row_wise = self._merges and all(
             spec.batch_axis for spec in (*self._inputs.values(), *self._outputs.values())
         )
@@ -105,7 +104,10 @@ class Infer(Op):
             self.first_position_id = read_architecture(transformer_folder(model.folder)).first_position
 
     def describe_batching(self) -> Batching:
-        return Batching(self._merges, self._reason)
+        if not self._merges:
+            return Batching(False, "the model takes one row at a time" if self._fixed_rows == 1 else self._rows.why)
+        how = "padded under the mask" if self._merger and self._merger.padding else "grouped by shape, never padded"
+        return Batching(True, f"{self._rows.why}; rows are {how}")
 
     def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
         def offered(spec: TensorSpec) -> TensorSpec:
@@ -138,7 +140,7 @@ class Infer(Op):
     def _warm_up_session(self, graph: Graph) -> None:
         """The first run is the slow one. A sound model may well reject made-up input, but it does not fail on it."""
         try:
-            self._session.run(made_up_inputs(self._inputs, max(self._batch_size, 1)), wide=False)
+            self._session.run(made_up_inputs(self._inputs, self._fixed_rows or 1), wide=False)
         except Internal as error:
             raise StartupError(
                 f"{graph.path} fails its first run, on made-up input: {error}. "
@@ -151,27 +153,26 @@ class Infer(Op):
         tensors = {name: inputs[spec.name] for name, spec in self._inputs.items() if spec.name in inputs}
         count = check_rows({self._inputs[name].name: tensors[name] for name in self._batched if name in tensors})
         self._checks.check(tensors)
-        if self._batch_size > 0 and count is not None and (not count if self._merger else count != self._batch_size):
-            exactly = f"exactly {counted(self._batch_size, 'row')}, not {count}, because {self._rows.why}"
+        if self._fixed_rows and count is not None and (not count if self._merger else count != self._fixed_rows):
+            exactly = f"exactly {counted(self._fixed_rows, 'row')}, not {count}, because {self._rows.why}"
             raise InvalidArgument(
                 f"the model takes {exactly}" if count else "the request has no rows; send one or more"
             )
-        if not self._merger or not self._merger.padding:
-            return Rows(tensors, count or 0)
-        unseen = self._demand(ctx.fetch).read_under_mask
-        return Rows(
-            tensors, count or 0, all(self._outputs[name].name in unseen for name in self._merger.padding.token_axes)
-        )
+        rows = Rows(tensors, count or 0)
+        if self._merger and self._merger.padding:
+            unseen = self._demand(ctx.fetch).read_under_mask
+            rows.may_trim = all(self._outputs[name].name in unseen for name in self._merger.padding.token_axes)
+        return rows
 
     def _run_alone(self, rows: Rows, ctx: Context) -> Mapping[str, Array]:
         run = self._runner([ctx])
-        if self._merger and rows.count and (rows.count > 1 or self._batch_size > 1 or rows.may_trim):
+        if self._merger and rows.count and (rows.count > 1 or self._fixed_rows > 1 or rows.may_trim):
             try:
                 rows.outputs = {}
                 self._merger.run([rows], run)
                 return rows.outputs
             except Unsplittable:
-                if self._batch_size > 0:
+                if self._fixed_rows:
                     raise
         return run(rows.tensors)
 
@@ -201,12 +202,12 @@ class Infer(Op):
     ) -> Merger | None:
         if self._rows.independent:
             per_row = self._rows.per_row
-        elif self._batch_size == 1 and all(spec.batch_axis for spec in outputs):
+        elif self._fixed_rows == 1 and all(spec.batch_axis for spec in outputs):
             # A model that takes one row at a time cannot mix rows, whatever it does inside.
             per_row = frozenset(spec.name for spec in outputs)
         else:
             return None
-        pads = settings.batching and self._batch_size < 0
+        pads = settings.batching and not self._fixed_rows
         return Merger(
             batched=self._batched,
             per_row=per_row,
@@ -214,21 +215,15 @@ class Infer(Op):
             padding=study_padding(graph, self._inputs, self._session.run) if pads else None,
             costs=costs.CPU if device == "cpu" else costs.GPU,
             max_batch_size=settings.max_batch_size,
-            fixed_rows=max(self._batch_size, 0),
+            fixed_rows=self._fixed_rows,
         )
-
-    def _why(self) -> str:
-        if not self._merges:
-            return "the model takes one row at a time" if self._batch_size == 1 else self._rows.why
-        padded = self._merger and self._merger.padding
-        return f"{self._rows.why}; rows are {'padded under the mask' if padded else 'grouped by shape, never padded'}"
 
     def _has_batch_axis(self, spec: TensorSpec, port: Port) -> bool:
         if not spec.shape or not self._batched or spec is port.keys or port.kind == "sequence":
             return False
         if self._rows.independent:
             return spec.name in self._rows.per_row
-        if self._batch_size > 0:
-            return spec.shape[0] == self._batch_size
+        if self._fixed_rows:
+            return spec.shape[0] == self._fixed_rows
         labels = {port.axis_names[0] for port in self._session.inputs if port.axis_names}
         return port.kind == "maps" or (spec.shape[0] == -1 and port.axis_names[0] in labels - {""})

@@ -6,8 +6,8 @@ import os
 from ctypes import byref
 from typing import Any
 
-import onnx
 import onnxruntime as ort
+from onnx.parser import parse_model
 
 from opserve_server.base.errors import StartupError, describe
 
@@ -114,9 +114,7 @@ def _provider_fault(index: int) -> str | None:
     if CUDA not in ort.get_available_providers():
         return "this onnxruntime has no CUDA provider; uninstall onnxruntime, then reinstall onnxruntime-gpu"
     ort.preload_dlls()
-    x, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in "xy")
-    graph = onnx.helper.make_graph([onnx.helper.make_node("Relu", ["x"], ["y"])], "trial", [x], [y])
-    trial = onnx.helper.make_model(graph, ir_version=8, opset_imports=[onnx.helper.make_opsetid("", 17)])
+    trial = parse_model('<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] y) {y = Relu(x)}')
     advice = "CUDA 13 and cuDNN 9 come with opserve's `cuda` extra"
     try:
         session = ort.InferenceSession(

@@ -49,10 +49,9 @@ def id_ranges(graph: Graph, name: str) -> list[IdRange]:
     ranges = [] if rows is None else [IdRange(rows)]
     # Recommenders pack several features in one input, and give each column its own table.
     recast = [node.output[0] for node in graph.consumers.get(name, ()) if node.op_type == "Cast"]
-    for whole in (name, *recast):
-        for node in graph.consumers.get(whole, ()):
-            for output, axis, stretch in _stretches(graph, node) if node.input[0] == whole else ():
-                ranges += [IdRange(rows, axis, stretch) for rows in set(_tables_indexed_by(graph, output))]
+    for node, whole in graph.readers([name, *recast]):
+        for output, axis, stretch in _stretches(graph, node) if node.input[0] == whole else ():
+            ranges += [IdRange(rows, axis, stretch) for rows in set(_tables_indexed_by(graph, output))]
     return ranges
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -51,17 +51,29 @@ class Graph:
             return None
         return numpy_helper.to_array(tensor)
 
+    def reached_from(self, names: Iterable[str], passes: Callable[[onnx.NodeProto, str], bool]) -> set[str]:
+        """These tensors, and all made from them. `passes` says whether to follow a tensor through a node."""
+        reached = set(pending := list(names))
+        while pending:
+            for node, name in self.readers([pending.pop()]):
+                if passes(node, name):
+                    pending += set(node.output) - reached
+                    reached.update(node.output)
+        return reached
+
+    def readers(self, names: Iterable[str]) -> Iterator[tuple[onnx.NodeProto, str]]:
+        """Each node that reads one of these tensors, with the tensor."""
+        return ((node, name) for name in names for node in self.consumers.get(name, ()))
+
     def follows_inputs(self, name: str) -> bool:
         """Whether the tensor depends on a request at all, if only on a shape."""
         return name in self._from_inputs
 
     @functools.cached_property
     def _from_inputs(self) -> set[str]:
-        reached = {value.name for value in self.model.graph.input} - self.constants.keys()
-        for node in self.nodes:
-            if subgraphs(node) or not reached.isdisjoint(node.input):
-                reached.update(node.output)
-        return reached
+        inputs = {value.name for value in self.model.graph.input} - self.constants.keys()
+        from_bodies = {name for node in self.nodes if subgraphs(node) for name in node.output}
+        return self.reached_from(inputs | from_bodies, lambda *_: True)
 
     def weight_files(self) -> dict[str, int]:
         """Each file of external weights, relative to the graph's folder, with the size that it needs."""

@@ -19,21 +19,15 @@ def handles_missing(graph: Graph, name: str) -> bool:
 
     One path that does not is enough to spoil an answer, and a comparison or an ArgMax would hide that.
     """
-    outputs = {value.name for value in graph.model.graph.output}
-    pending, seen, handled = [name], {name}, False
-    while pending:
-        tensor = pending.pop()
-        if tensor in outputs or tensor not in graph.consumers:
-            return False
-        for node in graph.consumers[tensor]:
-            if _handles(graph, node, tensor):
-                handled = True
-            elif node.op_type in _PASS_ON or (node.op_type == "Cast" and attribute(node, "to") in _FLOATS):
-                pending += set(node.output) - seen
-                seen.update(node.output)
-            elif node.op_type not in ("Shape", "Size"):
-                return False
-    return handled
+    carriers = graph.reached_from([name], _passes_on)
+    if not carriers <= graph.consumers.keys() - {value.name for value in graph.model.graph.output}:
+        return False
+    ends = [end for end in graph.readers(carriers) if not _passes_on(*end) and end[0].op_type not in ("Shape", "Size")]
+    return bool(ends) and all(_handles(graph, *end) for end in ends)
+
+
+def _passes_on(node: onnx.NodeProto, tensor: str) -> bool:
+    return node.op_type in _PASS_ON or (node.op_type == "Cast" and attribute(node, "to") in _FLOATS)
 
 
 def _handles(graph: Graph, node: onnx.NodeProto, tensor: str) -> bool:

@@ -14,6 +14,7 @@ from opserve_server.base.config.parsing import parse
 from opserve_server.base.config.schema import TensorConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.ops.interface import Context, Neighbours, Op, Setup, Signature, Tensors
+from opserve_server.runtime.batching.padding import with_length
 from opserve_server.runtime.input_roles import input_roles
 from opserve_server.runtime.signature import input_specs
 from opserve_server.tokenization.architectures import read_architecture
@@ -87,6 +88,5 @@ class IdReader(Op):
             array = given[role] if role in given else made[role].astype(spec.dtype)
             # Some models want [rows, length, 1].
             array = array.reshape(array.shape + (1,) * (len(spec.shape or ()) - array.ndim))
-            padding = [(0, 0), (0, max(shape[1] - length, 0))] + [(0, 0)] * (array.ndim - 2)
-            tensors[spec.name] = np.pad(array, padding, constant_values=(role == "ids" and self._pad_id) or 0)
+            tensors[spec.name] = with_length(array, max(shape[1], length), (role == "ids" and self._pad_id) or 0)
         return tensors

@@ -5,14 +5,14 @@ in a batch. Mixing that any data reveals is left to the probe. An operator not l
 as mixing.
 """
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 import onnx
 
 from opserve_server.runtime.batching.mask_indexing import reads_own_rows
-from opserve_server.runtime.graph import Graph, attribute, node_label, subgraphs
+from opserve_server.runtime.graph import Graph, all_nodes, attribute, node_label, subgraphs
 
 
 def _names(text: str) -> frozenset[str]:
@@ -65,11 +65,8 @@ def batch_axes(graph: Graph, batched_inputs: Collection[str]) -> dict[str, int]:
     return axes
 
 
-def _reads(node: onnx.NodeProto) -> Iterator[str]:
-    yield from node.input
-    for body in subgraphs(node):
-        for inner in body.node:
-            yield from _reads(inner)
+def _reads(node: onnx.NodeProto) -> list[str]:
+    return [*node.input, *(name for body in subgraphs(node) for inner in all_nodes(body) for name in inner.input)]
 
 
 class _Step:

@@ -35,10 +35,10 @@ class Padding:
         return output[tuple(slice(length if axis in axes else None) for axis in range(output.ndim))]
 
 
-def with_length(array: Array, length: int) -> Array:
+def with_length(array: Array, length: int, padding: object = 0) -> Array:
     if array.shape[1] >= length:
         return array[:, :length]
-    padded = np.zeros((len(array), length, *array.shape[2:]), array.dtype)
+    padded = np.full((len(array), length, *array.shape[2:]), padding, array.dtype)
     padded[:, : array.shape[1]] = array
     return padded
 
@@ -60,13 +60,8 @@ def study_padding(graph: Graph, specs: Mapping[str, TensorSpec], run: Run) -> Pa
 
 def _feeds_attention(graph: Graph, mask: str) -> bool:
     """A mask that does not is as likely to mark a span or a weight as padding."""
-    reached = {mask}
-    for node in graph.nodes:
-        if node.op_type != "Shape" and not reached.isdisjoint(node.input):
-            if node.op_type == "Softmax" or "Attention" in node.op_type:
-                return True
-            reached.update(node.output)
-    return False
+    masked = graph.reached_from([mask], lambda node, _: node.op_type != "Shape")
+    return any(node.op_type == "Softmax" or "Attention" in node.op_type for node, _ in graph.readers(masked))
 
 
 def _probe(specs: Mapping[str, TensorSpec], run: Run, mask: str, tokens: frozenset[str]) -> Padding | None:

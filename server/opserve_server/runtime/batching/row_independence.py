@@ -28,9 +28,9 @@ class RowBehaviour:
     per_row: frozenset[str] = frozenset()
 
 
-def batch_size(specs: Mapping[str, TensorSpec]) -> int | None:
-    """How many rows a run takes: a fixed number, -1 for any, or None if no input has a batch axis."""
-    return max((spec.shape[0] for spec in specs.values() if spec.batch_axis and spec.shape), default=None)
+def fixed_rows(specs: Mapping[str, TensorSpec]) -> int:
+    """How many rows the model insists on in a run, or 0."""
+    return max([0, *(spec.shape[0] for spec in specs.values() if spec.batch_axis and spec.shape)])
 
 
 def study_rows(graph: Graph, specs: Mapping[str, TensorSpec], run: Run) -> RowBehaviour:
@@ -73,7 +73,7 @@ def same_answer(first: Array, second: Array) -> bool:
 
 def _probe(specs: Mapping[str, TensorSpec], run: Run, graph: Graph, from_rows: Collection[str]) -> frozenset[str]:
     """Run rows together and then apart. A model with a fixed batch size gets copies of the one row."""
-    fixed = max(batch_size(specs) or 0, 0)
+    fixed = fixed_rows(specs)
     rows, copies = fixed or _PROBED_ROWS, fixed or 1
     inputs = made_up_inputs(specs, rows)
     together = run(inputs)

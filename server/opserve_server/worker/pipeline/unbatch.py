@@ -53,7 +53,8 @@ def join_rows(
         parts, spec = [row[name] for row in rows], specs.get(name)
         declared = (spec.shape or ()) if spec else ()
         if isinstance(spec, PaddedSpec):
-            parts = _padded(parts, spec)
+            width = max(part.shape[1] for part in parts)
+            parts = [with_length(part, width, spec.padding) for part in parts]
             declared = declared[:1] + parts[0].shape[1:]
         alike = len({part.shape for part in parts}) == 1
         batched = (
@@ -74,14 +75,6 @@ def join_rows(
 
 def _all_equal(parts: Sequence[Array]) -> bool:
     return all(np.array_equal(part, parts[0]) for part in parts)
-
-
-def _padded(parts: Sequence[Array], spec: PaddedSpec) -> list[Array]:
-    width = max(part.shape[1] for part in parts)
-    padded = [np.full((len(part), width, *part.shape[2:]), spec.padding, part.dtype) for part in parts]
-    for wide, part in zip(padded, parts, strict=True):
-        wide[:, : part.shape[1]] = part
-    return padded
 
 
 def _with_offsets(name: str, pieces: Sequence[Array]) -> dict[str, Array]:
