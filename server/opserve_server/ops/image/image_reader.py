@@ -3,8 +3,8 @@
 import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Annotated, Any
+from dataclasses import dataclass, replace
+from typing import Annotated
 
 import numpy as np
 from msgspec import Meta
@@ -15,44 +15,30 @@ from opserve_protos.errors import DeadlineExceeded, InvalidArgument
 from opserve_protos.metadata import TensorSpec, shapes_agree
 from opserve_protos.wording import listed, shown
 from opserve_server.base.config.parsing import parse
-from opserve_server.base.config.schema import TensorConfig
 from opserve_server.base.errors import StartupError
+from opserve_server.ops.feeder import Feeder, FeederOptions
 from opserve_server.ops.image.fitting import PIXEL_VALUES, channels_last, image_input, settled
 from opserve_server.ops.image.pixels import open_image, prepare
 from opserve_server.ops.image.recipe import Recipe, read_image_recipe
-from opserve_server.ops.interface import (
-    Context,
-    DefaultStep,
-    ModelInfo,
-    Neighbours,
-    Op,
-    Setup,
-    Signature,
-    Tensors,
-    Unbatch,
-)
-from opserve_server.runtime.signature import input_specs
+from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Setup, Signature, Tensors, Unbatch
 
 _log = logging.getLogger(__name__)
 _IMAGE = "image"
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Options(Recipe):
+class _Options(FeederOptions, Recipe):
     preprocessor_config: bool = True
     # If false, settings that cannot be followed fail only the requests that bring image files.
     required: bool = True
     # Pillow has a limit of its own, a little higher.
     max_pixels: Annotated[int, Meta(ge=1, le=89_000_000)] = 2**26
-    # The model that the pixels are for, as an infer step names it.
-    source: str | None = None
-    inputs: dict[str, TensorConfig] = field(default_factory=dict)
 
 
-class ImageReader(Op):
+class ImageReader(Feeder):
     """Fills the model's image input in its own type and layout. Ready pixels pass through."""
 
-    exact_signature = True
+    _specs: Mapping[str, TensorSpec] = {PIXEL_VALUES: TensorSpec(PIXEL_VALUES, "float32", (-1, -1, -1, -1))}
 
     @classmethod
     def default_step(cls, model: ModelInfo) -> DefaultStep | None:
@@ -62,16 +48,10 @@ class ImageReader(Op):
             takes_files = True
         return DefaultStep("preprocess", {"required": False}) if takes_files else None
 
-    @classmethod
-    def default_options(cls, neighbours: Neighbours) -> Mapping[str, Any]:
-        return neighbours.next_model()
-
     def __init__(self, setup: Setup) -> None:
         options = parse(_Options, setup.options, "")
-        model = setup.files.model(options.source) if options.source else None
-        specs = [TensorSpec(PIXEL_VALUES, "float32", (-1, -1, -1, -1))]
-        if model:
-            specs = list(input_specs(model, options.inputs).values())
+        self._find_model(options, setup)
+        specs = self._specs.values()
         target = image_input(specs)
         if not (target and target.shape):
             raise StartupError(
@@ -86,8 +66,7 @@ class ImageReader(Op):
         self._max_pixels = options.max_pixels
         self._refusal = ""
         try:
-            folder = model.folder if model else setup.model_dir
-            stated = read_image_recipe(folder) if options.preprocessor_config else Recipe()
+            stated = read_image_recipe(self._folder) if options.preprocessor_config else Recipe()
             self._recipe = settled(stated, options, target)
         except StartupError as fault:
             if options.required:

@@ -1,8 +1,8 @@
 """The `kv_lookup` op: replaces ids with their rows in a table that is too large to be in the model."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -12,45 +12,34 @@ from opserve_protos.errors import InvalidArgument, Unavailable
 from opserve_protos.metadata import TensorSpec
 from opserve_protos.wording import shown, subscript
 from opserve_server.base.config.parsing import parse
-from opserve_server.base.config.schema import Seconds, TensorConfig
+from opserve_server.base.config.schema import Seconds
 from opserve_server.base.errors import StartupError
-from opserve_server.ops.interface import Context, Neighbours, Op, Setup, Signature, Tensors
+from opserve_server.ops.feeder import Feeder, FeederOptions
+from opserve_server.ops.interface import Context, Setup, Signature, Tensors
 from opserve_server.ops.tables.file_table import LocalTable
 from opserve_server.ops.tables.rows import KEY, Table
-from opserve_server.runtime.signature import input_specs
 
 # Redis answers nobody else while it looks keys up.
 _MAX_IDS = 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Options:
+class _Options(FeederOptions):
     table: str
     ids: tuple[str, ...]
     missing: Literal["error", "zeros"] = "error"
     redis: str | None = None
     timeout_s: Seconds = 1.0
-    # The model that the rows are for, as an infer step names it.
-    source: str | None = None
-    inputs: dict[str, TensorConfig] = field(default_factory=dict)
 
 
-class KvLookup(Op):
-    exact_signature = True
-
-    @classmethod
-    def default_options(cls, neighbours: Neighbours) -> Mapping[str, Any]:
-        return neighbours.next_model()
-
+class KvLookup(Feeder):
     def __init__(self, setup: Setup) -> None:
         options = parse(_Options, setup.options, "")
         self._names, self._missing = options.ids, options.missing
         if not self._names:
             raise StartupError('"ids" is empty; list the inputs that hold ids')
-        self._fed: dict[str, TensorSpec] = {}
-        if options.source:
-            model = setup.files.model(options.source)
-            self._fed = {spec.name: spec for spec in input_specs(model, options.inputs).values()}
+        self._find_model(options, setup)
+        self._fed = {spec.name: spec for spec in self._specs.values()}
         self._table = _open(options, setup)
         # The ids whose last axis, of size 1, gives way to the rows' own.
         self._columns: set[str] = set()

@@ -1,8 +1,8 @@
 """The `id_reader` op: for callers that tokenise text themselves, and send only the ids."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Annotated, Any
+from dataclasses import dataclass, replace
+from typing import Annotated
 
 import numpy as np
 from msgspec import Meta
@@ -11,47 +11,38 @@ from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import TensorSpec
 from opserve_protos.wording import counted, shown
 from opserve_server.base.config.parsing import parse
-from opserve_server.base.config.schema import TensorConfig
 from opserve_server.base.errors import StartupError
-from opserve_server.ops.interface import Context, Neighbours, Op, Setup, Signature, Tensors
+from opserve_server.ops.feeder import Feeder, FeederOptions
+from opserve_server.ops.interface import Context, Setup, Signature, Tensors
 from opserve_server.runtime.batching.padding import with_length
 from opserve_server.runtime.input_roles import input_roles
-from opserve_server.runtime.signature import input_specs
 from opserve_server.tokenization.architectures import read_architecture
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Options:
+class _Options(FeederOptions):
     pad_id: Annotated[int, Meta(ge=0)] | None = None
-    # The model that the ids are for, as an infer step names it.
-    source: str | None = None
-    inputs: dict[str, TensorConfig] = field(default_factory=dict)
 
 
-class IdReader(Op):
+class IdReader(Feeder):
     """Makes the mask, segments and positions that a request leaves out, and pads to a fixed length."""
 
-    exact_signature = row_wise = True
-
-    @classmethod
-    def default_options(cls, neighbours: Neighbours) -> Mapping[str, Any]:
-        return neighbours.next_model()
+    row_wise = True
 
     def __init__(self, setup: Setup) -> None:
         options = parse(_Options, setup.options, "")
         if not options.source:
             raise StartupError('it needs an infer step after it, or a "source"')
-        model = setup.files.model(options.source)
-        specs = input_specs(model, options.inputs)
+        self._find_model(options, setup)
         self._targets = {
             role: replace(spec, shape=(-1, *spec.shape[1:]), batch_axis=True)
-            for key, role in input_roles(specs).items()
-            if (spec := specs[key]).shape and len(spec.shape) > 1
+            for key, role in input_roles(self._specs).items()
+            if (spec := self._specs[key]).shape and len(spec.shape) > 1
         }
         # A model that takes flat ids, or ids for several tables, has nothing to fill in.
         if "ids" not in self._targets:
             self._targets = {}
-        architecture = read_architecture(model.folder)
+        architecture = read_architecture(self._folder)
         self._pad_id = architecture.pad_id if options.pad_id is None else options.pad_id
         self._first_position = architecture.first_position
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,24 +19,14 @@ from opserve_server.base.config.parsing import parse
 from opserve_server.base.config.schema import Count, TensorConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.base.json_files import Unsupported
-from opserve_server.ops.interface import (
-    Context,
-    DefaultStep,
-    ModelInfo,
-    Neighbours,
-    Op,
-    Setup,
-    Signature,
-    Tensors,
-    Unbatch,
-)
+from opserve_server.ops.feeder import Feeder, FeederOptions
+from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Neighbours, Setup, Signature, Tensors, Unbatch
 from opserve_server.ops.labels.scores import LOGITS
 from opserve_server.ops.sentence_transformers import read_text_recipe, transformer_folder
 from opserve_server.ops.text.pool import PROMPT_LENGTH, ROW_VECTORS
 from opserve_server.runtime.embedding_bounds import position_limit
 from opserve_server.runtime.files import tokenizer_in
 from opserve_server.runtime.input_roles import Role, input_roles
-from opserve_server.runtime.signature import input_specs
 from opserve_server.tokenization.architectures import Architecture, read_architecture
 from opserve_server.tokenization.text_tokenizer import TextTokenizer, load_text_tokenizer
 
@@ -59,14 +49,11 @@ class TokenizerOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Options(TokenizerOptions):
+class _Options(FeederOptions, TokenizerOptions):
     max_length: Count | None = None
     truncate: bool = False
     # If false, settings that cannot be followed fail only the requests that bring text.
     required: bool = True
-    # The model that the tokens are for, as an infer step names it.
-    source: str | None = None
-    inputs: dict[str, TensorConfig] = field(default_factory=dict)
 
 
 def open_tokenizer(options: TokenizerOptions, setup: Setup, folder: Path, fills_masks: bool = False) -> TextTokenizer:
@@ -78,10 +65,10 @@ def open_tokenizer(options: TokenizerOptions, setup: Setup, folder: Path, fills_
     return load_text_tokenizer(file, options.lowercase, lower_first, options.special_tokens, fills_masks)
 
 
-class TextReader(Op):
+class TextReader(Feeder):
     """Fills the model's inputs by their names, in its own types and shapes. Tokens pass through."""
 
-    exact_signature = True
+    _specs = _USUAL_INPUTS
     on_demand_outputs = (TensorSpec(_COUNTS, "int64", (-1,), optional=True),)
 
     @classmethod
@@ -98,9 +85,8 @@ class TextReader(Op):
 
     def __init__(self, setup: Setup) -> None:
         options = parse(_Options, setup.options, "")
-        model = setup.files.model(options.source) if options.source else None
-        graph = model.graph if model else None
-        specs = input_specs(model, options.inputs) if model else _USUAL_INPUTS
+        self._find_model(options, setup)
+        specs, folder, graph = self._specs, self._folder, self._model.graph if self._model else None
         roles = input_roles(specs)
         if not roles or any(len(specs[key].shape or (0, 0)) < 2 for key in roles):
             raise StartupError(
@@ -110,7 +96,6 @@ class TextReader(Op):
         self._targets: dict[Role, TensorSpec] = {role: _any_rows(specs[key]) for key, role in roles.items()}
         self._fixed_length = max((self._targets["ids"].shape or (-1, -1))[1], 0)
 
-        folder = model.folder if model else setup.model_dir
         architecture = read_architecture(transformer_folder(folder))
         outputs = {output.name for output in graph.model.graph.output} if graph else set()
         self._graph_pools = not outputs.isdisjoint(ROW_VECTORS)
