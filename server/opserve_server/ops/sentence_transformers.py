@@ -48,13 +48,6 @@ class TextRecipe:
     include_prompt: bool
 
 
-@dataclass(frozen=True)
-class PoolingRecipe:
-    modes: tuple[str, ...]
-    # What follows the pooling.
-    layers: list[Layer]
-
-
 def read_modules(folder: Path) -> list[Module]:
     modules = []
     for entry in read_settings(folder / "modules.json", []):
@@ -100,14 +93,14 @@ def read_text_recipe(folder: Path) -> TextRecipe:
     )
 
 
-def read_pooling_recipe(folder: Path) -> PoolingRecipe:
-    """A model with no such files gets what sentence-transformers would give it, normalised."""
+def read_pooling(folder: Path) -> tuple[tuple[str, ...], list[Layer]]:
+    """The modes, and the layers after them. With no such files: sentence-transformers' own choice, normalised."""
     modules, fields = read_modules(folder), _pooling_fields(folder)
     named = fields.get("pooling_mode") or [mode for key, mode in _SWITCHES.items() if fields.get(key)]
     usual = "lasttoken" if not fields and read_architecture(folder).causal else "mean"
     modes = (named,) if isinstance(named, str) else tuple(named or [usual])
     if not modules:
-        return PoolingRecipe(modes, [normalized])
+        return modes, [normalized]
 
     if (kind := read_settings(folder / _MODEL_FILE, {}).get("model_type")) not in (None, "SentenceTransformer"):
         raise Unsupported(f"model_type in {_MODEL_FILE} is {shown(kind)}, which gives no single vector for a text")
@@ -120,7 +113,7 @@ def read_pooling_recipe(folder: Path) -> PoolingRecipe:
     text = (transformer.get("modality_config") or {}).get("text", {})
     if (output := text.get("method_output_name", "last_hidden_state")) != "last_hidden_state":
         raise Unsupported(f'method_output_name in {file} is {shown(output)}; opserve pools only "last_hidden_state"')
-    return PoolingRecipe(modes, [read_layer(*module) for module in modules[2:]])
+    return modes, [read_layer(*module) for module in modules[2:]]
 
 
 def read_truncate_dim(folder: Path) -> int | None:

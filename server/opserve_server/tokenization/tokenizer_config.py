@@ -38,13 +38,10 @@ class TokenizerConfig:
     saved: bool
     # Tokens beyond the vocabulary, in the order of their ids.
     added: list[AddedToken]
+    special_tokens: list[str]
 
     def token(self, key: str) -> str | None:
         return token_text(self.fields.get(key))
-
-    @property
-    def special_tokens(self) -> list[str]:
-        return _special_tokens(self.fields)
 
     @property
     def max_length(self) -> int | None:
@@ -79,7 +76,7 @@ def read_tokenizer_config(folder: Path) -> TokenizerConfig:
     else:
         kind = _CLASS_OF_MODEL.get(model.get("model_type", ""), "")
         origin = f"model_type is {shown(model.get('model_type'))}, whose tokenizer_class is {kind}Tokenizer"
-    return TokenizerConfig(fields, kind, origin, saved, [added[id] for id in sorted(added)])
+    return TokenizerConfig(fields, kind, origin, saved, [added[id] for id in sorted(added)], _special_tokens(fields))
 
 
 def _special_tokens(fields: dict[str, Any]) -> list[str]:

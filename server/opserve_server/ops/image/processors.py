@@ -78,25 +78,14 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 }
 # Steps that a processor never takes, whatever its file says.
 _SKIPPED = {"MobileViT": {"do_normalize": False}, "Segformer": {"do_center_crop": False}}
-# For a file that names no processor, the model_type values of config.json that select each.
-_MODEL_TYPES = {
-    "Beit": ("beit", "data2vec-vision"),
-    "Bit": ("bit", "dinov2", "focalnet", "hiera"),
-    "Blip": ("blip",),
-    "ChineseCLIP": ("chinese_clip",),
-    "CLIP": ("clip",),
-    "ConvNext": ("convnext", "convnextv2", "cvt", "regnet", "resnet"),
-    "DeiT": ("deit",),
-    "EfficientNet": ("efficientnet",),
-    "Levit": ("levit",),
-    "MobileNetV1": ("mobilenet_v1",),
-    "MobileNetV2": ("mobilenet_v2",),
-    "MobileViT": ("mobilevit", "mobilevitv2"),
-    "PoolFormer": ("poolformer",),
-    "Pvt": ("pvt", "pvt_v2"),
-    "Segformer": ("segformer", "upernet"),
-    "Siglip": ("siglip",),
-    "ViT": ("vit", "vit_mae", "vit_msn", "swin", "swinv2", "swiftformer", "dinat", "ijepa"),
+# For a file that names no processor, the one that each model_type of config.json selects.
+_KIND_OF_MODEL = {
+    **{kind.lower(): kind for kind in _DEFAULTS},
+    **{"chinese_clip": "ChineseCLIP", "mobilenet_v1": "MobileNetV1", "mobilenet_v2": "MobileNetV2"},
+    **{"data2vec-vision": "Beit", "mobilevitv2": "MobileViT", "pvt_v2": "Pvt", "upernet": "Segformer"},
+    **dict.fromkeys(("dinov2", "focalnet", "hiera"), "Bit"),
+    **dict.fromkeys(("convnextv2", "cvt", "regnet", "resnet"), "ConvNext"),
+    **dict.fromkeys(("vit_mae", "vit_msn", "swin", "swinv2", "swiftformer", "dinat", "ijepa"), "ViT"),
 }
 
 
@@ -133,9 +122,8 @@ def _kind(stated: Mapping[str, Any], config: Mapping[str, Any]) -> str:
             if kind in _DEFAULTS:
                 return kind
             raise StartupError(f"{key} is {shown(name)}; image_reader follows the processors {listed(_DEFAULTS)}")
-    for kind, model_types in _MODEL_TYPES.items():
-        if config.get("model_type") in model_types:
-            return kind
+    if (model_type := str(config.get("model_type"))) in _KIND_OF_MODEL:
+        return _KIND_OF_MODEL[model_type]
     raise StartupError(
         f"there is no image_processor_type, and config.json's model_type, {shown(config.get('model_type'))}, "
         "selects no processor that image_reader follows"

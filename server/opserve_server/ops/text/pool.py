@@ -17,7 +17,7 @@ from opserve_server.base.config.schema import TensorConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.base.json_files import Unsupported
 from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Neighbours, Op, Setup, Signature, Tensors
-from opserve_server.ops.sentence_transformers import read_modules, read_pooling_recipe, read_truncate_dim
+from opserve_server.ops.sentence_transformers import read_modules, read_pooling, read_truncate_dim
 from opserve_server.ops.unavailable import unavailable
 from opserve_server.ops.vector_layers import Layer, normalized
 from opserve_server.runtime.input_roles import input_roles, role_of
@@ -83,9 +83,9 @@ def row_vectors(specs: Mapping[str, TensorSpec]) -> str | None:
 
 def pooling_of(folder: Path) -> tuple[tuple[str, ...], list[Layer]]:
     """The modes that a model's files name, and the layers after them. Raises Unsupported."""
-    recipe = read_pooling_recipe(folder)
-    _check_modes(recipe.modes, "pooling_mode")
-    return recipe.modes, recipe.layers
+    modes, layers = read_pooling(folder)
+    _check_modes(modes, "pooling_mode")
+    return modes, layers
 
 
 def _check_modes(modes: tuple[str, ...], field: str) -> None:
