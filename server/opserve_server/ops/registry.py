@@ -3,13 +3,11 @@
 from importlib.metadata import entry_points
 
 from opserve_server.base.errors import StartupError
-from opserve_server.ops.copy import Copy
 from opserve_server.ops.image.image_reader import ImageReader
 from opserve_server.ops.infer import Infer
 from opserve_server.ops.interface import Op
 from opserve_server.ops.labels.classify import Classify
-from opserve_server.ops.reader import Reader
-from opserve_server.ops.response import Response, TextResponse
+from opserve_server.ops.routing import Copy, Reader, Response, TextResponse
 from opserve_server.ops.tables.kv_lookup import KvLookup
 from opserve_server.ops.text.generate import Generate
 from opserve_server.ops.text.id_reader import IdReader

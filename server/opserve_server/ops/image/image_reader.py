@@ -17,9 +17,8 @@ from opserve_protos.wording import listed, shown
 from opserve_server.base.config.parsing import parse
 from opserve_server.base.errors import StartupError
 from opserve_server.ops.feeder import Feeder, FeederOptions
-from opserve_server.ops.image.fitting import PIXEL_VALUES, channels_last, image_input, settled
 from opserve_server.ops.image.pixels import open_image, prepare
-from opserve_server.ops.image.recipe import Recipe, read_image_recipe
+from opserve_server.ops.image.recipe import PIXEL_VALUES, Recipe, channels_last, image_input, read_image_recipe, settled
 from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Setup, Signature, Tensors, Unbatch
 
 _log = logging.getLogger(__name__)

@@ -1,7 +1,8 @@
-"""What `classify` and `tag` share: finding a model's scores, and making probabilities of them."""
+"""What `classify` and `tag` share: finding a model's scores and its classes' names, and making probabilities."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
@@ -9,7 +10,7 @@ from msgspec import Meta
 
 from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
-from opserve_protos.errors import InvalidArgument
+from opserve_protos.errors import Internal, InvalidArgument
 from opserve_protos.metadata import TensorSpec
 from opserve_protos.wording import listed, shown
 from opserve_server.base.config.parsing import fields_of, parse_field
@@ -17,7 +18,6 @@ from opserve_server.base.config.schema import TensorConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.base.json_files import read_settings
 from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Neighbours, Setup
-from opserve_server.ops.labels.names import find_labels
 from opserve_server.ops.labels.output_activations import Ending, output_endings
 from opserve_server.ops.sentence_transformers import read_score_activation
 from opserve_server.ops.unavailable import unavailable
@@ -29,6 +29,7 @@ Probability: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
 LOGITS = "logits"
 LABEL_TYPES = {"labels": "string", "label_ids": "int64", "scores": "float32"}
 _FROM_TORCH: dict[str, Activation] = {"Identity": "none", "Sigmoid": "sigmoid", "Softmax": "softmax"}
+_LABEL_FILES = ("label.txt", "labels.txt")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,3 +150,47 @@ def parameter(options: Any, key: str, ctx: Context) -> Any:
         return parse_field(fields_of(options)[key], ctx.parameters[key], f"parameters.{key}")
     except StartupError as fault:
         raise InvalidArgument(str(fault)) from None
+
+
+class LabelNames:
+    """With no names, a class goes by its number."""
+
+    def __init__(self, names: Sequence[str], origin: str) -> None:
+        self.names, self._origin = list(names), origin
+        self._array = np.array([*names, ""], object)
+
+    def expect(self, classes: int, fault: type[Exception] = Internal) -> None:
+        """`classes` is -1 where it is not known yet."""
+        if self.names and classes not in (-1, len(self.names)):
+            raise fault(f"{self._origin} has {len(self.names)} labels, but the model scores {classes} classes")
+
+    def of(self, ids: Array) -> Array:
+        """The id -1 is padding, and gives the empty string."""
+        return self._array[ids] if self.names else np.where(ids < 0, "", ids.astype(str)).astype(object)
+
+
+def find_labels(given: Sequence[str] | None, file: Path | None, folder: Path) -> LabelNames:
+    if given and file:
+        raise StartupError('it has both "labels" and "label_file"; keep one')
+    if given:
+        return LabelNames(given, '"labels"')
+    # Before config.json, which often holds only placeholders such as LABEL_0.
+    if file := file or next((folder / name for name in _LABEL_FILES if (folder / name).is_file()), None):
+        return LabelNames(_read_lines(file), file.name)
+    by_id = read_settings(folder / "config.json", {}).get("id2label") or {}
+    if not isinstance(by_id, dict) or by_id.keys() != set(map(str, range(len(by_id)))):
+        raise StartupError(f"id2label in {folder / 'config.json'} should name each class from 0 up, with no gaps")
+    return LabelNames([str(by_id[str(number)]) for number in range(len(by_id))], "config.json")
+
+
+def _read_lines(file: Path) -> list[str]:
+    try:
+        text = file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as fault:
+        raise StartupError(f"{file} is not UTF-8 text (at byte {fault.start})") from None
+    names = [line.strip() for line in text.rstrip().split("\n")]
+    for number, name in enumerate(names, 1):
+        if not name or "\0" in name:
+            cause = "is not UTF-8 text" if name else "is blank"
+            raise StartupError(f"line {number} of {file} {cause}; expected one label on each line")
+    return names

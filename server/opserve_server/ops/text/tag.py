@@ -1,12 +1,14 @@
 """The `tag` op: labelled spans of a text, from a score for each token and class."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from opserve_protos import dtypes
+from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import TensorSpec
 from opserve_protos.ragged import PaddedSpec
@@ -17,15 +19,70 @@ from opserve_server.base.errors import StartupError
 from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Neighbours, Op, Setup, Signature, Tensors
 from opserve_server.ops.labels.scores import Probability, ScoreOptions, Scores, labelling_step, last_model, parameter
 from opserve_server.ops.sentence_transformers import read_text_recipe
-from opserve_server.ops.text.spans import Aggregation, Span, find_spans
 from opserve_server.ops.text.text_reader import TokenizerOptions, open_tokenizer
 from opserve_server.runtime.files import tokenizer_in
 from opserve_server.runtime.input_roles import input_roles, role_of
-from opserve_server.tokenization.offsets import Aligner
+from opserve_server.tokenization.offsets import Aligner, Token
 from opserve_server.tokenization.text_tokenizer import load_text_tokenizer
 
+# The names, and their meanings, are those of transformers' `aggregation_strategy`.
+Aggregation: TypeAlias = Literal["none", "simple", "first", "average", "max"]
+
+# BIO, BIOES, BILOU and BMES put the position first; Paddle's LAC puts it last.
+_POSITION = re.compile(r"([BIESLUM])-(.+)|(.+)-([BIES])")
+_OPENS, _CLOSES = "BSU", "ELSU"
 _TYPES = {"spans": "string", "labels": "string", "scores": "float32", "starts": "int64", "ends": "int64"}
 _OUTPUTS = {name: PaddedSpec(name, dtype, (-1, -1), optional=True) for name, dtype in _TYPES.items()}
+
+
+@dataclass(frozen=True)
+class Span:
+    label: str
+    score: float
+    start: int
+    end: int
+
+
+def find_spans(tokens: Sequence[Token], probabilities: Array, names: Array, aggregation: Aggregation) -> list[Span]:
+    """`probabilities` has a row for each of `tokens`, and a column for each of `names`."""
+    units = [
+        Span(names[scores.argmax()], scores.max(), tokens[group[0]].start, tokens[group[-1]].end)
+        for group in _words(tokens, whole=aggregation not in ("none", "simple"))
+        for scores in [_of_word(probabilities[group], aggregation)]
+    ]
+    return units if aggregation == "none" else list(_joined(units))
+
+
+def _words(tokens: Sequence[Token], whole: bool) -> list[list[int]]:
+    groups: list[list[int]] = []
+    for place, token in enumerate(tokens):
+        if token.start == token.end:
+            continue
+        if whole and token.continues and groups:
+            groups[-1].append(place)
+        else:
+            groups.append([place])
+    return groups
+
+
+def _of_word(probabilities: Array, aggregation: Aggregation) -> Array:
+    if aggregation == "average":
+        return np.asarray(probabilities.mean(0))
+    return np.asarray(probabilities[probabilities.max(1).argmax() if aggregation == "max" else 0])
+
+
+def _joined(units: Sequence[Span]) -> Iterator[Span]:
+    runs: list[tuple[str, list[Span]]] = []
+    open_kind = None
+    for unit in units:
+        match = _POSITION.fullmatch(unit.label)
+        position, kind = (match[1] or match[4], match[2] or match[3]) if match else ("I", unit.label)
+        if kind != open_kind or position in _OPENS:
+            runs.append((kind, []))
+        runs[-1][1].append(unit)
+        open_kind = None if position in _CLOSES else kind
+    for kind, run in runs:
+        yield Span(kind, sum(unit.score for unit in run) / len(run), run[0].start, run[-1].end)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,9 +17,14 @@ from opserve_server.base.errors import DeviceLost, describe, without_folders
 from opserve_server.base.worker_protocol import OutOfMemory
 from opserve_server.ops.interface import Context, Op, Tensors, Unbatch
 from opserve_server.runtime.session import StopSignal
-from opserve_server.worker.pipeline.op_checks import OpChecks, WatchedTensors, checked_input
 from opserve_server.worker.pipeline.unbatch import join_rows, split_rows
-from opserve_server.worker.pipeline.validation import as_tensors, check_declared
+from opserve_server.worker.pipeline.validation import (
+    OpChecks,
+    WatchedTensors,
+    as_tensors,
+    check_declared,
+    checked_input,
+)
 from opserve_server.worker.pipeline.wiring import Stage, Wiring, name_conflict
 
 _log = logging.getLogger(__name__)

@@ -1,24 +1,105 @@
-"""Checks the tensors that pass between steps, so that an error names the op that caused it."""
+"""Checks the tensors that pass between steps, so that an op's mistake is neither an answer nor the caller's error."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
-from opserve_protos.errors import Internal, InvalidArgument
+from opserve_protos.errors import Internal, InvalidArgument, ServingError
 from opserve_protos.metadata import TensorSpec, shapes_agree
-from opserve_protos.wording import listed, shown
+from opserve_protos.wording import counted, listed, shown, suggestion
+from opserve_server.ops.interface import Tensors
+from opserve_server.worker.pipeline.wiring import Stage, can_cast
 
 
-def can_cast(given: str, wanted: str) -> bool:
-    """Whether a step that takes `wanted` may be given `given`: nothing but a float's last digits is lost."""
-    if given == wanted:
-        return True
-    if dtypes.is_float(wanted):
-        return dtypes.is_float(given) or dtypes.is_integer(given) or given == "bool"
-    return dtypes.is_integer(wanted) and (dtypes.is_integer(given) or given == "bool")
+class OpChecks:
+    """The checks on one stage whose op does not have an exact signature."""
+
+    def __init__(self, stage: Stage, model_inputs: Mapping[str, TensorSpec]) -> None:
+        self._stage, response = stage, (stage.later or [stage])[-1]
+        self._specs = {**model_inputs, **stage.incoming, **stage.gives}
+        self._used = {spec.name for other in stage.later for spec in other.takes} | {
+            *(response.op.listed_tensors or ())
+        }
+        self._all_offered = stage is response or (response.op.listed_tensors is None and stage in response.sees)
+        self._all_declared = all(other.op.exact_signature for other in stage.later)
+
+    def check(self, returned: Tensors, received: Tensors, unread: dict[str, Internal], any_rows: bool) -> None:
+        """A name that looks misspelt goes into `unread`, with the error to raise unless a later op reads it."""
+        stage, used = self._stage, self._used
+        for name in () if self._all_offered else returned.keys() - received.keys() - used - stage.gives.keys():
+            error = Internal(
+                f"step {shown(stage.name)} returned {shown(name)}{suggestion(name, used)}, which no later step or "
+                f"reply uses; they use {listed(sorted(used))}"
+            )
+            if self._all_declared:
+                raise error
+            # A later op may read it for some requests only, so it must also resemble a name that is used.
+            if suggestion(name, used - returned.keys()):
+                unread[name] = error
+        if not (any_rows or stage.op.changes_rows):
+            _check_row_counts(returned, received, self._specs, stage.name)
+
+
+def checked_input(array: Array, spec: TensorSpec, stage: Stage, maker: Stage | None, sent: Array | None) -> Array:
+    """A tensor that does not suit `stage` is the error of its `maker`, unless the caller `sent` it so."""
+    if maker is None or maker.op.exact_signature:
+        return cast_and_check(array, spec, stage.name)
+    try:
+        return check_ids(cast_and_check(array, spec, stage.name), spec, stage.name)
+    except ServingError as misfit:
+        if sent is not None and sent.shape == array.shape:
+            with contextlib.suppress(Internal):
+                check_ids(cast_and_check(sent, spec, stage.name), spec, stage.name)
+        raise Internal(f"step {shown(maker.name)} returned a wrong tensor: {misfit}") from None
+
+
+def _check_row_counts(returned: Tensors, received: Tensors, specs: Mapping[str, TensorSpec], step: str) -> None:
+    rows = {
+        len(array) for name, array in received.items() if array.ndim and (name not in specs or specs[name].batch_axis)
+    }
+    for name, array in returned.items() if rows else ():
+        # Whatever a lone row gives is that row's, so an undeclared tensor may then have any shape.
+        per_row = specs[name].batch_axis if name in specs else min(rows) > 1
+        if per_row and not (array.ndim and len(array) in rows):
+            raise Internal(
+                f"step {shown(step)} got {counted(max(rows), 'row')}, but returned "
+                f"{counted(len(array), 'row') if array.ndim else 'a scalar'} as {shown(name)}; if that is meant, set "
+                "changes_rows = True in its class, or declare the tensor with batch_axis=False"
+            )
+
+
+class WatchedTensors(dict[str, Array]):
+    """An op's inputs. It removes from `unread` each name that the op may have read."""
+
+    def __init__(self, tensors: Mapping[str, Array], unread: dict[str, Any]) -> None:
+        super().__init__(tensors)
+        self._unread = unread
+
+    def __getitem__(self, name: str) -> Array:
+        self._unread.pop(name, None)
+        return super().__getitem__(name)
+
+    def __contains__(self, name: Any) -> bool:
+        self._unread.pop(name, None)
+        return super().__contains__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self._unread.pop(name, None)
+        return super().get(name, default)
+
+    def __iter__(self) -> Iterator[str]:
+        # With this overridden, dict(inputs) and {**inputs} go through __getitem__.
+        return super().__iter__()
+
+    def items(self) -> Any:
+        return {name: self[name] for name in self}.items()
+
+    def values(self) -> Any:
+        return [self[name] for name in self]
 
 
 def cast_and_check(array: Array, spec: TensorSpec, step: str) -> Array:

@@ -5,13 +5,13 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from opserve_protos import dtypes
 from opserve_protos.metadata import TensorSpec, shapes_agree
 from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.base.config.schema import StepConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.ops.interface import Demand, Op, Signature
 from opserve_server.runtime.input_roles import with_fillable_marked
-from opserve_server.worker.pipeline.validation import can_cast
 
 
 @dataclass(eq=False)
@@ -177,6 +177,15 @@ class Wiring:
                 f'no step declares the reader\'s input {shown(untyped[0])}; check its name, or give it a "dtype" '
                 'and a "shape"'
             )
+
+
+def can_cast(given: str, wanted: str) -> bool:
+    """Whether a step that takes `wanted` may be given `given`: nothing but a float's last digits is lost."""
+    if given == wanted:
+        return True
+    if dtypes.is_float(wanted):
+        return dtypes.is_float(given) or dtypes.is_integer(given) or given == "bool"
+    return dtypes.is_integer(wanted) and (dtypes.is_integer(given) or given == "bool")
 
 
 def name_conflict(first: Stage, second: Stage, shared: set[str]) -> str:
