@@ -1,7 +1,7 @@
 """What the ops that prepare a model's inputs share: each finds that model, and fits its tensors to it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from opserve_protos.metadata import TensorSpec
@@ -31,3 +31,8 @@ class Feeder(Op):
         self._folder = model.folder if model else setup.model_dir
         if model:
             self._specs = input_specs(model, options.inputs)
+
+
+def any_rows(spec: TensorSpec) -> TensorSpec:
+    """A feeder gives as many rows as it gets, even for a model whose batch size is fixed."""
+    return replace(spec, shape=(-1, *(spec.shape or (-1, -1))[1:]), batch_axis=True)

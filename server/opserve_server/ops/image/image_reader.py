@@ -16,7 +16,7 @@ from opserve_protos.metadata import TensorSpec, shapes_agree
 from opserve_protos.wording import listed, shown
 from opserve_server.base.config.parsing import parse
 from opserve_server.base.errors import StartupError
-from opserve_server.ops.feeder import Feeder, FeederOptions
+from opserve_server.ops.feeder import Feeder, FeederOptions, any_rows
 from opserve_server.ops.image.pixels import open_image, prepare
 from opserve_server.ops.image.recipe import PIXEL_VALUES, Recipe, channels_last, image_input, read_image_recipe, settled
 from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Setup, Signature, Tensors, Unbatch
@@ -57,7 +57,7 @@ class ImageReader(Feeder):
                 f"cannot tell which of the model's inputs ({', '.join(map(str, specs))}) takes images; "
                 f"give it the alias {PIXEL_VALUES}"
             )
-        self._target = replace(target, shape=(-1, *target.shape[1:]), batch_axis=True)
+        self._target = any_rows(target)
         # Paddle's image models call their pixels "image".
         self._files = _IMAGE if all(spec.name != _IMAGE for spec in specs) else "image_file"
         self._channels_last = channels_last(target.shape)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 from msgspec import Meta
@@ -11,16 +11,8 @@ from opserve_protos.metadata import TensorSpec
 from opserve_protos.ragged import PaddedSpec
 from opserve_server.base.config.parsing import parse
 from opserve_server.base.config.schema import Count
-from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Neighbours, Op, Setup, Signature, Tensors
-from opserve_server.ops.labels.scores import (
-    LABEL_TYPES,
-    Probability,
-    ScoreOptions,
-    Scores,
-    labelling_step,
-    last_model,
-    parameter,
-)
+from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Setup, Signature, Tensors
+from opserve_server.ops.labels.scores import LABEL_TYPES, Labeller, Probability, ScoreOptions, labelling_step, parameter
 
 _MULTI_LABEL_THRESHOLD = 0.5
 
@@ -32,23 +24,17 @@ class _Options(ScoreOptions):
     separator: Annotated[str, Meta(min_length=1)] = "##"
 
 
-class Classify(Op):
+class Classify(Labeller):
     """Rows with fewer labels than others are padded at the end, with the id -1."""
-
-    exact_signature = skippable = True
 
     @classmethod
     def default_step(cls, model: ModelInfo) -> DefaultStep | None:
         return labelling_step(model, ("ForSequenceClassification", "ForImageClassification"), rank=2)
 
-    @classmethod
-    def default_options(cls, neighbours: Neighbours) -> Mapping[str, Any]:
-        return last_model(neighbours)
-
     def __init__(self, setup: Setup) -> None:
         self._options = parse(_Options, setup.options, "")
-        self._scores = Scores(self._options, setup)
-        paths = [name.split(self._options.separator) for name in self._scores.labels.names]
+        self._find_model(self._options, setup)
+        paths = [name.split(self._options.separator) for name in self._labels.names]
         self._depth = max(map(len, paths), default=1)
         # The last row is the padding's.
         self._paths = np.array([path + [""] * (self._depth - len(path)) for path in (*paths, [])], object)
@@ -57,9 +43,9 @@ class Classify(Op):
         gives: list[TensorSpec] = [PaddedSpec(name, dtype, (-1, -1)) for name, dtype in LABEL_TYPES.items()]
         if self._depth > 1:
             gives.append(PaddedSpec("label_levels", "string", (-1, -1, self._depth)))
-        scores = self._scores.find(incoming, rank=2)
+        scores = self._find_scores(incoming, rank=2)
         classes = (incoming.get(scores.name, scores).shape or (-1,))[-1]
-        multi_label = self._scores.activation(classes) == "sigmoid" and classes != 1
+        multi_label = self._activation(classes) == "sigmoid" and classes != 1
         if multi_label or self._options.threshold is not None or (self._options.top_k or 1) > 1:
             gives.append(TensorSpec("label_counts", "int64", (-1,), optional=True))
         return Signature([scores], gives)
@@ -68,8 +54,8 @@ class Classify(Op):
         activation, top_k, threshold = (
             parameter(self._options, key, ctx) for key in ("activation", "top_k", "threshold")
         )
-        raw = inputs[self._scores.name]
-        probabilities, multi_label = self._scores.probabilities(raw, activation)
+        raw = inputs[self._input]
+        probabilities, multi_label = self._probabilities(raw, activation)
         if threshold is None and multi_label and raw.shape[1] > 1:
             threshold = _MULTI_LABEL_THRESHOLD
         # By the raw scores, since probabilities near 0 or 1 round to ties.
@@ -80,7 +66,7 @@ class Classify(Op):
             kept = scores > threshold
             width = kept.sum(1).max(initial=0)
             ids, scores = np.where(kept, ids, -1)[:, :width], np.where(kept, scores, 0)[:, :width]
-        result = {"labels": self._scores.labels.of(ids), "label_ids": ids, "scores": scores}
+        result = {"labels": self._labels.of(ids), "label_ids": ids, "scores": scores}
         if "label_counts" in ctx.fetch:
             result["label_counts"] = (ids >= 0).sum(1)
         return result | {"label_levels": self._paths[ids]} if self._depth > 1 else result

@@ -17,12 +17,12 @@ from opserve_server.base.config.parsing import fields_of, parse_field
 from opserve_server.base.config.schema import TensorConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.base.json_files import read_settings
-from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Neighbours, Setup
+from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Neighbours, Op, Setup
 from opserve_server.ops.labels.output_activations import Ending, output_endings
 from opserve_server.ops.sentence_transformers import read_score_activation
 from opserve_server.ops.unavailable import unavailable
 from opserve_server.runtime.input_roles import role_of
-from opserve_server.runtime.signature import tensor_settings
+from opserve_server.runtime.signature import output_specs
 
 Activation: TypeAlias = Literal["softmax", "sigmoid", "none"]
 Probability: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
@@ -44,30 +44,37 @@ class ScoreOptions:
     rename: dict[str, str] = field(default_factory=dict)
 
 
-class Scores:
-    """One tensor whose last axis counts classes. Call `find` before any request."""
+class Labeller(Op):
+    """Reads one tensor whose last axis counts classes. A subclass's `signature` calls `_find_scores`."""
 
-    def __init__(self, options: ScoreOptions, setup: Setup) -> None:
+    exact_signature = skippable = True
+
+    @classmethod
+    def default_options(cls, neighbours: Neighbours) -> Mapping[str, Any]:
+        """They name the model whose scores the step reads, unless it names one itself."""
+        rename = next((step.rename for step in neighbours.before if step.op == "infer"), {})
+        options = neighbours.options_of("infer", "before", "source", "outputs") | {"rename": rename}
+        return {} if "source" in neighbours.step.options else options
+
+    def _find_model(self, options: ScoreOptions, setup: Setup) -> None:
         model = setup.files.model(options.source) if options.source else None
-        self.folder = model.folder if model else setup.model_dir
+        self._folder = model.folder if model else setup.model_dir
         file = setup.files.file(options.label_file) if options.label_file else None
-        self.labels = find_labels(options.labels, file, self.folder)
-        self.name = options.input or ""
-        named = None if options.activation else read_score_activation(self.folder)
-        self._activation = options.activation or _FROM_TORCH.get(named or "")
+        self._labels = find_labels(options.labels, file, self._folder)
+        self._input = options.input or ""
+        named = None if options.activation else read_score_activation(self._folder)
+        self._stated_activation = options.activation or _FROM_TORCH.get(named or "")
         self._cross_encoder = named is not None
-        self._problem = read_settings(self.folder / "config.json", {}).get("problem_type")
+        self._problem = read_settings(self._folder / "config.json", {}).get("problem_type")
         # Each of the model's outputs, with the activation that it has had already.
         self._endings: dict[str, Ending | None] = {}
         if model:
-            graph = model.graph
-            settings, endings = tensor_settings(model, "output", options.outputs), output_endings(graph)
-            for output in graph.model.graph.output:
-                name = settings.get(output.name, TensorConfig()).alias or output.name
-                self._endings[options.rename.get(name, name)] = endings.get(output.name)
+            endings = output_endings(model.graph)
+            for key, spec in output_specs(model, options.outputs).items():
+                self._endings[options.rename.get(spec.name, spec.name)] = endings.get(key)
 
-    def find(self, incoming: Mapping[str, TensorSpec], rank: int) -> TensorSpec:
-        if not self.name:
+    def _find_scores(self, incoming: Mapping[str, TensorSpec], rank: int) -> TensorSpec:
+        if not self._input:
             fitting = [
                 name
                 for name, spec in incoming.items()
@@ -79,16 +86,16 @@ class Scores:
                     f"cannot tell which of {listed(incoming)} has the scores, as floats of rank {rank}; "
                     'name it with "input"'
                 )
-            self.name = LOGITS if LOGITS in fitting else fitting[0]
-        known = incoming.get(self.name)
-        self.labels.expect(known.shape[-1] if known and known.shape else -1, StartupError)
-        return TensorSpec(self.name, known.dtype if known else "float32", (-1,) * rank)
+            self._input = LOGITS if LOGITS in fitting else fitting[0]
+        known = incoming.get(self._input)
+        self._labels.expect(known.shape[-1] if known and known.shape else -1, StartupError)
+        return TensorSpec(self._input, known.dtype if known else "float32", (-1,) * rank)
 
-    def probabilities(self, scores: Array, activation: Activation | None = None) -> tuple[Array, bool]:
+    def _probabilities(self, scores: Array, activation: Activation | None = None) -> tuple[Array, bool]:
         """The probabilities, and whether they are a sigmoid's, so that any number of classes may apply."""
-        self.labels.expect(scores.shape[-1])
-        activation = activation or self.activation(scores.shape[-1])
-        needed = "none" if self._endings.get(self.name) else activation
+        self._labels.expect(scores.shape[-1])
+        activation = activation or self._activation(scores.shape[-1])
+        needed = "none" if self._endings.get(self._input) else activation
         values = scores.astype(np.float64)
         with np.errstate(over="ignore", invalid="ignore"):
             if needed == "softmax":
@@ -98,17 +105,17 @@ class Scores:
                 values = 1 / (1 + np.exp(-values))
         if np.isnan(values).any():
             row = np.argwhere(np.isnan(values))[0, 0]
-            raise InvalidArgument(f"the model's {shown(self.name)} is not finite for row {row}, so it has no label")
+            raise InvalidArgument(f"the model's {shown(self._input)} is not finite for row {row}, so it has no label")
         return values.astype(np.float32), activation == "sigmoid"
 
-    def activation(self, classes: int) -> Activation:
-        if self._activation:
-            return self._activation
+    def _activation(self, classes: int) -> Activation:
+        if self._stated_activation:
+            return self._stated_activation
         if self._cross_encoder:
             return "sigmoid" if classes == 1 else "none"
         if self._problem == "regression":
             return "none"
-        independent = self._problem == "multi_label_classification" or self._endings.get(self.name) == "sigmoid"
+        independent = self._problem == "multi_label_classification" or self._endings.get(self._input) == "sigmoid"
         return "sigmoid" if independent or classes == 1 else "softmax"
 
 
@@ -133,13 +140,6 @@ def labelling_step(
         return DefaultStep("postprocess") if usable() else None
     except StartupError as fault:
         return unavailable(LABEL_TYPES, fault)
-
-
-def last_model(neighbours: Neighbours) -> dict[str, Any]:
-    """The options that name the model whose scores a step reads, unless it names one itself."""
-    rename = next((step.rename for step in neighbours.before if step.op == "infer"), {})
-    options = neighbours.options_of("infer", "before", "source", "outputs") | {"rename": rename}
-    return {} if "source" in neighbours.step.options else options
 
 
 def parameter(options: Any, key: str, ctx: Context) -> Any:

@@ -12,7 +12,7 @@ from opserve_protos.metadata import TensorSpec
 from opserve_protos.wording import counted, shown
 from opserve_server.base.config.parsing import parse
 from opserve_server.base.errors import StartupError
-from opserve_server.ops.feeder import Feeder, FeederOptions
+from opserve_server.ops.feeder import Feeder, FeederOptions, any_rows
 from opserve_server.ops.interface import Context, Setup, Signature, Tensors
 from opserve_server.runtime.batching.padding import with_length
 from opserve_server.runtime.input_roles import input_roles
@@ -34,11 +34,8 @@ class IdReader(Feeder):
         if not options.source:
             raise StartupError('it needs an infer step after it, or a "source"')
         self._find_model(options, setup)
-        self._targets = {
-            role: replace(spec, shape=(-1, *spec.shape[1:]), batch_axis=True)
-            for key, role in input_roles(self._specs).items()
-            if (spec := self._specs[key]).shape and len(spec.shape) > 1
-        }
+        specs = {role: self._specs[key] for key, role in input_roles(self._specs).items()}
+        self._targets = {role: any_rows(spec) for role, spec in specs.items() if len(spec.shape or ()) > 1}
         # A model that takes flat ids, or ids for several tables, has nothing to fill in.
         if "ids" not in self._targets:
             self._targets = {}

@@ -16,8 +16,8 @@ from opserve_protos.validation import TEXT_INPUTS
 from opserve_protos.wording import listed
 from opserve_server.base.config.parsing import parse
 from opserve_server.base.errors import StartupError
-from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Neighbours, Op, Setup, Signature, Tensors
-from opserve_server.ops.labels.scores import Probability, ScoreOptions, Scores, labelling_step, last_model, parameter
+from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Neighbours, Setup, Signature, Tensors
+from opserve_server.ops.labels.scores import Labeller, Probability, ScoreOptions, labelling_step, parameter
 from opserve_server.ops.sentence_transformers import read_text_recipe
 from opserve_server.ops.text.text_reader import TokenizerOptions, open_tokenizer
 from opserve_server.runtime.files import tokenizer_in
@@ -92,10 +92,10 @@ class _Options(ScoreOptions, TokenizerOptions):
     ignore: tuple[str, ...] = ("O",)
 
 
-class Tag(Op):
+class Tag(Labeller):
     """Rows with fewer spans than others are padded at the end, with the start -1."""
 
-    exact_signature = skippable = ignores_padding = True
+    ignores_padding = True
 
     @classmethod
     def default_step(cls, model: ModelInfo) -> DefaultStep | None:
@@ -110,12 +110,12 @@ class Tag(Op):
     @classmethod
     def default_options(cls, neighbours: Neighbours) -> Mapping[str, Any]:
         tokenizer = neighbours.options_of("text_reader", "before", "tokenizer", "lowercase", "special_tokens")
-        return last_model(neighbours) | tokenizer
+        return {**super().default_options(neighbours), **tokenizer}
 
     def __init__(self, setup: Setup) -> None:
         self._options = options = parse(_Options, setup.options, "")
-        self._scores = Scores(options, setup)
-        self._tokenizer = open_tokenizer(options, setup, self._scores.folder)
+        self._find_model(options, setup)
+        self._tokenizer = open_tokenizer(options, setup, self._folder)
         self._aligner = Aligner(self._tokenizer)
 
     def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
@@ -123,7 +123,7 @@ class Tag(Op):
         self._names = {role: name for name, role in input_roles(tokens).items()}
         if "ids" not in self._names or not incoming.keys() & set(TEXT_INPUTS):
             raise StartupError(f"it needs the text and token ids of a text_reader step, but gets {listed(incoming)}")
-        return Signature([self._scores.find(incoming, rank=3)], list(_OUTPUTS.values()))
+        return Signature([self._find_scores(incoming, rank=3)], list(_OUTPUTS.values()))
 
     def run(self, inputs: Tensors, ctx: Context) -> Tensors:
         texts = next((inputs[name] for name in TEXT_INPUTS if name in inputs), None)
@@ -149,8 +149,8 @@ class Tag(Op):
         )
         if ctx.parameters.get("prompt") or ctx.parameters.get("prompt_name"):
             raise InvalidArgument("the request has a prompt, whose spans would lie outside the text; leave it out")
-        probabilities, _ = self._scores.probabilities(inputs[self._scores.name])
-        names = self._scores.labels.of(np.arange(probabilities.shape[2]))
+        probabilities, _ = self._probabilities(inputs[self._input])
+        names = self._labels.of(np.arange(probabilities.shape[2]))
         ids = inputs[self._names["ids"]].reshape(len(texts), -1)
         mask = (
             inputs[self._names["mask"]].reshape(ids.shape) if "mask" in self._names else ids != self._tokenizer.pad_id

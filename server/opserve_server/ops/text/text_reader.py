@@ -19,7 +19,7 @@ from opserve_server.base.config.parsing import parse
 from opserve_server.base.config.schema import Count, TensorConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.base.json_files import Unsupported
-from opserve_server.ops.feeder import Feeder, FeederOptions
+from opserve_server.ops.feeder import Feeder, FeederOptions, any_rows
 from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Neighbours, Setup, Signature, Tensors, Unbatch
 from opserve_server.ops.labels.scores import LOGITS
 from opserve_server.ops.sentence_transformers import read_text_recipe, transformer_folder
@@ -93,7 +93,7 @@ class TextReader(Feeder):
                 f"cannot tell which of the model's inputs ({', '.join(map(str, specs.values()))}) takes rows "
                 "of token ids; give it the alias input_ids"
             )
-        self._targets: dict[Role, TensorSpec] = {role: _any_rows(specs[key]) for key, role in roles.items()}
+        self._targets: dict[Role, TensorSpec] = {role: any_rows(specs[key]) for key, role in roles.items()}
         self._fixed_length = max((self._targets["ids"].shape or (-1, -1))[1], 0)
 
         architecture = read_architecture(transformer_folder(folder))
@@ -258,7 +258,3 @@ class TextReader(Feeder):
             # Some models want [rows, length, 1].
             tensors[spec.name] = array.reshape(array.shape + (1,) * (len(spec.shape or ()) - 2))
         return tensors
-
-
-def _any_rows(spec: TensorSpec) -> TensorSpec:
-    return replace(spec, shape=(-1, *(spec.shape or (-1, -1))[1:]), batch_axis=True)
