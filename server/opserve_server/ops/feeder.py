@@ -1,8 +1,8 @@
 """What the ops that prepare a model's inputs share: each finds that model, and fits its tensors to it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from opserve_protos.metadata import TensorSpec
 from opserve_server.base.config.schema import TensorConfig
@@ -19,6 +19,7 @@ class FeederOptions:
 
 class Feeder(Op):
     exact_signature = True
+    request_parameters: ClassVar[Sequence[str]] = ()
     # What it takes the model's inputs to be when it knows of no model.
     _specs: Mapping[str, TensorSpec] = {}
 

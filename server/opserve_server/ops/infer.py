@@ -52,6 +52,7 @@ class _Options:
 
 class Infer(Op):
     runs_model = exact_signature = True
+    request_parameters = ()
 
     @classmethod
     def default_step(cls, model: ModelInfo) -> DefaultStep | None:

@@ -30,6 +30,7 @@ class Reader(Op):
     """Says what callers send. Requests are checked against that before they are queued."""
 
     exact_signature = row_wise = True
+    request_parameters = ()
 
     def __init__(self, setup: Setup) -> None:
         options = dict(setup.options)
@@ -62,6 +63,7 @@ class Copy(Op):
     """Gives tensors again, so that `rename` can add a second name or a response can echo them."""
 
     exact_signature = row_wise = True
+    request_parameters = ()
 
     def __init__(self, setup: Setup) -> None:
         self._names = parse(_CopyOptions, setup.options, "").inputs or ()
@@ -91,6 +93,7 @@ class Response(Op):
     """Picks what is sent back."""
 
     exact_signature = row_wise = is_response = True
+    request_parameters = ()
 
     def __init__(self, setup: Setup) -> None:
         # None offers all that reaches this step.

@@ -21,6 +21,7 @@ class Unavailable(Op):
     """Its options are `outputs`, with the dtype of each, and the `reason`."""
 
     exact_signature = row_wise = skippable = ignores_padding = True
+    request_parameters = ()
 
     def __init__(self, setup: Setup) -> None:
         self._outputs: dict[str, str] = setup.options["outputs"]

@@ -169,6 +169,26 @@ def test_an_op_runs_alone_with_the_servers_checks():
         model.predict({"measurements": [1, 2]})
 
 
+def classify(parameters, *steps):
+    with LocalPipeline(source="builtin:example", pipeline=[{"op": "infer"}, *steps, {"op": "classify"}]) as model:
+        return model.predict({"measurements": [5, 3, 1, 0.5]}, ["label_ids"], parameters)["label_ids"]
+
+
+@pytest.mark.parametrize(("name", "meant"), [("topk", "top_k"), ("Top_K", "top_k"), ("treshold", "threshold")])
+def test_a_misspelt_parameter_is_refused(name, meant):
+    with pytest.raises(InvalidArgument, match=f'unknown parameter "{name}" .did you mean "{meant}"'):
+        classify({name: 1})
+
+
+def test_a_dialects_own_parameter_passes_and_so_does_any_that_a_users_op_may_read():
+    silent = type("Silent", (Op,), {"run": lambda *_: {}})
+    declaring = type("Declaring", (silent,), {"request_parameters": ("top_p",)})
+    assert classify({"top_k": 2, "priority": 1, "classification": 1, "prob_limit": 0.5}).shape == (1, 2)
+    assert classify({"topk": 2}, {"op": silent}).shape == classify({"top_p": 2}, {"op": declaring}).shape == (1, 1)
+    with pytest.raises(InvalidArgument, match="topk"):
+        classify({"topk": 2}, {"op": declaring})
+
+
 def test_a_skippable_op_that_declares_nothing_still_runs():
     skippable = type("Skippable", (Negate,), {"skippable": True})
     assert run_op(skippable, {"x": np.array([1])})["x"].tolist() == [-1]

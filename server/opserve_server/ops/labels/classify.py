@@ -27,6 +27,8 @@ class _Options(ScoreOptions):
 class Classify(Labeller):
     """Rows with fewer labels than others are padded at the end, with the id -1."""
 
+    request_parameters = ("activation", "top_k", "threshold")
+
     @classmethod
     def default_step(cls, model: ModelInfo) -> DefaultStep | None:
         return labelling_step(model, ("ForSequenceClassification", "ForImageClassification"), rank=2)
@@ -51,9 +53,7 @@ class Classify(Labeller):
         return Signature([scores], gives)
 
     def run(self, inputs: Tensors, ctx: Context) -> Tensors:
-        activation, top_k, threshold = (
-            parameter(self._options, key, ctx) for key in ("activation", "top_k", "threshold")
-        )
+        activation, top_k, threshold = (parameter(self._options, key, ctx) for key in self.request_parameters)
         raw = inputs[self._input]
         probabilities, multi_label = self._probabilities(raw, activation)
         if threshold is None and multi_label and raw.shape[1] > 1:

@@ -96,6 +96,7 @@ def _check_modes(modes: tuple[str, ...], field: str) -> None:
 
 class Pool(Op):
     exact_signature = row_wise = skippable = ignores_padding = True
+    request_parameters = ()
 
     @classmethod
     def default_step(cls, model: ModelInfo) -> DefaultStep | None:

@@ -96,6 +96,7 @@ class Tag(Labeller):
     """Rows with fewer spans than others are padded at the end, with the start -1."""
 
     ignores_padding = True
+    request_parameters = ("aggregation", "threshold", "ignore")
 
     @classmethod
     def default_step(cls, model: ModelInfo) -> DefaultStep | None:
@@ -144,9 +145,7 @@ class Tag(Labeller):
         return result
 
     def _spans(self, texts: list[str], inputs: Tensors, ctx: Context) -> list[list[Span]]:
-        aggregation, threshold, ignore = (
-            parameter(self._options, key, ctx) for key in ("aggregation", "threshold", "ignore")
-        )
+        aggregation, threshold, ignore = (parameter(self._options, key, ctx) for key in self.request_parameters)
         if ctx.parameters.get("prompt") or ctx.parameters.get("prompt_name"):
             raise InvalidArgument("the request has a prompt, whose spans would lie outside the text; leave it out")
         probabilities, _ = self._probabilities(inputs[self._input])

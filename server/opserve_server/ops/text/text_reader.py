@@ -69,6 +69,7 @@ class TextReader(Feeder):
     """Fills the model's inputs by their names, in its own types and shapes. Tokens pass through."""
 
     _specs = _USUAL_INPUTS
+    request_parameters = ("truncate", "max_length", "prompt", "prompt_name")
     on_demand_outputs = (TensorSpec(_COUNTS, "int64", (-1,), optional=True),)
 
     @classmethod

@@ -24,6 +24,7 @@ from opserve_server.worker.pipeline.validation import (
     as_tensors,
     check_declared,
     checked_input,
+    misspelt_parameter,
 )
 from opserve_server.worker.pipeline.wiring import Stage, Wiring, name_conflict
 
@@ -74,6 +75,9 @@ class Pipeline:
         taken = [stage.op.ragged_inputs - {spec.name for spec in stage.unchecked} for stage in stages[1:-1]]
         self._ragged_inputs = frozenset.intersection(*taken or [frozenset()])
         self._checks = {stage: OpChecks(stage, wiring.inputs) for stage in stages if not stage.op.exact_signature}
+        read = [stage.op.request_parameters for stage in stages]
+        # Empty if some step may read any.
+        self._parameters = [] if None in read else sorted({name for names in read for name in names or ()})
         # If set, it is called with the name and the result of each step.
         self.trace: Callable[[str, Tensors], None] | None = None
 
@@ -94,6 +98,8 @@ class Pipeline:
             states.append(_begin(request.inputs, ctx))
             if not self._ragged_inputs.issuperset(joined_names(request.inputs, self.wiring.inputs)):
                 states[-1].error = Unbatch("")
+            if request.parameters and self._parameters:
+                states[-1].error = misspelt_parameter(request.parameters, self._parameters) or states[-1].error
         if self._streaming is not None and requests and requests[0].stream:
             return [self._stream(states[0], self._streaming, seconds, report)], seconds, batch_rows
         self._run_stages(states, seconds)

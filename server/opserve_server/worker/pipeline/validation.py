@@ -1,7 +1,9 @@
 """Checks the tensors that pass between steps, so that an op's mistake is neither an answer nor the caller's error."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+import difflib
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,11 @@ from opserve_protos.metadata import TensorSpec, shapes_agree
 from opserve_protos.wording import counted, listed, shown, suggestion
 from opserve_server.ops.interface import Tensors
 from opserve_server.worker.pipeline.wiring import Stage, can_cast
+
+# How alike two names must be. Any lower, and SimpleServer's own max_seq_len would be taken for max_length.
+_MISSPELLING = 0.7
+# Comparing names is slow, and a request may bring thousands.
+_MAX_COMPARED = 64
 
 
 class OpChecks:
@@ -42,6 +49,16 @@ class OpChecks:
                 unread[name] = error
         if not (any_rows or stage.op.changes_rows):
             _check_row_counts(returned, received, self._specs, stage.name)
+
+
+def misspelt_parameter(given: Iterable[str], known: Collection[str]) -> InvalidArgument | None:
+    """A parameter that resembles none of those `known` passes, since dialects forward their own."""
+    for name in itertools.islice((name for name in given if name not in known), _MAX_COMPARED):
+        if near := difflib.get_close_matches(name.lower(), known, 1, _MISSPELLING):
+            return InvalidArgument(
+                f"unknown parameter {shown(name)} (did you mean {shown(near[0])}?); the model reads {listed(known)}"
+            )
+    return None
 
 
 def checked_input(array: Array, spec: TensorSpec, stage: Stage, maker: Stage | None, sent: Array | None) -> Array:
