@@ -9,6 +9,7 @@ import py_compile
 import shutil
 import subprocess
 import sys
+import time
 import tomllib
 import wave
 from concurrent.futures import ThreadPoolExecutor
@@ -42,6 +43,8 @@ class Scale(Op):
 """
 READER = {"op": "reader", "inputs": {"x": {"dtype": "float32", "shape": [-1]}}}
 HALVE = "(float[N, T] waveform) => (float[N, T] enhanced) { enhanced = Mul(waveform, half) }"
+# About a millisecond of work for each row.
+SLOW = "(float[N, 1] x) => (float[N, 1] y) { wide = MatMul(x, w)  s = Sin(wide)  y = ReduceSum(s, axes) }"
 
 
 def install(site, entry_points):
@@ -62,12 +65,14 @@ def server(folder, tmp_path_factory):
     install(site, tomllib.loads((example / "pyproject.toml").read_text())["project"]["entry-points"]["opserve.ops"])
     shutil.copy(example / "wav_ops.py", site)
     save(build(HALVE, half=np.float32(0.5)), folder / "halve.onnx")
+    save(build(SLOW, w=np.ones((1, 2**18), np.float32), axes=np.array([1])), folder / "slow.onnx")
     for name, code in {"counting": OPS, "scaling": SCALE, "helper": "FACTOR = 2"}.items():
         (folder / f"{name}.py").write_text(code)
     # Python would use this whatever became of the source.
     py_compile.compile(folder / "helper.py", invalidation_mode=py_compile.PycInvalidationMode.UNCHECKED_HASH)
     models = {
         "count": {"pipeline": [READER, {"op": "counting:CountCallers"}], "max_wait_ms": 10_000, "max_batch_size": 3},
+        "slow": {"source": "slow.onnx", "timeout_s": 1, "max_batch_size": 4},
         "scale": {"pipeline": [READER, {"op": "scaling:Scale"}]},
     }
     config = write_config(folder, models, reload_interval=0.1, proxy_processes=1)
@@ -106,6 +111,17 @@ def test_max_wait_ms_fills_the_batch_of_a_users_op(server):
     with server.client("count") as client, ThreadPoolExecutor(3) as pool:
         replies = list(pool.map(lambda _: client.predict({"x": 1.0}), range(3)))
     assert [reply["callers"].tolist() for reply in replies] == [[3]] * 3
+
+
+def test_a_large_request_that_keeps_making_progress_outlasts_timeout_s(server):
+    rows, seconds = 50, 0.0
+    with server.client("slow") as client:
+        # The request grows until it takes that long on this machine.
+        while seconds < 1.5:
+            rows, began = int(rows * min(20, 2 / (seconds or 1))), time.monotonic()
+            answer = client.predict({"x": np.ones((rows, 1), np.float32)})["y"]
+            seconds = time.monotonic() - began
+    np.testing.assert_allclose(answer, np.full((rows, 1), np.sin(1) * 2**18), rtol=1e-2)
 
 
 def test_an_edit_reloads_the_model_and_a_broken_one_does_not_stop_it(server, folder):
