@@ -5,18 +5,17 @@ from importlib.metadata import entry_points
 from opserve_server.base.errors import StartupError
 from opserve_server.ops.image.image_reader import ImageReader
 from opserve_server.ops.infer import Infer
-from opserve_server.ops.interface import Op
+from opserve_server.ops.interface import ModelInfo, Op
 from opserve_server.ops.labels.classify import Classify
 from opserve_server.ops.routing import Copy, Reader, Response, TextResponse
 from opserve_server.ops.tables.kv_lookup import KvLookup
-from opserve_server.ops.text.generate import Generate
 from opserve_server.ops.text.id_reader import IdReader
 from opserve_server.ops.text.pool import Pool
 from opserve_server.ops.text.tag import Tag
 from opserve_server.ops.text.text_reader import TextReader
 
-# Within a phase, default steps run in this order.
-BUILT_IN: dict[str, type[Op]] = {
+# Within a phase, default steps run in this order. An op that is slow to import is given as module:Class.
+BUILT_IN: dict[str, type[Op] | str] = {
     "reader": Reader,
     "image_reader": ImageReader,
     "text_reader": TextReader,
@@ -24,13 +23,18 @@ BUILT_IN: dict[str, type[Op]] = {
     "kv_lookup": KvLookup,
     "copy": Copy,
     "infer": Infer,
-    "generate": Generate,
+    "generate": "opserve_server.ops.text.generate:Generate",
     "classify": Classify,
     "tag": Tag,
     "pool": Pool,
     "response": Response,
     "text_response": TextResponse,
 }
+
+
+def default_candidates(model: ModelInfo) -> list[str]:
+    """The ops to ask for a default step. Only a model that generates pays for importing `generate`."""
+    return [name for name in (*BUILT_IN, *installed_ops()) if name != "generate" or model.generates]
 
 
 def installed_ops() -> dict[str, str]:

@@ -227,6 +227,11 @@ def test_check_shows_each_steps_tensors(launch):
     assert "infer gave" in check.log
 
 
+def test_a_model_that_does_not_generate_does_not_import_generate():
+    load = "import sys, opserve.testing; opserve.testing.LocalPipeline(source='builtin:example')"
+    subprocess.run([sys.executable, "-c", f"{load}; assert 'jinja2' not in sys.modules"], check=True)
+
+
 def test_neither_the_interface_nor_the_commands_import_the_runtime():
     code = "import sys, opserve_server.ops, opserve_server.cli.main; assert 'onnxruntime' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -11,7 +11,6 @@ from opserve_server.base.config.schema import ModelConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.base.op_metrics import Recorder
 from opserve_server.ops.interface import Op, Setup
-from opserve_server.ops.registry import BUILT_IN
 from opserve_server.runtime.devices import choose_device
 from opserve_server.runtime.files import Files
 from opserve_server.worker.pipeline.defaults import add_default_options, default_steps
@@ -40,7 +39,7 @@ def build_pipeline(
         return naming_errors(f"step {shown(name)}: " if model.pipeline else "")
 
     # All classes first, so that a misspelt op does not wait for a large model to load.
-    classes = {**BUILT_IN, **ops}
+    classes = {"reader": find_op("reader"), "response": find_op("response"), **ops}
     for step, name in zip(steps, step_names(steps), strict=True):
         with in_step(name):
             classes[step.op] = classes.get(step.op) or find_op(step.op, files.formats)

@@ -7,7 +7,7 @@ from opserve_protos.metadata import TensorSpec, shapes_agree
 from opserve_server.base.config.schema import ModelConfig, StepConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.ops.interface import ModelInfo, Neighbours, Op
-from opserve_server.ops.registry import BUILT_IN, installed_ops
+from opserve_server.ops.registry import BUILT_IN, default_candidates
 from opserve_server.runtime.files import Files
 from opserve_server.runtime.signature import input_specs, output_specs
 from opserve_server.worker.pipeline.op_loader import find_op, naming_errors
@@ -21,7 +21,7 @@ def default_steps(model: ModelConfig, files: Files) -> list[StepConfig]:
     outputs = {} if local.generates else {spec.name: spec for spec in output_specs(local, model.outputs).values()}
     info = ModelInfo(model, local.folder, local.generates, inputs, outputs)
     offers = {}
-    for name in (*BUILT_IN, *installed_ops()):
+    for name in default_candidates(info):
         with naming_errors("" if name in BUILT_IN else f'the installed op "{name}": '):
             offers[name] = find_op(name).default_step(info)
     replaced = {name for offer in offers.values() if offer for name in offer.replaces}

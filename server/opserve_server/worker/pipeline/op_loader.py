@@ -20,10 +20,10 @@ _STEP_KEYS = ("op", "name", "after", "rename")
 
 
 def find_op(name: str, formats: Formats = ()) -> type[Op]:
-    if name in BUILT_IN:
-        return BUILT_IN[name]
-    installed = {} if ":" in name else installed_ops()
-    module_name, _, class_name = installed.get(name, name).partition(":")
+    if not isinstance(target := BUILT_IN.get(name, name), str):
+        return target
+    installed = {} if ":" in target else installed_ops()
+    module_name, _, class_name = installed.get(name, target).partition(":")
     if not class_name:
         known, theirs = [*BUILT_IN, *installed], [op for format in formats for op in format.op_names]
         raise StartupError(
