@@ -1,9 +1,11 @@
 """Runs an op or a pipeline in the caller's own process, where a debugger works."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
+
+import numpy as np
 
 from opserve_client.feed import feed_to_tensors, fetch_to_names
 from opserve_protos.dtypes import FROM_NUMPY
@@ -30,9 +32,9 @@ class LocalPipeline:
     """
 
     def __init__(self, base: Path | str | ModelConfig = ".", /, **keys: Any) -> None:
-        ops = {step["op"].__name__: step["op"] for step in keys.get("pipeline") or () if isinstance(step["op"], type)}
-        if ops:
-            keys["pipeline"] = [step | {"op": getattr(step["op"], "__name__", step["op"])} for step in keys["pipeline"]]
+        ops: dict[str, type[Op]] = {}
+        if steps := keys.get("pipeline"):
+            keys["pipeline"] = [_with_op_named(step, ops) for step in steps]
         if not isinstance(base, ModelConfig):
             base = parse(ModelConfig, keys, "model", name="model", base_dir=Path(base).absolute())
         self._config, self._copies = base, tempfile.TemporaryDirectory(prefix="opserve-testing-")
@@ -71,8 +73,21 @@ class LocalPipeline:
         self._copies.cleanup()
 
 
-def run_op(op: type[Op] | str, inputs: Tensors, parameters: dict[str, Any] | None = None, /, **options: Any) -> Tensors:
-    """What `op`, made with `options`, returns for one request of these arrays."""
-    specs = {name: {"dtype": FROM_NUMPY[array.dtype], "shape": [-1] * array.ndim} for name, array in inputs.items()}
+def run_op(
+    op: type[Op] | str, inputs: Mapping[str, Any], parameters: dict[str, Any] | None = None, /, **options: Any
+) -> Tensors:
+    """What `op`, made with `options`, returns for one request of these arrays or lists."""
+    arrays = {name: np.asarray(value) for name, value in inputs.items()}
+    arrays |= {name: np.array(inputs[name], object) for name, array in arrays.items() if array.dtype.kind in "UT"}
+    specs = {name: {"dtype": FROM_NUMPY[array.dtype], "shape": [-1] * array.ndim} for name, array in arrays.items()}
     with LocalPipeline(pipeline=[{"op": "reader", "inputs": specs}, {"op": op, **options}]) as model:
-        return model.predict(inputs, parameters=parameters)
+        return model.predict(arrays, parameters=parameters)
+
+
+def _with_op_named(step: Any, ops: dict[str, type[Op]]) -> Any:
+    """A class goes into `ops`, under a name that no other op has. The configuration's parser judges all else."""
+    kind = step.get("op") if isinstance(step, dict) else None
+    if not (isinstance(kind, type) and issubclass(kind, Op)):
+        return step
+    ops[name := f"class{len(ops)}:{kind.__name__}"] = kind
+    return step | {"op": name}

@@ -185,6 +185,23 @@ def test_an_op_runs_alone_with_the_servers_checks():
         model.predict({"measurements": [1, 2]})
 
 
+@pytest.mark.parametrize("texts", [["a", "bc"], np.array(["a", "bc"])])
+def test_an_op_alone_takes_lists_and_numpys_own_strings(texts):
+    assert run_op("copy", {"text": texts})["text"].tolist() == ["a", "bc"]
+
+
+def test_two_classes_of_one_name_each_run():
+    other = type("Negate", (Op,), {"run": lambda _, inputs, ctx: {"x": inputs["x"] + 5}})
+    with LocalPipeline(pipeline=[READER, {"op": Negate}, {"op": other}]) as model:
+        assert model.predict({"x": 1.0})["x"].tolist() == [4]
+
+
+@pytest.mark.parametrize("step", ["infer", Negate, {"name": "infer"}, {"op": int}])
+def test_a_malformed_step_is_named(step):
+    with pytest.raises(StartupError, match=r"pipeline\[0\]"):
+        LocalPipeline(source="builtin:example", pipeline=[step])
+
+
 def classify(parameters, *steps):
     with LocalPipeline(source="builtin:example", pipeline=[{"op": "infer"}, *steps, {"op": "classify"}]) as model:
         return model.predict({"measurements": [5, 3, 1, 0.5]}, ["label_ids"], parameters)["label_ids"]
