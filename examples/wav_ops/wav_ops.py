@@ -50,7 +50,9 @@ def decode(text):
         with wave.open(io.BytesIO(base64.b64decode(text, validate=True))) as file:
             if file.getparams()[:3] != FORMAT:
                 raise InvalidArgument('"wav" must hold 16-bit mono sound at 16 kHz; convert it first')
-            return np.frombuffer(file.readframes(file.getnframes()), np.int16) / np.float32(32768)
+            # With the count, a file that was cut short is an error.
+            count = file.getnframes()
+            return np.frombuffer(file.readframes(count), np.int16, count) / np.float32(32768)
     except (ValueError, EOFError, wave.Error) as fault:
         raise InvalidArgument(f'"wav" is not a WAV file in base64: {fault}') from None
 

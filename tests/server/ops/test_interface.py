@@ -95,6 +95,7 @@ def test_an_installed_package_adds_a_kind_of_input_and_output(server):
     reply = server.predict("halve", [{"wav": wav([100, -200, 4])}, {"wav": wav([8])}], ["enhanced_wav"])
     assert reply.result["enhanced_wav"] == [wav([50, -100, 2]), wav([4])]
     assert "not a WAV file" in str(server.predict("halve", {"wav": "AAAA"}).error(400))
+    assert "not a WAV file" in str(server.predict("halve", {"wav": wav([1] * 5)[:-8]}).error(400))
 
 
 @pytest.mark.parametrize(
