@@ -3,13 +3,21 @@
 Each reader raises Unsupported only for a field that changes its own part.
 """
 
+import functools
+import json
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
+from opserve_protos import dtypes
+from opserve_protos.dtypes import Array
 from opserve_protos.wording import listed, shown
+from opserve_server.base.errors import StartupError
 from opserve_server.base.json_files import Unsupported, read_settings
-from opserve_server.ops.vector_layers import Layer, normalized, read_layer
 from opserve_server.tokenization.architectures import read_architecture
 
 _MODEL_FILE = "config_sentence_transformers.json"
@@ -29,6 +37,22 @@ _TRANSFORMER_FIELDS = {
     # These shaped the graph when it was exported.
     *("transformer_task", "module_output_name", "unpad_inputs", "backend"),
     *("model_args", "model_kwargs", "config_args", "config_kwargs"),
+}
+# From float32 [rows, width] to the same, at any width.
+Layer: TypeAlias = Callable[[Array], Array]
+
+_WEIGHTS = "model.safetensors"
+_FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+# torch's defaults.
+_NORM_EPSILON, _LAYER_NORM_EPSILON = 1e-12, 1e-5
+_erf = np.vectorize(math.erf, otypes=[np.float32])
+_ACTIVATIONS: dict[str, Layer] = {
+    "Identity": lambda x: x,
+    "Tanh": np.tanh,
+    "ReLU": lambda x: np.maximum(x, 0),
+    "Sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
+    "SiLU": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+    "GELU": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
 }
 
 
@@ -113,7 +137,7 @@ def read_pooling(folder: Path) -> tuple[tuple[str, ...], list[Layer]]:
     text = (transformer.get("modality_config") or {}).get("text", {})
     if (output := text.get("method_output_name", "last_hidden_state")) != "last_hidden_state":
         raise Unsupported(f'method_output_name in {file} is {shown(output)}; opserve pools only "last_hidden_state"')
-    return modes, [read_layer(*module) for module in modules[2:]]
+    return modes, [_read_layer(*module) for module in modules[2:]]
 
 
 def read_truncate_dim(folder: Path) -> int | None:
@@ -155,3 +179,71 @@ def _transformer_fields(folder: Path) -> tuple[str, dict[str, Any]]:
 def _pooling_fields(folder: Path) -> dict[str, Any]:
     folders = (module.folder for module in read_modules(folder) if module.kind == "Pooling")
     return read_settings(next(folders, folder / _POOLING_FOLDER) / "config.json", {})
+
+
+def normalized(vectors: Array) -> Array:
+    lengths: Array = np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), _NORM_EPSILON)
+    return vectors / lengths
+
+
+def _read_layer(kind: str, folder: Path) -> Layer:
+    """A module that follows the pooling, which an exported transformer lacks."""
+    if kind not in ("Normalize", "Dense", "LayerNorm"):
+        raise Unsupported(
+            f"modules.json lists {shown(kind)}; after a Pooling, opserve has Dense, LayerNorm and Normalize"
+        )
+    fields = read_settings(folder / "config.json", {})
+    for key in ("module_input_name", "module_output_name"):
+        if fields.get(key) not in (None, "sentence_embedding"):
+            raise Unsupported(f'{key} in {folder.name}/config.json is {shown(fields[key])}, not "sentence_embedding"')
+    if kind == "Normalize":
+        return normalized
+    if not (fields and (folder / _WEIGHTS).is_file()):
+        raise Unsupported(
+            f"modules.json lists a {kind}, but {folder.name} lacks its config.json or {_WEIGHTS}; "
+            "opserve convert writes them from the original model"
+        )
+    weights = _read_safetensors(folder / _WEIGHTS)
+    if kind == "LayerNorm":
+        return functools.partial(_layer_norm, weights["norm.weight"], weights["norm.bias"])
+    return _dense(fields, weights, folder)
+
+
+def _dense(fields: dict[str, Any], weights: dict[str, Array], folder: Path) -> Layer:
+    path = fields.get("activation_function", "torch.nn.Tanh")
+    activation = _ACTIVATIONS.get(path.rpartition(".")[2]) if path.startswith("torch.") else None
+    if activation is None:
+        raise Unsupported(
+            f"activation_function in {folder.name}/config.json is {shown(path)}; "
+            f"opserve has torch's {listed(_ACTIVATIONS)}"
+        )
+    matrix, bias, shortcut = weights["linear.weight"].T, weights.get("linear.bias", 0), weights.get("residual.weight")
+
+    def dense(vectors: Array) -> Array:
+        result = activation(vectors @ matrix + bias)
+        if fields.get("use_residual"):
+            result = result + (vectors if shortcut is None else vectors @ shortcut.T)
+        return result
+
+    return dense
+
+
+def _layer_norm(scale: Array, bias: Array, vectors: Array) -> Array:
+    centred = vectors - vectors.mean(1, keepdims=True)
+    result: Array = centred / np.sqrt(centred.var(1, keepdims=True) + _LAYER_NORM_EPSILON) * scale + bias
+    return result
+
+
+def _read_safetensors(file: Path) -> dict[str, Array]:
+    """https://huggingface.co/docs/safetensors/index#format"""
+    data, weights = file.read_bytes(), {}
+    start = 8 + int.from_bytes(data[:8], "little")
+    try:
+        for name, entry in json.loads(data[8:start]).items():
+            if name != "__metadata__":
+                begin, end = entry["data_offsets"]
+                values = np.frombuffer(data[start + begin : start + end], dtypes.TO_NUMPY[_FLOATS[entry["dtype"]]])
+                weights[name] = values.reshape(entry["shape"]).astype(np.float32)
+    except (ValueError, KeyError) as fault:
+        raise StartupError(f"{file} is not a whole safetensors file of floats: {fault}") from None
+    return weights

@@ -17,9 +17,8 @@ from opserve_server.base.config.schema import TensorConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.base.json_files import Unsupported
 from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Neighbours, Op, Setup, Signature, Tensors
-from opserve_server.ops.sentence_transformers import read_modules, read_pooling, read_truncate_dim
+from opserve_server.ops.sentence_transformers import Layer, normalized, read_modules, read_pooling, read_truncate_dim
 from opserve_server.ops.unavailable import unavailable
-from opserve_server.ops.vector_layers import Layer, normalized
 from opserve_server.runtime.input_roles import input_roles, role_of
 
 POOLED_OUTPUT = "pooled_output"
