@@ -7,7 +7,7 @@ from opserve_server.ops.image.image_reader import ImageReader
 from opserve_server.ops.infer import Infer
 from opserve_server.ops.interface import ModelInfo, Op
 from opserve_server.ops.labels.classify import Classify
-from opserve_server.ops.routing import Copy, Reader, Response, TextResponse
+from opserve_server.ops.passthrough import Copy, Reader, Response, TextResponse
 from opserve_server.ops.tables.kv_lookup import KvLookup
 from opserve_server.ops.text.id_reader import IdReader
 from opserve_server.ops.text.pool import Pool
