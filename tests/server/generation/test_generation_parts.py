@@ -1,5 +1,6 @@
 """The scheduler, the detokenizer and the cache's arithmetic, with no model."""
 
+import mmap
 import queue
 import re
 import threading
@@ -10,9 +11,11 @@ import pytest
 from opserve_protos.errors import DeadlineExceeded, Internal
 from opserve_server.base.errors import DeviceLost, StartupError
 from opserve_server.base.machine import free_memory
+from opserve_server.base.memory import resident_bytes
 from opserve_server.base.op_metrics import Recorder as MetricsRecorder
 from opserve_server.generation.cache_size import size_cache
 from opserve_server.generation.detokenizer import Detokenizer
+from opserve_server.generation.huge_pages import use_huge_pages
 from opserve_server.generation.logits_rules import Rules
 from opserve_server.generation.metrics import Metrics
 from opserve_server.generation.scheduler import Job, Scheduler
@@ -101,9 +104,9 @@ class Forking:
 def run():
     """Runs jobs, each a list of rows with any more of Job's fields. Gives how each ended, and the runner's calls."""
 
-    def run(*jobs, rows=4, slots=4, kind=Recorder):
+    def run(*jobs, rows=4, slots=4, kind=Recorder, metrics=None):
         runner, ends = kind(), [queue.SimpleQueue() for _ in jobs]
-        scheduler = Scheduler(runner, rows, slots, None, Metrics(MetricsRecorder().of("generate"), 0))
+        scheduler = Scheduler(runner, rows, slots, None, Metrics((metrics or MetricsRecorder()).of("generate"), 99))
         for (job_rows, *more), end in zip(jobs, ends, strict=True):
             fields = {"beams": 1, "abandoned": lambda: False, **(more[0] if more else {})}
             scheduler.submit(Job(iter(job_rows), on_end=end.put, **fields))
@@ -153,6 +156,23 @@ def test_a_finished_sequence_outlives_the_move_of_another_into_its_slot(run):
     jobs = [([Forking([1] * 40, 12)],), ([Forking([2] * 20, 60)],), ([Forking([3] * 9, 9)], {"beams": 2})]
     run(*jobs, ([Forking([1] * 40, 1)], {"hits": hits}), rows=2, slots=3, kind=Sharer)
     assert hits == [32]
+
+
+def test_the_metrics_count_rows_and_not_beams_or_guesses(run):
+    metrics = MetricsRecorder()
+    run(([Forking([1] * 20, 7)],), ([Forking([1] * 30, 5, 3)], {"beams": 3}), rows=1, kind=Sharer, metrics=metrics)
+    values = iter(metrics.values)
+    found = {metric.name: [next(values) for _ in range(metric.width)] for metric in metrics.declared}
+    # A histogram's last value is its sum.
+    assert {name: sum(own[:-1] or own) for name, own in found.items()} == {
+        "prompt_tokens": 50,
+        "cached_prompt_tokens": 16,
+        "generated_tokens": 12,
+        "time_to_first_token_seconds": 2,
+        "time_between_tokens_seconds": 10,
+        "cache_used_tokens": 0,
+        "cache_capacity_tokens": 99,
+    }
 
 
 def test_a_copy_that_fails_ends_its_job(run, monkeypatch):
@@ -259,6 +279,16 @@ def test_a_binding_keeps_no_logits_between_steps(tmp_path):
     ]
     assert [result.tolist() for result in results] == [[0, 0], [-1, -1], [-2]]
     assert not binding.get_outputs()[0].has_value()
+
+
+def test_huge_pages_take_no_memory_that_was_not_in_use():
+    sparse = mmap.mmap(-1, 2**28, flags=mmap.MAP_PRIVATE)
+    sparse.madvise(mmap.MADV_NOHUGEPAGE)
+    sparse[:: 2**20] = b"x" * 2**8
+    sparse.madvise(mmap.MADV_HUGEPAGE)
+    before = resident_bytes()
+    use_huge_pages()
+    assert resident_bytes() - before < 2**27
 
 
 def sized(sequences, length, free_bytes, beams=1, default_bytes=None):

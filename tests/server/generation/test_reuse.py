@@ -64,6 +64,16 @@ def test_a_chats_next_turn_reuses_the_answer_too(model):
     assert hits(model, [*encode(SYSTEM), *answer, *encode("And then?")]) == [64]
 
 
+def test_a_sequence_that_takes_a_finished_ones_slot_spoils_neither(tmp_path):
+    twin, first, second = save_decoder(tmp_path), encode(SYSTEM + "one"), encode(SYSTEM + "and another")
+    runner = stepper_for(tmp_path)
+    for slot, prompt in enumerate((first, second)):
+        runner.prefill(slot, prompt, 0)
+    runner.swap(0, 1, len(SYSTEM), len(second))
+    logits = runner.step([5, 6], [len(second), len(first)])
+    np.testing.assert_allclose(logits, [twin(second, [5]), twin(first, [6])], atol=1e-4)
+
+
 def test_the_slot_that_was_used_longest_ago_is_given_up(model):
     found = [hits(model, letter * 40)[0] for letter in "abcadab"]
     assert found == [0, 0, 0, 32, 0, 32, 0]
