@@ -31,6 +31,11 @@ _KEPT_IN_CACHE = 16
 _MAX_ERROR = 0.15
 
 
+class Int8Session(Session):
+    # The tanh form is out by under 0.001, which is far less than the rounding that follows it.
+    _switches = ("optimization.enable_gelu_approximation",)
+
+
 class HalfSession(Session):
     """Made-up input may fit fp16 where a caller's does not, so each run is checked for overflow."""
 
@@ -67,7 +72,7 @@ def open_at_precision(
         inputs = samples()
         # On the CPU, since a GPU may have room for the model only at fp16.
         expected = Session(graph, graph.path, Placement("cpu", 1)).run(inputs)
-        session = (HalfSession if precision == "fp16" else Session)(graph, _converted(graph, precision), placement)
+        session = (HalfSession if precision == "fp16" else Int8Session)(graph, _converted(graph, precision), placement)
         _compare(expected, session.run(inputs), precision)
         if isinstance(session, HalfSession):
             session.finite_outputs = [name for name, array in expected.items() if _is_finite(array)]

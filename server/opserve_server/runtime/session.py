@@ -1,7 +1,6 @@
 """One loaded ONNX model: tensors in, tensors out, typed errors."""
 
 import ctypes
-import functools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,6 +44,9 @@ class Placement:
 class Session:
     """`run` may be called from several threads at once."""
 
+    # Settings of the runtime that a subclass turns on.
+    _switches: tuple[str, ...] = ()
+
     def __init__(self, graph: Graph, file: Path, placement: Placement) -> None:
         """`file` holds `graph`, or a rewrite of it with the same inputs and outputs."""
         check_weights(graph)
@@ -55,7 +57,11 @@ class Session:
         self._device, self._usual_elements = placement.device, 0.0
         providers = devices.providers(placement.device, placement.memory_limit)
 
-        make_options = functools.partial(_options, may_saturate=may_saturate(graph))
+        def make_options(threads: int) -> Any:
+            options = _options(threads, may_saturate=may_saturate(graph))
+            for key in self._switches:
+                options.add_session_config_entry(key, "1")
+            return options
 
         def open_session(path: Path, options: Any) -> Any:
             return ort.InferenceSession(path, options, providers=providers, enable_fallback=0)
