@@ -214,7 +214,7 @@ class Infer(Op):
             per_row=per_row,
             tokens=next((name for name, role in input_roles(self._inputs).items() if role == "ids"), None),
             padding=study_padding(graph, self._inputs, self._session.run) if pads else None,
-            costs=costs.CPU if device == "cpu" else costs.GPU,
+            costs=costs.GPU if device != "cpu" else costs.CPU_INT8 if settings.precision == "int8" else costs.CPU,
             max_batch_size=settings.max_batch_size,
             fixed_rows=self._fixed_rows,
         )

@@ -16,6 +16,8 @@ class Costs:
 
 
 CPU = Costs(call_tokens=12, max_tokens=1024, max_bytes=2**20)
+# Its weights are a quarter of the size, so a run has less to read before it gains from more rows.
+CPU_INT8 = Costs(call_tokens=4, max_tokens=1024, max_bytes=2**20)
 GPU = Costs(call_tokens=2048, max_tokens=32_768, max_bytes=64 * 2**20)
 
 
