@@ -18,7 +18,7 @@ def editable(graph: Graph) -> onnx.ModelProto:
     return onnx.load(graph.path, load_external_data=False)
 
 
-def open_edited(graph: Graph, model: onnx.ModelProto, placement: Placement, **options: bool) -> Any:
+def open_edited(graph: Graph, model: onnx.ModelProto, placement: Placement, **options: Any) -> Any:
     """`model` is `editable(graph)`, changed. Raises StartupError or MemoryError."""
     # With the weights apart, the runtime maps them instead of reading them, and keeps them even once they are unlinked.
     with tempfile.TemporaryDirectory(dir=placement.scratch) as folder:

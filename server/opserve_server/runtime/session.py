@@ -135,19 +135,28 @@ def may_saturate(graph: Graph) -> bool:
 
 
 def open_plain(
-    file: Path, placement: Placement, *, own_threads: bool = True, spins: bool = True, may_saturate: bool = True
+    file: Path,
+    placement: Placement,
+    *,
+    own_threads: bool = True,
+    spins: bool = True,
+    may_saturate: bool = True,
+    edited: bytes | None = None,
 ) -> Any:
     """The runtime's own session, for a caller that binds its tensors itself. Raises StartupError or MemoryError.
 
     Without `own_threads`, it uses the pool that the process has set up. If it `spins`, its runs follow one another
-    closely, and its threads stay awake between them.
+    closely, and its threads stay awake between them. `edited` is a graph to load in place of the one in `file`, with
+    the same files of weights.
     """
     options = _options(placement.threads, may_saturate=may_saturate)
     options.use_per_session_threads = own_threads
     options.add_session_config_entry("session.force_spinning_stop", "0" if spins else "1")
+    if edited:
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(file.parent))
     providers = devices.providers(placement.device, placement.memory_limit)
     try:
-        session = ort.InferenceSession(file, options, providers=providers, enable_fallback=0)
+        session = ort.InferenceSession(edited or file, options, providers=providers, enable_fallback=0)
     except Exception as fault:
         raise_if_exhausted(fault)
         raise StartupError(f"ONNX Runtime cannot load {file}: {reason(fault)}") from None
