@@ -29,8 +29,9 @@ _FIRST_OPSET_WITH_AXES_INPUT = 18
 
 def to_int8(model: onnx.ModelProto) -> onnx.ModelProto:
     """Changes `model`, and returns it. Raises StartupError if there is nothing to gain."""
-    graph, rewrite = model.graph, _Rewrite(model)
+    graph = model.graph
     features = {value.name for value in graph.input if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT}
+    rewrite = _Rewrite(model, takes_floats=bool(features))
     # An initializer that is also an input can be overridden, so it is not a constant.
     stored = {tensor.name: tensor for tensor in graph.initializer if tensor.name not in features}
     stored |= {node.output[0]: attribute(node, "value") for node in graph.node if node.op_type == "Constant"}
@@ -64,7 +65,8 @@ def has_8_bit_blocks(node: onnx.NodeProto) -> bool:
 
 def blocks_to_int8(model: onnx.ModelProto, folder: Path) -> None:
     """Changes the products that have 8-bit blocks, which past a few rows are slower than fp32."""
-    rewrite, stored = _Rewrite(model), {tensor.name: tensor for tensor in model.graph.initializer}
+    rewrite = _Rewrite(model, takes_floats=False)
+    stored = {tensor.name: tensor for tensor in model.graph.initializer}
     for node in model.graph.node:
         if has_8_bit_blocks(node) and stored[node.input[2]].data_type == onnx.TensorProto.FLOAT:
             blocks, scales = (
@@ -81,8 +83,8 @@ def blocks_to_int8(model: onnx.ModelProto, folder: Path) -> None:
 class _Rewrite:
     """Is given each node of a graph in turn, to keep or to replace."""
 
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self._model, self._graph = model, model.graph
+    def __init__(self, model: onnx.ModelProto, *, takes_floats: bool) -> None:
+        self._model, self._graph, self._takes_floats = model, model.graph, takes_floats
         self.opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), 0)
         self._nodes = onnx.GraphProto().node
         self._never_negative = {node.output[0] for node in model.graph.node if node.op_type == "Relu"}
@@ -135,12 +137,18 @@ class _Rewrite:
         step = self._constant(np.float32(1 / 127 if signed else 1 / 255))
         zero = self._constant(np.uint8(128 if signed else 0))
         sizes = self._node("Abs", name) if signed else name
-        if self.opset < _FIRST_OPSET_WITH_AXES_INPUT:
-            largest = self._node("ReduceMax", sizes, axes=[-1])
-        else:
-            largest = self._node("ReduceMax", sizes, self._constant(np.array([-1])))
+        largest = self._reduced("ReduceMax", sizes)
+        if self._takes_floats:
+            # ReduceMax passes over a NaN, and the row's answer would then look sound.
+            nothing = self._node("Mul", self._reduced("ReduceMean", sizes), self._constant(np.float32(0)))
+            largest = self._node("Add", largest, nothing)
         # A row of zeros becomes any integers at all, and their product is then multiplied by zero.
         return self._node("QuantizeLinear", self._node("Div", name, largest), step, zero), step, zero, largest
+
+    def _reduced(self, kind: str, name: str) -> str:
+        if self.opset < _FIRST_OPSET_WITH_AXES_INPUT:
+            return self._node(kind, name, axes=[-1])
+        return self._node(kind, name, self._constant(np.array([-1])))
 
     def _node(self, kind: str, *inputs: str, **attributes: Any) -> str:
         output = f"opserve.int8.{len(self._nodes)}"

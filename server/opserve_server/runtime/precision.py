@@ -25,7 +25,7 @@ from opserve_server.runtime.session import Placement, Session
 
 _log = logging.getLogger(__name__)
 # Part of each cached file's name. Raise it when a rewrite changes.
-_FORMAT = 2
+_FORMAT = 3
 _KEPT_IN_CACHE = 16
 # Of an output's length as a vector. That is a cosine of about 0.99.
 _MAX_ERROR = 0.15

@@ -44,6 +44,12 @@ def test_int8_does_not_saturate_where_every_value_is_at_its_largest(load, rows, 
     np.testing.assert_allclose(served(x=x)["y"], x @ w, rtol=0.01)
 
 
+def test_at_int8_a_nan_anywhere_in_a_row_shows_in_its_answer_and_in_no_other(load):
+    model = build("(float[N, 64] x) => (float[N, 8] y) { y = MatMul(x, w) }", w=random(64, 8))
+    x = np.where(np.eye(65, 64), np.nan, random(65, 64)).astype("f")
+    assert np.array_equal(np.isnan(load("int8", model)(x=x)["y"]), np.isnan(direct(model, {"x": x})["y"]))
+
+
 def test_a_wide_product_keeps_its_small_features_beside_one_that_is_always_large(load):
     gains = np.float32([1000, *[1] * 15])
     model = build(
