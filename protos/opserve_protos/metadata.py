@@ -1,13 +1,15 @@
 """What a server says about itself and its models."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, Self, cast
+from typing import Any, Literal, Self, TypeVar
 
 from opserve_protos import dtypes
 from opserve_protos.v1 import inference_pb2 as pb
 from opserve_protos.wording import listed, shown, suggestion
 
 State = Literal["loading", "ready", "failed"]
+_Made = TypeVar("_Made")
 
 
 @dataclass(frozen=True)
@@ -91,21 +93,15 @@ class ModelMetadata:
     stackable: bool = False
 
     def _to_proto(self) -> pb.ModelMetadata:
-        fields: dict[str, Any] = vars(self) | {
-            "inputs": map(_spec_to_proto, self.inputs.values()),
-            "outputs": map(_spec_to_proto, self.outputs.values()),
-            "pipeline": (pb.Step(**vars(step)) for step in self.pipeline),
-        }
-        return pb.ModelMetadata(**fields)
+        inputs, outputs = (map(_spec_to_proto, specs.values()) for specs in (self.inputs, self.outputs))
+        return _copy(self, pb.ModelMetadata, inputs=inputs, outputs=outputs, pipeline=map(vars, self.pipeline))
 
     @classmethod
     def _from_proto(cls, message: pb.ModelMetadata) -> Self:
-        fields: dict[str, Any] = {name: getattr(message, name) for name in cls.__dataclass_fields__} | {
-            "inputs": {spec.name: _spec_from_proto(spec) for spec in message.inputs},
-            "outputs": {spec.name: _spec_from_proto(spec) for spec in message.outputs},
-            "pipeline": tuple(Step(step.name, step.op, tuple(step.after)) for step in message.pipeline),
-        }
-        return cls(**fields)
+        inputs = {spec.name: _spec_from_proto(spec) for spec in message.inputs}
+        outputs = {spec.name: _spec_from_proto(spec) for spec in message.outputs}
+        pipeline = tuple(Step(step.name, step.op, tuple(step.after)) for step in message.pipeline)
+        return _copy(message, cls, inputs=inputs, outputs=outputs, pipeline=pipeline)
 
 
 @dataclass(frozen=True)
@@ -127,41 +123,25 @@ class ServerStatus:
     models: tuple[ModelStatus, ...]
 
     def _to_proto(self) -> pb.ServerStatus:
-        return pb.ServerStatus(ready=self.ready, models=map(_status_to_proto, self.models))
+        models = (_copy(model, pb.ModelStatus, state=model.state.upper()) for model in self.models)
+        return pb.ServerStatus(ready=self.ready, models=models)
 
     @classmethod
     def _from_proto(cls, message: pb.ServerStatus) -> Self:
-        return cls(message.ready, tuple(map(_status_from_proto, message.models)))
-
-
-def _status_to_proto(model: ModelStatus) -> pb.ModelStatus:
-    fields: dict[str, Any] = vars(model) | {"state": model.state.upper()}
-    return pb.ModelStatus(**fields)
-
-
-def _status_from_proto(model: pb.ModelStatus) -> ModelStatus:
-    state = cast(State, pb.ModelStatus.State.Name(model.state).lower())
-    return ModelStatus(model.name, model.version, state, model.error, model.optional, model.default, model.note)
+        models = (_copy(model, ModelStatus, state=model.State.Name(model.state).lower()) for model in message.models)
+        return cls(message.ready, tuple(models))
 
 
 def _spec_to_proto(spec: TensorSpec) -> pb.TensorSpec:
-    fields: dict[str, Any] = vars(spec) | {"dtype": dtypes.TO_WIRE[spec.dtype], "unknown_rank": spec.shape is None}
-    return pb.TensorSpec(**fields)
+    return _copy(spec, pb.TensorSpec, dtype=dtypes.TO_WIRE[spec.dtype], unknown_rank=spec.shape is None)
 
 
 def _spec_from_proto(spec: pb.TensorSpec) -> TensorSpec:
-    shape = None if spec.unknown_rank else tuple(spec.shape)
-    dtype = dtypes.FROM_WIRE[spec.dtype]
-    id_limit, labels = spec.id_limit or None, tuple(spec.labels)
-    return TensorSpec(
-        spec.name,
-        dtype,
-        shape,
-        spec.batch_axis,
-        spec.optional,
-        id_limit,
-        spec.from_offsets,
-        spec.base64,
-        labels,
-        spec.nullable,
-    )
+    dtype, shape = dtypes.FROM_WIRE[spec.dtype], None if spec.unknown_rank else tuple(spec.shape)
+    return _copy(spec, TensorSpec, dtype=dtype, shape=shape, id_limit=spec.id_limit or None, labels=tuple(spec.labels))
+
+
+def _copy(source: Any, kind: Callable[..., _Made], **converted: Any) -> _Made:
+    """Makes a message from its dataclass, or the reverse. Their fields have the same names."""
+    names = getattr(kind, "__dataclass_fields__", None) or vars(source)
+    return kind(**{name: getattr(source, name) for name in names} | converted)

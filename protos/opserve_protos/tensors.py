@@ -120,12 +120,7 @@ def byte_size(array: Array) -> int:
 
 
 def array_from_bytes(dtype: str, shape: list[int], data: bytes | memoryview) -> Array:
-    """Raises ValueError, whose text follows the tensor's name."""
-    if min(shape, default=0) < 0:
-        raise ValueError(f"has shape {shape}; a size cannot be negative")
-    # An empty tensor can still have axes whose product overflows.
-    if math.prod(filter(None, shape)) > limits.MAX_MESSAGE_BYTES:
-        raise ValueError(f"has shape {shape}; the limit is {limits.MAX_ELEMENTS} elements")
+    """For a shape that has been checked. Raises ValueError, whose text follows the tensor's name."""
     count = math.prod(shape)
     if dtype == "string":
         return np.array(_decode_strings(bytes(data), count), object).reshape(shape)

@@ -1,6 +1,7 @@
 """The rules for a request's names and rows, which the clients and the server both apply."""
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection, Mapping, Sequence, Sized
 
 from opserve_protos import limits
 from opserve_protos.dtypes import Array
@@ -11,6 +12,21 @@ from opserve_protos.wording import counted, listed, shown, suggestion
 
 TEXT_INPUTS = ("words", "text")
 _MAX_DESCRIBED = 12
+
+
+def check_tensor_counts(*lists: Sized) -> None:
+    """For a dialect to call before it looks at each tensor."""
+    if max(map(len, lists)) > limits.MAX_NAMES:
+        raise InvalidArgument(f"the request names too many tensors; the limit is {limits.MAX_NAMES}")
+
+
+def check_shape_limits(shape: Sequence[int]) -> None:
+    """Raises ValueError, whose text follows the tensor's name."""
+    if len(shape) > limits.MAX_NESTING:
+        raise ValueError(f"has {len(shape)} axes; the limit is {limits.MAX_NESTING}")
+    # An empty tensor can still have axes whose product overflows.
+    if abs(math.prod(filter(None, shape))) > limits.MAX_ELEMENTS:
+        raise ValueError(f"has shape {list(shape)}; the limit is {limits.MAX_ELEMENTS} elements")
 
 
 def check_input_names(names: Collection[str], model: ModelMetadata, place: str, *, has_offsets: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""WireBuffers of error messages. Each is short and on one line, whatever a caller sent."""
+"""Parts of error messages. Each is short and on one line, whatever a caller sent."""
 
 import difflib
 import json

@@ -20,6 +20,7 @@ from opserve_protos.errors import InvalidArgument, TooLarge, Unimplemented
 from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import ModelMetadata, TensorSpec
 from opserve_protos.tensors import array_from_bytes
+from opserve_protos.validation import check_shape_limits
 from opserve_protos.wording import counted, listed, shown
 
 Parameters: TypeAlias = Mapping[str, Any]
@@ -106,12 +107,6 @@ class Call:
         return outputs
 
 
-def check_tensor_counts(inputs: int, outputs: int) -> None:
-    """For a transport to call before it looks at each tensor."""
-    if max(inputs, outputs) > limits.MAX_NAMES:
-        raise InvalidArgument(f"the request names too many tensors; the limit is {limits.MAX_NAMES}")
-
-
 def reply_parameters(response: Response) -> dict[str, str]:
     """A parameter cannot be a list, so the rows' numbers are joined by commas."""
     return {"truncated_rows": ",".join(map(str, response.truncated_rows))} if response.truncated_rows else {}
@@ -146,7 +141,12 @@ def _arrays(inputs: Sequence[Input]) -> dict[str, Array]:
         try:
             if tensor.name in arrays:
                 raise ValueError("is given twice")
-            dtype, count = _dtype(tensor.datatype), _count(tensor.shape)
+            if (dtype := FROM_DATATYPE.get(tensor.datatype)) is None:
+                raise ValueError(f"has datatype {shown(tensor.datatype)}; the datatypes are {listed(FROM_DATATYPE)}")
+            check_shape_limits(tensor.shape)
+            if min(tensor.shape, default=0) < 0:
+                raise ValueError(f"has shape {list(tensor.shape)}; give its real sizes, which cannot be negative")
+            count = math.prod(tensor.shape)
             strings += count if dtype == "string" else 0
             if strings > limits.MAX_STRINGS:
                 raise ValueError(f"brings the request to {strings} strings; the limit is {limits.MAX_STRINGS}")
@@ -154,23 +154,6 @@ def _arrays(inputs: Sequence[Input]) -> dict[str, Array]:
         except ValueError as fault:
             raise InvalidArgument(f"input {shown(tensor.name)} {fault}") from None
     return arrays
-
-
-def _dtype(datatype: str) -> str:
-    if datatype not in FROM_DATATYPE:
-        raise ValueError(f"has datatype {shown(datatype)}; the datatypes are {listed(FROM_DATATYPE)}")
-    return FROM_DATATYPE[datatype]
-
-
-def _count(shape: Sequence[int]) -> int:
-    if len(shape) > limits.MAX_NESTING:
-        raise ValueError(f"has {len(shape)} axes; the limit is {limits.MAX_NESTING}")
-    if min(shape, default=0) < 0:
-        raise ValueError(f"has shape {list(shape)}; give its real sizes, which cannot be negative")
-    # An empty tensor can still have axes whose product overflows.
-    if math.prod(filter(None, shape)) > limits.MAX_ELEMENTS:
-        raise ValueError(f"has shape {list(shape)}; the limit is {limits.MAX_ELEMENTS} elements")
-    return math.prod(shape)
 
 
 def _array(tensor: Input, dtype: str, count: int) -> Array:

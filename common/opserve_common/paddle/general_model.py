@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve_common.paddle.tensors import NUMERIC_TYPES, check_count, outputs_of, read_tensor, to_inputs
+from opserve_common.paddle.tensors import NUMERIC_TYPES, outputs_of, read_tensor, to_inputs
 from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import Unimplemented
@@ -13,6 +13,7 @@ from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import ModelMetadata
 from opserve_protos.paddle import general_model_pb2 as pb
 from opserve_protos.ragged import OFFSETS
+from opserve_protos.validation import check_tensor_counts
 from opserve_protos.wording import shown
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GeneralModelService"]
@@ -37,7 +38,7 @@ _LISTS = {
 
 
 def read_request(message: pb.Request, model: ModelMetadata, request_id: str) -> Request:
-    check_count(message.tensor, message.fetch_var_names)
+    check_tensor_counts(message.tensor, message.fetch_var_names)
     named = (pair for tensor in message.tensor for pair in read_tensor(_input_name(tensor, model), tensor))
     fetch = tuple(dict.fromkeys(message.fetch_var_names))
     return Request(model.name, "", to_inputs(named, model), fetch, request_id=request_id)

@@ -7,6 +7,7 @@ import numpy as np
 
 from opserve_protos import limits
 from opserve_protos.dtypes import Array
+from opserve_protos.validation import check_shape_limits
 
 # https://numpy.org/doc/stable/reference/generated/numpy.lib.format.html
 _HEADER = re.compile(
@@ -23,8 +24,7 @@ def read_npy(file: bytes) -> Array:
     if not header:
         raise ValueError("is not a .npy file of numbers or bools; objects are never unpickled")
     dtype, shape = np.dtype(header["dtype"].decode()), [int(size) for size in re.findall(rb"\d+", header["shape"])]
-    if math.prod(filter(None, shape)) > limits.MAX_ELEMENTS:
-        raise ValueError(f"has shape {shape}; the limit is {limits.MAX_ELEMENTS} elements")
+    check_shape_limits(shape)
     data, size = file[header.end() :], math.prod(shape) * dtype.itemsize
     if len(data) != size:
         raise ValueError(f"has {len(data)} bytes of values; {dtype.name} of shape {shape} takes {size}")

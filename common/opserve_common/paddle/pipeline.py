@@ -3,13 +3,13 @@
 from typing import Any
 
 from opserve_common.paddle import array_text
-from opserve_common.paddle.tensors import check_count, outputs_of, read_tensor, to_inputs
+from opserve_common.paddle.tensors import outputs_of, read_tensor, to_inputs
 from opserve_protos import errors
 from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import ModelMetadata
 from opserve_protos.paddle import pipeline_pb2 as pb
 from opserve_protos.ragged import OFFSETS
-from opserve_protos.validation import what_it_takes
+from opserve_protos.validation import check_tensor_counts, what_it_takes
 from opserve_protos.wording import counted, shown
 
 SERVICE = pb.DESCRIPTOR.services_by_name["PipelineService"]
@@ -27,7 +27,7 @@ _OTHER_ERROR_NUMBER = 10000
 
 
 def read_request(message: pb.Request, model: ModelMetadata, request_id: str) -> Request:
-    check_count(message.key, message.tensors)
+    check_tensor_counts(message.key, message.tensors)
     if len(message.key) != len(message.value):
         raise errors.InvalidArgument(
             f"the request has {counted(len(message.key), 'key')} but {counted(len(message.value), 'value')}"

@@ -1,6 +1,5 @@
 """Paddle's tensors as a model's inputs. Its two services differ only in what they call the fields."""
 
-import math
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
@@ -15,7 +14,7 @@ from opserve_protos.messages import Response
 from opserve_protos.metadata import ModelMetadata, TensorSpec, shapes_agree
 from opserve_protos.paddle import general_model_pb2, pipeline_pb2
 from opserve_protos.ragged import OFFSETS, joined_names, step_shape
-from opserve_protos.validation import check_input_names
+from opserve_protos.validation import check_input_names, check_shape_limits
 from opserve_protos.wording import counted, listed, shown
 
 Tensor: TypeAlias = general_model_pb2.Tensor | pipeline_pb2.Tensor
@@ -45,11 +44,6 @@ def outputs_of(response: Response) -> dict[str, Array]:
     if not response.truncated_rows:
         return response.outputs
     return {**response.outputs, "truncated_rows": np.array(response.truncated_rows, np.int64)}
-
-
-def check_count(*groups: Any) -> None:
-    if max(map(len, groups)) > limits.MAX_NAMES:
-        raise InvalidArgument(f"the request names too many tensors; the limit is {limits.MAX_NAMES}")
 
 
 def read_tensor(name: str, tensor: Tensor) -> list[tuple[str, Any]]:
@@ -124,10 +118,7 @@ def _from_bytes(data: bytes, elem_type: int) -> Array:
 
 
 def _shaped(array: Array, shape: list[int]) -> Array:
-    if len(shape) > limits.MAX_NESTING:
-        raise ValueError(f"has {len(shape)} axes; the limit is {limits.MAX_NESTING}")
-    if abs(math.prod(filter(None, shape))) > limits.MAX_ELEMENTS:
-        raise ValueError(f"has shape {shape}; the limit is {limits.MAX_ELEMENTS} elements")
+    check_shape_limits(shape)
     if min(shape, default=0) < -1 or shape.count(-1) > 1:
         raise ValueError(f"has shape {shape}; at most one size can be -1, and none less")
     try:

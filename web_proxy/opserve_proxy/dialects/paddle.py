@@ -12,13 +12,14 @@ from opserve_client.feed import fetch_to_names
 from opserve_common.json_text import json_tensor
 from opserve_common.paddle import general_model, pipeline
 from opserve_common.paddle.messages import from_bytes, from_json
-from opserve_common.paddle.tensors import check_count, outputs_of, to_inputs
+from opserve_common.paddle.tensors import outputs_of, to_inputs
 from opserve_protos import messages
 from opserve_protos.errors import ServingError
 from opserve_protos.messages import Request
 from opserve_protos.metadata import ModelMetadata
 from opserve_protos.paddle import general_model_pb2, pipeline_pb2
 from opserve_protos.ragged import OFFSETS
+from opserve_protos.validation import check_tensor_counts
 from opserve_proxy.bodies import off_loop_if_large, parse_object
 from opserve_proxy.dialect import Dialect
 from opserve_proxy.replies import json_reply, model_reply
@@ -70,7 +71,7 @@ async def _answer_flat(upstream: Upstream, name: str, document: dict[str, Any], 
         if document.keys().isdisjoint(model.inputs):
             refuse(document)
         unbatched.update(spec.name for spec in model.outputs.values() if not spec.batch_axis)
-        check_count(document)
+        check_tensor_counts(document)
         inputs = to_inputs((item for item in document.items() if item[0] != "fetch"), model)
         return Request(name, "", inputs, fetch_to_names(document.get("fetch")), request_id=request_id)
 

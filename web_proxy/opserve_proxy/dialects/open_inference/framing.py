@@ -12,7 +12,7 @@ import orjson
 from flask import Response
 
 from opserve_common.json_text import json_tensor
-from opserve_common.open_inference.calls import Call, Input, Output, check_tensor_counts, reply_parameters
+from opserve_common.open_inference.calls import Call, Input, Output, reply_parameters
 from opserve_common.open_inference.datatypes import TO_DATATYPE
 from opserve_common.values import to_array
 from opserve_protos import dtypes, messages
@@ -20,7 +20,7 @@ from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import ModelMetadata, TensorSpec
 from opserve_protos.tensors import array_data
-from opserve_protos.validation import what_it_takes
+from opserve_protos.validation import check_tensor_counts, what_it_takes
 from opserve_protos.wording import counted, shown, suggestion
 from opserve_proxy.bodies import parse_object
 
@@ -77,7 +77,7 @@ def json_length(header: str | None, body: bytes) -> int | None:
 def read_call(body: bytes, length: int | None) -> tuple[Call, Framing]:
     """`length` is the size of the JSON, if the caller gave it."""
     document = _read_json(body[:length])
-    check_tensor_counts(len(document.inputs), len(document.outputs or ()))
+    check_tensor_counts(document.inputs, document.outputs or ())
     inputs, rest = [], memoryview(body)[len(body) if length is None else length :]
     for tensor in document.inputs:
         parameters = tensor.parameters or {}

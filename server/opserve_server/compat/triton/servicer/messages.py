@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from opserve_common.open_inference.calls import Call, Input, Output, check_tensor_counts, reply_parameters
+from opserve_common.open_inference.calls import Call, Input, Output, reply_parameters
 from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.messages import Response
 from opserve_protos.tensors import array_data
 from opserve_protos.v1 import open_inference_pb2 as pb
+from opserve_protos.validation import check_tensor_counts
 from opserve_protos.wording import counted, shown
 
 # The field of Contents that holds each dtype, and the field's own type.
@@ -29,7 +30,7 @@ _CONTENTS = {
 
 
 def read_call(message: pb.InferRequest) -> Call:
-    check_tensor_counts(len(message.inputs), len(message.outputs))
+    check_tensor_counts(message.inputs, message.outputs)
     raw = message.raw_input_contents
     for tensor in message.inputs if raw else ():
         if tensor.contents.ListFields():
