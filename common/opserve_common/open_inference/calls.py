@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import msgspec
 
 from opserve_common.open_inference.classification import best_classes
-from opserve_common.open_inference.datatypes import FROM_DATATYPE, TO_DATATYPE
+from opserve_common.open_inference.datatypes import FROM_DATATYPE
 from opserve_common.open_inference.service import NO_SHARED_MEMORY
 from opserve_protos import dtypes, limits
 from opserve_protos.dtypes import Array
@@ -48,13 +48,6 @@ class Input:
     parameters: Parameters
     # None if the call holds none.
     data: bytes | memoryview | Values | None
-
-
-@dataclass(slots=True)
-class Output:
-    name: str
-    datatype: str
-    array: Array
 
 
 class Call:
@@ -96,15 +89,14 @@ class Call:
     def request(self, model: str, version: str, request_id: str, deadline: float | None = None) -> Request:
         return Request(model, version, self._inputs, tuple(self._classes), self._parameters, request_id, "", deadline)
 
-    def outputs(self, response: Response, model: ModelMetadata) -> list[Output]:
-        outputs = []
+    def classified(self, response: Response, model: ModelMetadata) -> Response:
+        """Changes `response`: each output that the call classifies becomes its best classes."""
         for name, array in response.outputs.items():
             if most := self._classes.get(name):
                 dtype = dtypes.FROM_NUMPY[array.dtype]
                 spec = model.outputs.get(name) or TensorSpec(name, dtype, array.shape)
-                array = best_classes(array, replace(spec, dtype=dtype), most)
-            outputs.append(Output(name, TO_DATATYPE[dtypes.FROM_NUMPY[array.dtype]], array))
-        return outputs
+                response.outputs[name] = best_classes(array, replace(spec, dtype=dtype), most)
+        return response
 
 
 def reply_parameters(response: Response) -> dict[str, str]:

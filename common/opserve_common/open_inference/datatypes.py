@@ -7,6 +7,7 @@ _RENAMED = {"float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16":
 # The protocol has no float8 or complex types. They go by our names for them.
 TO_DATATYPE = {dtype: _RENAMED.get(dtype, dtype.upper()) for dtype in dtypes.TO_WIRE}
 FROM_DATATYPE = {datatype: dtype for dtype, datatype in TO_DATATYPE.items()}
+NUMPY_TO_DATATYPE = {dtypes.TO_NUMPY[dtype]: datatype for dtype, datatype in TO_DATATYPE.items()}
 
 # As a model's configuration spells them.
 TO_CONFIG_TYPE = {

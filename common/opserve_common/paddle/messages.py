@@ -11,7 +11,6 @@ from opserve_common.base64_text import from_base64
 from opserve_common.values import to_array
 from opserve_protos import limits
 from opserve_protos.errors import InvalidArgument
-from opserve_protos.messages import request_id_from
 from opserve_protos.metadata import TensorSpec
 from opserve_protos.wording import shown
 
@@ -48,10 +47,6 @@ def from_json(kind: type[_Message], document: dict[str, Any]) -> _Message:
     message = kind()
     _fill(message, document, "")
     return message
-
-
-def request_id_for(log_id: int) -> str:
-    return request_id_from(str(log_id or ""))
 
 
 def _fill(message: Message, document: dict[str, Any], prefix: str) -> None:

@@ -1,8 +1,10 @@
 """The models that a server has. Every dialect's requests come through here."""
 
 import asyncio
+import contextlib
 import logging
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -168,6 +170,15 @@ class ModelManager:
             meant = (version.metrics for version in model.serving if number in ("", str(version.number)))
             metrics = next(meant, None) or self.metrics.of(model.name, "")
         metrics.requests[code if code in KINDS else "INTERNAL"] += count
+
+    @contextlib.contextmanager
+    def counting_refusals(self, name: str, number: str = "") -> Iterator[None]:
+        """For a dialect to translate a request in."""
+        try:
+            yield
+        except ServingError as error:
+            self.count_refusal(name, number, error.code)
+            raise
 
     def find(self, name: str, number: str) -> Version:
         """A version that can answer. `name` may be empty if there is one model, and `number` for the default."""

@@ -9,9 +9,8 @@ from grpc_health.v1 import health_pb2
 
 from opserve_common.api_keys import KeyCheck
 from opserve_common.certificates import read_certificates, read_identity
-from opserve_protos.errors import ServingError
 from opserve_server.base.config.schema import HttpSettings
-from opserve_server.serving.rpc.common import Context, abort
+from opserve_server.serving.rpc.common import refuse
 
 _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
 
@@ -29,12 +28,8 @@ class KeyInterceptor(grpc.aio.ServerInterceptor):
         authorization = next((value for name, value in details.invocation_metadata if name == "authorization"), "")
         if details.method not in self._open_methods and (refusal := self._key.refusal(str(authorization))):
             # gRPC reads no message for a streaming handler until it asks, whatever the method's real kind.
-            return grpc.stream_unary_rpc_method_handler(functools.partial(_refuse, refusal))
+            return grpc.stream_unary_rpc_method_handler(functools.partial(refuse, refusal))
         return await continuation(details)
-
-
-async def _refuse(refusal: ServingError, messages: object, context: Context) -> None:
-    await abort(context, refusal)
 
 
 def server_credentials(settings: HttpSettings) -> grpc.ServerCredentials | None:

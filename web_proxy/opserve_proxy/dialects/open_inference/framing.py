@@ -12,8 +12,8 @@ import orjson
 from flask import Response
 
 from opserve_common.json_text import json_tensor
-from opserve_common.open_inference.calls import Call, Input, Output, reply_parameters
-from opserve_common.open_inference.datatypes import TO_DATATYPE
+from opserve_common.open_inference.calls import Call, Input, reply_parameters
+from opserve_common.open_inference.datatypes import NUMPY_TO_DATATYPE, TO_DATATYPE
 from opserve_common.values import to_array
 from opserve_protos import dtypes, messages
 from opserve_protos.dtypes import Array
@@ -117,26 +117,26 @@ def read_bare_call(body: bytes, model: ModelMetadata) -> tuple[Call, Framing]:
     return Call({}, [Input(spec.name, TO_DATATYPE[spec.dtype], shape, {}, body)], ()), Framing(None, {}, True)
 
 
-def write_reply(response: messages.Response, outputs: list[Output], framing: Framing, encoding: str | None) -> Response:
-    tensors, pieces = [], []
-    for output in outputs:
-        tensor: dict[str, Any] = {"name": output.name, "datatype": output.datatype, "shape": output.array.shape}
-        if framing.binary.get(output.name, framing.binary_by_default):
-            pieces.append(array_data(output.array))
-            tensor["parameters"] = {"binary_data_size": len(pieces[-1])}
+def write_reply(response: messages.Response, framing: Framing, encoding: str | None) -> Response:
+    tensors, buffers = [], []
+    for name, array in response.outputs.items():
+        tensor: dict[str, Any] = {"name": name, "datatype": NUMPY_TO_DATATYPE[array.dtype], "shape": array.shape}
+        if framing.binary.get(name, framing.binary_by_default):
+            buffers.append(array_data(array))
+            tensor["parameters"] = {"binary_data_size": len(buffers[-1])}
         else:
-            tensor["data"] = json_tensor(output.name, output.array.ravel())
+            tensor["data"] = json_tensor(name, array.ravel())
         tensors.append(tensor)
     document: dict[str, Any] = {"model_name": response.model, "model_version": response.version, "outputs": tensors}
     if parameters := reply_parameters(response):
         document["parameters"] = parameters
     head = orjson.dumps(document | ({"id": framing.id} if framing.id else {}), option=orjson.OPT_SERIALIZE_NUMPY)
-    body, headers = b"".join([head, *pieces]), {"X-Model-Version": response.version}
-    if pieces:
+    body, headers = b"".join([head, *buffers]), {"X-Model-Version": response.version}
+    if buffers:
         headers[_JSON_LENGTH] = str(len(head))
     if encoding and len(body) >= _SMALLEST_COMPRESSED_BYTES:
         body, headers["Content-Encoding"] = zlib.compress(body, 1, _WINDOW_BITS[encoding]), encoding
-    return Response(body, headers=headers, content_type="application/octet-stream" if pieces else "application/json")
+    return Response(body, headers=headers, content_type="application/octet-stream" if buffers else "application/json")
 
 
 def _read_json(text: bytes) -> _Body:

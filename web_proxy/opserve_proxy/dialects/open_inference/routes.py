@@ -138,7 +138,7 @@ async def _infer(upstream: Upstream, name: str, version: str) -> Response:
     )
 
     def reply() -> Response:
-        return framing.write_reply(response, call.outputs(response, answering), wanted, encoding)
+        return framing.write_reply(call.classified(response, answering), wanted, encoding)
 
     return await off_loop_if_large(sum(array.nbytes for array in response.outputs.values()), reply)
 

@@ -42,7 +42,7 @@ class BaiduStdServer:
     def __init__(self, manager: ModelManager, settings: ServerSettings) -> None:
         self._manager = manager
         self._settings = settings
-        self._servicer = PaddleServicer(manager, settings.max_body_size)
+        self._servicer = PaddleServicer(manager)
         # Each connection's unanswered calls, with their sizes.
         self._calls: dict[asyncio.StreamWriter, dict[asyncio.Task[None], int]] = {}
 

@@ -16,7 +16,7 @@ class PaddleDialect(Dialect):
     reflected_services = (general_model.SERVICE.full_name, pipeline.SERVICE.full_name)
 
     def handlers(self, manager: ModelManager, stopping: asyncio.Event) -> list[Any]:
-        return [*PaddleServicer(manager, manager.config.server.max_body_size).handlers()]
+        return [*PaddleServicer(manager).handlers()]
 
     def listen(self, manager: ModelManager, settings: ServerSettings, flush_s: float) -> Listener:
         port = settings.brpc_port

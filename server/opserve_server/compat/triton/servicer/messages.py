@@ -1,12 +1,13 @@
 """Finds a call's parts in an InferRequest, and puts its outputs in an InferResponse."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from opserve_common.open_inference.calls import Call, Input, Output, reply_parameters
+from opserve_common.open_inference.calls import Call, Input, reply_parameters
+from opserve_common.open_inference.datatypes import NUMPY_TO_DATATYPE
 from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
@@ -57,14 +58,14 @@ def read_call(message: pb.InferRequest) -> Call:
     return Call(_plain(message.parameters), inputs, outputs)
 
 
-def write_response(response: Response, outputs: Iterable[Output], call_id: str) -> pb.InferResponse:
+def write_response(response: Response, call_id: str) -> pb.InferResponse:
     """Always raw, since Triton's client reads nothing else."""
     message = pb.InferResponse(model_name=response.model, model_version=response.version, id=call_id)
     for key, value in reply_parameters(response).items():
         message.parameters[key].string_param = value
-    for output in outputs:
-        message.outputs.add(name=output.name, datatype=output.datatype, shape=output.array.shape)
-        message.raw_output_contents.append(bytes(array_data(output.array)))
+    for name, array in response.outputs.items():
+        message.outputs.add(name=name, datatype=NUMPY_TO_DATATYPE[array.dtype], shape=array.shape)
+        message.raw_output_contents.append(bytes(array_data(array)))
     return message
 
 

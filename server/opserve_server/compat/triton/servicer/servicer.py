@@ -17,12 +17,7 @@ from opserve_server.compat.triton.servicer.descriptions import config_of, metada
 from opserve_server.compat.triton.servicer.messages import read_call, write_response
 from opserve_server.serving.models.control import Control
 from opserve_server.serving.models.manager import ModelManager
-from opserve_server.serving.rpc.common import (
-    Context,
-    abort,
-    as_serving_error,
-    deadline_after,
-)
+from opserve_server.serving.rpc.common import Context, abort, as_serving_error, deadline_after, refuse
 from opserve_server.serving.rpc.dialect import Dialect
 
 _EXTENSIONS = (
@@ -57,6 +52,7 @@ class OpenInferenceServicer:
         self._manager = manager
         self._control = Control(manager)
         self._stopping = stopping
+        self._release = importlib.metadata.version("opserve")
 
     def handler(self) -> Any:
         handlers: dict[str, Any] = {
@@ -69,7 +65,7 @@ class OpenInferenceServicer:
             self.ModelStreamInfer, pb.InferRequest.FromString, pb.StreamResponse.SerializeToString
         )
         for name, why in _LACKING.items():
-            handlers[name] = grpc.unary_unary_rpc_method_handler(functools.partial(_refuse, why))
+            handlers[name] = grpc.unary_unary_rpc_method_handler(functools.partial(refuse, Unimplemented(why)))
         return grpc.method_handlers_generic_handler(service.SERVICE, handlers)
 
     async def ServerLive(self, message: pb.Nothing, context: Context) -> pb.Liveness:
@@ -79,7 +75,7 @@ class OpenInferenceServicer:
         return pb.Readiness(ready=self._manager.status().ready)
 
     async def ServerMetadata(self, message: pb.Nothing, context: Context) -> pb.ServerMetadata:
-        return pb.ServerMetadata(name="opserve", version=_own_version(), extensions=_EXTENSIONS)
+        return pb.ServerMetadata(name="opserve", version=self._release, extensions=_EXTENSIONS)
 
     async def ModelReady(self, message: pb.ModelName, context: Context) -> pb.Readiness:
         try:
@@ -128,11 +124,7 @@ class OpenInferenceServicer:
         return pb.Nothing()
 
     async def ModelInfer(self, message: pb.InferRequest, context: Context) -> pb.InferResponse:
-        request_id = request_id_from(message.id)
-        try:
-            return await self._infer(message, request_id, deadline_after(context.time_remaining()))
-        except Exception as failure:
-            await abort(context, service.reworded(as_serving_error(failure, request_id)), request_id)
+        return await self._infer(message, deadline_after(context.time_remaining()))
 
     async def ModelStreamInfer(
         self, messages: AsyncIterator[pb.InferRequest], context: Context
@@ -164,44 +156,30 @@ class OpenInferenceServicer:
                     reply.cancel()
 
     async def _streamed(self, message: pb.InferRequest, deadline: float | None) -> pb.StreamResponse:
-        request_id = request_id_from(message.id)
         try:
-            reply = pb.StreamResponse(infer_response=await self._infer(message, request_id, deadline))
-        except Exception as failure:
-            error = service.reworded(as_serving_error(failure, request_id))
-            reply = pb.StreamResponse(error_message=error.message, infer_response=pb.InferResponse(id=message.id))
+            reply = pb.StreamResponse(infer_response=await self._infer(message, deadline))
+        except ServingError as error:
+            reply = pb.StreamResponse(error_message=service.reworded(error).message)
+            reply.infer_response.id = message.id
         reply.infer_response.parameters["triton_final_response"].bool_param = True
         return reply
 
-    async def _infer(self, message: pb.InferRequest, request_id: str, deadline: float | None) -> pb.InferResponse:
-        name, number = message.model_name, message.model_version
+    async def _infer(self, message: pb.InferRequest, deadline: float | None) -> pb.InferResponse:
+        name, number, request_id = message.model_name, message.model_version, request_id_from(message.id)
         try:
-            model = self._manager.find(name, number).metadata
-            call = read_call(message)
-        except ServingError as error:
-            self._manager.count_refusal(name, number, error.code)
-            raise
-        response = await self._manager.predict(call.request(name, number, request_id, call.deadline(deadline)))
-        # Sorting a large output would hold up every other call.
-        outputs = (
-            await asyncio.to_thread(call.outputs, response, model) if call.classifies else call.outputs(response, model)
-        )
-        return write_response(response, outputs, message.id)
+            with self._manager.counting_refusals(name, number):
+                model, call = self._manager.find(name, number).metadata, read_call(message)
+            response = await self._manager.predict(call.request(name, number, request_id, call.deadline(deadline)))
+            if call.classifies:
+                # Sorting a large output would hold up every other call.
+                response = await asyncio.to_thread(call.classified, response, model)
+            return write_response(response, message.id)
+        except Exception as failure:
+            raise as_serving_error(failure, request_id) from None
 
 
 async def _answer(method: Callable[[Any, Context], Awaitable[Any]], message: Any, context: Context) -> Any:
     try:
         return await method(message, context)
-    except grpc.aio.AbortError:
-        raise
     except Exception as failure:
         await abort(context, service.reworded(as_serving_error(failure, "")))
-
-
-async def _refuse(why: str, message: bytes, context: Context) -> None:
-    await abort(context, Unimplemented(why))
-
-
-@functools.cache
-def _own_version() -> str:
-    return importlib.metadata.version("opserve")
