@@ -2,7 +2,7 @@
 
 from opserve_client.base import Prediction
 from opserve_client.clients import AsyncClient, Client
-from opserve_client.dialing import Tls
+from opserve_client.transport import Tls
 from opserve_protos.errors import (
     DeadlineExceeded,
     Internal,

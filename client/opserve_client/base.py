@@ -1,20 +1,19 @@
 """What `Client` and `AsyncClient` share: their settings, their variants, and each call as a coroutine."""
 
 import contextlib
-import functools
 import math
 import random
 import time
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, ClassVar, TypeAlias
 
 from opserve_client.connections import Connection
-from opserve_client.dialing import Dialer, Tls
 from opserve_client.feed import feed_to_tensors, fetch_to_names
 from opserve_client.groups import CallMember
-from opserve_client.hedging import Race
 from opserve_client.paddle_config import Paths, read_names
-from opserve_client.routing import Hedging, Router, Translate
+from opserve_client.routing import Router, Translate
+from opserve_client.transport import Dialer, Tls
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import Unavailable
 from opserve_protos.messages import Request, Response, request_id_from
@@ -58,7 +57,7 @@ class Variant:
 
 
 class BaseClient:
-    _race: ClassVar[Race]
+    _race_after: ClassVar[Callable[..., Any]]
 
     def __init__(
         self,
@@ -89,7 +88,7 @@ class BaseClient:
         self._version = "" if version is None else str(version)
         self._timeout_s = timeout_s
         self._retries = retries
-        self._hedging = None if hedge_after_ms is None else Hedging(hedge_after_ms / 1000, type(self)._race)
+        self._race = None if hedge_after_ms is None else partial(type(self)._race_after, delay_s=hedge_after_ms / 1000)
         self._dialer = Dialer(channel_options or {}, api_key, tls)
         self._variants: tuple[Variant, ...] = ()
         self._feed_names: list[str] = []
@@ -115,7 +114,7 @@ class BaseClient:
             raise ValueError(f"variant {tag!r} has weight {variant_weight!r}; expected 0 or more")
         if any(variant.tag == tag for variant in self._variants):
             raise ValueError(f"the client already has a variant {tag!r}")
-        self._add(Variant(tag, weight, functools.partial(self._open_router, endpoints)))
+        self._add(Variant(tag, weight, partial(self._open_router, endpoints)))
 
     def set_rpc_timeout_ms(self, rpc_timeout: float) -> None:
         """Set `timeout_s`, in milliseconds. As in Paddle Serving, -1 is no limit."""
@@ -145,7 +144,7 @@ class BaseClient:
         raise NotImplementedError
 
     def _open_router(self, endpoints: Sequence[str]) -> Router:
-        return Router(list(map(self._connection, endpoints)), self._retries, self._hedging)
+        return Router(list(map(self._connection, endpoints)), self._retries, self._race)
 
     def _draw(self) -> Variant:
         if self._closed:

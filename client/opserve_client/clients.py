@@ -26,10 +26,10 @@ class _Options(TypedDict, total=False):
 class Client(BaseClient):
     """Calls one model over gRPC. Safe to share between threads. Every failure is a `ServingError`."""
 
-    _race = staticmethod(race_on_thread)
+    _race_after = staticmethod(race_on_thread)
 
     def _connection(self, endpoint: str) -> Connection:
-        return (YieldingConnection if self._hedging else BlockingConnection)(endpoint, self._dialer)
+        return (YieldingConnection if self._race else BlockingConnection)(endpoint, self._dialer)
 
     def _add(self, variant: Variant) -> None:
         # Opened now, so that threads cannot race to do it.
@@ -121,7 +121,7 @@ class Client(BaseClient):
 class AsyncClient(BaseClient):
     """`Client` for asyncio. Use it from one event loop; cancelling a call cancels it on the server."""
 
-    _race = staticmethod(race_on_loop)
+    _race_after = staticmethod(race_on_loop)
 
     def _connection(self, endpoint: str) -> Connection:
         return StreamingConnection(endpoint, self._dialer)

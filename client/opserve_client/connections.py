@@ -10,9 +10,8 @@ from typing import Any
 
 import grpc
 
-from opserve_client.dialing import Dialer
 from opserve_client.stream import SharedStream
-from opserve_client.transport import deadline_passed, error_from_rpc
+from opserve_client.transport import Dialer, deadline_passed, error_from_rpc
 from opserve_protos.errors import ServingError, Unavailable
 from opserve_protos.messages import SERVICE
 from opserve_protos.metadata import ModelMetadata, ServerStatus

@@ -16,9 +16,9 @@ _NO_ANSWER = (Unavailable, Overloaded)
 
 
 class Race(Protocol):
-    """Runs `attempt`, and again if it has not ended in `delay_s`. The first answer cancels the other."""
+    """Runs `attempt`, and again if it has not ended after a delay. The first answer cancels the other."""
 
-    async def __call__(self, attempt: Attempt[_Result], delay_s: float) -> _Result: ...
+    async def __call__(self, attempt: Attempt[_Result]) -> _Result: ...
 
 
 async def race_on_loop(attempt: Attempt[_Result], delay_s: float) -> _Result:

@@ -31,14 +31,6 @@ class _Server:
     pace: Pace = field(default_factory=Pace)
 
 
-@dataclass(frozen=True)
-class Hedging:
-    """A call that has waited `delay_s` also goes to the next server. `race` must suit the connections."""
-
-    delay_s: float
-    race: Race
-
-
 class _MayHaveRun(Exception):
     """Wraps a failure after which the request must not be sent again."""
 
@@ -46,15 +38,14 @@ class _MayHaveRun(Exception):
 class Router:
     """Favours the servers that answer soonest, and tries another when one is unavailable or overloaded.
 
-    A call goes to each server at most once, and to at most `retries` after its first.
+    A call goes to each server at most once, and to at most `retries` after its first. With a `race`, which must suit
+    the connections, a slow call also goes to the next server.
     """
 
-    def __init__(
-        self, connections: Sequence[Connection], retries: int | None = None, hedging: Hedging | None = None
-    ) -> None:
+    def __init__(self, connections: Sequence[Connection], retries: int | None = None, race: Race | None = None) -> None:
         self._servers = [_Server(connection) for connection in connections]
         self._most_tries = None if retries is None else retries + 1
-        self._hedging = hedging
+        self._race = race
 
     async def predict(self, model: str, version: str, translate: Translate, deadline: float | None) -> Response:
         """Send the request that `translate` builds from the model's metadata."""
@@ -62,7 +53,7 @@ class Router:
         if len(self._servers) == 1:
             return await _first_answer(on, self._servers.copy())
         timed = functools.partial(_timed, on)
-        if self._hedging and (await self._any_metadata(model, version, deadline)).idempotent:
+        if self._race and (await self._any_metadata(model, version, deadline)).idempotent:
             return await self._hedged(timed)
         return await _first_answer(timed, self._line_up())
 
@@ -124,7 +115,7 @@ class Router:
     async def _hedged(self, call: Callable[[_Server], Awaitable[_Result]]) -> _Result:
         """For a call that may safely run twice. Both attempts draw on one line of servers."""
         attempt = functools.partial(_first_answer, call, self._line_up())
-        return await (self._hedging.race(attempt, self._hedging.delay_s) if self._hedging else attempt())
+        return await (self._race(attempt) if self._race else attempt())
 
     def _line_up(self) -> list[_Server]:
         now = time.monotonic()

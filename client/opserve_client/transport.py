@@ -1,14 +1,18 @@
-"""Channel settings, and gRPC's failures as typed errors."""
+"""Opens channels, with TLS and the API key, and turns gRPC's failures into typed errors."""
 
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
 
+from opserve_common.api_keys import read_api_key
+from opserve_common.certificates import File, read_tls
 from opserve_protos import errors
 from opserve_protos.limits import FLOW_CONTROL
 
-CHANNEL_OPTIONS: dict[str, Any] = {
+_CHANNEL_OPTIONS: dict[str, Any] = {
     **FLOW_CONTROL,
     # Otherwise an http_proxy variable captures even 127.0.0.1.
     "grpc.enable_http_proxy": 0,
@@ -42,6 +46,41 @@ _CAUSES = {
         f"{_HUNG_UP}|_ALERT_": "it hung up, as it does if it wants a client certificate from a CA that it trusts",
     },
 }
+
+
+@dataclass(frozen=True)
+class Tls:
+    """Paths of PEM files. `ca` signed the server's certificate; by default, a public CA did.
+
+    `cert` and `key` are the caller's own, for a server that asks for them.
+    """
+
+    ca: File | None = None
+    cert: File | None = None
+    key: File | None = None
+
+
+class Dialer:
+    def __init__(self, options: Mapping[str, Any], api_key: str | None, tls: Tls | None) -> None:
+        """Reads the files now. Raises ValueError."""
+        if not isinstance(tls, Tls | None):
+            raise ValueError(f"tls is a {type(tls).__name__}; expected Tls(ca, cert, key), or None")
+        self._options = _CHANNEL_OPTIONS | dict(options)
+        self.tls, self._credentials = tls, None
+        if tls is not None:
+            ca, identity = read_tls(tls.ca, tls.cert, tls.key, "Tls.ca", "Tls.cert", "Tls.key")
+            self._credentials = grpc.ssl_channel_credentials(ca, *identity or ())
+        try:
+            self.metadata = None if api_key is None else (("authorization", f"Bearer {read_api_key(api_key)}"),)
+        except ValueError as fault:
+            raise ValueError(f"api_key {fault}") from None
+
+    def open(self, api: Any, target: str, authority: str | None = None) -> Any:
+        """A channel of `api`, which is `grpc` or `grpc.aio`. TLS verifies `authority` in place of `target`."""
+        options = [*self._options.items(), *([("grpc.default_authority", authority)] if authority else [])]
+        if self._credentials is None:
+            return api.insecure_channel(target, options)
+        return api.secure_channel(target, self._credentials, options)
 
 
 def error_from_rpc(failure: Any, endpoint: str, *, secure: bool) -> errors.ServingError:

@@ -7,10 +7,18 @@ from pathlib import Path
 from typing import NoReturn, TypeAlias
 
 File: TypeAlias = str | os.PathLike[str]
+# A private key, and its certificate chain.
+Identity: TypeAlias = tuple[bytes, bytes]
 
 
-def read_certificates(file: File, name: str) -> bytes:
-    """`name` is the setting's, for messages. Raises ValueError."""
+def read_tls(ca: File | None, cert: File | None, key: File | None, *names: str) -> tuple[bytes | None, Identity | None]:
+    """What is in those of the files that are given. `names` has their settings', for messages. Raises ValueError."""
+    ca_name, cert_name, key_name = names
+    identity = _read_identity(cert, key, cert_name, key_name)
+    return _read_certificates(ca, ca_name) if ca is not None else None, identity
+
+
+def _read_certificates(file: File, name: str) -> bytes:
     pem = _read(file, name)
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(cadata=pem.decode("ascii", "ignore"))
@@ -19,14 +27,13 @@ def read_certificates(file: File, name: str) -> bytes:
     return pem
 
 
-def read_identity(cert: File | None, key: File | None, cert_name: str, key_name: str) -> tuple[bytes, bytes] | None:
-    """A private key and its certificate chain, or None if neither is given. Raises ValueError."""
+def _read_identity(cert: File | None, key: File | None, cert_name: str, key_name: str) -> Identity | None:
     if cert is None and key is None:
         return None
     if cert is None or key is None:
         given, lacking = (key_name, cert_name) if cert is None else (cert_name, key_name)
         raise ValueError(f"{given} needs {lacking} too")
-    private_key, chain = _read(key, key_name), read_certificates(cert, cert_name)
+    private_key, chain = _read(key, key_name), _read_certificates(cert, cert_name)
 
     def refuse_password() -> NoReturn:
         raise ValueError(f"{key_name}: {key} is encrypted; decrypt it with `openssl pkey`")

@@ -11,8 +11,8 @@ import grpc
 from google.protobuf.message import Message
 
 from opserve_client.connections import StreamingConnection
-from opserve_client.dialing import Dialer, Tls
 from opserve_client.routing import Router
+from opserve_client.transport import Dialer, Tls
 from opserve_common.open_inference.service import METHODS, SERVICE
 from opserve_protos.errors import DeadlineExceeded, ServingError, Unauthenticated, Unavailable
 from opserve_protos.tensors import WireBuffers

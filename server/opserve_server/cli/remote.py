@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from opserve_client import Client, ServingError, Tls, Unauthenticated
-from opserve_common.certificates import read_certificates, read_identity
+from opserve_common.certificates import read_tls
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 # For calls that run no model, and so should answer at once.
@@ -64,9 +64,7 @@ class Remote:
 
     def _tls(self) -> Tls | None:
         # The client reads the files too, but its messages would not name our flags.
-        if self.server_ca:
-            read_certificates(self.server_ca, "--server-ca")
-        read_identity(self.client_cert, self.client_key, "--client-cert", "--client-key")
+        read_tls(self.server_ca, self.client_cert, self.client_key, "--server-ca", "--client-cert", "--client-key")
         files = Tls(self.server_ca, self.client_cert, self.client_key)
         return files if self.tls or files != Tls() else None
 

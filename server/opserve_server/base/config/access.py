@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TypeVar
 
-from opserve_common.certificates import read_certificates, read_identity
+from opserve_common.certificates import Identity, read_tls
 from opserve_protos.wording import shown
 from opserve_server.base.addresses import is_loopback, numeric_host
 from opserve_server.base.config.schema import HttpSettings, ProxySettings, ServerSettings
@@ -32,16 +32,18 @@ def check_access(settings: HttpSettings) -> None:
     if settings.tls_client_ca and not settings.tls_cert:
         raise StartupError("--tls-client-ca needs --tls-cert and --tls-key too")
     try:
-        if identity := read_identity(settings.tls_cert, settings.tls_key, "--tls-cert", "--tls-key"):
+        if identity := own_tls(settings)[1]:
             _check_servable(identity[1], f"--tls-cert: {settings.tls_cert}")
-        if settings.tls_client_ca:
-            read_certificates(settings.tls_client_ca, "--tls-client-ca")
         if isinstance(settings, ProxySettings):
-            read_identity(settings.upstream_cert, settings.upstream_key, "--upstream-cert", "--upstream-key")
-            if settings.upstream_ca:
-                read_certificates(settings.upstream_ca, "--upstream-ca")
+            files = settings.upstream_ca, settings.upstream_cert, settings.upstream_key
+            read_tls(*files, "--upstream-ca", "--upstream-cert", "--upstream-key")
     except ValueError as fault:
         raise StartupError(str(fault)) from None
+
+
+def own_tls(settings: HttpSettings) -> tuple[bytes | None, Identity | None]:
+    files = settings.tls_client_ca, settings.tls_cert, settings.tls_key
+    return read_tls(*files, "--tls-client-ca", "--tls-cert", "--tls-key")
 
 
 def ready_to_listen(settings: _Settings) -> _Settings:

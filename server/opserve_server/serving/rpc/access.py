@@ -1,4 +1,4 @@
-"""Access control for the gRPC server: the API key, and TLS."""
+"""Checks the API key of each gRPC call."""
 
 import functools
 from collections.abc import Awaitable, Callable, Iterable
@@ -8,8 +8,6 @@ import grpc
 from grpc_health.v1 import health_pb2
 
 from opserve_common.api_keys import KeyCheck
-from opserve_common.certificates import read_certificates, read_identity
-from opserve_server.base.config.schema import HttpSettings
 from opserve_server.serving.rpc.common import refuse
 
 _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
@@ -30,10 +28,3 @@ class KeyInterceptor(grpc.aio.ServerInterceptor):
             # gRPC reads no message for a streaming handler until it asks, whatever the method's real kind.
             return grpc.stream_unary_rpc_method_handler(functools.partial(refuse, refusal))
         return await continuation(details)
-
-
-def server_credentials(settings: HttpSettings) -> grpc.ServerCredentials | None:
-    if not (identity := read_identity(settings.tls_cert, settings.tls_key, "--tls-cert", "--tls-key")):
-        return None
-    ca = read_certificates(settings.tls_client_ca, "--tls-client-ca") if settings.tls_client_ca else None
-    return grpc.ssl_server_credentials([identity], ca, require_client_auth=ca is not None)

@@ -13,10 +13,11 @@ from grpc_reflection.v1alpha import reflection
 from opserve_protos.limits import FLOW_CONTROL, STREAM_PACK_BYTES
 from opserve_protos.v1 import inference_pb2
 from opserve_server.base.addresses import address
+from opserve_server.base.config.access import own_tls
 from opserve_server.base.config.schema import ServerSettings
 from opserve_server.base.errors import StartupError
 from opserve_server.serving.models.manager import ModelManager
-from opserve_server.serving.rpc.access import KeyInterceptor, server_credentials
+from opserve_server.serving.rpc.access import KeyInterceptor
 from opserve_server.serving.rpc.dialect import Dialect
 from opserve_server.serving.rpc.health import HealthServicer
 from opserve_server.serving.rpc.inference import InferenceServicer
@@ -52,10 +53,11 @@ def make_server(
 
 
 def listen(server: grpc.aio.Server, settings: ServerSettings) -> None:
-    public, credentials = address(settings.host, settings.grpc_port), server_credentials(settings)
+    public = address(settings.host, settings.grpc_port)
+    ca, identity = own_tls(settings)
     try:
-        if credentials:
-            server.add_secure_port(public, credentials)
+        if identity:
+            server.add_secure_port(public, grpc.ssl_server_credentials([identity], ca, require_client_auth=bool(ca)))
         else:
             server.add_insecure_port(public)
     except RuntimeError:
