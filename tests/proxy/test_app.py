@@ -78,3 +78,20 @@ def test_hooks_apply_to_every_member_of_a_group(intercepts):
             (200, b"yes", b"A"),
             (200, b"yes", b"B"),
         ]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "model"),
+    [
+        ("/v1/embeddings", b'{"model": "bert"}', "bert"),
+        ("/v1/embeddings", b"{}", ""),
+        ("/GeneralModelService/inference", b"[", ""),
+    ],
+)
+def test_a_refusal_is_counted_once_even_if_the_request_names_no_model(path, body, model):
+    settings, counted = proxy_settings(), []
+    upstream = Upstream(settings)
+    upstream.report_refusal = lambda *refusal: counted.append(refusal)
+    environ = EnvironBuilder(path, method="POST").get_environ()
+    asyncio.run(create_app(settings, upstream).respond(environ, body, time.monotonic()))
+    assert counted == [(model, "INVALID_ARGUMENT")]

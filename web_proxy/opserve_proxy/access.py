@@ -7,8 +7,7 @@ from flask import request
 
 from opserve_common.api_keys import KeyCheck
 from opserve_protos.errors import ServingError
-from opserve_proxy.hosts import Hosts
-from opserve_proxy.origins import Origins, is_preflight
+from opserve_proxy.origins import Hosts, Origins, is_preflight
 from opserve_proxy.settings import Settings
 
 _View = TypeVar("_View", bound=Callable[..., Any])

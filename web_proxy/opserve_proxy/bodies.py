@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 import msgspec
@@ -12,7 +12,7 @@ import numpy as np
 
 from opserve_protos import limits
 from opserve_protos.errors import InvalidArgument
-from opserve_protos.wording import shown
+from opserve_protos.wording import listed, shown, suggestion
 from opserve_proxy.json_arrays import parse_with_arrays
 
 _Result = TypeVar("_Result")
@@ -85,6 +85,18 @@ def parse_object(body: bytes, example: str, tensor_keys: Collection[str] = ()) -
     if not isinstance(document, dict):
         raise InvalidArgument(f"the body is {shown(document)}; expected an object like {example}")
     return document
+
+
+def check_keys(given: Collection[str], keys: Sequence[str], place: str, example: str) -> None:
+    """The first of `keys` is required."""
+    for key in given:
+        if key not in keys:
+            raise InvalidArgument(
+                f"{place} has the unknown key {shown(key)}{suggestion(key, keys)}; the keys are {listed(keys)}, "
+                f"as in {example}"
+            )
+    if keys[0] not in given:
+        raise InvalidArgument(f"{place} lacks {shown(keys[0])}; expected a body like {example}")
 
 
 def _check_object_count(body: bytes) -> None:

@@ -19,14 +19,14 @@ TARGET, OVERLOAD = "opserve.target", "opserve.overload"
 
 
 def error_reply(failure: Exception, dialect: Dialect, upstream: Upstream) -> Response:
-    """A view may set `g.error_body`, a function that takes the place of its dialect's."""
+    """A view may set `g.model`, under which a refusal is counted, and `g.error_body`, in place of its dialect's."""
     error, environ = _as_serving_error(failure), request.environ
     # An error has an id if its request reached a server.
     if error.request_id:
         if isinstance(error, errors.Overloaded):
             environ[OVERLOAD] = error.message
     elif request.method == "POST" and not g.members:
-        name = (request.view_args or {}).get("name") or None
+        name = g.get("model", (request.view_args or {}).get("name"))
         if (name := environ.get(TARGET, name) if error is g.body else name) is not None:
             upstream.report_refusal(name, error.code)
     error_body = g.get("error_body", dialect.error_body)

@@ -1,12 +1,15 @@
 """GET /metrics. The servers do the counting, so it does not matter which proxy process is asked."""
 
+import asyncio
+
 from flask import Blueprint, Response
 from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
-from opserve_proxy.upstream import Upstream
+from opserve_protos.errors import Unavailable
+from opserve_proxy.upstream import Upstream, quick_deadline
 
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -16,8 +19,12 @@ def blueprint(upstream: Upstream) -> Blueprint:
 
     @routes.get("/metrics", provide_automatic_options=False)
     async def metrics() -> Response:
-        texts = await upstream.metrics()
-        body = generate_latest(_Merged(texts)) if len(upstream.endpoints) > 1 else next(iter(texts.values()))
+        servers = upstream.connections
+        answers = await asyncio.gather(*(one.metrics(quick_deadline()) for one in servers), return_exceptions=True)
+        texts = {one.endpoint: text for one, text in zip(servers, answers, strict=True) if isinstance(text, str)}
+        if not texts:
+            raise Unavailable(str(answers[0]))
+        body = generate_latest(_Merged(texts)) if len(servers) > 1 else texts[servers[0].endpoint]
         return Response(body, content_type=_CONTENT_TYPE)
 
     return routes

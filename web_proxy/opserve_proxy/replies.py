@@ -1,11 +1,13 @@
-"""Replies: JSON, or a stream of chunks."""
+"""What the dialects' views share: a request's translation, and replies in JSON or in chunks."""
 
 from collections.abc import AsyncGenerator, Callable
 
-from flask import Response
+from flask import Response, g
 
+from opserve_client.routing import Translate
 from opserve_common.json_text import json_line
 from opserve_protos import messages
+from opserve_protos.metadata import ModelMetadata
 from opserve_protos.tensors import byte_size
 from opserve_proxy.bodies import off_loop_if_large
 
@@ -14,13 +16,6 @@ class StreamedReply(Response):
     """The gate sends each chunk as it comes, outside Flask's request context. It closes them if the caller leaves."""
 
     chunks: AsyncGenerator[bytes, None]
-
-
-def streamed_reply(chunks: AsyncGenerator[bytes, None], content_type: str) -> Response:
-    # The second header keeps nginx from holding chunks back.
-    reply = StreamedReply(content_type=content_type, headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
-    reply.chunks = chunks
-    return reply
 
 
 def json_reply(document: object, status: int = 200) -> Response:
@@ -32,3 +27,9 @@ async def model_reply(response: messages.Response, write: Callable[[messages.Res
     reply = await off_loop_if_large(sum(map(byte_size, response.outputs.values())), write, response)
     reply.headers["X-Model-Version"] = response.version
     return reply
+
+
+def translator(build: Callable[[ModelMetadata, str], messages.Request]) -> Translate:
+    """`build` gets the model and the request's id. A stream may call the result outside Flask's request context."""
+    size, request_id = len(g.body), g.request_id
+    return lambda model: off_loop_if_large(size, build, model, request_id)

@@ -113,19 +113,6 @@ class Upstream:
         self._follow()
         return self._router
 
-    @property
-    def endpoints(self) -> list[str]:
-        return [connection.endpoint for connection in self.connections]
-
-    async def metrics(self) -> dict[str, str]:
-        """The metrics of each server that answers, by its endpoint."""
-        calls = {connection.endpoint: connection.metrics(quick_deadline()) for connection in self.connections}
-        answers = dict(zip(calls, await asyncio.gather(*calls.values(), return_exceptions=True), strict=True))
-        texts = {endpoint: text for endpoint, text in answers.items() if isinstance(text, str)}
-        if not texts:
-            raise Unavailable(str(next(iter(answers.values()))))
-        return texts
-
     async def ask_any(self, method: str, message: Message) -> Any:
         """Call a quick method of the Open Inference Protocol, on the first server that can answer."""
         *others, last = self.connections

@@ -15,8 +15,8 @@ from opserve_protos import messages
 from opserve_protos.errors import InvalidArgument, ServingError
 from opserve_protos.messages import Request
 from opserve_protos.metadata import ModelMetadata
-from opserve_protos.wording import listed, shown, suggestion
-from opserve_proxy.bodies import off_loop_if_large, read_object
+from opserve_protos.wording import shown
+from opserve_proxy.bodies import check_keys, off_loop_if_large, read_object
 from opserve_proxy.dialect import Dialect, path_of
 from opserve_proxy.dialects import paddle
 from opserve_proxy.groups import GroupReply, Member, takes_groups
@@ -114,14 +114,7 @@ def _result_bodies(response: messages.Response, members: int) -> list[bytes]:
 
 
 def _check_keys(document: dict[str, Any]) -> None:
-    for key in document:
-        if key not in _KEYS:
-            raise InvalidArgument(
-                f"the body has the unknown key {shown(key)}{suggestion(key, _KEYS)}; the keys are "
-                f"{listed(_KEYS)}, as in {_EXAMPLE}"
-            )
-    if "feed" not in document:
-        raise InvalidArgument(f'the body lacks "feed"; expected a body like {_EXAMPLE}')
+    check_keys(document, _KEYS, "the body", _EXAMPLE)
     if not isinstance(document.get("parameters"), dict | None):
         raise InvalidArgument(f"parameters is {shown(document['parameters'])}; expected an object")
     if not isinstance(document.get("timings"), bool | None):

@@ -14,7 +14,6 @@ from opserve_common.paddle import general_model, pipeline
 from opserve_common.paddle.messages import from_bytes, from_json
 from opserve_common.paddle.tensors import outputs_of, to_inputs
 from opserve_protos import messages
-from opserve_protos.errors import ServingError
 from opserve_protos.messages import Request
 from opserve_protos.metadata import ModelMetadata
 from opserve_protos.paddle import general_model_pb2, pipeline_pb2
@@ -22,10 +21,12 @@ from opserve_protos.ragged import OFFSETS
 from opserve_protos.validation import check_tensor_counts
 from opserve_proxy.bodies import off_loop_if_large, parse_object
 from opserve_proxy.dialect import Dialect
-from opserve_proxy.replies import json_reply, model_reply
+from opserve_proxy.replies import json_reply, model_reply, translator
 from opserve_proxy.upstream import Upstream
 
 _Refuse = Callable[[dict[str, Any]], None]
+_Read = Callable[[ModelMetadata, str], Request]
+_Write = Callable[[messages.Response], Response]
 
 # HttpClient compares the reply's Content-Type with exactly this.
 _PROTO = "application/proto"
@@ -38,16 +39,10 @@ def blueprint(upstream: Upstream) -> Blueprint:
     @routes.post("/GeneralModelService/inference", provide_automatic_options=False)
     @routes.post("/GeneralModelService/debug", provide_automatic_options=False)
     async def inference() -> Response:
-        name, as_proto = request.headers.get(general_model.MODEL_HEADER, ""), request.mimetype == _PROTO
-        try:
-            message = await off_loop_if_large(len(g.body), _read_general, g.body, as_proto)
-            read = functools.partial(general_model.read_request, message, request_id=g.request_id)
-            return await _predict(upstream, name, read, _proto_reply if as_proto else _json_reply)
-        except ServingError as error:
-            # The application counts refusals only on routes that name a model.
-            if not error.request_id:
-                upstream.report_refusal(name, error.code)
-            raise
+        g.model, as_proto = request.headers.get(general_model.MODEL_HEADER, ""), request.mimetype == _PROTO
+        message = await off_loop_if_large(len(g.body), _read_general, g.body, as_proto)
+        read = functools.partial(general_model.read_request, message)
+        return await _predict(upstream, g.model, read, _proto_reply if as_proto else _json_reply)
 
     return routes
 
@@ -57,7 +52,7 @@ async def answer_without_feed(upstream: Upstream, name: str, document: dict[str,
     if "key" in document or "tensors" in document:
         g.error_body = pipeline.reply_fields
         message = await off_loop_if_large(len(g.body), from_json, pipeline_pb2.Request, document)
-        read = functools.partial(pipeline.read_request, message, request_id=g.request_id)
+        read = functools.partial(pipeline.read_request, message)
         return await _predict(upstream, name, read, lambda response: json_reply(pipeline.reply_fields(response)))
 
     return await _answer_flat(upstream, name, document, refuse)
@@ -65,9 +60,9 @@ async def answer_without_feed(upstream: Upstream, name: str, document: dict[str,
 
 async def _answer_flat(upstream: Upstream, name: str, document: dict[str, Any], refuse: _Refuse) -> Response:
     """The body of release 0.2 is one sample, and its reply has no batch axis."""
-    request_id, unbatched = g.request_id, set[str]()
+    unbatched = set[str]()
 
-    def read(model: ModelMetadata) -> Request:
+    def read(model: ModelMetadata, request_id: str) -> Request:
         if document.keys().isdisjoint(model.inputs):
             refuse(document)
         unbatched.update(spec.name for spec in model.outputs.values() if not spec.batch_axis)
@@ -84,14 +79,8 @@ async def _answer_flat(upstream: Upstream, name: str, document: dict[str, Any], 
     return await _predict(upstream, name, read, write)
 
 
-async def _predict(
-    upstream: Upstream,
-    name: str,
-    read: Callable[[ModelMetadata], Request],
-    write: Callable[[messages.Response], Response],
-) -> Response:
-    translate = functools.partial(off_loop_if_large, len(g.body), read)
-    return await model_reply(await upstream.router.predict(name, "", translate, g.deadline), write)
+async def _predict(upstream: Upstream, name: str, read: _Read, write: _Write) -> Response:
+    return await model_reply(await upstream.router.predict(name, "", translator(read), g.deadline), write)
 
 
 def _read_general(body: bytes, as_proto: bool) -> general_model_pb2.Request:

@@ -17,8 +17,8 @@ from opserve_protos.messages import Request
 from opserve_protos.metadata import ModelMetadata, TensorSpec
 from opserve_protos.ragged import OFFSETS
 from opserve_protos.validation import TEXT_INPUTS, check_rows, text_hint, what_it_takes
-from opserve_protos.wording import listed, shown, suggestion
-from opserve_proxy.bodies import off_loop_if_large, parse_object
+from opserve_protos.wording import shown
+from opserve_proxy.bodies import check_keys, off_loop_if_large, parse_object
 from opserve_proxy.dialect import Dialect
 from opserve_proxy.replies import json_reply, model_reply
 from opserve_proxy.upstream import Upstream, quick_deadline
@@ -41,7 +41,7 @@ def blueprint(upstream: Upstream) -> Blueprint:
                 return await _answer(upstream, name)
             except NotFound:
                 # The name is a model's, so the fault is not the path's.
-                if request.view_args:
+                if "model" in g:
                     raise
         elif name:
             with contextlib.suppress(ServingError):
@@ -58,7 +58,7 @@ async def _answer(upstream: Upstream, name: str) -> Response:
     async def translate(model: ModelMetadata) -> Request:
         nonlocal as_lists
         # From here on, the application counts a refusal as this model's.
-        request.view_args = {"name": name}
+        g.model = name
         inputs, given = await off_loop_if_large(len(body), _read, body, model)
         as_lists = "label_counts" in model.outputs or any(given.get(key) is not None for key in _WIDENING)
         fetch = next((names for names in (_CLASSES, _SPANS) if model.outputs.keys() >= set(names)), ())
@@ -82,38 +82,27 @@ def _read(body: bytes, model: ModelMetadata) -> tuple[dict[str, Array], dict[str
             f"this route takes one text for each row; try POST /<model>/prediction, since {what_it_takes(model)}"
             f"{text_hint(model)}"
         )
-    document = parse_object(body, _EXAMPLE)
-    _check_object(document, "the body", ["data", "parameters"])
+    document = _read_object(parse_object(body, _EXAMPLE), "the body", ["data", "parameters"])
     specs = {"text": text} | ({"text_pair": model.inputs["text_pair"]} if "text_pair" in model.inputs else {})
-    data, parameters = document["data"], document.get("parameters")
-    _check_object(data, "data", list(specs))
-    if not isinstance(parameters, dict | None):
+    data, parameters = _read_object(document["data"], "data", list(specs)), document.get("parameters", {})
+    if not isinstance(parameters, dict):
         raise InvalidArgument(f"parameters is {shown(parameters)}; expected an object")
-    if _is_split(parameters or {}):
-        data = {key: _rejoined(value, specs[key], f"data.{key}") for key, value in data.items() if value is not None}
-    columns = {key: _texts(value, specs[key], f"data.{key}") for key, value in data.items() if value is not None}
+    if not isinstance(is_split := parameters.get("is_split_into_words"), bool | None):
+        raise InvalidArgument(f"parameters.is_split_into_words is {shown(is_split)}; expected true or false")
+    if is_split:
+        data = {key: _rejoined(value, specs[key], f"data.{key}") for key, value in data.items()}
+    columns = {key: _texts(value, specs[key], f"data.{key}") for key, value in data.items()}
     check_rows(columns, "in data, ")
-    return {specs[key].name: column for key, column in columns.items()}, parameters or {}
+    return {specs[key].name: column for key, column in columns.items()}, parameters
 
 
-def _check_object(value: Any, place: str, keys: list[str]) -> None:
+def _read_object(value: Any, place: str, keys: list[str]) -> dict[str, Any]:
     """The first of `keys` is required. A null is a key left out."""
     if not isinstance(value, dict):
         raise InvalidArgument(f"{place} is {shown(value)}; expected an object, as in {_EXAMPLE}")
-    for key in value:
-        if key not in keys and value[key] is not None:
-            raise InvalidArgument(
-                f"{place} has the unknown key {shown(key)}{suggestion(key, keys)}; the keys are {listed(keys)}, "
-                f"as in {_EXAMPLE}"
-            )
-    if value.get(keys[0]) is None:
-        raise InvalidArgument(f"{place} lacks {shown(keys[0])}; expected a body like {_EXAMPLE}")
-
-
-def _is_split(parameters: Mapping[str, Any]) -> bool:
-    if not isinstance(split := parameters.get("is_split_into_words"), bool | None):
-        raise InvalidArgument(f"parameters.is_split_into_words is {shown(split)}; expected true or false")
-    return bool(split)
+    given = {key: item for key, item in value.items() if item is not None}
+    check_keys(given, keys, place, _EXAMPLE)
+    return given
 
 
 def _rejoined(value: Any, spec: TensorSpec, place: str) -> list[str]:

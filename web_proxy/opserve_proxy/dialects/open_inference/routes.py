@@ -65,8 +65,7 @@ def blueprint(upstream: Upstream) -> Blueprint:
         assert parts
         name, version, action = ("", "", "stats") if path == "stats" else parts.groups("")
         if action == "infer":
-            # The error handler counts a refusal under this name.
-            request.view_args = {"name": name}
+            g.model = name
             return await _infer(upstream, name, version)
         if action.startswith("generate"):
             raise Unimplemented("opserve lacks Triton's generate extension; use /infer")

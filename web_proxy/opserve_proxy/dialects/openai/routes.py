@@ -1,7 +1,6 @@
 """The routes under /v1."""
 
 import contextlib
-import functools
 import re
 from collections.abc import AsyncGenerator, Callable, Iterable
 from typing import Any, TypeVar
@@ -11,7 +10,6 @@ from flask import Blueprint, Response, g, request
 from opserve_common.json_text import json_line
 from opserve_protos import messages
 from opserve_protos.errors import ServingError
-from opserve_protos.metadata import ModelMetadata
 from opserve_protos.wording import shown
 from opserve_proxy.bodies import off_loop_if_large, parse_object
 from opserve_proxy.dialect import Dialect
@@ -21,7 +19,7 @@ from opserve_proxy.dialects.openai.embeddings import Embedding
 from opserve_proxy.dialects.openai.errors import UnknownUrl, error_body
 from opserve_proxy.dialects.openai.fields import Fields
 from opserve_proxy.dialects.openai.generation import Generation
-from opserve_proxy.replies import json_reply, model_reply, streamed_reply
+from opserve_proxy.replies import StreamedReply, json_reply, model_reply, translator
 from opserve_proxy.routes import ANY_METHOD, allow_only
 from opserve_proxy.upstream import Upstream, quick_deadline
 
@@ -29,8 +27,8 @@ _MODEL_FIELD = re.compile(rb'"model"\s*:\s*"([^"]{0,1024})"')
 # Clients put the model's name before their long fields, or after them.
 _END_BYTES = 16 * 1024
 _Call = TypeVar("_Call")
-_Build = Callable[[ModelMetadata, str], messages.Request]
 _LONGEST_NAME = 1024
+_EVENTS = "text/event-stream; charset=utf-8"
 
 
 def blueprint(upstream: Upstream) -> Blueprint:
@@ -38,16 +36,15 @@ def blueprint(upstream: Upstream) -> Blueprint:
 
     @routes.route("/chat/completions", methods=ANY_METHOD)
     async def chat() -> Response:
-        return await _generate(*await _read(upstream, Chat, Chat.EXAMPLE))
+        return await _generate(upstream, *await _read(Chat, Chat.EXAMPLE))
 
     @routes.route("/completions", methods=ANY_METHOD)
     async def completions() -> Response:
-        return await _generate(*await _read(upstream, Completion, Completion.EXAMPLE))
+        return await _generate(upstream, *await _read(Completion, Completion.EXAMPLE))
 
     @routes.route("/embeddings", methods=ANY_METHOD)
     async def embeddings() -> Response:
-        model, call = await _read(upstream, Embedding, Embedding.EXAMPLE)
-        return await model_reply(await model.predict(call.request), lambda answer: json_reply(call.reply(answer)))
+        return await _answer(upstream, *await _read(Embedding, Embedding.EXAMPLE))
 
     @routes.route("/models", methods=ANY_METHOD)
     async def models() -> Response:
@@ -72,53 +69,40 @@ def blueprint(upstream: Upstream) -> Blueprint:
     return routes
 
 
-class _Model:
-    """The model that a request names. A stream outlives Flask's request context, so this copies what it needs."""
-
-    def __init__(self, upstream: Upstream, name: str) -> None:
-        self._router, self._name = upstream.router, name
-        self._request_id, self._deadline, self._size = g.request_id, g.deadline, len(g.body)
-
-    async def predict(self, build: _Build) -> messages.Response:
-        return await self._router.predict(self._name, "", functools.partial(self._translate, build), self._deadline)
-
-    def stream(self, build: _Build) -> AsyncGenerator[messages.Response, None]:
-        return self._router.stream(self._name, "", functools.partial(self._translate, build), self._deadline)
-
-    async def _translate(self, build: _Build, model: ModelMetadata) -> messages.Request:
-        return await off_loop_if_large(self._size, build, model, self._request_id)
-
-
-async def _read(upstream: Upstream, kind: Callable[[Fields], _Call], example: str) -> tuple[_Model, _Call]:
+async def _read(kind: Callable[[Fields], _Call], example: str) -> tuple[str, _Call]:
     allow_only("POST")
     body = Fields(await off_loop_if_large(len(g.body), parse_object, g.body, example))
     # With no name, the server takes its only model.
     name = body.get("model", "")
     if not isinstance(name, str) or len(name) > _LONGEST_NAME:
         body.refuse("model", "the name of a model, as GET /v1/models lists them")
-    # The error handler counts a refusal under this name.
-    request.view_args = {"name": name}
-    return _Model(upstream, name), await off_loop_if_large(len(g.body), kind, body)
+    g.model = name
+    return name, await off_loop_if_large(len(g.body), kind, body)
 
 
-async def _generate(model: _Model, call: Generation) -> Response:
-    if call.streams:
-        events = _events(model, call)
-        version = await anext(events)
-        reply = streamed_reply(events, "text/event-stream; charset=utf-8")
-        reply.headers["X-Model-Version"] = version.decode()
-        return reply
-    return await model_reply(await model.predict(call.request), lambda answer: json_reply(call.reply(answer)))
+async def _answer(upstream: Upstream, name: str, call: Embedding | Generation) -> Response:
+    response = await upstream.router.predict(name, "", translator(call.request), g.deadline)
+    return await model_reply(response, lambda answer: json_reply(call.reply(answer)))
 
 
-async def _events(model: _Model, call: Generation) -> AsyncGenerator[bytes, None]:
+async def _generate(upstream: Upstream, name: str, call: Generation) -> Response:
+    if not call.streams:
+        return await _answer(upstream, name, call)
+    # The second header keeps nginx from holding chunks back.
+    reply = StreamedReply(content_type=_EVENTS, headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+    reply.chunks = _events(upstream.router.stream(name, "", translator(call.request), g.deadline), call)
+    reply.headers["X-Model-Version"] = (await anext(reply.chunks)).decode()
+    return reply
+
+
+async def _events(parts: AsyncGenerator[messages.Response, None], call: Generation) -> AsyncGenerator[bytes, None]:
     """Gives the model's version once the first part has come, and then the events.
 
     Until then a failure is raised, and so becomes a plain HTTP error.
     """
     part = None
     try:
-        async with contextlib.aclosing(model.stream(call.request)) as parts:
+        async with contextlib.aclosing(parts):
             async for newest in parts:
                 if part is None:
                     yield newest.version.encode()
