@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import re
 import stat
 import threading
 from collections.abc import Callable, Iterable
@@ -9,8 +10,10 @@ from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 from opserve_server.base.config.formats import Formats
+from opserve_server.base.errors import StartupError
 
 _Result = TypeVar("_Result")
+_VERSION = re.compile(r"0*[0-9]{1,18}")
 
 # These mark a decoder's folder, and an encoder-decoder's.
 GENAI_CONFIG, STEP_GRAPH = "genai_config.json", "decoder_with_past_model.onnx"
@@ -51,6 +54,23 @@ def generates(source: Path) -> bool:
 def graphs_among(names: Iterable[str]) -> list[str]:
     # macOS leaves a hidden "._model.onnx" beside each file that it copies or zips.
     return sorted(name for name in names if name.lower().endswith(".onnx") and Path(name).name[0] != ".")
+
+
+def version_folders(folder: Path) -> dict[int, Path]:
+    """Raises OSError, or StartupError if two names are one number."""
+    folders: dict[int, Path] = {}
+    for path in sorted(folder.iterdir()):
+        is_version = _VERSION.fullmatch(path.name) and not path.is_file()
+        if is_version and (other := folders.setdefault(int(path.name), path)) != path:
+            raise StartupError(f"{other} and {path} are both version {int(path.name)}; remove one")
+    return folders
+
+
+def skipped_folders(folder: Path, formats: Formats) -> list[str]:
+    """Those that may have been meant as versions. Raises OSError."""
+    names = (path.name for path in folder.iterdir() if path.is_dir() and not _VERSION.fullmatch(path.name))
+    data = {name for format in formats for name in format.data_folders}
+    return sorted(name for name in names if not name.startswith((".", "__")) and name not in data)
 
 
 async def off_loop(work: Callable[[], _Result]) -> _Result:

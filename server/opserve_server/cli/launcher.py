@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import signal
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +19,8 @@ from opserve_server.base.config.schema import Config, HttpSettings, ProxySetting
 from opserve_server.base.errors import StartupError
 from opserve_server.base.memory import keep_heap
 from opserve_server.base.scratch import scratch_folder
-from opserve_server.cli.proxy_processes import ProxyProcess
+from opserve_server.cli import banner
+from opserve_server.cli.proxy_processes import ProxyProcesses
 from opserve_server.cli.wiring import open_manager
 from opserve_server.compat.dialects import DIALECTS
 from opserve_server.serving.models.manager import ModelManager
@@ -30,8 +31,8 @@ _log = logging.getLogger(__name__)
 _FLUSH_S = 3.0
 
 
-async def serve(config: Config, on_ready: Callable[[ServerSettings, ModelManager], None]) -> None:
-    """`on_ready` gets the settings with the ports that were chosen. Raises StartupError."""
+async def serve(config: Config) -> None:
+    """Raises StartupError."""
     start_logging("server", config.server.log_format, config.server.log_level)
     use_one_heap()
     async with contextlib.AsyncExitStack() as running:
@@ -56,20 +57,17 @@ async def serve(config: Config, on_ready: Callable[[ServerSettings, ModelManager
             running.push_async_callback(each.stop, _FLUSH_S)
         running.callback(manager.abandon)
 
-        def count_restart() -> None:
-            manager.metrics.proxy_restarts += 1
-
         async def run() -> None:
             await manager.load()
             for each in proxies:
                 await each.until_listening()
             settle_collector()
             keep_heap()
-            on_ready(settings, manager)
+            banner.announce_server(settings, manager)
             with contextlib.ExitStack() as keeping:
                 keeping.callback(asyncio.create_task(keep_returning_memory()).cancel)
                 for each in proxies:
-                    keeping.callback(asyncio.create_task(each.keep_up(count_restart)).cancel)
+                    keeping.callback(asyncio.create_task(each.keep_up(manager.metrics)).cancel)
                 await manager.watch()
 
         await _until_signal(run())
@@ -77,7 +75,7 @@ async def serve(config: Config, on_ready: Callable[[ServerSettings, ModelManager
         await _until_signal(_drain(manager, proxy), settings.drain_timeout_s)
 
 
-async def _drain(manager: ModelManager, proxy: ProxyProcess | None) -> None:
+async def _drain(manager: ModelManager, proxy: ProxyProcesses | None) -> None:
     """The ports close from the outside in, so that whatever passed one gets through the next."""
     manager.draining = True
     await manager.finish_accepted()
@@ -87,16 +85,16 @@ async def _drain(manager: ModelManager, proxy: ProxyProcess | None) -> None:
     await manager.finish_accepted()
 
 
-async def serve_proxy(settings: ProxySettings, on_ready: Callable[[ProxySettings], None]) -> None:
+async def serve_proxy(settings: ProxySettings) -> None:
     start_logging("server", settings.log_format, settings.log_level)
     settings = ready_to_listen(settings)
     reserved = reserve(settings.host, settings.port, "--port")
     settings = replace(settings, port=reserved.getsockname()[1])
-    proxy = ProxyProcess(settings)
+    proxy = ProxyProcesses(settings)
 
     async def run() -> None:
         await proxy.until_listening()
-        on_ready(settings)
+        banner.announce_proxy(settings)
         await proxy.keep_up()
 
     try:
@@ -123,13 +121,15 @@ def _with_ports(settings: ServerSettings) -> Iterator[ServerSettings]:
         yield replace(settings, **chosen)
 
 
-def _start_proxies(settings: ServerSettings, upstream: str) -> tuple[ProxyProcess | None, list[ProxyProcess]]:
+def _start_proxies(settings: ServerSettings, upstream: str) -> tuple[ProxyProcesses | None, list[ProxyProcesses]]:
     """The one that takes requests, and all of them."""
     shared = ProxySettings(upstream=upstream, **{key: getattr(settings, key) for key in fields_of(HttpSettings)})
-    proxy = None if settings.no_proxy else ProxyProcess(shared)
+    proxy = None if settings.no_proxy else ProxyProcesses(shared)
     proxies = [proxy] if proxy else []
     if settings.metrics_port is not None:
-        proxies.append(ProxyProcess(replace(shared, port=settings.metrics_port, proxy_processes=1), only_metrics=True))
+        proxies.append(
+            ProxyProcesses(replace(shared, port=settings.metrics_port, proxy_processes=1), only_metrics=True)
+        )
     return proxy, proxies
 
 

@@ -11,7 +11,7 @@ import uvloop
 from opserve_server.base.config.loading import load_config, load_proxy_settings
 from opserve_server.base.config.schema import ModelSettings, ProxySettings, ServerSettings
 from opserve_server.base.errors import StartupError
-from opserve_server.cli import banner, launcher
+from opserve_server.cli import launcher
 from opserve_server.cli.check import check_models
 from opserve_server.cli.convert import convert
 from opserve_server.cli.load_table import load_table
@@ -64,7 +64,7 @@ def serve(config: Path | None, model: Sequence[Sequence[str]], name: tuple[str, 
 
     Paddle Serving's flags are taken too, under their own spellings.
     """
-    uvloop.run(launcher.serve(load_config(config, model, name, flags, FORMATS), banner.announce_server))
+    uvloop.run(launcher.serve(load_config(config, model, name, flags, FORMATS)))
 
 
 @main.command(cls=ModelsCommand)
@@ -92,4 +92,4 @@ def proxy(config: Path | None, **flags: Any) -> None:
     Example:
       opserve proxy --upstream 127.0.0.1:9293
     """
-    uvloop.run(launcher.serve_proxy(load_proxy_settings(config, flags), banner.announce_proxy))
+    uvloop.run(launcher.serve_proxy(load_proxy_settings(config, flags)))

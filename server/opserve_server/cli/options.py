@@ -34,35 +34,28 @@ class ModelsCommand(click.Command):
         return super().parse_args(ctx, translated)
 
 
-def config_option(command: _Command) -> _Command:
-    return click.option(
-        "--config", type=Path, metavar="FILE", envvar="OPSERVE_CONFIG", help="A YAML configuration file."
-    )(command)
+config_option = click.option(
+    "--config", type=Path, metavar="FILE", envvar="OPSERVE_CONFIG", help="A YAML configuration file."
+)
+_MODEL_HELP = (
+    "An .onnx file, an ONNX or Paddle folder, hf:OWNER/REPO or builtin:example. Repeat the flag to serve "
+    "several. With several values, each model runs on the outputs of the one before."
+)
+_NAME_HELP = "The model's name in URLs; one for each --model.  [default: its file's or folder's]"
+_APP_HELP = "A SimpleServer application, such as server:app."
 
 
 def model_options(command: _Command) -> _Command:
-    for key, kind, metavar, text in (
-        (
-            "name",
-            _Whole(),
-            "NAME",
-            "The model's name in URLs; one for each --model.  [default: its file's or folder's]",
+    for option in (
+        click.option("--name", type=_Whole(), multiple=True, metavar="NAME", envvar="OPSERVE_NAME", help=_NAME_HELP),
+        click.option(
+            "--model", type=_Chain(), multiple=True, metavar="PATH...", envvar="OPSERVE_MODEL", help=_MODEL_HELP
         ),
-        (
-            "model",
-            _Chain(),
-            "PATH...",
-            "An .onnx file, an ONNX or Paddle folder, hf:OWNER/REPO or builtin:example. Repeat the flag to serve "
-            "several. With several values, each model runs on the outputs of the one before.",
-        ),
+        click.option("--app", metavar="MODULE:NAME", envvar="OPSERVE_APP", help=_APP_HELP),
+        config_option,
     ):
-        variable = f"OPSERVE_{key.upper()}"
-        option = click.option(f"--{key}", type=kind, multiple=True, metavar=metavar, envvar=variable, help=text)
         command = option(command)
-    app = click.option(
-        "--app", metavar="MODULE:NAME", envvar="OPSERVE_APP", help="A SimpleServer application, such as server:app."
-    )
-    return config_option(app(command))
+    return command
 
 
 def settings_options(*schemas: type) -> Callable[[_Command], _Command]:

@@ -6,7 +6,6 @@ import logging
 import signal
 import socket
 import time
-from collections.abc import Callable
 from dataclasses import asdict
 
 from opserve_server.base.addresses import listening_socket
@@ -15,6 +14,7 @@ from opserve_server.base.errors import StartupError
 from opserve_server.base.machine import granted_cores
 from opserve_server.base.memory import malloc_settings
 from opserve_server.base.processes import Child
+from opserve_server.serving.metrics import Metrics
 
 _log = logging.getLogger(__name__)
 # A process that lasts this long is replaced at once.
@@ -27,7 +27,7 @@ def _processes(cores: int) -> int:
     return min(max(cores // 2, 2), cores, 4)
 
 
-class ProxyProcess:
+class ProxyProcesses:
     """Each process has a listening socket that stays open here, so new connections wait for its replacement."""
 
     def __init__(self, settings: ProxySettings, *, only_metrics: bool = False) -> None:
@@ -51,12 +51,12 @@ class ProxyProcess:
             if how := next((exited.result() for exited in exits if exited.done()), None):
                 raise StartupError(f"the HTTP proxy {how}")
 
-    async def keep_up(self, on_restart: Callable[[], None] = lambda: None) -> None:
+    async def keep_up(self, metrics: Metrics | None = None) -> None:
         """Runs until it is cancelled."""
         loop = asyncio.get_running_loop()
         loop.add_reader(self._started, self._started.recv, 1024)
         try:
-            await asyncio.gather(*(self._keep_up(index, on_restart) for index in range(len(self._children))))
+            await asyncio.gather(*(self._keep_up(index, metrics) for index in range(len(self._children))))
         finally:
             loop.remove_reader(self._started)
 
@@ -77,7 +77,7 @@ class ProxyProcess:
         self._started.close()
         self._starting.close()
 
-    async def _keep_up(self, index: int, on_restart: Callable[[], None]) -> None:
+    async def _keep_up(self, index: int, metrics: Metrics | None) -> None:
         delay_s = 0.0
         while True:
             started_at = time.monotonic()
@@ -89,7 +89,8 @@ class ProxyProcess:
                 self._children[index] = self._start(self._listeners[index])
             except OSError:
                 _log.exception("cannot start a process of the HTTP proxy")
-            on_restart()
+            if metrics:
+                metrics.proxy_restarts += 1
 
     def _start(self, listener: socket.socket) -> Child:
         files = [listener.fileno(), self._starting.fileno()]

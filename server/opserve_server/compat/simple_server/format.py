@@ -12,6 +12,7 @@ from opserve_server.base.config.formats import ModelFormat
 from opserve_server.base.errors import StartupError
 from opserve_server.base.locations import anchored, hub_location
 from opserve_server.base.processes import Child, Exit
+from opserve_server.base.side_files import VOCABULARIES
 from opserve_server.simple_server import _Registration
 
 _IMPORT_TIMEOUT_S = 120
@@ -30,26 +31,23 @@ _LAST_STEPS: dict[str, dict[str | None, dict[str, Any] | None]] = {
 _AS_AN_OP = "write its work as an op, in the pipeline of a configuration file"
 
 
-def read_app(target: str, tokenizer: str | None) -> dict[str, dict[str, Any]]:
-    """The models by name. `target` is MODULE:NAME, and `tokenizer` stands in for those that it names."""
-    models: dict[str, dict[str, Any]] = {}
-    for registration in _registrations(target):
-        name = registration.task_name.strip("/")
-        try:
-            if name in models:
-                raise StartupError("it is registered twice")
-            if name.endswith(("/prediction", "/metadata")):
-                raise StartupError("a route that ends so is another model's; give it another task_name")
-            models[name] = _model(registration, tokenizer)
-        except (StartupError, OSError) as fault:
-            raise StartupError(f"{shown(name)}: {fault}") from None
-    if not models:
-        raise StartupError("it registers no model")
-    return models
-
-
 class SimpleServerFormat(ModelFormat):
-    read_app = staticmethod(read_app)
+    def read_app(self, target: str, tokenizer: str | None) -> dict[str, dict[str, Any]]:
+        """The models by name. `target` is MODULE:NAME, and `tokenizer` stands in for those that it names."""
+        models: dict[str, dict[str, Any]] = {}
+        for registration in _registrations(target):
+            name = registration.task_name.strip("/")
+            try:
+                if name in models:
+                    raise StartupError("it is registered twice")
+                if name.endswith(("/prediction", "/metadata")):
+                    raise StartupError("a route that ends so is another model's; give it another task_name")
+                models[name] = _model(registration, tokenizer)
+            except (StartupError, OSError) as fault:
+                raise StartupError(f"{shown(name)}: {fault}") from None
+        if not models:
+            raise StartupError("it registers no model")
+        return models
 
 
 def _registrations(target: str) -> list[_Registration]:
@@ -126,7 +124,7 @@ def _tokenizer(name: str | None, locations: list[str]) -> str:
 
 
 def _vocabulary_in(folder: Path) -> str | None:
-    return next((str(folder / name) for name in ("tokenizer.json", "vocab.txt") if (folder / name).is_file()), None)
+    return next((str(folder / name) for name in VOCABULARIES if (folder / name).is_file()), None)
 
 
 def _device(device_id: int | list[int]) -> str:

@@ -9,8 +9,7 @@ from opserve_server.base.config.loading import check_name
 from opserve_server.base.config.schema import Config, ModelConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.base.locations import anchored, hub_location
-from opserve_server.base.storage import Stamp, graphs_in, stamp_of
-from opserve_server.base.version_folders import skipped_folders, version_folders
+from opserve_server.base.storage import Stamp, graphs_in, skipped_folders, stamp_of, version_folders
 
 
 @dataclass(frozen=True)
@@ -63,30 +62,23 @@ def _find_configured(model: ModelConfig, config: Config) -> Found:
     """A source that is a folder of numbered folders has versions. Any other is version 1."""
     formats = config.formats
     try:
-        if model.source and not hub_location(model.source):
-            folder = Path(anchored(model.source, model.base_dir))
-            if not folder.exists():
-                return Found(model, fault=f"there is no model at {folder}")
-            if folder.is_dir() and not graphs_in(folder, formats):
-                # What our own file says of the tensors or the pipeline takes the place of a format's.
-                if any(map(Path.exists, _config_files(folder, formats))) and not (
-                    model.pipeline or model.inputs or model.outputs
-                ):
-                    return _read_folder(folder, model, config)
-                folders = version_folders(folder)
-                versions = _plain_versions(model, folders)
-                advice = advice_for([file.name for file in folder.iterdir()], str(folder), formats)
-                fault = f"{folder} has no .onnx file and no numbered versions; {advice}"
-                return Found(
-                    model,
-                    versions,
-                    "" if versions else fault,
-                    warning=_skipped(folder, config.formats),
-                    folders=folders,
-                )
-    except (OSError, StartupError) as fault:
-        return Found(model, fault=str(fault))
-    return Found(model, {1: model})
+        if not model.source or hub_location(model.source):
+            return Found(model, {1: model})
+        folder = Path(anchored(model.source, model.base_dir))
+        if not folder.exists():
+            return Found(model, fault=f"there is no model at {folder}")
+        if not folder.is_dir() or graphs_in(folder, formats):
+            return Found(model, {1: model})
+        # What our own file says of the tensors or the pipeline takes the place of a format's.
+        is_described = model.pipeline or model.inputs or model.outputs
+        if not is_described and any(map(Path.exists, _config_files(folder, formats))):
+            return _read_folder(folder, model, config)
+        folders = version_folders(folder)
+        advice = advice_for([file.name for file in folder.iterdir()], str(folder), formats)
+        fault = "" if folders else f"{folder} has no .onnx file and no numbered versions; {advice}"
+        return Found(model, _plain_versions(model, folders), fault, warning=_skipped(folder, formats), folders=folders)
+    except (OSError, StartupError) as failure:
+        return Found(model, fault=str(failure))
 
 
 def _find_stored(folder: Path, config: Config) -> Found:

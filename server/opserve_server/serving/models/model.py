@@ -249,7 +249,7 @@ class Model:
         turn.callback(self._turns.release)
         asyncio.get_running_loop().call_later(_TURN_S, turn.close)
         with turn:
-            await version.load()
+            await version.scheduler.workers.start()
         settle_s = min(_SETTLE_S, self._host.settings.reload_interval or math.inf)
         # One that is to replace another always waits, to show that its worker stays up.
         await asyncio.sleep(settle_s - (0 if self.serving else min(await version.still_for_s(), settle_s)))

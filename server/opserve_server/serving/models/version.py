@@ -68,10 +68,6 @@ class Version:
         """Only once it has loaded."""
         return self.scheduler.workers.loaded.metadata
 
-    async def load(self) -> None:
-        """Raises StartupError."""
-        await self.scheduler.workers.start()
-
     async def files_changed(self) -> bool:
         stamps = self._stamps | self.scheduler.workers.stamps
         try:

@@ -1,5 +1,6 @@
 """Turns a model's folder, with its config.pbtxt, into the one configuration schema."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,37 +12,38 @@ from opserve_server.base.config.formats import FolderConfig, ModelFormat
 from opserve_server.base.config.schema import ModelConfig, StepConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.base.locations import BUILTIN_DIR
-from opserve_server.base.storage import generates
-from opserve_server.base.version_folders import version_folders
+from opserve_server.base.storage import generates, version_folders
 from opserve_server.compat.triton.format import steps
 from opserve_server.compat.triton.format.files import CONFIG_FILE, read_config
 from opserve_server.compat.triton.format.settings import model_settings
 from opserve_server.compat.triton.format.support import check_supported, ignored_settings
 
-
-def _read_folder(folder: Path, defaults: ModelConfig, overrides: Mapping[str, Any]) -> FolderConfig:
-    try:
-        config = read_config(folder)
-        check_supported(config)
-        if config.name not in ("", folder.name):
-            raise StartupError(f"name is {shown(config.name)}, but the folder is {shown(folder.name)}; make them equal")
-        settings = model_settings(config)
-        read = _ensemble if config.ensemble_scheduling.step else _model
-        versions = read(folder, config, replace(defaults, **settings))
-    except StartupError as fault:
-        raise StartupError(f"{folder / CONFIG_FILE}: {fault}") from None
-    versions = {number: replace(version, **overrides) for number, version in versions.items()}
-    generating = any(generates(Path(version.source)) for version in versions.values() if version.source)
-    ignored = ", ".join(ignored_settings(config, generating))
-    warning = f"these settings of its {CONFIG_FILE} have no effect: {ignored}" if ignored else ""
-    return FolderConfig(replace(defaults, **{**settings, **overrides}), versions, warning, config)
+_MAX_STEPS = 256
 
 
 class TritonFormat(ModelFormat):
     config_file = CONFIG_FILE
     data_folders = ("warmup", "initial_state", "configs")
     scalar_advice = f"; a {CONFIG_FILE} needs reshape {{ shape: [] }} for a scalar"
-    read_folder = staticmethod(_read_folder)
+
+    def read_folder(self, folder: Path, defaults: ModelConfig, overrides: Mapping[str, Any]) -> FolderConfig:
+        try:
+            config = read_config(folder)
+            check_supported(config)
+            if config.name not in ("", folder.name):
+                raise StartupError(
+                    f"name is {shown(config.name)}, but the folder is {shown(folder.name)}; make them equal"
+                )
+            settings = model_settings(config)
+            read = _ensemble if config.ensemble_scheduling.step else _model
+            versions = read(folder, config, replace(defaults, **settings))
+        except StartupError as fault:
+            raise StartupError(f"{folder / CONFIG_FILE}: {fault}") from None
+        versions = {number: replace(version, **overrides) for number, version in versions.items()}
+        generating = any(generates(Path(version.source)) for version in versions.values() if version.source)
+        ignored = ", ".join(ignored_settings(config, generating))
+        warning = f"these settings of its {CONFIG_FILE} have no effect: {ignored}" if ignored else ""
+        return FolderConfig(replace(defaults, **{**settings, **overrides}), versions, warning, config)
 
 
 def _model(folder: Path, config: pb.ModelConfig, model: ModelConfig) -> dict[int, ModelConfig]:
@@ -55,7 +57,10 @@ def _model(folder: Path, config: pb.ModelConfig, model: ModelConfig) -> dict[int
 
 
 def _ensemble(folder: Path, config: pb.ModelConfig, model: ModelConfig) -> dict[int, ModelConfig]:
-    members = steps.at_most_max_steps(steps.ensemble_members(folder, config))
+    # Nested ensembles multiply.
+    members = list(itertools.islice(steps.ensemble_members(folder, config), _MAX_STEPS + 1))
+    if len(members) > _MAX_STEPS:
+        raise StartupError(f"the ensemble has too many steps; the limit is {_MAX_STEPS}")
     own = [model_settings(member.config) for member in members]
     # A pipeline has one device: the first that a step names, other than the CPU.
     devices = sorted((settings["device"] for settings in own if "device" in settings), key="cpu".__eq__)

@@ -11,8 +11,7 @@ from opserve_protos.v1 import model_config_pb2 as pb
 from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.base.config.schema import StepConfig, VersionPolicy
 from opserve_server.base.errors import StartupError
-from opserve_server.base.storage import generates
-from opserve_server.base.version_folders import version_folders
+from opserve_server.base.storage import generates, version_folders
 from opserve_server.compat.triton.format.files import CONFIG_FILE, inside, read_config
 from opserve_server.compat.triton.format.settings import generation_settings, version_policy
 from opserve_server.compat.triton.format.support import check_parameters, check_supported
@@ -20,7 +19,6 @@ from opserve_server.compat.triton.format.tensors import Declared, declared, infe
 
 _INFER = "opserve_server.compat.triton.ops.mapped_infer:MappedInfer"
 _GENERATE = "opserve_server.compat.triton.ops.mapped_generate:MappedGenerate"
-_MAX_STEPS = 256
 
 
 @dataclass(frozen=True)
@@ -99,14 +97,6 @@ def ensemble_pipeline(folder: Path, config: pb.ModelConfig, members: list[Member
     for tensor in outputs:
         giver(tensor, "the ensemble has the output")
     return (*steps, StepConfig(op="response", name="response", options={"outputs": tuple(outputs)}))
-
-
-def at_most_max_steps(members: Iterator[Member]) -> list[Member]:
-    """Nested ensembles multiply."""
-    taken = [member for _, member in zip(range(_MAX_STEPS + 1), members, strict=False)]
-    if len(taken) > _MAX_STEPS:
-        raise StartupError(f"the ensemble has too many steps; the limit is {_MAX_STEPS}")
-    return taken
 
 
 def _members_of_step(step: pb.Ensemble.Step, index: int, repository: Path, outer: tuple[str, ...]) -> Iterator[Member]:
