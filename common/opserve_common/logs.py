@@ -31,7 +31,7 @@ class _Formatter(logging.Formatter):
 
 
 def _is_wanted(record: logging.LogRecord) -> bool:
-    """Libraries are heard from only when something is wrong."""
+    """Passes only the warnings and errors of libraries."""
     if record.levelno >= logging.WARNING or record.name == "root" or not record.pathname.startswith(_LIBRARY_FOLDERS):
         return True
     return logging.getLogger(record.name.partition(".")[0]).level != logging.NOTSET

@@ -10,6 +10,9 @@ MAX_PARAMETERS_BYTES = 2**20
 # Protobuf cannot hold a message of 2 GiB.
 MAX_MESSAGE_BYTES = 2**31 - 2**24
 
+# The HTTP routes start with these, so no model's name can.
+RESERVED_NAMES = ("v1", "v2", "health", "metrics", "stats", "openapi.json", "GeneralModelService")
+
 # How much a stream packs into one message: the most that a gRPC client takes by default.
 # A larger call or reply travels alone. A server allows only its own value, so raising this breaks older ones.
 STREAM_PACK_BYTES = 4 * 2**20

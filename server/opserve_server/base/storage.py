@@ -39,7 +39,7 @@ def written_times(folder: Path) -> dict[Path, float]:
     return {path: path.stat().st_ctime for path in folder.rglob("*") if path.is_file()}
 
 
-def graphs_in(folder: Path, formats: Formats = ()) -> list[str]:
+def graphs_in(folder: Path, formats: Formats) -> list[str]:
     """The folder's ONNX files or, if it has none, its models in one of `formats`."""
     names = {str(file.relative_to(folder)) for glob in ("*", "onnx/*") for file in folder.glob(glob)}
     return graphs_among(names) or [name for format in formats for name in format.programs_among(names)]

@@ -9,7 +9,7 @@ import click
 from opserve_common.examples import example_body
 from opserve_protos.metadata import ModelMetadata
 from opserve_server.base.addresses import address, reachable
-from opserve_server.base.config.schema import HttpSettings, ProxySettings, ServerSettings
+from opserve_server.base.config.schema import HttpSettings, ProxySettings, ServerSettings, dialect_ports
 from opserve_server.serving.models.manager import ModelManager
 
 _MAX_EXAMPLE_CHARS = 300
@@ -20,7 +20,8 @@ def announce_server(settings: ServerSettings, manager: ModelManager) -> None:
     lines = ["opserve is ready"]
     lines += [] if settings.no_proxy else [f"  HTTP   {_url(settings, settings.host, settings.port)}"]
     lines += [f"  gRPC   {address(settings.host, settings.grpc_port)}"]
-    lines += [f"  brpc   {address(settings.host, settings.brpc_port)}"] if settings.brpc_port else []
+    for key, port, _ in dialect_ports(settings):
+        lines += [f"  {key.removesuffix('_port'):<6} {address(settings.host, port)}"]
     if settings.metrics_port:
         lines += [f"  stats  {_url(settings, settings.host, settings.metrics_port)}/metrics"]
     for model in ready:

@@ -13,9 +13,15 @@ from opserve_common.heap import keep_returning_memory, use_one_heap
 from opserve_common.logs import start_logging
 from opserve_server.base.addresses import address, reachable, reserve
 from opserve_server.base.config.access import ready_to_listen
-from opserve_server.base.config.loading import flag_name
 from opserve_server.base.config.parsing import fields_of
-from opserve_server.base.config.schema import Config, HttpSettings, ProxySettings, ServerSettings
+from opserve_server.base.config.schema import (
+    Config,
+    HttpSettings,
+    ProxySettings,
+    ServerSettings,
+    dialect_ports,
+    flag_name,
+)
 from opserve_server.base.errors import StartupError
 from opserve_server.base.memory import keep_heap
 from opserve_server.base.scratch import scratch_folder
@@ -109,9 +115,10 @@ async def serve_proxy(settings: ProxySettings) -> None:
 @contextlib.contextmanager
 def _with_ports(settings: ServerSettings) -> Iterator[ServerSettings]:
     wanted = {"grpc_port": settings.grpc_port, "port": None if settings.no_proxy else settings.port}
+    wanted |= {key: port for key, port, _ in dialect_ports(settings)} | {"metrics_port": settings.metrics_port}
     chosen: dict[str, Any] = {}
     with contextlib.ExitStack() as reserved:
-        for key, port in (wanted | {"brpc_port": settings.brpc_port, "metrics_port": settings.metrics_port}).items():
+        for key, port in wanted.items():
             if other := next((other for other in chosen if chosen[other] == port), None):
                 raise StartupError(
                     f"two protocols cannot share port {port}; change {flag_name(key)} or {flag_name(other)}"

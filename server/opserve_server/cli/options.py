@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import click
 
-from opserve_server.base.config.loading import flag_name
 from opserve_server.base.config.parsing import fields_of
+from opserve_server.base.config.schema import flag_name
 from opserve_server.cli import paddle_flags
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])

@@ -7,6 +7,7 @@ from opserve_server.base.config.schema import Config
 from opserve_server.base.errors import StartupError
 from opserve_server.base.machine import granted_cores
 from opserve_server.base.scratch import scratch_folder
+from opserve_server.compat.formats import FORMATS
 from opserve_server.ray.server.cluster import Cluster
 from opserve_server.serving.models.manager import ModelManager
 from opserve_server.serving.workers.local_node import LocalNode
@@ -16,7 +17,7 @@ from opserve_server.serving.workers.nodes import Nodes
 @contextlib.asynccontextmanager
 async def open_manager(config: Config) -> AsyncIterator[ModelManager]:
     with scratch_folder() as scratch:
-        manager = ModelManager(config, nodes_for(config), scratch)
+        manager = ModelManager(config, FORMATS, nodes_for(config), scratch)
         try:
             yield manager
         finally:
@@ -25,7 +26,7 @@ async def open_manager(config: Config) -> AsyncIterator[ModelManager]:
 
 def nodes_for(config: Config) -> Nodes:
     if config.server.ray:
-        return Cluster(config)
+        return Cluster(config, FORMATS)
     if config.server.replicas:
         raise StartupError("--replicas needs --ray ADDRESS, or --ray local; on one machine, --thread uses its cores")
     threads = config.server.thread or granted_cores()

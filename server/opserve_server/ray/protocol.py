@@ -120,4 +120,4 @@ class Logged:
 
 @dataclass(frozen=True)
 class Leaving:
-    """Ray wants the replica gone. The server hangs up once its workers have finished."""
+    """Ray Serve is removing the replica. The server hangs up once its workers have finished."""

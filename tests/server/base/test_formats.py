@@ -40,8 +40,8 @@ def load(tmp_path, formats):
     (version := tmp_path / "models/toy/1").mkdir(parents=True)
     for name, text in {"../timeout.txt": "7", "model.toy": "3", "alias.txt": "features"}.items():
         (version / name).write_text(text)
-    config = load_config(None, (), (), {"model_repository": str(tmp_path / "models")}, formats)
-    model = find_models(config).models["toy"].versions[1]
+    config = load_config(None, (), (), {"model_repository": str(tmp_path / "models")})
+    model = find_models(config, formats).models["toy"].versions[1]
     private = PrivateCopy(tmp_path / "copy", filling=True, on_read=lambda *_: None, formats=formats)
     return model, Files(model.base_dir, private).model(model.source)
 
@@ -55,3 +55,8 @@ def test_a_new_format_needs_only_an_entry_in_the_list(tmp_path):
 def test_without_its_entry_the_folder_has_no_model(tmp_path):
     with pytest.raises(StartupError, match=r"has no \.onnx file; export the model to ONNX first$"):
         load(tmp_path, ())
+
+
+def test_an_application_that_no_format_reads_is_refused():
+    with pytest.raises(StartupError, match="server:app: no model format reads"):
+        load_config(None, ["builtin:example"], (), {"app": "server:app"})

@@ -33,10 +33,6 @@ A, B = np.int32([[1, 9, 4, 7]]), np.int32([[1, 1, 2, 2]])
 SUM = step("simple", {"INPUT0": "a", "INPUT1": "a"}, {"OUTPUT0": "y"})
 
 
-def config_from(*arguments):
-    return load_config(*arguments, FORMATS)
-
-
 @pytest.fixture
 def repository(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
@@ -45,7 +41,7 @@ def repository(tmp_path, monkeypatch):
 
 
 def find(repository, name, **flags):
-    return find_models(config_from(None, (), (), {"model_repository": str(repository), **flags})).models[name]
+    return find_models(load_config(None, (), (), {"model_repository": str(repository), **flags}), FORMATS).models[name]
 
 
 def load(repository, name):
@@ -114,7 +110,9 @@ def test_settings(repository, config, expected):
 def test_a_flag_overrides_the_file_and_a_folder_given_as_a_model_is_read_too(repository):
     folder = add_house(repository, "max_batch_size: 2 instance_group { kind: KIND_GPU }")
     assert find(repository, "house", device="cpu").versions[1].device == "cpu"
-    assert find_models(config_from(None, [str(folder)], (), {})).models["house"].versions[1].max_request_rows == 2
+    assert (
+        find_models(load_config(None, [str(folder)], (), {}), FORMATS).models["house"].versions[1].max_request_rows == 2
+    )
 
 
 def test_what_is_ignored_is_named(repository):
@@ -334,7 +332,7 @@ def test_only_poll_follows_storage(repository, mode, names):
     flags = {"model_repository": str(repository), "model_control_mode": mode, "reload_interval": 0.01}
 
     async def start_and_watch():
-        async with open_manager(config_from(None, (), (), flags)) as manager:
+        async with open_manager(load_config(None, (), (), flags)) as manager:
             await manager.load()
             watching = asyncio.create_task(manager.watch())
             add_model(repository, "simple", 'backend: "python"', house())
@@ -351,10 +349,10 @@ def test_load_model_needs_explicit_mode_and_a_model_that_exists(repository):
     add_house(repository, None)
     flags = {"model_repository": str(repository), "load_model": ("hause",)}
     with pytest.raises(StartupError, match="needs --model-control-mode explicit"):
-        config_from(None, (), (), flags)
+        load_config(None, (), (), flags)
 
     async def start():
-        async with open_manager(config_from(None, (), (), flags | {"model_control_mode": "explicit"})) as manager:
+        async with open_manager(load_config(None, (), (), flags | {"model_control_mode": "explicit"})) as manager:
             await manager.load()
 
     with pytest.raises(StartupError, match='did you mean "house"'):

@@ -33,13 +33,13 @@ def config(**flags):
     ],
 )
 def test_flags_give_the_number_of_replicas_and_what_each_takes(flags, fewest, most, cpus, gpus):
-    plan = plan_for(config(ray="head:6379", **flags))
+    plan = plan_for(config(ray="head:6379", **flags), ())
     assert (plan.fewest, plan.most, plan.cpus, plan.gpus) == (fewest, most, cpus, gpus)
 
 
 def test_a_range_in_a_file_is_not_read_as_minutes_and_seconds(tmp_path):
     (tmp_path / "c.yaml").write_text("server:\n  ray: local\n  replicas: 1:4\nmodels: {a: {source: a.onnx}}")
-    plan = plan_for(load_config(tmp_path / "c.yaml", [], [], {}))
+    plan = plan_for(load_config(tmp_path / "c.yaml", [], [], {}), ())
     assert (plan.fewest, plan.most) == (1, 4)
 
 
@@ -67,7 +67,7 @@ def test_start_up_ends_with_the_cause_if_the_cluster_is_lost_while_models_load(s
         async with open_manager(config(ray="local")) as manager:
             await start(manager)
 
-    monkeypatch.setattr("opserve_server.cli.wiring.Cluster", lambda config: Lost(1))
+    monkeypatch.setattr("opserve_server.cli.wiring.Cluster", lambda config, formats: Lost(1))
     with pytest.raises(StartupError, match="Ray is gone"):
         asyncio.run(asyncio.wait_for(main(), 60))
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 from opserve_common.certificates import Identity, read_tls
 from opserve_protos.wording import shown
 from opserve_server.base.addresses import is_loopback, numeric_host
-from opserve_server.base.config.schema import HttpSettings, ProxySettings, ServerSettings
+from opserve_server.base.config.schema import HttpSettings, ProxySettings, dialect_ports, flag_name
 from opserve_server.base.errors import StartupError
 
 _Settings = TypeVar("_Settings", bound=HttpSettings)
@@ -22,11 +22,11 @@ _KEY_KINDS = [bytes.fromhex(oid) for oid in ("06092a864886f70d010101", "06082a86
 
 def check_access(settings: HttpSettings) -> None:
     """Raises StartupError."""
-    if isinstance(settings, ServerSettings) and settings.brpc_port is not None:
+    for key, _, wire in dialect_ports(settings):
         for flag, value in (("--api-key", settings.api_key), ("--tls-cert", settings.tls_cert)):
             if value:
                 raise StartupError(
-                    f"--brpc-port cannot go with {flag}: baidu_std has no key and no TLS here, so that port would "
+                    f"{flag_name(key)} cannot go with {flag}: {wire} has no key and no TLS here, so that port would "
                     "be open to all. Call over gRPC or HTTP instead"
                 )
     if settings.tls_client_ca and not settings.tls_cert:

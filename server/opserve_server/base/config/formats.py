@@ -72,7 +72,7 @@ class ModelFormat:
         return None
 
     def convert(self, program: Path, into: Path, on_read: Callable[[Path], None]) -> None:
-        """Makes the folder `into`, with a model.onnx. `on_read` hears of each file before it is read."""
+        """Makes the folder `into`, with a model.onnx. It calls `on_read` before it reads each file."""
         raise NotImplementedError
 
     def tensor_settings(self, folder: Path, inputs: Shapes, outputs: Shapes) -> dict[str, dict[str, TensorConfig]]:

@@ -7,26 +7,23 @@ from pathlib import Path
 from typing import Any
 
 from opserve_common.api_keys import read_api_key
+from opserve_protos.limits import RESERVED_NAMES
 from opserve_protos.wording import counted, listed, shown
 from opserve_server.base.config.access import check_access, read_host_names, read_origins
 from opserve_server.base.config.formats import Formats
 from opserve_server.base.config.parsing import as_mapping, check_keys, fields_of, parse, parse_field
 from opserve_server.base.config.schema import (
     FORMAT,
-    RESERVED_NAMES,
     Config,
     ModelConfig,
     ModelSettings,
     ProxySettings,
     ServerSettings,
+    flag_name,
 )
 from opserve_server.base.config.yaml_file import read_yaml
 from opserve_server.base.errors import StartupError
 from opserve_server.base.locations import BUILTIN_DIR, anchored, default_name
-
-
-def flag_name(key: str) -> str:
-    return "--" + key.replace("_", "-")
 
 
 def load_config(
@@ -34,14 +31,17 @@ def load_config(
     sources: Sequence[str | Sequence[str]],
     names: Sequence[str],
     flags: Mapping[str, Any],
-    formats: Formats = (),
+    app_formats: Formats = (),
 ) -> Config:
-    """`sources` has the value or values of each --model, `names` those of --name, and `flags` the others by key."""
+    """`sources` has the value or values of each --model, `names` those of --name, and `flags` the others by key.
+
+    Only --app needs `app_formats`, and is refused without them.
+    """
     own, overrides, app = _overrides(ServerSettings, flags), _overrides(ModelSettings, flags), flags.get("app")
     if file is None and not sources and not app and "model_repository" not in own:
         file = BUILTIN_DIR / "default.yaml"
     server, shared, models = _read_file(file) if file else ({}, {}, [])
-    models += _read_app(app, shared, overrides.get("tokenizer"), formats) if app else []
+    models += _read_app(app, shared, overrides.get("tokenizer"), app_formats) if app else []
     given = [
         ModelConfig(name=default_name(source), source=source, chain=tuple(chain), base_dir=Path.cwd(), **shared)
         for source, *chain in ([values] if isinstance(values, str) else values for values in sources)
@@ -55,7 +55,7 @@ def load_config(
     check_access(settings)
     _check_names([model.name for model in models])
     models = [dataclasses.replace(model, **overrides) for model in models]
-    return Config(settings, tuple(models), ModelSettings(**shared | overrides), overrides, formats)
+    return Config(settings, tuple(models), ModelSettings(**shared | overrides), overrides)
 
 
 def load_proxy_settings(file: Path | None, flags: Mapping[str, Any]) -> ProxySettings:
@@ -105,7 +105,8 @@ def _read_file(file: Path) -> tuple[dict[str, Any], dict[str, Any], list[ModelCo
 
 def _read_app(target: str, shared: Mapping[str, Any], tokenizer: str | None, formats: Formats) -> list[ModelConfig]:
     try:
-        entries = (entry for format in formats for entry in format.read_app(target, tokenizer).items())
+        if not (entries := [entry for format in formats for entry in format.read_app(target, tokenizer).items()]):
+            raise StartupError("no model format reads such an application")
         return [_read_model(name, entry, shared, Path.cwd()) for name, entry in entries]
     except StartupError as fault:
         raise StartupError(f"{target}: {fault}") from None

@@ -1,7 +1,7 @@
 """The one configuration schema. Every format, flag and variable ends up in these classes."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
 
@@ -10,7 +10,6 @@ from msgspec import Meta
 from opserve_protos.limits import MAX_MESSAGE_BYTES
 
 FORMAT = 1
-RESERVED_NAMES = ("v1", "v2", "health", "metrics", "stats", "openapi.json", "GeneralModelService")
 
 Count: TypeAlias = Annotated[int, Meta(ge=1)]
 Bytes: TypeAlias = Annotated[int, Meta(ge=1, le=2**60)]
@@ -60,10 +59,15 @@ def _version_policy(value: object) -> object:
     return {}
 
 
+def flag_name(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
 def _flag(default: Any, metavar: str, help: str, secret: bool = False, **metadata: Any) -> Any:
     """A setting that is also a flag and a variable. `read` reads a value; `path` makes it a location.
 
     `also` is another name for the flag. The flag of a tuple may be repeated. A `secret` is left out of repr.
+    A port with a `wire` is a dialect's own, and speaks that protocol with no key and no TLS.
     """
     return field(default=default, repr=not secret, metadata={"metavar": metavar, "help": help, **metadata})
 
@@ -108,7 +112,9 @@ class ProxySettings(HttpSettings):
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings(HttpSettings):
     grpc_port: Port = _flag(9293, "PORT", "gRPC port; 0 picks a free one.")
-    brpc_port: Port | None = _flag(None, "PORT", "Port for Paddle Serving's default client.  [default: off]")
+    brpc_port: Port | None = _flag(
+        None, "PORT", "Port for Paddle Serving's default client.  [default: off]", wire="baidu_std"
+    )
     metrics_port: Port | None = _flag(None, "PORT", "One more HTTP port, for /metrics alone.  [default: off]")
     ray: str | None = _flag(None, "ADDRESS|local", "Run the workers as replicas on Ray Serve.  [default: off]")
     replicas: str | None = _flag(None, "N|MIN:MAX", "How many replicas each model has on Ray.  [default: 1]")
@@ -122,6 +128,12 @@ class ServerSettings(HttpSettings):
         "poll", "poll|explicit|none", "After start-up, follow storage, load and unload on a call, or change nothing."
     )
     load_model: tuple[str, ...] = _flag((), "NAME", "In explicit mode, a model to load at start-up, or *. Repeat it.")
+
+
+def dialect_ports(settings: HttpSettings) -> list[tuple[str, int, str]]:
+    """The key, the number and the protocol of each dialect's port that is on."""
+    ports = ((each.name, getattr(settings, each.name), each.metadata.get("wire")) for each in fields(settings))
+    return [(key, port, wire) for key, port, wire in ports if wire and port is not None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -216,5 +228,3 @@ class Config:
     shared: ModelSettings
     # Those of them that come from flags and variables, and so override a model's own file.
     overrides: dict[str, Any] = field(default_factory=dict)
-    # Each is a ModelFormat, whose interface is built on this schema.
-    formats: tuple[Any, ...] = ()

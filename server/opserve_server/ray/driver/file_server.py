@@ -19,7 +19,7 @@ _CHUNK_BYTES = 2**20
 
 
 class FileServer:
-    def __init__(self, formats: Formats = ()) -> None:
+    def __init__(self, formats: Formats) -> None:
         self._formats = formats
         self._versions: dict[Path, _VersionFiles] = {}
         self._lock = threading.Lock()

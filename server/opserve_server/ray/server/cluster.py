@@ -13,6 +13,7 @@ from typing import Any
 
 from opserve_protos.wording import counted, shown
 from opserve_server.base.channel import AsyncChannel
+from opserve_server.base.config.formats import Formats
 from opserve_server.base.config.schema import Config
 from opserve_server.base.errors import StartupError
 from opserve_server.base.processes import Child
@@ -28,7 +29,7 @@ _REMOVE_S = 30.0
 _SAMPLE_S, _SAMPLES_PER_REPORT = 0.05, 20
 
 
-def plan_for(config: Config) -> Plan:
+def plan_for(config: Config, formats: Formats) -> Plan:
     """Raises StartupError."""
     settings, models = config.server, [config.shared, *config.models]
     address, count = (settings.ray or "").strip(), settings.replicas or "1"
@@ -54,14 +55,14 @@ def plan_for(config: Config) -> Plan:
         gpu_if_any=any(model.device == "auto" for model in models),
         log_format=settings.log_format,
         log_level=settings.log_level,
-        formats=config.formats,
+        formats=formats,
     )
 
 
 class Cluster(Nodes):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, formats: Formats) -> None:
         """Raises StartupError."""
-        self._plan = plan_for(config)
+        self._plan = plan_for(config, formats)
         if not importlib.util.find_spec("ray"):
             raise StartupError("--ray needs opserve's `ray` extra: in its folder, run `pip install '.[ray]'`")
         super().__init__(self._plan.cpus)

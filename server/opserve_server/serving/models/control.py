@@ -5,8 +5,7 @@ import asyncio
 from opserve_protos.errors import InvalidArgument, NotFound, Unavailable
 from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.base.errors import without_folders
-from opserve_server.base.storage import off_loop
-from opserve_server.serving.models.discovery import Found, find_models
+from opserve_server.serving.models.discovery import Found
 from opserve_server.serving.models.manager import ModelManager
 
 
@@ -14,8 +13,7 @@ class Control:
     """A caller's name is only looked up among those that storage lists, so it cannot lead anywhere else."""
 
     def __init__(self, manager: ModelManager) -> None:
-        self._manager, self._config = manager, manager.config
-        self._explicit = self._config.server.model_control_mode == "explicit"
+        self._manager, self._mode = manager, manager.config.server.model_control_mode
         # So that calls take effect in the order in which they came.
         self._turn = asyncio.Lock()
 
@@ -42,20 +40,20 @@ class Control:
 
     async def not_loaded(self) -> list[str]:
         """The models that a caller could load."""
-        if not self._explicit:
+        if self._mode != "explicit":
             return []
-        listing = await off_loop(lambda: find_models(self._config))
+        listing = await self._manager.list_storage()
         return [name for name in listing.models if name not in self._manager.models]
 
     def _check_mode(self) -> None:
-        if not self._explicit:
+        if self._mode != "explicit":
             raise InvalidArgument(
                 "models are loaded and unloaded by a call only with --model-control-mode explicit; "
-                f"this server's mode is {self._config.server.model_control_mode}"
+                f"this server's mode is {self._mode}"
             )
 
     async def _find(self, name: str) -> Found:
-        listing = await off_loop(lambda: find_models(self._config))
+        listing = await self._manager.list_storage()
         if name in listing.models:
             return listing.models[name]
         if listing.outage and not listing.empty:

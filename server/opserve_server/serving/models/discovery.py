@@ -38,15 +38,15 @@ class Listing:
     empty: bool = False
 
 
-def find_models(config: Config) -> Listing:
-    configured = {model.name: _find_configured(model, config) for model in config.models}
+def find_models(config: Config, formats: Formats) -> Listing:
+    configured = {model.name: _find_configured(model, config, formats) for model in config.models}
     if not (repository := config.server.model_repository):
         return Listing(configured)
     try:
         folders = sorted(path for path in Path(repository).iterdir() if _may_be_model(path))
     except OSError as fault:
         return Listing(configured, f"cannot read the model repository {repository}: {fault.strerror}")
-    stored = {folder.name: _find_stored(folder, config) for folder in folders}
+    stored = {folder.name: _find_stored(folder, config, formats) for folder in folders}
     empty = not any(found.versions or found.refused for found in stored.values())
     outage = f"the model repository {repository} has no NAME/VERSION folder" if empty else ""
     return Listing(
@@ -58,9 +58,8 @@ def _may_be_model(path: Path) -> bool:
     return not path.name.startswith((".", "__")) and path.name != "lost+found" and not path.is_file()
 
 
-def _find_configured(model: ModelConfig, config: Config) -> Found:
+def _find_configured(model: ModelConfig, config: Config, formats: Formats) -> Found:
     """A source that is a folder of numbered folders has versions. Any other is version 1."""
-    formats = config.formats
     try:
         if not model.source or hub_location(model.source):
             return Found(model, {1: model})
@@ -72,7 +71,7 @@ def _find_configured(model: ModelConfig, config: Config) -> Found:
         # What our own file says of the tensors or the pipeline takes the place of a format's.
         is_described = model.pipeline or model.inputs or model.outputs
         if not is_described and any(map(Path.exists, _config_files(folder, formats))):
-            return _read_folder(folder, model, config)
+            return _read_folder(folder, model, config, formats)
         folders = version_folders(folder)
         advice = advice_for([file.name for file in folder.iterdir()], str(folder), formats)
         fault = "" if folders else f"{folder} has no .onnx file and no numbered versions; {advice}"
@@ -81,25 +80,25 @@ def _find_configured(model: ModelConfig, config: Config) -> Found:
         return Found(model, fault=str(failure))
 
 
-def _find_stored(folder: Path, config: Config) -> Found:
+def _find_stored(folder: Path, config: Config, formats: Formats) -> Found:
     model = ModelConfig(name=folder.name, base_dir=folder, optional=True, **vars(config.shared))
     try:
         check_name(model.name)
-        return _read_folder(folder, model, config)
+        return _read_folder(folder, model, config, formats)
     except (OSError, StartupError) as fault:
         return Found(model, fault=str(fault))
 
 
-def _read_folder(folder: Path, model: ModelConfig, config: Config) -> Found:
+def _read_folder(folder: Path, model: ModelConfig, config: Config, formats: Formats) -> Found:
     """A folder of versions, which may have a configuration file. Raises OSError."""
-    stamps = {file: stamp_of(file, config.formats) for file in _config_files(folder, config.formats)}
+    stamps = {file: stamp_of(file, formats) for file in _config_files(folder, formats)}
     try:
         folders = version_folders(folder)
-        readings = (format.read_folder(folder, model, config.overrides) for format in config.formats)
+        readings = (format.read_folder(folder, model, config.overrides) for format in formats)
         read = next(filter(None, readings), None) or FolderConfig(model, _plain_versions(model, folders))
     except StartupError as fault:
         return Found(model, fault=str(fault), refused=True)
-    warning = "; ".join(filter(None, (read.warning, _skipped(folder, config.formats))))
+    warning = "; ".join(filter(None, (read.warning, _skipped(folder, formats))))
     return Found(read.model, read.versions, warning=warning, native_config=read.native, stamps=stamps, folders=folders)
 
 

@@ -22,6 +22,7 @@ from opserve_protos.metadata import ServerStatus
 from opserve_protos.tensors import WireBuffers, size_of
 from opserve_protos.v1 import inference_pb2 as pb
 from opserve_protos.wording import listed, shown, suggestion
+from opserve_server.base.config.formats import Formats
 from opserve_server.base.config.schema import Config
 from opserve_server.base.errors import StartupError, without_folders
 from opserve_server.base.machine import granted_cores
@@ -42,10 +43,10 @@ _BYTES_PER_JSON_BYTE = 24
 
 
 class ModelManager:
-    def __init__(self, config: Config, nodes: Nodes, scratch: Path) -> None:
+    def __init__(self, config: Config, formats: Formats, nodes: Nodes, scratch: Path) -> None:
         self.config = config
         self.metrics = Metrics()
-        self._host = Host(config.server, config.formats, nodes, self.metrics, scratch)
+        self._host = Host(config.server, formats, nodes, self.metrics, scratch)
         self.models: dict[str, Model] = {}
         self._turns = asyncio.Semaphore(max(granted_cores(), 2))
         self._retiring: dict[Version, asyncio.Task[None]] = {}
@@ -98,9 +99,12 @@ class ModelManager:
             except Exception:
                 _log.exception("failed to look for changed models")
 
+    async def list_storage(self) -> Listing:
+        return await off_loop(lambda: find_models(self.config, self._host.formats))
+
     async def look(self) -> None:
         """Start the loads and retirements that storage now calls for."""
-        listing = await off_loop(lambda: find_models(self.config))
+        listing = await self.list_storage()
         if listing.outage and not self._started and not listing.empty:
             raise StartupError(listing.outage)
         if not self._started:

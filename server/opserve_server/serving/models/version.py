@@ -25,7 +25,7 @@ _UNFINISHED = (".part", ".partial", ".incomplete", ".crdownload", ".filepart", "
 
 @dataclass(frozen=True)
 class Host:
-    """What the server lends to each of its versions."""
+    """What all the versions in a server share."""
 
     settings: ServerSettings
     formats: Formats

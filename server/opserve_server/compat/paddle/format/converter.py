@@ -26,7 +26,7 @@ _PADDLE_ONLY = (".pdmodel", ".pdiparams", ".pdiparams.info", ".pdparams", ".pdop
 
 
 def convert(program: Path, into: Path, on_read: Callable[[Path], None]) -> None:
-    """Makes the folder `into`, with a model.onnx. `on_read` hears of each file before it is read."""
+    """Makes the folder `into`, with a model.onnx. It calls `on_read` before it reads each file."""
     try:
         with tempfile.TemporaryDirectory(dir=into.parent) as work:
             packed = pack(program, Path(work), on_read)

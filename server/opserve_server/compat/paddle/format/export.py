@@ -1,4 +1,4 @@
-"""Reads a Paddle export in any layout, and writes what the converter wants: a program and one weights file."""
+"""Reads a Paddle export in any layout, and writes what the converter takes: a program and one weights file."""
 
 import math
 import os
@@ -54,7 +54,7 @@ def program_at(path: Path) -> Path | None:
         weights = (name for name in packed_weight_names(path.name) if path.with_name(name).exists())
         return path if programs_among({path.name, *weights}) else None
     names = programs_among([file.name for file in path.glob("*")])
-    if not names or graphs_in(path):
+    if not names or graphs_in(path, formats=()):
         return None
     if len(names) > 1:
         raise StartupError(f"{path} has {listed(names)}; name one, as in {path}/{names[0]}")
@@ -62,7 +62,7 @@ def program_at(path: Path) -> Path | None:
 
 
 def pack(program_file: Path, into: Path, on_read: Callable[[Path], None]) -> Packed:
-    """`on_read` hears of each file before it is read or looked for. Raises StartupError or OSError."""
+    """Calls `on_read` before it reads or looks for each file. Raises StartupError or OSError."""
     is_json = program_file.suffix == ".json"
     program_copy, weights_copy = into / ("model.json" if is_json else "model.pdmodel"), into / "model.pdiparams"
     on_read(program_file)
