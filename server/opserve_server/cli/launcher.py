@@ -28,7 +28,7 @@ from opserve_server.base.scratch import scratch_folder
 from opserve_server.cli import banner
 from opserve_server.cli.proxy_processes import ProxyProcesses
 from opserve_server.cli.wiring import open_manager
-from opserve_server.compat.dialects import DIALECTS
+from opserve_server.compat.dialects import DIALECTS, LISTENERS
 from opserve_server.serving.models.manager import ModelManager
 from opserve_server.serving.rpc.server import listen, listen_privately, make_server
 
@@ -56,8 +56,8 @@ async def serve(config: Config) -> None:
         await server.start()
         running.push_async_callback(server.stop, _FLUSH_S)
         running.callback(stopping.set)
-        for dialect in DIALECTS:
-            await running.enter_async_context(dialect.listen(manager, settings, _FLUSH_S))
+        for _, port, wire in dialect_ports(settings):
+            await running.enter_async_context(LISTENERS[wire](manager, settings, stopping).listening(port, _FLUSH_S))
         proxy, proxies = _start_proxies(settings, upstream)
         for each in proxies:
             running.push_async_callback(each.stop, _FLUSH_S)

@@ -2,28 +2,31 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from typing import Any
 
-from grpc_health.v1 import health_pb2_grpc
+import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from opserve_protos.errors import NotFound
 from opserve_protos.messages import SERVICE
 from opserve_protos.wording import shown
-from opserve_server.serving.models.manager import ModelManager
-from opserve_server.serving.rpc.common import Context, abort
+from opserve_server.serving.rpc.servicer import Context, Servicer, abort
 
+_HEALTH = "grpc.health.v1.Health"
 _SERVER_NAMES = ("", SERVICE)
 # For liveness probes: it is serving whatever the state of the models. No model can have this name.
 _LIVE = "health/live"
 _WATCH_INTERVAL_S = 0.2
 
 
-class HealthServicer(health_pb2_grpc.HealthServicer):
-    """The base class answers UNIMPLEMENTED for methods that newer releases of the service add."""
+class HealthServicer(Servicer):
+    reflected_services = (_HEALTH,)
+    open_methods = (f"/{_HEALTH}/Check", f"/{_HEALTH}/Watch")
 
-    def __init__(self, manager: ModelManager, stopping: asyncio.Event) -> None:
-        self._manager = manager
-        self._stopping = stopping
+    def services(self) -> dict[str, dict[str, Any]]:
+        codec = HealthCheckRequest.FromString, HealthCheckResponse.SerializeToString
+        check = grpc.unary_unary_rpc_method_handler(self.Check, *codec)
+        return {_HEALTH: {"Check": check, "Watch": grpc.unary_stream_rpc_method_handler(self.Watch, *codec)}}
 
     async def Check(self, request: HealthCheckRequest, context: Context) -> HealthCheckResponse:
         response = self._health(request.service)

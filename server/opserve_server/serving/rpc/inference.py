@@ -13,16 +13,15 @@ from opserve_protos.messages import SERVICE, request_id_from
 from opserve_protos.tensors import WireBuffers, extended, nested, take_data
 from opserve_protos.v1 import inference_pb2 as pb
 from opserve_server.serving.models.manager import ModelManager
-from opserve_server.serving.rpc.common import Context, abort, as_serving_error, deadline_after
+from opserve_server.serving.rpc.servicer import Context, Servicer, abort, as_serving_error, deadline_after
 from opserve_server.serving.scheduling.streamed_answer import StreamedAnswer
 
 
-class InferenceServicer:
-    def __init__(self, manager: ModelManager, stopping: asyncio.Event) -> None:
-        self._manager, self._stopping = manager, stopping
+class InferenceServicer(Servicer):
+    reflected_services = (SERVICE,)
 
-    def handler(self) -> Any:
-        """The generated one gives only whole messages."""
+    def services(self) -> dict[str, dict[str, Any]]:
+        """The generated servicer gives only whole messages."""
         unary = grpc.unary_unary_rpc_method_handler
         handlers: dict[str, Any] = {
             "Predict": unary(self.Predict, pb.PredictRequest.FromString),
@@ -32,7 +31,7 @@ class InferenceServicer:
             "GetStatus": unary(self.GetStatus, pb.StatusRequest.FromString, pb.ServerStatus.SerializeToString),
             "GetMetrics": unary(self.GetMetrics, pb.MetricsRequest.FromString, pb.Metrics.SerializeToString),
         }
-        return grpc.method_handlers_generic_handler(SERVICE, handlers)
+        return {SERVICE: handlers}
 
     async def Predict(self, message: pb.PredictRequest, context: Context) -> bytes:
         request_id, deadline = request_id_from(message.request_id), deadline_after(context.time_remaining())

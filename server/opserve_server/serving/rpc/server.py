@@ -1,30 +1,46 @@
-"""Puts the servicers on a gRPC server."""
+"""Puts the servicers on a gRPC server, behind the API key and TLS."""
 
 import asyncio
-from collections.abc import Sequence
+import functools
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import grpc
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from opserve_common.api_keys import KeyCheck
 from opserve_protos.limits import FLOW_CONTROL, STREAM_PACK_BYTES
-from opserve_protos.v1 import inference_pb2
 from opserve_server.base.addresses import address
 from opserve_server.base.config.access import own_tls
 from opserve_server.base.config.schema import ServerSettings
 from opserve_server.base.errors import StartupError
 from opserve_server.serving.models.manager import ModelManager
-from opserve_server.serving.rpc.access import KeyInterceptor
-from opserve_server.serving.rpc.dialect import Dialect
 from opserve_server.serving.rpc.health import HealthServicer
 from opserve_server.serving.rpc.inference import InferenceServicer
+from opserve_server.serving.rpc.servicer import Servicer, refuse
+
+
+class _KeyInterceptor(grpc.aio.ServerInterceptor):
+    """Refuses every call without the key, but for `open_methods`."""
+
+    def __init__(self, key: str, open_methods: Iterable[str]) -> None:
+        self._open_methods = set(open_methods)
+        self._key = KeyCheck(key)
+
+    async def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
+    ) -> Any:
+        authorization = next((value for name, value in details.invocation_metadata if name == "authorization"), "")
+        if details.method not in self._open_methods and (refusal := self._key.refusal(str(authorization))):
+            # gRPC reads no message for a streaming handler until it asks, whatever the method's real kind.
+            return grpc.stream_unary_rpc_method_handler(functools.partial(refuse, refusal))
+        return await continuation(details)
 
 
 def make_server(
-    manager: ModelManager, settings: ServerSettings, stopping: asyncio.Event, dialects: Sequence[Dialect]
+    manager: ModelManager, settings: ServerSettings, stopping: asyncio.Event, dialects: Sequence[type[Servicer]]
 ) -> grpc.aio.Server:
     """Once `stopping` is set, open streams end, so that they do not hold up the server's stop."""
     options = {
@@ -36,18 +52,15 @@ def make_server(
         # Allows our clients' keepalive pings.
         "grpc.http2.min_ping_interval_without_data_ms": 5000,
     }
-    open_methods = [method for dialect in dialects for method in dialect.open_methods]
-    interceptors = [KeyInterceptor(settings.api_key, open_methods)] if settings.api_key else None
+    kinds: list[type[Servicer]] = [InferenceServicer, HealthServicer, *dialects]
+    servicers = [kind(manager, stopping) for kind in kinds]
+    open_methods = [method for servicer in servicers for method in servicer.open_methods]
+    interceptors = [_KeyInterceptor(settings.api_key, open_methods)] if settings.api_key else None
     server = grpc.aio.server(options=list(options.items()), interceptors=interceptors)
-    # The generated base class is typed for the synchronous server.
-    health: Any = HealthServicer(manager, stopping)
-    health_pb2_grpc.add_HealthServicer_to_server(health, server)
-    server.add_generic_rpc_handlers([InferenceServicer(manager, stopping).handler()])
-    files: list[Any] = [inference_pb2.DESCRIPTOR, health_pb2.DESCRIPTOR]
-    services = [service.full_name for file in files for service in file.services_by_name.values()]
-    for dialect in dialects:
-        server.add_generic_rpc_handlers(dialect.handlers(manager, stopping))
-        services += dialect.reflected_services
+    for servicer in servicers:
+        for service, handlers in servicer.services().items():
+            server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service, handlers)])
+    services = [service for servicer in servicers for service in servicer.reflected_services]
     reflection.enable_server_reflection([*services, reflection.SERVICE_NAME], server)
     return server
 

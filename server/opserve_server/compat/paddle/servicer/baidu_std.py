@@ -39,10 +39,10 @@ _REPLY_TO_HTTP = (
 
 
 class BaiduStdServer:
-    def __init__(self, manager: ModelManager, settings: ServerSettings) -> None:
+    def __init__(self, manager: ModelManager, settings: ServerSettings, stopping: asyncio.Event) -> None:
         self._manager = manager
         self._settings = settings
-        self._servicer = PaddleServicer(manager)
+        self._servicer = PaddleServicer(manager, stopping)
         # Each connection's unanswered calls, with their sizes.
         self._calls: dict[asyncio.StreamWriter, dict[asyncio.Task[None], int]] = {}
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import grpc
@@ -14,8 +14,7 @@ from opserve_protos.messages import Request, Response, request_id_from
 from opserve_protos.metadata import ModelMetadata
 from opserve_protos.paddle import general_model_pb2, pipeline_pb2
 from opserve_protos.tensors import byte_size
-from opserve_server.serving.models.manager import ModelManager
-from opserve_server.serving.rpc.common import Context, abort, as_serving_error, deadline_after
+from opserve_server.serving.rpc.servicer import Context, Servicer, abort, as_serving_error, deadline_after
 
 _Result = TypeVar("_Result")
 _Translate = Callable[[ModelMetadata], Request]
@@ -25,14 +24,14 @@ _Message = TypeVar("_Message", general_model_pb2.Request, pipeline_pb2.Request)
 _INLINE_BYTES = 64 * 1024
 
 
-class PaddleServicer:
-    def __init__(self, manager: ModelManager) -> None:
-        self._manager = manager
+class PaddleServicer(Servicer):
+    reflected_services = (general_model.SERVICE.full_name, pipeline.SERVICE.full_name)
 
-    def handlers(self) -> Iterator[Any]:
-        for service, call in ((general_model.SERVICE, self._general_call), (pipeline.SERVICE, self._pipeline_call)):
-            methods: Any = dict.fromkeys(service.methods_by_name, grpc.unary_unary_rpc_method_handler(call))
-            yield grpc.method_handlers_generic_handler(service.full_name, methods)
+    def services(self) -> dict[str, dict[str, Any]]:
+        return {
+            service.full_name: dict.fromkeys(service.methods_by_name, grpc.unary_unary_rpc_method_handler(call))
+            for service, call in ((general_model.SERVICE, self._general_call), (pipeline.SERVICE, self._pipeline_call))
+        }
 
     async def answer_general(self, data: bytes, model: str = "", deadline: float | None = None) -> bytes:
         """GeneralModelService's reply. Raises a ServingError."""

@@ -17,8 +17,7 @@ from opserve_server.compat.triton.servicer.descriptions import config_of, metada
 from opserve_server.compat.triton.servicer.messages import read_call, write_response
 from opserve_server.serving.models.control import Control
 from opserve_server.serving.models.manager import ModelManager
-from opserve_server.serving.rpc.common import Context, abort, as_serving_error, deadline_after, refuse
-from opserve_server.serving.rpc.dialect import Dialect
+from opserve_server.serving.rpc.servicer import Context, Servicer, abort, as_serving_error, deadline_after, refuse
 
 _EXTENSIONS = (
     *("binary_tensor_data", "classification", "model_configuration", "model_repository", "parameters"),
@@ -38,23 +37,17 @@ _STATES = {"ready": "READY", "loading": "LOADING", "failed": "UNAVAILABLE"}
 _MAX_STREAM_CALLS = 256
 
 
-class OpenInferenceDialect(Dialect):
+class OpenInferenceServicer(Servicer):
+    """The methods raise ServingError, which `_answer` turns into a status."""
+
     open_methods = (f"/{service.SERVICE}/ServerLive", f"/{service.SERVICE}/ServerReady")
 
-    def handlers(self, manager: ModelManager, stopping: asyncio.Event) -> list[Any]:
-        return [OpenInferenceServicer(manager, stopping).handler()]
-
-
-class OpenInferenceServicer:
-    """The methods raise ServingError, which `handler` turns into a status."""
-
     def __init__(self, manager: ModelManager, stopping: asyncio.Event) -> None:
-        self._manager = manager
+        super().__init__(manager, stopping)
         self._control = Control(manager)
-        self._stopping = stopping
         self._release = importlib.metadata.version("opserve")
 
-    def handler(self) -> Any:
+    def services(self) -> dict[str, dict[str, Any]]:
         handlers: dict[str, Any] = {
             name: grpc.unary_unary_rpc_method_handler(
                 functools.partial(_answer, getattr(self, name)), asked.FromString, answer.SerializeToString
@@ -66,7 +59,7 @@ class OpenInferenceServicer:
         )
         for name, why in _LACKING.items():
             handlers[name] = grpc.unary_unary_rpc_method_handler(functools.partial(refuse, Unimplemented(why)))
-        return grpc.method_handlers_generic_handler(service.SERVICE, handlers)
+        return {service.SERVICE: handlers}
 
     async def ServerLive(self, message: pb.Nothing, context: Context) -> pb.Liveness:
         return pb.Liveness(live=True)

@@ -1,5 +1,6 @@
-"""What every servicer does alike: deadlines and failures."""
+"""The interface of a gRPC dialect, and what all of them do alike: deadlines and failures."""
 
+import asyncio
 import logging
 import time
 from typing import Any, NoReturn, TypeAlias
@@ -8,12 +9,29 @@ import grpc
 
 from opserve_protos import errors
 from opserve_server.base.errors import describe, without_folders
+from opserve_server.serving.models.manager import ModelManager
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 _log = logging.getLogger(__name__)
 # gRPC reports a call with no deadline as having centuries.
 _FOREVER_S = 1e7
+
+
+class Servicer:
+    """Translates its callers' messages to and from the model manager's, and decides nothing else."""
+
+    # The gRPC services that reflection lists, and the methods that need no API key, as /SERVICE/METHOD.
+    reflected_services: tuple[str, ...] = ()
+    open_methods: tuple[str, ...] = ()
+
+    def __init__(self, manager: ModelManager, stopping: asyncio.Event) -> None:
+        """Its streams must end once `stopping` is set."""
+        self._manager, self._stopping = manager, stopping
+
+    def services(self) -> dict[str, dict[str, Any]]:
+        """gRPC's method handlers, by service and by method."""
+        raise NotImplementedError
 
 
 def deadline_after(timeout_s: float | None) -> float | None:
