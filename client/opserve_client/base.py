@@ -5,6 +5,7 @@ import math
 import random
 import time
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, TypeAlias
 
@@ -42,18 +43,15 @@ class Prediction(dict[str, Array]):
         self.truncated_rows = response.truncated_rows
 
 
+@dataclass
 class Variant:
     """Servers that stand in for each other."""
 
-    def __init__(self, tag: str, weight: float, open_router: Callable[[], Router]) -> None:
-        self.tag, self.weight = tag, weight
-        self._open_router = open_router
-        self.opened: Router | None = None
-
-    def router(self) -> Router:
-        if self.opened is None:
-            self.opened = self._open_router()
-        return self.opened
+    tag: str
+    weight: float
+    endpoints: list[str]
+    # Opened on first use, since an event loop may not run before that.
+    router: Router | None = None
 
 
 class BaseClient:
@@ -114,7 +112,7 @@ class BaseClient:
             raise ValueError(f"variant {tag!r} has weight {variant_weight!r}; expected 0 or more")
         if any(variant.tag == tag for variant in self._variants):
             raise ValueError(f"the client already has a variant {tag!r}")
-        self._add(Variant(tag, weight, partial(self._open_router, endpoints)))
+        self._add(Variant(tag, weight, endpoints))
 
     def set_rpc_timeout_ms(self, rpc_timeout: float) -> None:
         """Set `timeout_s`, in milliseconds. As in Paddle Serving, -1 is no limit."""
@@ -143,8 +141,10 @@ class BaseClient:
     def _connection(self, endpoint: str) -> Connection:
         raise NotImplementedError
 
-    def _open_router(self, endpoints: Sequence[str]) -> Router:
-        return Router(list(map(self._connection, endpoints)), self._retries, self._race)
+    def _router(self, variant: Variant) -> Router:
+        if variant.router is None:
+            variant.router = Router(list(map(self._connection, variant.endpoints)), self._retries, self._race)
+        return variant.router
 
     def _draw(self) -> Variant:
         if self._closed:
@@ -173,7 +173,7 @@ class BaseClient:
         timings: bool,
     ) -> Prediction | tuple[Prediction, str]:
         variant, deadline, response = self._draw(), self._deadline(timeout_s), None
-        router = variant.router()
+        router = self._router(variant)
         if not (parameters or timings):
             member = CallMember(router, feed, self._fetched(fetch), batch, request_id_from(str(log_id or "")), deadline)
             response = await self._in_group(member, timeout_s)
@@ -193,7 +193,7 @@ class BaseClient:
         self, feed: Feed, fetch: Names, batch: bool, parameters: Mapping[str, Any] | None, timeout_s: float | None
     ) -> AsyncGenerator[Prediction, None]:
         translate = self._translator(feed, fetch, batch, parameters)
-        parts = self._draw().router().stream(self._model, self._version, translate, self._deadline(timeout_s))
+        parts = self._router(self._draw()).stream(self._model, self._version, translate, self._deadline(timeout_s))
         async with contextlib.aclosing(parts):
             async for part in parts:
                 yield Prediction(part)
@@ -215,13 +215,13 @@ class BaseClient:
         return translate
 
     async def _metadata(self, timeout_s: float | None) -> ModelMetadata:
-        return await self._draw().router().metadata(self._model, self._version, self._deadline(timeout_s))
+        return await self._router(self._draw()).metadata(self._model, self._version, self._deadline(timeout_s))
 
     async def _status(self, timeout_s: float | None) -> ServerStatus:
-        return await self._draw().router().status(self._deadline(timeout_s))
+        return await self._router(self._draw()).status(self._deadline(timeout_s))
 
     async def _close(self) -> None:
         self._closed = True
         for variant in self._variants:
-            if variant.opened:
-                await variant.opened.close()
+            if variant.router:
+                await variant.router.close()

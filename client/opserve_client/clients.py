@@ -33,7 +33,7 @@ class Client(BaseClient):
 
     def _add(self, variant: Variant) -> None:
         # Opened now, so that threads cannot race to do it.
-        variant.router()
+        self._router(variant)
         super()._add(variant)
 
     @overload

@@ -133,7 +133,7 @@ class StreamingConnection(Connection):
         return not self._calls and (self._stream is None or self._stream.idle)
 
     async def predict(self, request: WireBuffers, deadline: float | None) -> pb.PredictResponse:
-        return await self.stream().predict(request, deadline)
+        return await self.stream().predict(request, self._time_left(deadline))
 
     def stream(self) -> SharedStream:
         if self._stream is None or self._stream.ended:

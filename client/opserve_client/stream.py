@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -34,18 +33,12 @@ class SharedStream:
     def idle(self) -> bool:
         return not self._waiting
 
-    async def predict(self, request: WireBuffers, deadline: float | None) -> pb.PredictResponse:
-        loop = asyncio.get_running_loop()
-        call_id = next(self._ids)
-        timeout_s, timer = 0.0, None
-        if deadline is not None:
-            timeout_s = deadline - time.monotonic()
-            if timeout_s <= 0:
-                raise deadline_passed(self._endpoint)
-            timer = loop.call_later(timeout_s, self._expire, call_id)
+    async def predict(self, request: WireBuffers, timeout_s: float | None) -> pb.PredictResponse:
+        loop, call_id = asyncio.get_running_loop(), next(self._ids)
+        timer = None if timeout_s is None else loop.call_later(timeout_s, self._expire, call_id)
         reply: asyncio.Future[pb.PredictResponse] = loop.create_future()
         self._waiting[call_id] = reply
-        call = pb.StreamRequest.Call(id=call_id, timeout_s=timeout_s)
+        call = pb.StreamRequest.Call(id=call_id, timeout_s=timeout_s or 0)
         self._requests.put(
             nested(pb.StreamRequest.CALLS_FIELD_NUMBER, extended(call, call.REQUEST_FIELD_NUMBER, request))
         )

@@ -121,7 +121,7 @@ def command(monkeypatch):
     def run(arguments):
         served = [None]
 
-        async def serve(config, announce):
+        async def serve(config):
             served.append(config)
 
         monkeypatch.setattr(launcher, "serve", serve)

@@ -25,7 +25,6 @@ from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.base.config.formats import Formats
 from opserve_server.base.config.schema import Config
 from opserve_server.base.errors import StartupError, without_folders
-from opserve_server.base.machine import granted_cores
 from opserve_server.base.storage import off_loop
 from opserve_server.serving.metrics import Metrics
 from opserve_server.serving.models.discovery import Found, Listing, find_models
@@ -48,8 +47,6 @@ class ModelManager:
         self.metrics = Metrics()
         self._host = Host(config.server, formats, nodes, self.metrics, scratch)
         self.models: dict[str, Model] = {}
-        self._turns = asyncio.Semaphore(max(granted_cores(), 2))
-        self._retiring: dict[Version, asyncio.Task[None]] = {}
         self._started = False
         # Why the repository cannot be used, or "".
         self.outage = ""
@@ -128,7 +125,7 @@ class ModelManager:
         if model := self.models.get(found.model.name):
             await model.update(found, retry=retry)
         else:
-            model = self.models[found.model.name] = Model(found, self._host, self._turns, self._retiring)
+            model = self.models[found.model.name] = Model(found, self._host)
         return model
 
     def drop(self, name: str) -> None:
@@ -231,7 +228,7 @@ class ModelManager:
         self.abandon()
         for model in self.models.values():
             model.retire()
-        await asyncio.gather(*self._retiring.values())
+        await asyncio.gather(*self._host.retiring.values())
         await self._host.nodes.close()
 
     def _demand(self) -> float:
@@ -259,4 +256,4 @@ class ModelManager:
         return next(iter(self.models.values())) if not name and len(self.models) == 1 else self.models.get(name)
 
     def _versions(self) -> list[Version]:
-        return [*(version for model in self.models.values() for version in model.serving), *self._retiring]
+        return [*(version for model in self.models.values() for version in model.serving), *self._host.retiring]

@@ -52,14 +52,9 @@ class _Slot:
 
 
 class Model:
-    """`turns` bounds how many versions load at once. `retiring` holds the versions on their way out."""
-
-    def __init__(
-        self, found: Found, host: Host, turns: asyncio.Semaphore, retiring: dict[Version, asyncio.Task[None]]
-    ) -> None:
+    def __init__(self, found: Found, host: Host) -> None:
         self.name = found.model.name
-        self._host, self._turns, self._retiring = host, turns, retiring
-        self._found = found
+        self._found, self._host = found, host
         self._slots: dict[int, _Slot] = {}
         # Those that have loaded and are not retired: the default, then the newest first.
         self.serving: list[Version] = []
@@ -244,9 +239,9 @@ class Model:
         self._chosen.discard(version.number)
 
     async def _load_in_turn(self, version: Version) -> None:
-        await self._turns.acquire()
+        await self._host.turns.acquire()
         turn = contextlib.ExitStack()
-        turn.callback(self._turns.release)
+        turn.callback(self._host.turns.release)
         asyncio.get_running_loop().call_later(_TURN_S, turn.close)
         with turn:
             await version.scheduler.workers.start()
@@ -271,5 +266,5 @@ class Model:
                 await asyncio.wait([after])
             await version.retire()
 
-        self._retiring[version] = task = asyncio.create_task(retire())
-        task.add_done_callback(lambda _: self._retiring.pop(version))
+        self._host.retiring[version] = task = asyncio.create_task(retire())
+        task.add_done_callback(lambda _: self._host.retiring.pop(version))

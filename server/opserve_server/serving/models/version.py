@@ -5,13 +5,14 @@ import functools
 import shutil
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from opserve_protos.metadata import ModelMetadata
 from opserve_protos.wording import shown
 from opserve_server.base.config.formats import Formats
 from opserve_server.base.config.schema import ServerSettings
+from opserve_server.base.machine import granted_cores
 from opserve_server.base.storage import off_loop, stamp_of, written_times
 from opserve_server.base.worker_protocol import Load
 from opserve_server.serving.metrics import Levels, Metrics
@@ -32,6 +33,9 @@ class Host:
     nodes: Nodes
     metrics: Metrics
     scratch: Path
+    # Bounds how many versions load at once.
+    turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(max(granted_cores(), 2)))
+    retiring: dict["Version", asyncio.Task[None]] = field(default_factory=dict)
 
 
 class Version:

@@ -15,7 +15,7 @@ from opserve_server.base.storage import generates, version_folders
 from opserve_server.compat.triton.format.files import CONFIG_FILE, inside, read_config
 from opserve_server.compat.triton.format.settings import generation_settings, version_policy
 from opserve_server.compat.triton.format.support import check_parameters, check_supported
-from opserve_server.compat.triton.format.tensors import Declared, declared, infer_options, warmups
+from opserve_server.compat.triton.format.tensors import Declared, declared, warmups
 
 _INFER = "opserve_server.compat.triton.ops.mapped_infer:MappedInfer"
 _GENERATE = "opserve_server.compat.triton.ops.mapped_generate:MappedGenerate"
@@ -82,10 +82,7 @@ def ensemble_pipeline(folder: Path, config: pb.ModelConfig, members: list[Member
             )
         return givers[tensor]
 
-    reader = {
-        name: {"dtype": given.dtype, "shape": given.shape, "batch_axis": given.batch_axis, "optional": given.optional}
-        for name, given in inputs.items()
-    }
+    reader = {name: given.config(given.shape) | {"optional": given.optional} for name, given in inputs.items()}
     steps = [StepConfig(op="reader", name="reader", options={"inputs": reader})]
     for name, member in zip(names, members, strict=True):
         after = {giver(tensor, f"step {shown(name)} takes") for tensor in (member.input_map or {}).values()}
@@ -194,12 +191,12 @@ def _options(member: Member, ends_in: dict[str, Declared], ends_out: dict[str, D
 
     def given(own: Declared, name: str) -> dict[str, Any]:
         end = ends_out.get(name, Declared())
-        promised = {"dtype": end.dtype, "shape": end.shape, "batch_axis": end.batch_axis}
-        return {"name": name, "shape": _if_reshaped(own), "labels": end.labels or own.labels, "promised": promised}
+        labels = end.labels or own.labels
+        return {"name": name, "shape": _if_reshaped(own), "labels": labels, "promised": end.config(end.shape)}
 
     return {
-        "inputs": infer_options(inputs),
-        "outputs": infer_options(outputs),
+        "inputs": {name: own.config(own.model_shape) for name, own in inputs.items()},
+        "outputs": {name: own.config(own.model_shape) for name, own in outputs.items()},
         "takes": input_map and {own: taken(inputs.get(own, Declared()), name) for own, name in input_map.items()},
         "gives": output_map and {own: given(outputs.get(own, Declared()), name) for own, name in output_map.items()},
         "warmups": warmups(config, folder),

@@ -25,6 +25,10 @@ class Declared:
     optional: bool = False
     labels: tuple[str, ...] = ()
 
+    def config(self, shape: tuple[int, ...] | None) -> dict[str, Any]:
+        """The keys of a TensorConfig, with one of its two shapes."""
+        return {"dtype": self.dtype, "shape": shape, "batch_axis": self.batch_axis}
+
 
 def declared(config: pb.ModelConfig, role: str, folder: Path) -> dict[str, Declared]:
     """`role` is "input" or "output". Raises StartupError."""
@@ -52,14 +56,6 @@ def declared(config: pb.ModelConfig, role: str, folder: Path) -> dict[str, Decla
             read_labels(folder, tensor.label_filename) if role == "output" and tensor.label_filename else (),
         )
     return tensors
-
-
-def infer_options(tensors: dict[str, Declared]) -> dict[str, dict[str, Any]]:
-    """The `inputs` or the `outputs` of an infer step."""
-    return {
-        name: {"dtype": tensor.dtype, "shape": tensor.model_shape, "batch_axis": tensor.batch_axis}
-        for name, tensor in tensors.items()
-    }
 
 
 def warmups(config: pb.ModelConfig, folder: Path) -> list[dict[str, Any]]:
