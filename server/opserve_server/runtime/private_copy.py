@@ -22,9 +22,7 @@ _UNREAD: Stamp = ("unread",)
 class PrivateCopy:
     """Mirrors absolute paths under `root`. `on_read` hears how each path looked just before it was read."""
 
-    def __init__(
-        self, root: Path, *, filling: bool, on_read: Callable[[Path, Stamp], None], formats: Formats = ()
-    ) -> None:
+    def __init__(self, root: Path, *, filling: bool, on_read: Callable[[Path, Stamp], None], formats: Formats) -> None:
         self.formats = formats
         self.filling = filling
         self._root = root
