@@ -58,9 +58,9 @@ class Load:
     log_format: str
     log_level: str
     private_dir: Path
+    formats: Formats
     # Whether an earlier worker has filled `private_dir`.
     copied: bool = False
-    formats: Formats = ()
 
 
 @dataclass(frozen=True)

@@ -160,7 +160,7 @@ class WorkerLoop:
         deadline = None if call.timeout_s is None else time.monotonic() + call.timeout_s
         try:
             request = Request.from_parts(
-                PredictRequest.FromString(header), data, call.request_id, deadline, call.stream
+                PredictRequest.FromString(bytes(header)), data, call.request_id, deadline, call.stream
             )
             check_offsets(request.inputs, self._model.inputs)
         except ServingError as error:

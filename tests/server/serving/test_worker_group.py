@@ -84,7 +84,7 @@ class FakeNode:
 
 
 def load_of(**settings):
-    return Load(ModelConfig(name="m", base_dir=Path(), **settings), "1", 1, 0, "text", "info", Path())
+    return Load(ModelConfig(name="m", base_dir=Path(), **settings), "1", 1, 0, "text", "info", Path(), ())
 
 
 def submit(scheduler, answer):

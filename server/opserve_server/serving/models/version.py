@@ -58,7 +58,7 @@ class Version:
             settings.log_format,
             settings.log_level,
             self._private_dir,
-            formats=host.formats,
+            host.formats,
         )
         self.scheduler = Scheduler(load, host.nodes, self.metrics)
 
