@@ -11,7 +11,7 @@ from opserve_protos.dtypes import Array
 from opserve_protos.wording import listed
 from opserve_server.base.errors import StartupError
 from opserve_server.generation.cache_check import CacheCheck, is_quantised, verifies_soundly
-from opserve_server.generation.edited_graphs import editable, open_edited
+from opserve_server.generation.edited_graphs import editable, open_edited, open_rewired
 from opserve_server.generation.half_attention import attend_at_half, cache_dtype, needs_half
 from opserve_server.generation.kv_cache import Cache
 from opserve_server.generation.logit_positions import POSITIONS, choose_positions
@@ -104,7 +104,7 @@ class Decoder:
             self._session = open_edited(graph, model, placement)
         elif self.precise:
             choose_positions(graph, model := editable(graph))
-            self._session, self._takes_logit_positions = open_edited(graph, model, placement), True
+            self._session, self._takes_logit_positions = open_rewired(graph, model, placement), True
         else:
             self._session = open_plain(graph.path, placement)
         self._binding = functools.cache(self._bind)

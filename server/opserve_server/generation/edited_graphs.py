@@ -18,6 +18,15 @@ def editable(graph: Graph) -> onnx.ModelProto:
     return onnx.load(graph.path, load_external_data=False)
 
 
+def open_rewired(graph: Graph, model: onnx.ModelProto, placement: Placement) -> Any:
+    """As `open_edited`, for a change that adds no weights. Those that it has are not copied to another disk."""
+    folder = graph.path.parent
+    # For a graph in memory, the runtime refuses links that lead out of the folder, as those in the Hub's cache do.
+    if all((folder / name).resolve().is_relative_to(folder.resolve()) for name in graph.weight_files()):
+        return open_plain(graph.path, placement, edited=model.SerializeToString())
+    return open_edited(graph, model, placement)
+
+
 def open_edited(graph: Graph, model: onnx.ModelProto, placement: Placement, **options: Any) -> Any:
     """`model` is `editable(graph)`, changed. Raises StartupError or MemoryError."""
     # With the weights apart, the runtime maps them instead of reading them, and keeps them even once they are unlinked.

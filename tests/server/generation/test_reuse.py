@@ -135,6 +135,14 @@ def test_a_graph_that_keeps_to_its_last_position_is_not_asked_for_others(tmp_pat
     assert [stepper_for(tmp_path / name).verifies for name in ("plain", "other")] == [True, False]
 
 
+def test_a_model_whose_files_are_links_as_in_the_hubs_cache_loads(tmp_path):
+    save_decoder(tmp_path / "blobs")
+    (snapshot := tmp_path / "snapshot").mkdir()
+    for number, file in enumerate(sorted((tmp_path / "blobs").iterdir())):
+        (snapshot / file.name).symlink_to(file.rename(file.with_name(str(number))))
+    assert stepper_for(snapshot).verifies
+
+
 def test_lookup_follows_the_longest_match():
     assert PromptLookup([1, 2, 3, 4, 5, 6, 9, 2, 3, 7, 1, 2]).guess([3], 9) == [4, 5, 6]
     assert PromptLookup([1, 2, 3, 4, 5, 6, 9]).guess([3], 9) == []
