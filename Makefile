@@ -20,10 +20,10 @@ serve: $(VENV)/.serve
 	@exec $(BIN)/opserve serve $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -m "not real and not release" --ignore tests/faults --numprocesses 4 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -m "not (slow or real or release)" --numprocesses 4 --dist loadgroup $(ARGS)
 
 test-faults: $(VENV)/.dev
-	$(BIN)/pytest tests/faults --numprocesses 4 $(ARGS)
+	$(BIN)/pytest -m "slow and not (real or release)" --numprocesses 4 --dist loadgroup $(ARGS)
 
 include tests/real/tools.mk benchmarks/tools.mk
 

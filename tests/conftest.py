@@ -13,11 +13,15 @@ from tests.support.zoo import save_zoo  # noqa: E402
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Keeps tests that share a server in one process, so that it starts once."""
+    """Keeps tests that share a server in one process, so that it starts once. One that starts its own is slow."""
     on_zoo = {item.path for item in items if "zoo" in item.fixturenames and "launch" not in item.fixturenames}
     for item in items:
         shares = "zoo" in item.fixturenames or (item.path in on_zoo and "launch" not in item.fixturenames)
-        item.add_marker(pytest.mark.xdist_group("zoo" if shares else item.path.name))
+        is_fault = item.path.parent.name == "faults"
+        if not is_fault:
+            item.add_marker(pytest.mark.xdist_group("zoo" if shares else item.path.name))
+        if is_fault or "launch" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture

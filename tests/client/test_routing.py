@@ -18,6 +18,8 @@ from tests.support.models import assert_same, direct, house, random, save
 from tests.support.servers import Server, free_port, wait_until, write_config
 from tests.support.traffic import Traffic, runs
 
+pytestmark = pytest.mark.slow
+
 X = random(1, 13)
 HOUSES = [house(seed) for seed in range(3)]
 OPS = """

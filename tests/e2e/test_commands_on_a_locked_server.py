@@ -13,6 +13,8 @@ from tests.support.certificates import Authority, serving
 from tests.support.docs import code_blocks
 from tests.support.servers import FREE_PORTS, Server, free_port, wait_until, write_config
 
+pytestmark = pytest.mark.slow
+
 KEY = "a-long-enough-key"
 
 

@@ -26,6 +26,8 @@ from opserve_server.base.errors import StartupError
 from tests.support.certificates import Authority, serving
 from tests.support.servers import FREE_PORTS, Server, bearer, request
 
+pytestmark = pytest.mark.slow
+
 KEY = "sesame-55d0a1"
 FEED = {"measurements": [5.1, 3.5, 1.4, 0.2]}
 

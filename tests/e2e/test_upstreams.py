@@ -18,6 +18,8 @@ from tests.support.certificates import Authority, serving
 from tests.support.servers import Server, bearer, free_port, request, wait_until
 from tests.support.traffic import ask, assert_right, good_traffic, obedient_config, runs
 
+pytestmark = pytest.mark.slow
+
 NAME, KEY = "servers.test", "sesame"
 HOSTS = ("127.0.0.2", "127.0.0.3")
 # Stands in for DNS in the proxy's processes. tests/real/test_kubernetes.py uses the system's resolver.

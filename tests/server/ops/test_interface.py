@@ -25,6 +25,8 @@ from tests.support.docs import code_blocks
 from tests.support.models import build, house, random, save
 from tests.support.servers import FREE_PORTS, ROOT, Server, wait_until, write_config
 
+pytestmark = pytest.mark.slow
+
 OPS = """
 import numpy as np
 from opserve_server.ops import Op
