@@ -12,6 +12,8 @@ from tests.support.servers import FREE_PORTS, Server
 from tests.support.translators import save_translator
 from tests.support.triton import add_model, connect, inputs_for, step, tensors
 
+pytestmark = pytest.mark.slow
+
 [LIGHTSEQ] = code_blocks("docs/triton.md", "pbtxt")
 SOURCES = [[*encode(text), END] for text in ("a long sentence", "short")]
 PADDED = np.int32([source + [PAD] * (len(SOURCES[0]) - len(source)) for source in SOURCES])

@@ -15,6 +15,8 @@ from tests.support.models import direct, house, random, save
 from tests.support.servers import Server, wait_until
 from tests.support.triton import SIMPLE, TWICE, add_house, add_model, add_simple, connect, inputs_for
 
+pytestmark = pytest.mark.slow
+
 A, B = np.int32([[1, 9, 4, 7], [8, 2, 3, 0]]), np.int32([[1, 1, 2, 2], [0, 0, 0, 9]])
 BOTH = pytest.mark.parametrize("api", [triton_http, triton_grpc], ids=["http", "grpc"])
 

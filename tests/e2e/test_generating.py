@@ -12,6 +12,8 @@ from tests.support.searches import greedy
 from tests.support.servers import FREE_PORTS, Server, write_config
 from tests.support.translators import save_translator
 
+pytestmark = pytest.mark.slow
+
 LENGTH, TIMEOUT_S = 100_000, 2
 
 

@@ -11,6 +11,8 @@ from opserve_protos.v1.inference_pb2 import MetricsRequest
 from opserve_protos.v1.inference_pb2_grpc import InferenceStub
 from tests.support.servers import FREE_PORTS, Server, wait_until, write_config
 
+pytestmark = pytest.mark.slow
+
 FEED = {"x": 1}
 
 
