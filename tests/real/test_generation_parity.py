@@ -1,5 +1,6 @@
 """t5-small, flan-t5-small and SmolLM2 with no configuration, against transformers."""
 
+import functools
 import json
 import random
 import subprocess
@@ -89,9 +90,16 @@ def test_outputs_equal_transformers_alone_and_among_callers_that_come_and_go(ser
 
 
 @pytest.mark.release
-def test_the_int4_export_answers(serve):
+def test_the_int4_export_answers_and_scores_alike_alone_and_in_company(serve):
     server = serve("--model", ROOT / ".exports/smollm2-int4", "--no-proxy")
     question = json.dumps([{"role": "user", "content": "What is the capital of France?"}])
     with server.client() as client:
         texts = client.predict({"messages": [question] * 3}, parameters={"max_tokens": 16})["text"]
+        stories = [
+            json.dumps([{"role": "user", "content": f"Tell a story about {topic}."}]) for topic in ("a cat", "rain")
+        ]
+        tell = functools.partial(client.predict, fetch=["scores"], parameters={"max_tokens": 48, "ignore_eos": True})
+        alone = [tell({"messages": [story]})["scores"][0].tolist() for story in stories * 2]
+        together = tell({"messages": stories})["scores"].tolist()
     assert ["Paris" in text for text in texts] == [True] * 3
+    assert alone == together * 2

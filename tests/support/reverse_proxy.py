@@ -21,7 +21,7 @@ class ReverseProxy(http.server.ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def hold(self):
-        """Streams that begin from now on send only the events that `release` lets through."""
+        """Streams that begin from now on send only the events that `release` lets through, and never their end."""
         self.permits = queue.SimpleQueue()
 
     def release(self, events):
@@ -59,6 +59,11 @@ class _Relay(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         for line in reply:
             if permits and line.startswith(b"data: ") and not permits.get():
+                return
+            # An event may hold any number of tokens, so the permits may outlast the answer.
+            if permits and b'"finish_reason":"' in line:
+                while permits.get():
+                    pass
                 return
             self.wfile.write(line)
 

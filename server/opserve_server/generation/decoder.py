@@ -63,6 +63,8 @@ class Decoder:
         self.token_bytes = len(self._planes) * self._heads * self._head_size * self._dtype.itemsize
         self.chunk = _CPU_CHUNK if placement.device == "cpu" else _GPU_CHUNK
         self.precise = self._dtype == np.float32 and not is_quantised(graph)
+        # The CPU's kernel for one row adds in another order, and rounding the activations magnifies the difference.
+        self.differs_alone = placement.device == "cpu" and is_quantised(graph)
         check_weights(graph)
         self._open(graph, placement)
 

@@ -52,6 +52,8 @@ class DecoderRunner(ModelRunner, Protocol):
     # Whether a token gets the same values, but for float32's rounding, from a `step` as from a `prefill`. If not, it
     # is only a `prefill` of two or more tokens that gives the same values however the prompt was divided.
     precise: bool
+    # Whether a `step` of one slot gives noticeably other values than the same slot gets in a step of several.
+    differs_alone: bool
     # Whether it is precise, and has `verify`. Known after `reserve`.
     verifies: bool
 

@@ -70,6 +70,7 @@ class Scheduler:
         self._runner, self._max_rows, self._start_token, self._metrics = runner, max_rows, start_token, metrics
         self._slots = Slots(runner, slots)
         self._verifier = runner if isinstance(runner, DecoderRunner) and runner.verifies else None
+        self._pads = isinstance(runner, DecoderRunner) and runner.differs_alone and len(self._slots) > 1
         # Rises for as long as the model answers.
         self.turns = 0
         self._inbox = queue.SimpleQueue[Job | None]()
@@ -173,7 +174,11 @@ class Scheduler:
         for running in self._live:
             for slot, token in zip(running.slots, running.tokens, strict=True):
                 tokens[slot], lengths[slot] = token, running.length
-        logits = self._runner.step(tokens, lengths)
+        if count == 1 and self._pads:
+            # The second slot computes its first position again, which leaves it as it was.
+            logits = self._runner.step([*tokens, self._slots.first_token(1)], [*lengths, 0])
+        else:
+            logits = self._runner.step(tokens, lengths)
         for slot, token in enumerate(tokens):
             self._slots.add(slot, [token])
         for running in self._live.copy():

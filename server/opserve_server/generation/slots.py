@@ -84,6 +84,11 @@ class Slots:
         contents.tokens.extend(tokens if reusable else [~tokens[0]])
         contents.last_used = next(self._clock)
 
+    def first_token(self, slot: int) -> int:
+        """0 if the slot is empty."""
+        token = next(iter(self._contents[slot].tokens), 0)
+        return max(token, ~token)
+
     def fork(self, source: int, target: int) -> None:
         """Make `target` a copy of `source`."""
         original, start = self._contents[source], self._shared(source, target)

@@ -61,7 +61,7 @@ class Recorder:
 class Sharer(Recorder):
     """A DecoderRunner."""
 
-    chunk, precise, verifies = 4, True, True
+    chunk, precise, verifies, differs_alone = 4, True, True, False
     vocabulary = token_bytes = reserve = close = ...
 
     def verify(self, slot, tokens, start):

@@ -105,6 +105,16 @@ def test_a_quantised_model_reuses_only_what_gives_the_very_same_numbers(tmp_path
     assert not checks
 
 
+def test_a_quantised_model_gives_the_very_same_numbers_alone_and_spoils_no_other_slot(tmp_path):
+    model, texts = Model(tmp_path, save_quantised, max_num_seqs=2), [SYSTEM, SYSTEM[::-1]]
+    together = model(texts, FETCH, max_tokens=20, prefix_cache=False)
+    for cached in (0, 48):
+        for row, text in enumerate(texts):
+            alone = model([text], FETCH, max_tokens=20)
+            assert alone["cached_tokens"].tolist() == [cached]
+            assert alone["scores"][0].tolist() == together["scores"][row].tolist()
+
+
 @pytest.mark.parametrize("settings", [{}, {"temperature": 0.3, "seed": 1}, {"repetition_penalty": 1.1, "stop": "zz"}])
 def test_guesses_change_no_answer_up_to_the_caches_last_position(model, checks, settings):
     checks.clear()

@@ -95,7 +95,8 @@ class ShardedDecoder(Decoder):
         self._head = Loader(plan, WHOLE, placement).load(self._stages.head, own_threads=True)
 
     def _logits(self, first: int, count: int, feed: dict[str, Array]) -> Array:
-        if self._group.cause or not self._filled.issuperset(range(first, first + count)):
+        has_past = feed["attention_mask"].sum(axis=1) > feed["input_ids"].shape[1]
+        if self._group.cause or not self._filled.issuperset((first + np.flatnonzero(has_past)).tolist()):
             raise _loss(self._group.cause or self._lost)
         values = feed | self._lookup.run(feed, first, count)
         try:
