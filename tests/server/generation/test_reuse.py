@@ -105,7 +105,7 @@ def test_a_quantised_model_reuses_only_what_gives_the_very_same_numbers(tmp_path
     assert not checks
 
 
-def test_a_quantised_model_gives_the_very_same_numbers_alone_and_spoils_no_other_slot(tmp_path):
+def test_a_quantised_models_padding_row_spoils_no_other_slot(tmp_path):
     model, texts = Model(tmp_path, save_quantised, max_num_seqs=2), [SYSTEM, SYSTEM[::-1]]
     together = model(texts, FETCH, max_tokens=20, prefix_cache=False)
     for cached in (0, 48):
