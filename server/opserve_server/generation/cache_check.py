@@ -14,6 +14,7 @@ from opserve_protos.errors import ServingError
 from opserve_server.base.errors import StartupError
 from opserve_server.generation.model_runner import DecoderRunner, ModelRunner
 from opserve_server.runtime.graph import Graph
+from opserve_server.runtime.weights import is_quantised
 
 _log = logging.getLogger(__name__)
 # As a share of what the context is worth: the distance between the logits of two contexts that end in one token.
@@ -21,7 +22,6 @@ _log = logging.getLogger(__name__)
 _MAX_ERROR, _MAX_QUANTISED_ERROR = 0.05, 0.35
 # As a share of the logits' own spread, for a model that makes little of its context.
 _ROUNDING = 0.002
-_QUANTISED = {"MatMulNBits", "MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "QuantizeLinear"}
 # The tokens in the prompt and in the output of each sequence.
 _LONG, _SHORT = (7, 3), (3, 2)
 
@@ -69,10 +69,6 @@ class CacheCheck:
                 "Export it again with `opserve convert`, or try another --device"
             )
         _log.debug("the cache of %s works: %s", self._name, figures)
-
-
-def is_quantised(graph: Graph) -> bool:
-    return any(node.op_type in _QUANTISED for node in graph.nodes)
 
 
 def verifies_soundly(runner: DecoderRunner, length: int) -> bool:

@@ -10,7 +10,7 @@ import onnx
 from opserve_protos.dtypes import Array
 from opserve_protos.wording import listed
 from opserve_server.base.errors import StartupError
-from opserve_server.generation.cache_check import CacheCheck, is_quantised, verifies_soundly
+from opserve_server.generation.cache_check import CacheCheck, verifies_soundly
 from opserve_server.generation.edited_graphs import editable, open_edited, open_rewired
 from opserve_server.generation.half_attention import attend_at_half, cache_dtype, needs_half
 from opserve_server.generation.kv_cache import Cache
@@ -19,7 +19,7 @@ from opserve_server.generation.model_runner import sound
 from opserve_server.runtime.embedding_bounds import id_ranges
 from opserve_server.runtime.graph import Graph, attribute
 from opserve_server.runtime.session import Placement, open_plain, run_bound
-from opserve_server.runtime.weights import check_weights
+from opserve_server.runtime.weights import check_weights, is_quantised
 
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids")
 # Enough tokens to keep the device busy. The other sequences wait while they are read.

@@ -38,6 +38,7 @@ from opserve_server.runtime.precision import open_at_precision
 from opserve_server.runtime.sample_inputs import made_up_inputs
 from opserve_server.runtime.session import Placement
 from opserve_server.runtime.signature import configured, input_specs
+from opserve_server.runtime.weights import stored_precision
 from opserve_server.tokenization.architectures import read_architecture
 
 _COMPARED_ROWS = 16
@@ -80,6 +81,7 @@ class Infer(Op):
             Placement(setup.device, setup.threads, settings.memory_limit, setup.scratch_dir),
             lambda: made_up_inputs(self._inputs, self._fixed_rows or _COMPARED_ROWS),
         )
+        self.model_precision = stored_precision(graph) if settings.precision == "fp32" else settings.precision
         self._warm_up_session(graph)
 
         self._rows = study_rows(graph, self._inputs, self._session.run)

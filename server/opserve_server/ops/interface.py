@@ -175,6 +175,8 @@ class Op:
     ignores_padding: ClassVar[bool] = False
     # It honours `tensor_parallel_size`.
     tensor_parallel: ClassVar[bool] = False
+    # The precision of the model that it runs, such as "int4", for the metadata.
+    model_precision: str = ""
     # It is a pipeline's last step, and returns the reply.
     is_response: ClassVar[bool] = False
     # For the first or the last step: the only tensors that callers may send or fetch.

@@ -1,6 +1,9 @@
-"""Checks a model's weights against its graph. ONNX Runtime's own messages give no shapes."""
+"""Says how a model's weights are stored, and checks them against its graph."""
+
+import math
 
 import onnx
+from onnx import TensorProto
 
 from opserve_protos.metadata import shapes_agree
 from opserve_protos.wording import shown
@@ -8,9 +11,39 @@ from opserve_server.base.errors import StartupError
 from opserve_server.runtime.graph import Graph, Shape, attribute, node_label, shape_of
 
 _BROADCASTING = {"Add", "Sub", "Mul", "Div", "Pow", "PRelu"}
+_QUANTISED = {
+    *("MatMulNBits", "MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "ConvInteger"),
+    # The runtime fuses these with the products beside them, which then round their inputs too.
+    *("QuantizeLinear", "DequantizeLinear"),
+}
+_BITS: dict[int, int] = {TensorProto.INT4: 4, TensorProto.UINT4: 4, TensorProto.INT8: 8, TensorProto.UINT8: 8}
+_FLOATS: dict[int, str] = {
+    TensorProto.FLOAT: "fp32",
+    TensorProto.FLOAT16: "fp16",
+    TensorProto.BFLOAT16: "bf16",
+    TensorProto.DOUBLE: "fp64",
+}
+
+
+def is_quantised(graph: Graph) -> bool:
+    return any(node.op_type in _QUANTISED for node in graph.nodes)
+
+
+def stored_precision(graph: Graph) -> str:
+    """That of its narrowest quantised weights, or else of its largest weight."""
+    bits = [
+        attribute(node, "bits", 4) if node.op_type == "MatMulNBits" else _BITS[weight.data_type]
+        for name, weight in graph.constants.items()
+        for node, _ in graph.readers([name])
+        if node.op_type in _QUANTISED and weight.data_type in _BITS
+    ]
+    floats = [weight for weight in graph.constants.values() if weight.data_type in _FLOATS]
+    largest = max(floats, key=lambda weight: math.prod(weight.dims), default=TensorProto())
+    return f"int{min(bits)}" if bits else _FLOATS.get(largest.data_type, "fp32")
 
 
 def check_weights(graph: Graph) -> None:
+    """ONNX Runtime's own messages give no shapes."""
     for name, needed in graph.weight_files().items():
         file = graph.path.parent / name
         if not file.is_file():

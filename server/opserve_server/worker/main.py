@@ -96,6 +96,7 @@ def describe_model(
     elif not pipeline.slots and (pipeline.streams or not config.batching):
         merges, reason = False, "an op streams" if pipeline.streams else "batching is off"
     row_wise = all(stage.op.row_wise for stage in stages) and all(spec.batch_axis for spec in wiring.inputs.values())
+    precisions = dict.fromkeys(stage.op.model_precision for stage in stages)
     return ModelMetadata(
         name=config.name,
         version=version,
@@ -109,7 +110,7 @@ def describe_model(
         device=pipeline.device,
         idempotent=pipeline.idempotent,
         memory_bytes=memory_bytes,
-        precision=config.precision,
+        precision=" and ".join(filter(None, precisions)) or config.precision,
         merges_callers=merges,
         stackable=merges and row_wise and not config.max_request_rows,
         batching=reason or "it runs no ONNX model",

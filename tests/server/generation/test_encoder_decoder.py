@@ -2,7 +2,9 @@ import numpy as np
 import onnx
 import pytest
 
+from opserve_server.base.op_metrics import Gauge
 from opserve_server.generation.kv_cache import Cache
+from tests.support.generating import Model
 from tests.support.generators import PAD
 from tests.support.steppers import stepper_for, worst_error
 from tests.support.translators import save_translator
@@ -39,6 +41,16 @@ def test_an_int8_export_is_near_the_original_and_no_row_depends_on_its_neighbour
     for slot, source in enumerate([[5, 6, 7], [8] * 40, [9]]):
         runner.prefill(slot, source, 0)
     assert np.array_equal(runner.step([PAD], [3])[0], runner.step([PAD] * 3, [3, 40, 1])[0])
+
+
+def test_an_int8_export_reports_its_precision_and_room_for_both_source_and_output(tmp_path, monkeypatch):
+    levels = []
+    monkeypatch.setattr(Gauge, "set", lambda _, value: levels.append(value))
+    model = Model(tmp_path, lambda f: (save_translator(f), store_in_blocks(f)), max_num_seqs=1, max_model_len=20)
+    assert model.local.metadata.precision == "int8"
+    model({"input_ids": [[5] * 20]}, ignore_eos=True)
+    capacity, *use = levels
+    assert 20 < max(use) <= capacity == 40
 
 
 def test_an_int8_export_that_cannot_share_a_scale_over_a_row_runs_as_it_was_stored(tmp_path, caplog):

@@ -1,6 +1,9 @@
 """The prefix cache and prompt lookup, which save runs and change no token."""
 
+import copy
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -8,8 +11,11 @@ import pytest
 
 from opserve_server.generation.decoder import Decoder
 from opserve_server.generation.prompt_lookup import PromptLookup
+from opserve_server.generation.sharding import decoder as sharding
+from opserve_server.generation.sharding.protocol import Load
+from opserve_server.generation.sharding.shard import Shard
 from tests.support.generating import Model
-from tests.support.generators import encode, save_decoder
+from tests.support.generators import LAYERS, encode, save_decoder
 from tests.support.searches import beam_search, greedy, unpadded
 from tests.support.steppers import stepper_for
 
@@ -51,6 +57,18 @@ def save_quantised(folder):
     onnx.save(model, folder / "model.onnx")
 
 
+def save_dequantising(folder):
+    """The builder's other form of int4, which the runtime fuses into the node of `save_quantised`."""
+    save_decoder(folder, end_bias=-100)
+    model, random = onnx.load(folder / "model.onnx"), np.random.default_rng(0)
+    next(node for node in model.graph.node if "qkv0" in node.input).input[1] = "restored"
+    restore = onnx.helper.make_node("DequantizeLinear", ["bits", "scales"], ["restored"], axis=0, block_size=32)
+    model.graph.node.insert(0, restore)
+    bits = onnx.helper.make_tensor("bits", onnx.TensorProto.INT4, (64, 128), random.bytes(64 * 64), raw=True)
+    model.graph.initializer.extend([bits, onnx.numpy_helper.from_array(np.full((2, 128), 0.03, "f"), "scales")])
+    onnx.save(model, folder / "model.onnx")
+
+
 def test_a_prompt_reuses_whole_blocks_of_live_and_finished_sequences(model):
     assert hits(model, SYSTEM + "a", SYSTEM + "b", SYSTEM[:20] + "c" * 40) == [0, 48, 16]
     assert hits(model, SYSTEM + "d") == [48]
@@ -88,21 +106,27 @@ def test_beams_reuse_a_prefix_and_leave_one(model):
     assert hits(model, SYSTEM + "c") == [48]
 
 
+def test_the_rows_of_a_request_that_stays_out_share_only_with_each_other(model):
+    hits(model, SYSTEM)
+    assert hits(model, SYSTEM + "a", SYSTEM + "b", prefix_cache=False) == [0, 48]
+
+
 def test_a_salt_keeps_callers_apart_and_a_request_can_stay_out(model):
     private = {"prefix_cache": False}
     calls = [private, private, {}, private, {"cache_salt": "a"}, {"cache_salt": "a"}, {"cache_salt": "b"}]
     assert [hits(model, SYSTEM, **call)[0] for call in calls] == [0, 0, 0, 0, 0, 48, 0]
 
 
-@pytest.mark.parametrize("length", [49, 65, 97])
-def test_a_quantised_model_reuses_only_what_gives_the_very_same_numbers(tmp_path, checks, length):
-    model, prompt = Model(tmp_path, save_quantised, max_num_seqs=2), encode(SYSTEM * 2)[:length]
+@pytest.mark.parametrize(("save", "length"), [(save_dequantising, 49), (save_quantised, 65), (save_quantised, 97)])
+def test_a_quantised_model_reuses_only_what_gives_the_very_same_numbers(tmp_path, checks, save, length):
+    model, prompt = Model(tmp_path, save, max_num_seqs=2), encode(SYSTEM * 2)[:length]
     answer = model({"input_ids": [prompt]}, max_tokens=40)["ids"][0, 0].tolist()
     for ids, cached in ((prompt, (length - 2) // 16 * 16), (prompt + answer, length // 16 * 16)):
         warm, cold = (model({"input_ids": [ids]}, FETCH, max_tokens=9, prefix_cache=on) for on in (True, False))
         assert (warm["cached_tokens"][0], cold["cached_tokens"][0]) == (cached, 0)
         assert (warm["ids"].tolist(), warm["scores"].tolist()) == (cold["ids"].tolist(), cold["scores"].tolist())
     assert not checks
+    assert model.local.metadata.precision == "int4"
 
 
 def test_a_quantised_models_padding_row_spoils_no_other_slot(tmp_path):
@@ -125,6 +149,61 @@ def test_guesses_change_no_answer_up_to_the_caches_last_position(model, checks, 
     assert guessed["ids"].tolist() == plain["ids"].tolist()
     logprobs = [[entry["logprob"] for entry in json.loads(result["logprobs"][0])] for result in (guessed, plain)]
     np.testing.assert_allclose(*logprobs, atol=1e-4)
+
+
+class ThreadGroup:
+    """Threads stand in for the ranks, so there is no MPI here."""
+
+    cause = ""
+
+    def __init__(self, launcher, size):
+        self._shards, self._terms = [None] * size, [None] * size
+        self._barrier, self._ended = threading.Barrier(size, timeout=60), threading.Event()
+        self.wait = self._ended.wait
+
+    def end(self, cause):
+        self._ended.set()
+
+    def ask(self, message):
+        def obey(number):
+            if not isinstance(message, Load):
+                return self._shards[number].obey(copy.deepcopy(message))
+            self._shards[number] = Shard(message, number, lambda array: self._add_up(number, array))
+            return {}
+
+        with ThreadPoolExecutor(len(self._shards)) as threads:
+            first, *_ = threads.map(obey, range(len(self._shards)))
+        return copy.deepcopy(first)
+
+    def _add_up(self, number, array):
+        self._terms[number] = array.copy()
+        self._barrier.wait()
+        array[:] = sum(self._terms)
+        self._barrier.wait()
+
+
+def save_with_a_plain_head(folder):
+    """As in a real export, the layers state their outputs' shapes, and nothing after them reads the ids."""
+    twin, model = save_decoder(folder, end_bias=-100), onnx.load(folder / "model.onnx")
+    [node] = [node for node in model.graph.node if "last_id" in node.output]
+    node.CopyFrom(onnx.helper.make_node("Identity", ["one"], node.output))
+    for name in (f"y{LAYERS - 1}", f"lowered{LAYERS - 1}"):
+        model.graph.value_info.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [None] * 3))
+    onnx.save(model, folder / "model.onnx")
+    return twin
+
+
+def test_shards_reuse_prefixes_and_check_guesses(tmp_path, monkeypatch, checks):
+    monkeypatch.setattr(sharding, "Group", ThreadGroup)
+    monkeypatch.setattr(sharding, "find_launcher", lambda: None)
+    model = Model(tmp_path, save_with_a_plain_head, max_num_seqs=3, tensor_parallel_size=2)
+    with model.local:
+        assert hits(model, SYSTEM + "a", "b" * 60, SYSTEM + "c") == [0, 0, 48]
+        checks.clear()
+        guessed = model([SYSTEM], FETCH, max_tokens=100)
+        assert checks
+        assert guessed["cached_tokens"].tolist() == [48]
+        assert guessed["ids"][0, 0].tolist() == greedy(model.twin, encode(SYSTEM), 100)
 
 
 def test_an_answer_that_repeats_itself_takes_few_runs(tmp_path, checks):

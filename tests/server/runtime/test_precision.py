@@ -35,6 +35,20 @@ def test_int8_is_near_fp32_and_no_row_depends_on_its_neighbours(load):
         assert 0 < np.linalg.norm(result["y"] - expected) < 0.05 * np.linalg.norm(expected)
 
 
+@pytest.mark.parametrize(
+    ("asked", "body", "dtype", "reported"),
+    [
+        ("fp32", "y = MatMul(x, w)", np.float32, "fp32"),
+        ("int8", "y = MatMul(x, w)", np.float32, "int8"),
+        ("fp32", "v = DequantizeLinear(w, scale)  y = MatMul(x, v)", np.int8, "int8"),
+        ("fp32", "h = Cast<to = 10>(x)  p = MatMul(h, w)  y = Cast<to = 1>(p)", np.float16, "fp16"),
+    ],
+)
+def test_the_metadata_has_the_precision_that_a_model_was_converted_to_or_stored_at(load, asked, body, dtype, reported):
+    model = build(f"(float[N, 4] x) => (float[N, 4] y) {{ {body} }}", w=np.eye(4, dtype=dtype), scale=np.float32(1))
+    assert load(asked, model).metadata.precision == reported
+
+
 @pytest.mark.parametrize("rows", [1, 7])
 @pytest.mark.parametrize("first", ["Identity", "Relu"])
 def test_int8_does_not_saturate_where_every_value_is_at_its_largest(load, rows, first):

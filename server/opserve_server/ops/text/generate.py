@@ -43,6 +43,7 @@ from opserve_server.ops.interface import (
 )
 from opserve_server.runtime.files import tokenizer_in
 from opserve_server.runtime.session import Placement
+from opserve_server.runtime.weights import stored_precision
 from opserve_server.tokenization.tokenizer import load_tokenizer
 from opserve_server.tokenization.tokenizer_config import read_tokenizer_config
 
@@ -95,7 +96,7 @@ class Generate(Op):
         before = memory.resident_bytes()
         self._runner = runner = open_runner(model, config, placement)
         memory.give_back()
-        self._encodes = bool(model.encoder_files)
+        self._encodes, self.model_precision = bool(model.encoder_files), stored_precision(model.graph)
         self._traits = traits = read_traits(model.folder, runner.vocabulary, encodes=self._encodes)
         searches = self._encodes and self._lightseq_defaults
         bare = Plan(sampling_method="beam_search" if searches else "greedy", truncate=config.truncate)
@@ -131,7 +132,8 @@ class Generate(Op):
             cut_side=tokenizer_config.side("truncation_side", "right"),
         )
         self._pulse_s = config.timeout_s / 10
-        metrics = Metrics(setup.metrics, size.slots * size.length)
+        # An encoder-decoder's slot has that length for its source, and again for its output.
+        metrics = Metrics(setup.metrics, size.slots * size.length * (2 if self._encodes else 1))
         self._scheduler = Scheduler(runner, size.sequences, size.slots, traits.start, metrics)
 
     def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:

@@ -109,10 +109,8 @@ function faultNotes(statuses, trouble) {
 
 function factsOf(model, now) {
   const batching = model.merges_callers ? "callers are merged" : "callers run separately";
-  // A model that generates runs as it was exported, perhaps quantised, though its setting is fp32.
-  const asExported = model.slots && model.precision === "fp32";
   return [
-    ["Device", asExported ? model.device : `${model.device}, ${model.precision}`],
+    ["Device", `${model.device}, ${model.precision}`],
     ["Model memory", bytes(model.memory_bytes)],
     ["Worker memory", bytes(now.sum("worker_memory_bytes"))],
     model.slots
