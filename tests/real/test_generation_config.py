@@ -145,7 +145,7 @@ def test_each_rule_changes_an_answer(expected):
 
 
 def chat_ids(folder, messages):
-    template = ChatTemplate.find(folder, load_tokenizer(folder / "tokenizer.json", None))
+    template = ChatTemplate.find(folder, load_tokenizer(folder / "tokenizer.json"))
     return template.control_tokens.encode(template.render(json.dumps(messages), "the chat", sys.maxsize))
 
 
@@ -164,7 +164,7 @@ def test_ordinary_chats_have_transformers_ids(folder, expected, number):
     ],
 )
 def test_only_the_template_makes_tokens(folder, messages, text):
-    compiled = load_tokenizer(folder / "first/tokenizer.json", None).compiled
+    compiled = load_tokenizer(folder / "first/tokenizer.json").compiled
     tokens = list(map(compiled.id_to_token, chat_ids(folder / "first", messages)))
     assert [token for token in tokens if len(token.strip("▁")) > 2] == ["<s>", "<|user|>", "[TURN]"]
     assert "".join(tokens[2:-1]).replace("▁", " ").strip() == text
@@ -174,7 +174,7 @@ def test_spaces_are_cleaned_up_as_transformers_does_even_in_a_stream(folder, exp
     file = folder / "always/tokenizer.json"
     cleans_up = cleans_up_spaces(file, json.loads(file.with_name("tokenizer_config.json").read_text()))
     for ids, text in expected["chat"][1]["texts"]:
-        detokenizer, pieces = Detokenizer(load_tokenizer(file, None), (), (), cleans_up=cleans_up), []
+        detokenizer, pieces = Detokenizer(load_tokenizer(file), (), (), cleans_up=cleans_up), []
         for place, id in enumerate(ids, 1):
             detokenizer.add(Token(id, 0, []))
             pieces.append(detokenizer.take(last=place == len(ids))[0])

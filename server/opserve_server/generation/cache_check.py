@@ -52,11 +52,10 @@ class CacheCheck:
             except ServingError as fault:
                 raise StartupError(f"{self._name} cannot run: {fault}") from None
 
-    def verify(self, runner: ModelRunner, slots: int, device: str, *, chunks: bool) -> None:
-        """A runner that `chunks` can read a prompt in parts."""
+    def verify(self, runner: ModelRunner, slots: int, device: str) -> None:
         long, short = self._trials
         try:
-            cached = _side_by_side(runner, long, short, chunks) if slots > 1 else _in_turn(runner, self._trials, chunks)
+            cached = _side_by_side(runner, long, short) if slots > 1 else _in_turn(runner, self._trials)
         except ServingError as fault:
             raise StartupError(f"{self._name} cannot take a step on {device}: {fault}") from None
         error = max(_distance(logits, trial.expected) for logits, trial in zip(cached, self._trials, strict=True))
@@ -85,29 +84,29 @@ def verifies_soundly(runner: DecoderRunner, length: int) -> bool:
     )
 
 
-def _side_by_side(runner: ModelRunner, long: _Trial, short: _Trial, chunks: bool) -> list[Array]:
+def _side_by_side(runner: ModelRunner, long: _Trial, short: _Trial) -> list[Array]:
     """As under load: a sequence moves to another slot, and then shares its steps with a shorter one."""
     ahead = len(long.output) - len(short.output)
-    _read(runner, long.prompt, chunks)
+    _read(runner, long.prompt)
     for done in range(ahead):
         _step(runner, [(long, done)])
     runner.move(0, 1, len(long.prompt) + ahead)
-    _read(runner, short.prompt, chunks)
+    _read(runner, short.prompt)
     steps = [_step(runner, [(short, done), (long, ahead + done)]) for done in range(len(short.output))]
     return [steps[-1][1], steps[-1][0]]
 
 
-def _in_turn(runner: ModelRunner, trials: Sequence[_Trial], chunks: bool) -> list[Array]:
+def _in_turn(runner: ModelRunner, trials: Sequence[_Trial]) -> list[Array]:
     last = []
     for trial in trials:
-        _read(runner, trial.prompt, chunks)
+        _read(runner, trial.prompt)
         steps = [_step(runner, [(trial, done)]) for done in range(len(trial.output))]
         last.append(steps[-1][0])
     return last
 
 
-def _read(runner: ModelRunner, prompt: list[int], chunks: bool) -> None:
-    middle = len(prompt) // 2 if chunks else 0
+def _read(runner: ModelRunner, prompt: list[int]) -> None:
+    middle = len(prompt) // 2 if isinstance(runner, DecoderRunner) else 0
     if middle:
         runner.prefill(0, prompt[:middle], 0)
     runner.prefill(0, prompt[middle:], middle)

@@ -11,7 +11,7 @@ from opserve_protos.dtypes import Array
 from opserve_protos.wording import listed
 from opserve_server.base.errors import StartupError
 from opserve_server.generation.cache_check import CacheCheck, verifies_soundly
-from opserve_server.generation.edited_graphs import editable, open_edited, open_rewired
+from opserve_server.generation.edited_graphs import open_edited, open_rewired
 from opserve_server.generation.half_attention import attend_at_half, cache_dtype, needs_half
 from opserve_server.generation.kv_cache import Cache
 from opserve_server.generation.logit_positions import POSITIONS, choose_positions
@@ -72,7 +72,6 @@ class Decoder:
         shape = (slots, self._heads, length, self._head_size)
         self._cache = Cache(self._planes, shape, self._dtype, self._device)
         self._check_cache(slots, length)
-        self.verifies = self._takes_logit_positions and verifies_soundly(self, length)
 
     def prefill(self, slot: int, tokens: Sequence[int], start: int) -> Array:
         logits: Array = self._run(slot, np.array([tokens], np.int64), np.array([start]))[0, 0]
@@ -102,10 +101,10 @@ class Decoder:
 
     def _open(self, graph: Graph, placement: Placement) -> None:
         if needs_half(self._exported_type, placement.device):
-            attend_at_half(model := editable(graph))
+            attend_at_half(model := graph.editable())
             self._session = open_edited(graph, model, placement)
         elif self.precise:
-            choose_positions(graph, model := editable(graph))
+            choose_positions(graph, model := graph.editable())
             self._session, self._takes_logit_positions = open_rewired(graph, model, placement), True
         else:
             self._session = open_plain(graph.path, placement)
@@ -116,7 +115,8 @@ class Decoder:
         check = CacheCheck(
             self._graph, self.vocabulary, length, lambda prompt, output: self.prefill(0, prompt + output, 0)
         )
-        check.verify(self, slots, self._device, chunks=True)
+        check.verify(self, slots, self._device)
+        self.verifies = self._takes_logit_positions and verifies_soundly(self, length)
 
     def _run(self, first: int, ids: Array, starts: Array, last: int = 1) -> Array:
         """Gives the logits of each row's `last` positions."""

@@ -13,11 +13,6 @@ from opserve_server.runtime.graph import Graph
 from opserve_server.runtime.session import Placement, open_plain
 
 
-def editable(graph: Graph) -> onnx.ModelProto:
-    """Unlike `graph.model`, it has the weights that are stored inside the file."""
-    return onnx.load(graph.path, load_external_data=False)
-
-
 def open_rewired(graph: Graph, model: onnx.ModelProto, placement: Placement) -> Any:
     """As `open_edited`, for a change that adds no weights. Those that it has are not copied to another disk."""
     folder = graph.path.parent
@@ -28,7 +23,7 @@ def open_rewired(graph: Graph, model: onnx.ModelProto, placement: Placement) -> 
 
 
 def open_edited(graph: Graph, model: onnx.ModelProto, placement: Placement, **options: Any) -> Any:
-    """`model` is `editable(graph)`, changed. Raises StartupError or MemoryError."""
+    """`model` is `graph.editable()`, changed. Raises StartupError or MemoryError."""
     # With the weights apart, the runtime maps them instead of reading them, and keeps them even once they are unlinked.
     with tempfile.TemporaryDirectory(dir=placement.scratch) as folder:
         for name in graph.weight_files():

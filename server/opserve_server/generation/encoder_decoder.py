@@ -15,7 +15,7 @@ from opserve_protos.dtypes import Array
 from opserve_protos.wording import listed
 from opserve_server.base.errors import StartupError
 from opserve_server.generation.cache_check import CacheCheck
-from opserve_server.generation.edited_graphs import editable, open_edited
+from opserve_server.generation.edited_graphs import open_edited
 from opserve_server.generation.encoder_decoder_graph import (
     ENCODING,
     SOURCE,
@@ -74,13 +74,13 @@ class EncoderDecoder:
         # The tokens that it has been given since.
         self._outputs: list[list[int]] = [[] for _ in range(slots)]
         try:
-            check.verify(self, slots, self._device, chunks=False)
+            check.verify(self, slots, self._device)
         except StartupError:
             if not self._by_row:
                 raise
             self._by_row = False
             self._open()
-            check.verify(self, slots, self._device, chunks=False)
+            check.verify(self, slots, self._device)
             _log.warning("this model needs a scale for each block of its activations, so its int8 is slower than usual")
 
     def prefill(self, slot: int, tokens: Sequence[int], start: int) -> Array:
@@ -117,15 +117,15 @@ class EncoderDecoder:
 
     def _open(self) -> Layout:
         encoder, first_step, step = self._graphs
-        layout = rewrite_steps(step, model := editable(step))
+        layout = rewrite_steps(step, model := step.editable())
         if needs_half(layout.element_type, self._device):
             attend_at_half(model)
         self._steps = self._open_edited(step, model, spins=True)
         self._binding = functools.cache(self._bind)
-        rewrite_first_step(first_step, model := editable(first_step), layout)
+        rewrite_first_step(first_step, model := first_step.editable(), layout)
         self._projection = self._open_edited(first_step, model, spins=False)
         if self._by_row:
-            self._encoder = self._open_edited(encoder, editable(encoder), spins=False)
+            self._encoder = self._open_edited(encoder, encoder.editable(), spins=False)
         else:
             self._encoder = open_plain(encoder.path, self._placement, spins=False)
         return layout

@@ -6,7 +6,7 @@ were as long as the longest, and what it makes of that length, a bias or a posit
 """
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx
@@ -14,7 +14,7 @@ from onnx.helper import make_node
 
 from opserve_protos.wording import listed, shown
 from opserve_server.base.errors import StartupError
-from opserve_server.runtime.graph import Graph, attribute
+from opserve_server.runtime.graph import Graph, attribute, upstream
 
 # The rewritten graph's inputs besides ids and the cache: how many tokens each row has of its output, and of its source.
 WRITTEN, SOURCE = "our_written", "our_source"
@@ -128,7 +128,7 @@ def _check_inputs(graph: Graph, model: onnx.ModelProto, expected: set[str]) -> N
 
 def _keep_only(model: onnx.ModelProto, outputs: Sequence[str], nodes: Sequence[onnx.NodeProto]) -> None:
     """Give `model` these outputs, and those of `nodes`, its inputs and its weights that they need."""
-    graph, needed = model.graph, _upstream(nodes, outputs, lambda node: node.input)
+    graph, needed = model.graph, upstream(nodes, outputs, lambda node: node.input)
     kept = [node for node in nodes if needed.intersection(node.output)]
     del graph.node[:], graph.output[:], graph.value_info[:]
     graph.node.extend(kept)
@@ -224,14 +224,14 @@ def _with_own_positions(graph: Graph, nodes: list[onnx.NodeProto]) -> list[onnx.
     def counts(names: set[str]) -> bool:
         return not names.isdisjoint((_PAST_SHAPE, _PRESENT_SHAPE))
 
-    flowing = _upstream(nodes, ["logits"], values_of)
+    flowing = upstream(nodes, ["logits"], values_of)
     tables = [node for node in nodes if node.op_type == "Gather" and node.input[0] in graph.constants]
     positions = {
         node.output[0]
         for node in tables
-        if node.output[0] in flowing and counts(_upstream(nodes, node.input[1:], values_of))
+        if node.output[0] in flowing and counts(upstream(nodes, node.input[1:], values_of))
     }
-    if counts(_upstream(nodes, ["logits"], lambda node: [] if node.output[0] in positions else values_of(node))):
+    if counts(upstream(nodes, ["logits"], lambda node: [] if node.output[0] in positions else values_of(node))):
         raise _unfamiliar(graph, "it uses positions in a way that we do not know")
     shifted = []
     for node in nodes:
@@ -244,17 +244,6 @@ def _with_own_positions(graph: Graph, nodes: list[onnx.NodeProto]) -> list[onnx.
         else:
             shifted.append(node)
     return shifted
-
-
-def _upstream(
-    nodes: Sequence[onnx.NodeProto], names: Iterable[str], inputs_of: Callable[[onnx.NodeProto], Iterable[str]]
-) -> set[str]:
-    """`names`, and the tensors that they come from. `nodes` are in running order."""
-    found = set(names)
-    for node in reversed(nodes):
-        if not found.isdisjoint(node.output):
-            found.update(filter(None, inputs_of(node)))
-    return found
 
 
 def _unfamiliar(graph: Graph, why: str) -> StartupError:

@@ -2,17 +2,15 @@
 
 import onnx
 
-from opserve_server.runtime.graph import Graph, attribute
+from opserve_server.runtime.graph import Graph, attribute, upstream
 
 POSITIONS = "logit_positions"
 
 
 def choose_positions(graph: Graph, model: onnx.ModelProto) -> None:
     """Gives `model`, an editable copy of `graph`, the input POSITIONS. At [-1], the model computes what it did."""
-    before_attention: set[str] = set()
-    for node in reversed(model.graph.node):
-        if node.op_type == "GroupQueryAttention" or not before_attention.isdisjoint(node.output):
-            before_attention.update(filter(None, node.input))
+    attended = (name for node in model.graph.node if node.op_type == "GroupQueryAttention" for name in node.input)
+    before_attention = upstream(model.graph.node, filter(None, attended), lambda node: node.input)
     nodes = {node.output[0]: node for node in model.graph.node}
     for name, node in nodes.items():
         if node.op_type != "Gather" or attribute(node, "axis") != 1 or name in before_attention:

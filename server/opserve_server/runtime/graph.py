@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,10 @@ class Graph:
         for node in self.nodes:
             for name in node.input:
                 self.consumers.setdefault(name, []).append(node)
+
+    def editable(self) -> onnx.ModelProto:
+        """A new copy. Unlike `model`, it has the weights that are stored inside the file."""
+        return onnx.load(self.path, load_external_data=False)
 
     def shape(self, name: str) -> Shape | None:
         """With -1 for a size that is not fixed. None if even the rank is unknown."""
@@ -101,6 +105,22 @@ def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [item.g for item in node.attribute if item.HasField("g")]
+
+
+def names_read(node: onnx.NodeProto) -> list[str]:
+    """With those that its subgraphs read."""
+    return [*node.input, *(name for body in subgraphs(node) for inner in all_nodes(body) for name in inner.input)]
+
+
+def upstream(
+    nodes: Sequence[onnx.NodeProto], names: Iterable[str], inputs_of: Callable[[onnx.NodeProto], Iterable[str]]
+) -> set[str]:
+    """`names`, and the tensors that they come from. `nodes` are in running order."""
+    found = set(names)
+    for node in reversed(nodes):
+        if not found.isdisjoint(node.output):
+            found.update(filter(None, inputs_of(node)))
+    return found
 
 
 def node_label(node: onnx.NodeProto) -> str:

@@ -14,8 +14,8 @@ from onnx import numpy_helper
 
 from opserve_protos.dtypes import Array
 from opserve_server.base.errors import StartupError
-from opserve_server.runtime.external_data import load_external
 from opserve_server.runtime.graph import all_nodes, attribute
+from opserve_server.runtime.weights import load_external
 
 _MICROSOFT = "com.microsoft"
 _NORMALISERS = ("Normalization", "Scaler", "Conv")

@@ -18,10 +18,10 @@ from opserve_protos.dtypes import Array
 from opserve_protos.errors import Internal, ServingError
 from opserve_protos.wording import shown
 from opserve_server.base.errors import StartupError
-from opserve_server.runtime.external_data import load_external
 from opserve_server.runtime.graph import Graph, all_tensors
 from opserve_server.runtime.int8 import to_int8
 from opserve_server.runtime.session import Placement, Session
+from opserve_server.runtime.weights import load_external
 
 _log = logging.getLogger(__name__)
 # Part of each cached file's name. Raise it when a rewrite changes.
@@ -119,7 +119,7 @@ def _converted(graph: Graph, precision: str) -> Path:
 
 
 def _whole(graph: Graph, *, typed: bool = False) -> onnx.ModelProto:
-    model = onnx.load(graph.path, load_external_data=False)
+    model = graph.editable()
     if typed:
         # Inference serialises the model, which with its external weights could pass protobuf's limit of 2 GB.
         model = onnx.shape_inference.infer_shapes(model)

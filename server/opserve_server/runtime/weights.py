@@ -1,6 +1,7 @@
-"""Says how a model's weights are stored, and checks them against its graph."""
+"""Says how a model's weights are stored, reads them, and checks them against its graph."""
 
 import math
+from pathlib import Path
 
 import onnx
 from onnx import TensorProto
@@ -40,6 +41,20 @@ def stored_precision(graph: Graph) -> str:
     floats = [weight for weight in graph.constants.values() if weight.data_type in _FLOATS]
     largest = max(floats, key=lambda weight: math.prod(weight.dims), default=TensorProto())
     return f"int{min(bits)}" if bits else _FLOATS.get(largest.data_type, "fp32")
+
+
+def load_external(tensor: onnx.TensorProto, folder: Path) -> onnx.TensorProto:
+    """Moves its values into `tensor`, if they are in a file, and returns it.
+
+    onnx's own loader refuses the links that a Hugging Face cache is made of.
+    """
+    if entries := {entry.key: entry.value for entry in tensor.external_data}:
+        with (folder / entries["location"]).open("rb") as file:
+            file.seek(int(entries.get("offset", 0)))
+            tensor.raw_data = file.read(int(entries.get("length", -1)))
+        tensor.ClearField("external_data")
+        tensor.ClearField("data_location")
+    return tensor
 
 
 def check_weights(graph: Graph) -> None:

@@ -52,14 +52,13 @@ def spelling(token: str, byte_level: bool) -> bytes:
 
 
 @functools.cache
-def load_tokenizer(file: Path, lowercase: bool | None) -> Tokenizer:
-    """`lowercase` is for a vocab.txt, which does not record it."""
-    document = read_document(file, read_tokenizer_config(file.parent), lowercase)
+def load_tokenizer(file: Path) -> Tokenizer:
+    document = read_document(file, read_tokenizer_config(file.parent), lowercase=None)
     return Tokenizer(compile_document(document, file), (document["decoder"] or {}).get("type") == "ByteLevel")
 
 
 def read_document(file: Path, config: TokenizerConfig, lowercase: bool | None) -> Document:
-    """The tokenizer as transformers would build it."""
+    """The tokenizer as transformers would build it. `lowercase` is for a vocab.txt, which does not record it."""
     try:
         text = file.read_text(encoding="utf-8-sig")
         if file.suffix.lower() == ".json":

@@ -258,7 +258,7 @@ def test_text_is_given_as_soon_as_it_is_certain(tmp_path, context, stops, pieces
         "decoder": {"type": "Sequence", "decoders": decoders},
     }
     write_json(tmp_path, tokenizer=document)
-    tokenizer = load_tokenizer(tmp_path / "tokenizer.json", None)
+    tokenizer = load_tokenizer(tmp_path / "tokenizer.json")
     detokenizer, given = Detokenizer(tokenizer, stops, context), []
     for place, id in enumerate([1, 0, 2, 3, 4, 1][: len(pieces)], 1):
         detokenizer.add(Token(id, 0, []))

@@ -14,7 +14,6 @@ from opserve_protos.dtypes import Array
 from opserve_protos.errors import Internal, Unavailable
 from opserve_server.base.config.schema import ModelSettings
 from opserve_server.base.errors import StartupError, describe, without_folders
-from opserve_server.generation.cache_check import verifies_soundly
 from opserve_server.generation.decoder import Decoder
 from opserve_server.generation.logit_positions import POSITIONS
 from opserve_server.generation.sharding.group import Group, GroupEnded, find_launcher
@@ -55,7 +54,6 @@ class ShardedDecoder(Decoder):
         self._reserve = Reserve(slots, length)
         self._prepare(self._group, self._reserve)
         self._check_cache(slots, length)
-        self.verifies = self._takes_logit_positions and verifies_soundly(self, length)
         threading.Thread(target=self._replace_lost_groups, daemon=True).start()
 
     def prefill(self, slot: int, tokens: Sequence[int], start: int) -> Array:

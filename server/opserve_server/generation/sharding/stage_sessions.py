@@ -73,8 +73,7 @@ class Loader:
 
     def __init__(self, plan: Plan, rank: Rank, placement: Placement, common: Collection[str] = ()) -> None:
         self._plan, self._rank, self._placement = plan, rank, placement
-        # Unlike the plan's graph, it has the weights that are stored inside the file.
-        self._model = onnx.load(plan.graph.path, load_external_data=False)
+        self._model = plan.graph.editable()
         self._weights = {tensor.name: tensor for tensor in self._model.graph.initializer}
         kind, _, index = placement.device.replace("gpu", "cuda").partition(":")
         self._common = {

@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import onnx
@@ -10,7 +10,7 @@ import onnx
 from opserve_protos.wording import shown
 from opserve_server.generation.decoder import attention_nodes
 from opserve_server.generation.sharding.plan import Plan
-from opserve_server.runtime.graph import all_nodes, node_label, subgraphs
+from opserve_server.runtime.graph import names_read, node_label, upstream
 
 _LOOKUPS = ("Gather", "GatherBlockQuantized")
 _LAST = sys.maxsize
@@ -68,10 +68,7 @@ class Stages:
     def _assign(self) -> list[list[onnx.NodeProto]]:
         """A node runs as soon as it can, unless no layer needs it."""
         nodes, sums = self._plan.graph.model.graph.node, self._plan.sums
-        for_layers = set(sums)
-        for node in reversed(nodes):
-            if not for_layers.isdisjoint(node.output):
-                for_layers.update(self._reads(node))
+        for_layers = upstream(nodes, sums, self._reads)
         members: dict[int, list[onnx.NodeProto]] = defaultdict(list)
         for node in nodes:
             if reached := [self._ready[name] for name in self._reads(node) if name in self._ready]:
@@ -106,9 +103,8 @@ class Stages:
         )
 
     def _reads(self, node: onnx.NodeProto) -> Iterator[str]:
-        """With what its subgraphs take from outside."""
-        readers: Iterable[onnx.NodeProto] = (node, *(inner for body in subgraphs(node) for inner in all_nodes(body)))
-        return (name for reader in readers for name in reader.input if name and name in self._known)
+        """Without the names that are its subgraphs' own."""
+        return (name for name in names_read(node) if name and name in self._known)
 
     def _check_nothing_is_left_whole(self) -> None:
         """Otherwise every rank could load most of a model, such as a mixture of experts, without a word."""

@@ -87,7 +87,7 @@ class Generate(Op):
         file = setup.files.tokenizer(config.tokenizer) if config.tokenizer else tokenizer_in(model.folder)
         if file is None:
             raise StartupError(f"there is no tokenizer.json in {model.folder}; name one with --tokenizer")
-        self._tokenizer = load_tokenizer(file, None)
+        self._tokenizer = load_tokenizer(file)
         template = ChatTemplate.find(file.parent, self._tokenizer)
         tokenizer_config = read_tokenizer_config(file.parent)
         self._cleans_up = cleans_up_spaces(file, tokenizer_config.fields)

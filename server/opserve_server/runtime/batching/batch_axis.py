@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 from opserve_server.runtime.batching.mask_indexing import reads_own_rows
-from opserve_server.runtime.graph import Graph, all_nodes, attribute, node_label, subgraphs
+from opserve_server.runtime.graph import Graph, attribute, names_read, node_label
 
 
 def _names(text: str) -> frozenset[str]:
@@ -52,7 +52,7 @@ def batch_axes(graph: Graph, batched_inputs: Collection[str]) -> dict[str, int]:
     """Where the batch axis lies in each tensor whose values come from the rows. Raises RowsMayMix."""
     axes = dict.fromkeys(batched_inputs, 0)
     for node in graph.model.graph.node:
-        if node.op_type in ("Shape", "Size") or not any(name in axes for name in _reads(node)):
+        if node.op_type in ("Shape", "Size") or not any(name in axes for name in names_read(node)):
             continue
         by_own_place = node.op_type == "Gather" and reads_own_rows(graph, node, axes)
         axis = 0 if by_own_place else _Step(graph, node, axes).output_axis()
@@ -63,10 +63,6 @@ def batch_axes(graph: Graph, batched_inputs: Collection[str]) -> dict[str, int]:
             # The sequence of states has a time axis in front; the final states do not.
             axes.update(dict.fromkeys(filter(None, node.output[1:]), axis - 1))
     return axes
-
-
-def _reads(node: onnx.NodeProto) -> list[str]:
-    return [*node.input, *(name for body in subgraphs(node) for inner in all_nodes(body) for name in inner.input)]
 
 
 class _Step:
