@@ -176,13 +176,13 @@ class BaseClient:
         router = self._router(variant)
         if not (parameters or timings):
             member = CallMember(router, feed, self._fetched(fetch), batch, request_id_from(str(log_id or "")), deadline)
-            response = await self._in_group(member, timeout_s)
+            response = await self._in_group(member)
         if response is None:
             translate = self._translator(feed, fetch, batch, parameters, log_id, timings)
             response = await router.predict(self._model, self._version, translate, deadline)
         return (Prediction(response), variant.tag) if need_variant_tag else Prediction(response)
 
-    async def _in_group(self, member: CallMember, timeout_s: float | None) -> Response | None:
+    async def _in_group(self, member: CallMember) -> Response | None:
         """The call's answer, if it could travel with others."""
         return None
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
 
 from opserve_client.base import BaseClient, Feed, Names, Prediction, Variant
 from opserve_client.connections import BlockingConnection, Connection, StreamingConnection, YieldingConnection
-from opserve_client.groups import CallMember, Gatherer, answer_calls
+from opserve_client.groups import CallMember, Gatherer, answer_calls, deadline_key
 from opserve_client.hedging import race_on_loop, race_on_thread
 from opserve_client.snapshot import snapshot
 from opserve_protos.errors import ServingError
@@ -130,10 +130,11 @@ class AsyncClient(BaseClient):
     def _groups(self) -> Gatherer[CallMember, Response | ServingError | None]:
         return Gatherer(functools.partial(answer_calls, self._model, self._version))
 
-    async def _in_group(self, member: CallMember, timeout_s: float | None) -> Response | None:
+    async def _in_group(self, member: CallMember) -> Response | None:
         if not member.router.is_stackable(self._model, self._version):
             return None
-        outcome = await self._groups.join((member.router, member.fetch, member.full_rank, timeout_s), member)
+        key = member.router, member.fetch, member.full_rank, deadline_key(member.deadline)
+        outcome = await self._groups.join(key, member)
         if isinstance(outcome, ServingError):
             raise outcome
         return outcome

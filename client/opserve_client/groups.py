@@ -1,7 +1,7 @@
 """Sends small requests that arrive together as one request, so that they share the cost of the way to the model.
 
-Only a model whose metadata says `stackable` takes groups. Whatever is unusual about a group, a fault included,
-is settled by sending its members alone, so each gets the answer or the error that it would have got anyway.
+Only a model whose metadata says `stackable` takes groups. Whatever may concern only some members, a fault
+included, is settled by sending them all alone, so each gets the answer or the error that it would have got anyway.
 """
 
 import asyncio
@@ -15,7 +15,7 @@ from opserve_client.feed import feed_to_tensors
 from opserve_client.routing import Router
 from opserve_common.values import to_array
 from opserve_protos.dtypes import Array
-from opserve_protos.errors import SendAlone, ServingError
+from opserve_protos.errors import SendAlone, ServingError, TooLarge
 from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import ModelMetadata
 
@@ -27,6 +27,13 @@ _MAX_MEMBERS = 128
 _MAX_MEMBER_BYTES = 16 * 1024
 # While a group is on its way, the next one grows for at most this long. A request that finds none leaves at once.
 _GROW_S = 0.005
+# A group has the latest deadline of its members, so theirs may differ by this much at most.
+_DEADLINE_SPREAD_S = 0.02
+
+
+def deadline_key(deadline: float | None) -> float | None:
+    """Requests may share a group only if they agree on this."""
+    return deadline and deadline // _DEADLINE_SPREAD_S
 
 
 @dataclass(eq=False, slots=True)
@@ -93,6 +100,10 @@ class Gatherer(Generic[_Member, _Result]):
                 self._send(key)
 
 
+class _Unstackable(Exception):
+    """The feeds cannot go as one. A ServingError would make the router fetch the metadata again."""
+
+
 @dataclass(frozen=True)
 class GroupCall:
     """Requests that differ only in their feeds and ids."""
@@ -109,50 +120,58 @@ class GroupCall:
         """Each member has an equal share of the rows. None if they must go alone; an error is the answer to all."""
         try:
             return await router.predict(self.model, self.version, self._translate, self.deadline)
-        except ServingError as error:
+        except (_Unstackable, SendAlone):
+            return None
+        except TooLarge as error:
             # An error has an id if its request reached a server.
-            if isinstance(error, SendAlone) or not error.request_id:
-                return None
-            raise
+            if error.request_id:
+                raise
+            return None
+
+    def errors(self, error: ServingError) -> list[ServingError]:
+        """Each member's copy of an error that `send` raised."""
+        return [type(error)(error.message, error.request_id and request_id) for request_id in self.ids]
 
     async def _translate(self, model: ModelMetadata) -> Request:
         if not model.stackable:
-            raise SendAlone("the model takes no groups")
-        inputs = feed_to_tensors(self.feeds[0], model, full_rank=self.full_rank)
-        if len(self.feeds) == 1:
-            return Request(self.model, "", inputs, self.fetch, request_id=self.ids[0])
-        if sum(array.nbytes for array in inputs.values()) > _MAX_MEMBER_BYTES:
-            raise SendAlone("the requests are too large to gain from a group")
-        stacked = _stacked(self.feeds, inputs, model)
+            raise _Unstackable("the model takes no groups")
+        try:
+            inputs = feed_to_tensors(self.feeds[0], model, full_rank=self.full_rank)
+            if len(self.feeds) == 1:
+                return Request(self.model, "", inputs, self.fetch, request_id=self.ids[0])
+            stacked = _stacked(self.feeds, inputs, model)
+        # Whatever one feed raises is for its own caller alone to see.
+        except Exception as failure:
+            raise _Unstackable from failure
         return Request(self.model, "", stacked, self.fetch, request_id=self.ids[0], member_ids=self.ids)
 
 
 def _stacked(feeds: Sequence[Any], first: Mapping[str, Array], model: ModelMetadata) -> dict[str, Array]:
     """The feed rule goes by names and shapes alone, so feeds that look like the first are laid out as it was."""
+    if sum(array.nbytes for array in first.values()) > _MAX_MEMBER_BYTES:
+        raise ValueError("the requests are too large to gain from a group")
     samples = feeds
     if isinstance(feeds[0], list):
         if set(map(type, feeds)) != {list} or set(map(len, feeds)) != {len(feeds[0])}:
-            raise SendAlone("the feeds differ in their number of samples")
+            raise ValueError("the feeds differ in their number of samples")
         samples = [sample for feed in feeds for sample in feed]
     if set(map(type, samples)) != {dict} or any(sample.keys() != first.keys() for sample in samples):
-        raise SendAlone("the feeds differ in their inputs")
+        raise ValueError("the feeds differ in their inputs")
     stacked = {}
     for name, like in first.items():
         if name not in model.inputs or like.dtype.hasobject:
-            raise SendAlone("the feeds hold texts, or rows of different lengths")
+            raise ValueError("the feeds hold texts, or rows of different lengths")
         values: Any = [sample[name] for sample in samples]
         if type(values[0]) is np.ndarray:
             if len({(type(value), getattr(value, "dtype", None), np.shape(value)) for value in values}) > 1:
-                raise SendAlone("the arrays differ in their types or shapes")
+                raise ValueError("the arrays differ in their types or shapes")
             values = np.array(values)
         stacked[name] = to_array(values, model.inputs[name], name).reshape(len(feeds) * len(like), *like.shape[1:])
     return stacked
 
 
-def row_ranges(response: Response, members: int) -> list[Any]:
-    """Each member's rows of the outputs. A lone member has all of them, whatever their shapes."""
-    if members == 1:
-        return [...]
+def row_ranges(response: Response, members: int) -> list[slice]:
+    """Each member's rows of the outputs, for a group of several."""
     rows = len(next(iter(response.outputs.values()), ())) // members
     return [slice(member * rows, (member + 1) * rows) for member in range(members)]
 
@@ -171,12 +190,15 @@ class CallMember(NamedTuple):
 async def answer_calls(model: str, version: str, calls: list[CallMember]) -> Sequence[Response | ServingError | None]:
     """None is for a call that has to go alone."""
     first, ids = calls[0], [call.request_id for call in calls]
-    group = GroupCall(model, version, [call.feed for call in calls], ids, first.fetch, first.deadline, first.full_rank)
+    deadline = first.deadline and max(call.deadline or 0 for call in calls)
+    group = GroupCall(model, version, [call.feed for call in calls], ids, first.fetch, deadline, first.full_rank)
     try:
         if not (whole := await group.send(first.router)):
             return [None] * len(calls)
     except ServingError as error:
-        return [type(error)(error.message, request_id) for request_id in ids]
+        return group.errors(error)
+    if len(calls) == 1:
+        return [whole]
     return [
         Response(whole.model, whole.version, {name: array[rows] for name, array in whole.outputs.items()}, request_id)
         for request_id, rows in zip(ids, row_ranges(whole, len(calls)), strict=True)

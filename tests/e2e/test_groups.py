@@ -97,12 +97,23 @@ def test_calls_of_an_async_client_share_one_run(zoo):
 
 
 def test_a_member_that_fails_inside_the_model_fails_alone_and_is_counted_once(zoo):
-    before = counts(zoo, "quotient")
+    def waits():
+        return zoo.get("/metrics").metric("queue_seconds_count", model="quotient")
+
+    before, waits_before = counts(zoo, "quotient"), waits()
     results = predict_together(zoo, "quotient", [{"feed": {"n": [n]}, "log_id": n + 1} for n in range(6)])
     assert isinstance(results[0], InvalidArgument)
     assert results[0].request_id == "1"
     assert [result["y"].item() for result in results[1:]] == [60 // n for n in range(1, 6)]
     assert (counts(zoo, "quotient") - before).tolist() == [5, 1]
+    assert waits() - waits_before == 6
+
+
+def test_a_ragged_list_among_arrays_fails_alone(zoo):
+    x = random(2, 13)
+    good, bad = predict_together(zoo, "house", [{"feed": {"x": x}}, {"feed": {"x": [[1, 2], [3]]}}])
+    assert_same(good, direct(house(), {"x": x}))
+    assert isinstance(bad, InvalidArgument)
 
 
 def test_a_model_that_mixes_rows_takes_no_group(zoo):

@@ -63,13 +63,13 @@ def test_hooks_apply_to_every_member_of_a_group(intercepts):
     @app.post("/together")
     def view():
         reply = GroupReply()
-        reply.bodies = [member.body.upper() for member in g.members]
+        reply.bodies = [member.content.upper() for member in g.members]
         return reply
 
     app.before_request(lambda: ("no", 403) if intercepts else None)
     app.after_request(lambda response: response.headers.add("X-Hooked", "yes") or response)
     environ = EnvironBuilder("/together", method="POST").get_environ()
-    replies = asyncio.run(app.respond_to_group([Member(environ, body, "id", 0) for body in (b"a", b"b")]))
+    replies = asyncio.run(app.respond_to_group([Member(environ, None, body, "id", 0) for body in (b"a", b"b")]))
     if intercepts:
         # Each then comes alone, and meets the hook itself.
         assert replies == [None, None]

@@ -16,7 +16,7 @@ from opserve_protos.wording import shown
 from opserve_proxy.access import Access, has_key
 from opserve_proxy.dialect import Dialect, Environ, path_of
 from opserve_proxy.failures import error_reply
-from opserve_proxy.groups import GroupReply, Member, WholeReply
+from opserve_proxy.groups import GroupReply, Member, Reading, WholeReply
 from opserve_proxy.origins import is_preflight
 from opserve_proxy.routes import RememberedRoutes
 from opserve_proxy.settings import Settings
@@ -66,12 +66,12 @@ class App(Flask):
             refusal = self._access.admit(self.view_functions.get(request.endpoint or ""))
             return refusal or (None if has_key() else b"")
 
-    def group_condition(self, environ: Environ) -> Callable[[], bool] | None:
-        """If the view of a POST can answer groups, a function that says whether it does so now."""
+    def member_reader(self, environ: Environ) -> Callable[[bytes], Reading | None] | None:
+        """If the view of a POST can answer groups, its function that reads a body for one."""
         if not (found := self._routes.find(path_of(environ), "POST")):
             return None
-        when = getattr(self.view_functions[found[0].endpoint], "takes_groups", None)
-        return when and functools.partial(when, **found[1])
+        read = getattr(self.view_functions[found[0].endpoint], "takes_groups", None)
+        return read and functools.partial(read, **found[1])
 
     async def respond(self, environ: Environ, body: bytes | errors.ServingError, arrived_at: float) -> Response:
         """The gate calls this in place of `wsgi_app`. `body` may be the error that stopped the request there."""
@@ -83,8 +83,8 @@ class App(Flask):
 
     async def respond_to_group(self, members: list[Member]) -> list[WholeReply | errors.ServingError | None]:
         """For each member: its reply, an error to `respond` with, or None if it has to be answered alone."""
-        environ, body, request_id, arrived_at = members[0]
-        reply = await self._dispatch(environ, body, request_id, arrived_at, members)
+        environ, arrived_at = members[0].environ, max(member.arrived_at for member in members)
+        reply = await self._dispatch(environ, b"", members[0].request_id, arrived_at, members)
         if not isinstance(reply, GroupReply):
             return [None] * len(members)
         if _log.isEnabledFor(logging.DEBUG):

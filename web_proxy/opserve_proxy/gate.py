@@ -13,14 +13,14 @@ from typing import Any
 
 from flask import Response
 
-from opserve_client.groups import Gatherer
+from opserve_client.groups import Gatherer, deadline_key
 from opserve_protos.errors import Overloaded, ServingError
 from opserve_protos.messages import request_id_from
 from opserve_proxy.admission import InFlight, Ticket
 from opserve_proxy.app import App
 from opserve_proxy.dialect import Environ
 from opserve_proxy.failures import OVERLOAD, TARGET
-from opserve_proxy.groups import MAX_MEMBER_BYTES, Member, WholeReply
+from opserve_proxy.groups import MAX_MEMBER_BYTES, Member, Reading, WholeReply
 from opserve_proxy.offload import Offload, is_large
 from opserve_proxy.replies import StreamedReply
 from opserve_proxy.settings import Settings
@@ -40,7 +40,7 @@ class _Head:
     instead_of_body: bytes | ServingError | None
     model_in_body: Callable[[bytes], str] | None
     is_health_check: bool
-    takes_groups: Callable[[], bool] | None
+    read_member: Callable[[bytes], Reading | None] | None
 
 
 class Gate:
@@ -101,8 +101,8 @@ class Gate:
             # No model's name looks like a path.
             environ[TARGET] = dialect.model_in_head(environ) if is_post and dialect.model_in_head else path
         is_health_check = not is_post and path in self._app.health_paths
-        takes_groups = self._app.group_condition(environ) if is_post and instead_of_body is None else None
-        return _Head(environ, instead_of_body, dialect.model_in_body, is_health_check, takes_groups)
+        read_member = self._app.member_reader(environ) if is_post and instead_of_body is None else None
+        return _Head(environ, instead_of_body, dialect.model_in_body, is_health_check, read_member)
 
     async def _answer(
         self, head: _Head, environ: Environ, caller: Caller, ticket: Ticket, arrived_at: float
@@ -127,9 +127,11 @@ class Gate:
             return response
 
         outcome: Response | WholeReply | ServingError | None = None
-        if len(body) <= MAX_MEMBER_BYTES and head.takes_groups and head.takes_groups():
+        if len(body) <= MAX_MEMBER_BYTES and head.read_member and (reading := head.read_member(body)):
             request_id = environ["HTTP_X_REQUEST_ID"] = request_id_from(environ.get("HTTP_X_REQUEST_ID", ""))
-            outcome = await self._groups.join(head, Member(environ, body, request_id, arrived_at))
+            # Their timeouts are equal, but each counts from its own arrival, and an upload may have been slow.
+            key = head, reading[0], "HTTP_X_REQUEST_TIMEOUT" in environ and deadline_key(arrived_at)
+            outcome = await self._groups.join(key, Member(environ, *reading, request_id, arrived_at))
         elif is_large(body) and environ["REQUEST_METHOD"] != "HEAD":
             try:
                 outcome = await self._offload.respond(environ, body, arrived_at)

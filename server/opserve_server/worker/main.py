@@ -95,7 +95,9 @@ def describe_model(
         merges, reason = False, "an op is not idempotent"
     elif not pipeline.slots and (pipeline.streams or not config.batching):
         merges, reason = False, "an op streams" if pipeline.streams else "batching is off"
-    row_wise = all(stage.op.row_wise for stage in stages) and all(spec.batch_axis for spec in wiring.inputs.values())
+    row_wise = all(stage.op.row_wise and not stage.op.changes_rows for stage in stages) and all(
+        spec.batch_axis for spec in (*wiring.inputs.values(), *wiring.outputs.values())
+    )
     precisions = dict.fromkeys(stage.op.model_precision for stage in stages)
     return ModelMetadata(
         name=config.name,

@@ -19,7 +19,8 @@ import psutil
 import pytest
 
 from opserve.testing import LocalPipeline, run_op
-from opserve_protos.errors import Internal, InvalidArgument
+from opserve_protos.errors import Internal, InvalidArgument, SendAlone
+from opserve_protos.messages import Request
 from opserve_server.ops import Op, StartupError
 from tests.support.docs import code_blocks
 from tests.support.models import build, house, random, save
@@ -157,11 +158,27 @@ class RowWiseNegate(Negate):
     row_wise = True
 
 
+class Repeat(Op):
+    row_wise = changes_rows = True
+
+    def run(self, inputs, ctx):
+        return {"x": np.tile(inputs["x"], (2, 1))}
+
+
+class Cut(Op):
+    row_wise = True
+
+    def run(self, inputs, ctx):
+        ctx.mark_truncated([0])
+        return {"x": inputs["x"]}
+
+
 @pytest.mark.parametrize(
     ("op", "settings", "stackable"),
     [
         (RowWiseNegate, {}, True),
         (Negate, {}, False),
+        (Repeat, {}, False),
         (RowWiseNegate, {"max_request_rows": 8}, False),
         (RowWiseNegate, {"batching": False}, False),
     ],
@@ -170,6 +187,14 @@ def test_a_model_is_stackable_if_every_step_is_row_wise(tmp_path, op, settings, 
     save(house(), tmp_path / "house.onnx")
     with LocalPipeline(tmp_path, source="house.onnx", pipeline=[{"op": op}, {"op": "infer"}], **settings) as model:
         assert model.metadata.stackable is stackable
+
+
+@pytest.mark.parametrize("op", [Repeat, Cut])
+def test_a_group_goes_alone_if_its_answer_does_not_split_by_rows(tmp_path, op):
+    save(house(), tmp_path / "house.onnx")
+    requests = [Request("model", inputs={"x": random(2, 13)}, member_ids=ids) for ids in (["a", "b"], [])]
+    with LocalPipeline(tmp_path, source="house.onnx", pipeline=[{"op": op}, {"op": "infer"}]) as model:
+        assert [isinstance(outcome, SendAlone) for outcome in model.run_requests(requests)] == [True, False]
 
 
 @pytest.mark.parametrize("body", ["y = Softmax<axis = 0>(x)  z = Neg(x)", "y = Neg(x)  z = Identity(fixed)"])

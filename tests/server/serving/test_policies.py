@@ -94,6 +94,14 @@ def test_a_retry_goes_first_and_by_itself():
     assert [queue.take(9) for _ in range(3)] == [jobs[:1], jobs[1:2], jobs[2:]]
 
 
+def test_a_group_goes_alone_if_the_bytes_of_only_some_members_fit():
+    queue, _ = queue_of(1, max_queue_bytes=10)
+    with pytest.raises(SendAlone):
+        queue.admit(Job([], "", None, 0, size=12, members=4))
+    with pytest.raises(Overloaded):
+        queue.admit(Job([], "", None, 0, size=40, members=4))
+
+
 def test_each_member_of_a_group_counts_against_the_queues_size():
     queue, _ = queue_of(1, max_queue_size=4)
     with pytest.raises(SendAlone):

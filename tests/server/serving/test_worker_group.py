@@ -71,6 +71,9 @@ class FakeNode:
     def answer(self, run, seconds=0):
         self._channel.send(Done(run.slot, [[self._name.encode()]] * len(run.calls), [seconds], []))
 
+    def give_turn(self, run):
+        self._channel.send(Progress(run.slot))
+
     def give_part(self, run, size):
         self._channel.send(Progress(run.slot, [bytes(size)]))
 
@@ -92,10 +95,10 @@ def submit(scheduler, answer):
     return answer
 
 
-def play(script, *present, **settings):
+def play(script, *present, metrics=None, **settings):
     async def main():
         nodes = Nodes(1, *present)
-        scheduler = Scheduler(load_of(**settings), nodes, VersionMetrics())
+        scheduler = Scheduler(load_of(**settings), nodes, metrics or VersionMetrics())
         await scheduler.workers.start()
         await script(nodes, scheduler)
         await scheduler.workers.stop()
@@ -242,3 +245,24 @@ def test_under_a_backlog_the_worker_gets_its_next_batch_before_it_ends_the_last(
         await asyncio.gather(*answers)
 
     play(script, a)
+
+
+def test_the_wait_of_a_batch_that_was_sent_ahead_counts_as_time_in_the_queue():
+    a, metrics = FakeNode("a"), VersionMetrics()
+
+    async def script(nodes, scheduler):
+        first = submit(scheduler, asyncio.Future())
+        a.answer(await a.runs.get(), seconds=0.025)
+        await first
+        answers = [submit(scheduler, asyncio.Future()) for _ in range(8)]
+        running, ahead = await a.runs.get(), await a.runs.get()
+        a.answer(running)
+        await asyncio.gather(*answers[:4])
+        before = metrics.queue_seconds.total
+        await asyncio.sleep(0.05)
+        a.give_turn(ahead)
+        a.answer(ahead)
+        await asyncio.gather(*answers)
+        assert metrics.queue_seconds.total - before >= 4 * 0.04
+
+    play(script, a, metrics=metrics)

@@ -15,11 +15,12 @@ from opserve_protos import messages
 from opserve_protos.errors import InvalidArgument, ServingError
 from opserve_protos.messages import Request
 from opserve_protos.metadata import ModelMetadata
+from opserve_protos.tensors import byte_size
 from opserve_protos.wording import shown
 from opserve_proxy.bodies import check_keys, off_loop_if_large, read_object
 from opserve_proxy.dialect import Dialect, path_of
 from opserve_proxy.dialects import paddle
-from opserve_proxy.groups import GroupReply, Member, takes_groups
+from opserve_proxy.groups import GroupReply, Member, Reading, takes_groups
 from opserve_proxy.replies import json_reply, model_reply
 from opserve_proxy.routes import ANY_METHOD, allow_only
 from opserve_proxy.upstream import Upstream, quick_deadline
@@ -40,7 +41,7 @@ def blueprint(upstream: Upstream) -> Blueprint:
     routes = Blueprint("feed_fetch", __name__)
 
     @routes.route("/<path:name>/prediction", methods=ANY_METHOD)
-    @takes_groups(lambda name: upstream.router.is_stackable(name, ""))
+    @takes_groups(lambda body, name: _read_plain(body) if upstream.router.is_stackable(name, "") else None)
     async def prediction(name: str) -> Response:
         if members := g.members:
             return await _answer_group(upstream.router, name, members)
@@ -63,7 +64,7 @@ def blueprint(upstream: Upstream) -> Blueprint:
             return Request(name, "", inputs, fetch, parameters, request_id, timings=timings)
 
         response = await upstream.router.predict(name, _version(document.get("version")), translate, g.deadline)
-        return await model_reply(response, _result_reply)
+        return await model_reply(response, lambda answer: json_reply(_result(answer)))
 
     @routes.route("/<path:name>/metadata", methods=ANY_METHOD)
     async def metadata(name: str) -> Response:
@@ -76,35 +77,33 @@ def blueprint(upstream: Upstream) -> Blueprint:
     return routes
 
 
-async def _answer_group(router: Router, name: str, members: Sequence[Member]) -> Response:
-    """Answers those that have only a feed, and the same `fetch` as the first such."""
-    reply, calls = GroupReply(content_type="application/json"), {}
-    reply.bodies = [None] * len(members)
-    for number, member in enumerate(members):
-        try:
-            calls[number] = _PLAIN_BODY.decode(member.body)
-        except (ValueError, RecursionError):
-            continue
-    if not calls:
-        return reply
-    fetch = next(iter(calls.values())).fetch
-    numbers = [number for number, call in calls.items() if call.fetch == fetch]
-    feeds, ids = [calls[number].feed for number in numbers], [members[number].request_id for number in numbers]
-    bodies: Sequence[bytes | ServingError]
+def _read_plain(body: bytes) -> Reading | None:
+    """The `fetch` and the feed of a body that has nothing else."""
     try:
-        if not (response := await GroupCall(name, "", feeds, ids, fetch_to_names(fetch), g.deadline).send(router)):
-            return reply
-        reply.headers.add("X-Model-Version", response.version)
-        size = sum(array.nbytes for array in response.outputs.values())
-        bodies = await off_loop_if_large(size, _result_bodies, response, len(numbers))
+        plain = _PLAIN_BODY.decode(body)
+        return fetch_to_names(plain.fetch), plain.feed
+    except (msgspec.DecodeError, ValueError, RecursionError, InvalidArgument):
+        return None
+
+
+async def _answer_group(router: Router, name: str, members: Sequence[Member]) -> Response:
+    feeds, ids = [member.content for member in members], [member.request_id for member in members]
+    group = GroupCall(name, "", feeds, ids, members[0].shared, g.deadline)
+    reply = GroupReply(content_type="application/json")
+    reply.bodies = [None] * len(members)
+    try:
+        if response := await group.send(router):
+            reply.headers.add("X-Model-Version", response.version)
+            size = sum(map(byte_size, response.outputs.values()))
+            reply.bodies = await off_loop_if_large(size, _result_bodies, response, len(members))
     except ServingError as error:
-        bodies = [type(error)(error.message, request_id) for request_id in ids]
-    for index, number in enumerate(numbers):
-        reply.bodies[number] = bodies[index]
+        reply.bodies = group.errors(error)
     return reply
 
 
 def _result_bodies(response: messages.Response, members: int) -> list[bytes]:
+    if members == 1:
+        return [json_line(_result(response))]
     ranges, columns = row_ranges(response, members), []
     for name, array in response.outputs.items():
         # A tensor that JSON takes as it is needs checking only once.
@@ -127,10 +126,10 @@ def _version(version: Any) -> str:
     return "" if version is None else str(version)
 
 
-def _result_reply(response: messages.Response) -> Response:
+def _result(response: messages.Response) -> dict[str, Any]:
     result = {name: json_tensor(name, array) for name, array in response.outputs.items()}
     extras = {"truncated_rows": response.truncated_rows, "timings_ms": response.timings_ms}
-    return json_reply({"result": result} | {key: value for key, value in extras.items() if value})
+    return {"result": result} | {key: value for key, value in extras.items() if value}
 
 
 DIALECT = Dialect(blueprint, root="", model_in_head=lambda environ: path_of(environ)[1:].removesuffix("/prediction"))

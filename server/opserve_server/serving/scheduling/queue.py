@@ -82,11 +82,12 @@ class Queue:
             self._served_in_time = None
         elif length >= model.max_queue_size:
             raise self._full(f"{counted(length, 'request')} waiting (max_queue_size)")
-        elif self.bytes + job.size > model.max_queue_bytes:
+        elif self.bytes + job.size // job.members > model.max_queue_bytes:
             raise self._full(f"{sized(self.bytes)} waiting, of {sized(model.max_queue_bytes)} (max_queue_bytes)")
         elif self._served_in_time is not None and length >= self._served_in_time:
             raise self._full(f"more waiting than it can run in {model.max_queue_wait_s:g} s (max_queue_wait_s)")
-        if length + job.members > model.max_queue_size:
+        most = min(model.max_queue_size, self._served_in_time or model.max_queue_size)
+        if job.members > 1 and (length + job.members > most or self.bytes + job.size > model.max_queue_bytes):
             raise SendAlone("the queue has room for only a part of the group")
         self._waiting[job] = job.arrived_at, self._taken
         self._count(job, 1)

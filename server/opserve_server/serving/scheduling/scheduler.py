@@ -49,6 +49,8 @@ class _Batch:
     moved_at: float
     # What its requests have had to themselves so far.
     isolation: Isolation
+    # Whether it was sent ahead, and the worker has yet to report that it has a thread.
+    waiting: bool
     # Whether its caller has been given a part, and whether that caller is so far behind that the op must wait.
     begun: bool = False
     paused: bool = False
@@ -172,9 +174,9 @@ class Scheduler:
                 other.isolation = min(other.isolation, Isolation.BATCH)
         lone = Isolation.BATCH if worker.busy_slots else Isolation.WORKER
         # A batch that waits in the worker can time out through no fault of its own.
-        starts_at_once = worker.busy_slots < worker.loaded.capacity.slots
-        isolation = lone if len(jobs) == 1 and jobs[0].members == 1 and starts_at_once else Isolation.NONE
-        batch = _Batch(worker, worker.take_slot(), jobs, now, now, isolation)
+        waiting = worker.busy_slots >= worker.loaded.capacity.slots
+        isolation = lone if len(jobs) == 1 and jobs[0].members == 1 and not waiting else Isolation.NONE
+        batch = _Batch(worker, worker.take_slot(), jobs, now, now, isolation, waiting)
         wide = 2 * (cores.busy + len(self.queue) // len(self.workers.in_service) + len(jobs) - 1) <= cores.count
         try:
             worker.send(Run(batch.slot, [_call_for(job, now) for job in jobs], wide))
@@ -222,6 +224,8 @@ class Scheduler:
 
     def _advance(self, batch: _Batch, progress: Progress) -> None:
         batch.moved_at = time.monotonic()
+        if batch.waiting:
+            batch.started_at, batch.waiting = batch.moved_at, False
         answer = batch.jobs[0].answer
         if progress.part is not None and isinstance(answer, StreamedAnswer) and not answer.done():
             batch.begun = True
@@ -241,11 +245,14 @@ class Scheduler:
         steps = zip((step.name for step in batch.worker.loaded.metadata.pipeline), done.step_seconds, strict=True)
         self._metrics.observe_batch(steps, requests, done.batch_rows)
         for job, reply in zip(batch.jobs, done.replies, strict=True):
+            if job.members > 1 and isinstance(reply, ServingError):
+                job.fail(SendAlone(reply.message))
+                continue
             self._metrics.queue_seconds.observe(batch.started_at - job.arrived_at, job.members)
             if isinstance(reply, OutOfMemory):
                 self._settle(job, batch, retry_policy.after_out_of_memory(batch.attempt(job)), reply.message)
             elif isinstance(reply, ServingError):
-                job.fail(reply if job.members == 1 else SendAlone(reply.message))
+                job.fail(reply)
             elif not job.answer.done():
                 job.answer.set_result(reply)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from opserve_protos.dtypes import Array
-from opserve_protos.errors import DeadlineExceeded, Internal, InvalidArgument, ServingError, error_from_code
+from opserve_protos.errors import DeadlineExceeded, Internal, InvalidArgument, SendAlone, ServingError, error_from_code
 from opserve_protos.messages import Request
 from opserve_protos.ragged import OFFSETS, joined_names
 from opserve_protos.wording import listed, shown
@@ -103,7 +103,11 @@ class Pipeline:
         if self._streaming is not None and requests and requests[0].stream:
             return [self._stream(states[0], self._streaming, seconds, report)], seconds, batch_rows
         self._run_stages(states, seconds)
-        return [self._outcome(state, seconds) for state in states], seconds, batch_rows
+        outcomes = [self._outcome(state, seconds) for state in states]
+        for place, request in enumerate(requests):
+            if len(request.member_ids) > 1 and not _splits_by_rows(request, outcomes[place]):
+                outcomes[place] = SendAlone("the answer does not split into its members' rows")
+        return outcomes, seconds, batch_rows
 
     def close(self) -> None:
         for stage in reversed(self.stages):
@@ -196,6 +200,14 @@ class Pipeline:
             return _outputs(join_rows(results, self.wiring.outputs, joined), state.ctx)
         except Exception as failure:
             return _as_error(failure, "the joining of its rows", state.ctx)
+
+
+def _splits_by_rows(group: Request, outcome: Outcome) -> bool:
+    """The sender of a group gives each member an equal share of every output, and nothing else."""
+    if isinstance(outcome, ServingError):
+        return True
+    rows = {array.shape[:1] for array in (*group.inputs.values(), *outcome.values())}
+    return len(rows) == 1 and not outcome.truncated_rows
 
 
 def _outputs(tensors: Tensors, ctx: Context) -> Outputs:
