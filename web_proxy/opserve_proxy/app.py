@@ -18,6 +18,7 @@ from opserve_proxy.dialect import Dialect, Environ, path_of
 from opserve_proxy.failures import error_reply
 from opserve_proxy.groups import GroupReply, Member, Reading, WholeReply
 from opserve_proxy.origins import is_preflight
+from opserve_proxy.replies import encoded_headers
 from opserve_proxy.routes import RememberedRoutes
 from opserve_proxy.settings import Settings
 from opserve_proxy.upstream import Upstream
@@ -91,7 +92,7 @@ class App(Flask):
             for member, answer in zip(members, reply.bodies, strict=True):
                 if isinstance(answer, bytes):
                     _log_answer(environ, reply.status_code, member.request_id)
-        status, headers = reply.status_code, [(name.encode(), value.encode()) for name, value in reply.headers]
+        status, headers = reply.status_code, encoded_headers(reply)
         return [
             (
                 status,

@@ -22,7 +22,7 @@ from opserve_proxy.dialect import Environ
 from opserve_proxy.failures import OVERLOAD, TARGET
 from opserve_proxy.groups import MAX_MEMBER_BYTES, Member, Reading, WholeReply
 from opserve_proxy.offload import Offload, is_large
-from opserve_proxy.replies import StreamedReply
+from opserve_proxy.replies import StreamedReply, encoded_headers
 from opserve_proxy.settings import Settings
 from opserve_proxy.uploads import Caller, Receive
 
@@ -79,7 +79,7 @@ class Gate:
         finally:
             caller.stop_watching()
         if isinstance(reply, Response):
-            reply = reply.status_code, _headers(reply), b"" if scope["method"] == "HEAD" else reply.get_data()
+            reply = reply.status_code, encoded_headers(reply), b"" if scope["method"] == "HEAD" else reply.get_data()
         await send({"type": "http.response.start", "status": reply[0], "headers": reply[1]})
         await send({"type": "http.response.body", "body": reply[2]})
 
@@ -143,16 +143,12 @@ class Gate:
         return outcome
 
 
-def _headers(response: Response) -> list[tuple[bytes, bytes]]:
-    return [(name.encode(), value.encode()) for name, value in response.headers]
-
-
 async def _turn_away(response: Response, environ: Environ, caller: Caller, send: Any) -> None:
     """Answers at once. Then drops what is still coming, since some clients read nothing until they have sent it."""
     response.headers["Connection"] = "close"
     # Given a length, granian would close the connection as soon as it had sent that much.
     del response.headers["Content-Length"]
-    await send({"type": "http.response.start", "status": response.status_code, "headers": _headers(response)})
+    await send({"type": "http.response.start", "status": response.status_code, "headers": encoded_headers(response)})
     if environ["REQUEST_METHOD"] != "HEAD":
         await send({"type": "http.response.body", "body": response.get_data(), "more_body": True})
         await caller.discard_body(environ)
@@ -162,7 +158,9 @@ async def _turn_away(response: Response, environ: Environ, caller: Caller, send:
 async def _send_chunks(response: StreamedReply, caller: Caller, send: Any) -> None:
     try:
         async with contextlib.aclosing(response.chunks):
-            await send({"type": "http.response.start", "status": response.status_code, "headers": _headers(response)})
+            await send(
+                {"type": "http.response.start", "status": response.status_code, "headers": encoded_headers(response)}
+            )
             async for chunk in response.chunks:
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
         caller.stop_watching()

@@ -33,3 +33,8 @@ def translator(build: Callable[[ModelMetadata, str], messages.Request]) -> Trans
     """`build` gets the model and the request's id. A stream may call the result outside Flask's request context."""
     size, request_id = len(g.body), g.request_id
     return lambda model: off_loop_if_large(size, build, model, request_id)
+
+
+def encoded_headers(response: Response) -> list[tuple[bytes, bytes]]:
+    """As ASGI takes them."""
+    return [(name.encode(), value.encode()) for name, value in response.headers]
