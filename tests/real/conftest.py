@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.browsers import chromium, visits
 from tests.support.fit_a_line import fit_a_line, fit_a_line_converted  # noqa: F401
 from tests.support.servers import FREE_PORTS, ROOT, Server
 from tests.support.texts import PAIRS, TEXTS
@@ -24,6 +25,18 @@ def bert():
         yield server.ready()
     finally:
         server.stop()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def visit(browser):
+    with visits(browser) as visit:
+        yield visit
 
 
 @pytest.fixture(scope="session")

@@ -11,14 +11,12 @@ from scipy.special import softmax
 
 from tests.support.browsers import (
     PHONE,
-    chromium,
     copied_results,
     field,
     output,
     press,
     run_copied,
     unlock,
-    visits,
 )
 from tests.support.console_models import COLOURS, MARKUP, ODD_NAME, SAYS, save_console_models
 from tests.support.images import image_file, noise
@@ -47,18 +45,6 @@ def server(tmp_path_factory):
         yield server.ready()
     finally:
         server.stop()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def visit(browser):
-    with visits(browser) as visit:
-        yield visit
 
 
 @pytest.fixture

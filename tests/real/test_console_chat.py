@@ -6,7 +6,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browsers import PHONE, chromium, field, figure, press, run_copied, visits
+from tests.support.browsers import PHONE, field, figure, press, run_copied
 from tests.support.console_models import MARKUP, SAYS
 from tests.support.generators import save_decoder
 from tests.support.reverse_proxy import ReverseProxy
@@ -32,12 +32,6 @@ def server(tmp_path_factory):
         server.stop()
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
 @pytest.fixture
 def front(server):
     with ReverseProxy(server.http) as front:
@@ -45,9 +39,8 @@ def front(server):
 
 
 @pytest.fixture
-def page(browser, front):
-    with visits(browser) as visit:
-        yield visit(front.url, model="chat")
+def page(front, visit):
+    return visit(front.url, model="chat")
 
 
 def say(page, text):

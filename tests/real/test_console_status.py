@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 
 from opserve_client import Tls
 from opserve_protos.errors import InvalidArgument
-from tests.support.browsers import chromium, copied_results, field, figure, output, press, unlock, visits
+from tests.support.browsers import copied_results, field, figure, output, press, unlock
 from tests.support.certificates import Authority
 from tests.support.models import direct, house, save
 from tests.support.servers import free_port, write_config
@@ -22,18 +22,6 @@ pytestmark = pytest.mark.real
 ROW = list(range(13))
 STATUS = "**/v1/console/status"
 NO_FIGURE, SOME = "\N{EN DASH}", re.compile("[1-9]")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def visit(browser):
-    with visits(browser) as visit:
-        yield visit
 
 
 @contextlib.contextmanager
