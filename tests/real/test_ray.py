@@ -126,7 +126,8 @@ def test_a_range_grows_under_load(server, elastic):
 def test_weights_and_ops_with_their_imports_and_files_reach_a_node_that_cannot_see_them(server):
     with Checking(server) as traffic:
         traffic.reach((1, "head"), (1, "other"))
-    assert server.metric("worker_memory_bytes", model="house") > 2**20
+    # A replica reports its workers' memory every few seconds, and may not have done so yet.
+    assert wait_until(lambda: server.metric("worker_memory_bytes", model="house"), timeout_s=15) > 2**20
 
 
 def test_a_tokenizer_reaches_both_nodes(server):
