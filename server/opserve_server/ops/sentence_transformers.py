@@ -9,19 +9,20 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
-from opserve_protos.wording import listed, shown
+from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.base.errors import StartupError
 from opserve_server.base.json_files import Unsupported, read_settings
 from opserve_server.tokenization.architectures import read_architecture
 
 _MODEL_FILE = "config_sentence_transformers.json"
 _POOLING_FOLDER = "1_Pooling"
+PoolingMode: TypeAlias = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 # Older files have a switch for each mode. Several modes are joined in this order.
 _SWITCHES = {
     "pooling_mode_cls_token": "cls",
@@ -123,6 +124,8 @@ def read_pooling(folder: Path) -> tuple[tuple[str, ...], list[Layer]]:
     named = fields.get("pooling_mode") or [mode for key, mode in _SWITCHES.items() if fields.get(key)]
     usual = "lasttoken" if not fields and read_architecture(folder).causal else "mean"
     modes = (named,) if isinstance(named, str) else tuple(named or [usual])
+    for mode in set(modes).difference(known := _SWITCHES.values()):
+        raise Unsupported(f"pooling_mode is {shown(mode)}{suggestion(mode, known)}; expected {listed(known)}")
     if not modules:
         return modes, [normalized]
 

@@ -7,6 +7,7 @@ from typing import Annotated
 import numpy as np
 from msgspec import Meta
 
+from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import TensorSpec
 from opserve_protos.wording import counted, shown
@@ -15,7 +16,7 @@ from opserve_server.base.errors import StartupError
 from opserve_server.ops.feeder import Feeder, FeederOptions, any_rows
 from opserve_server.ops.interface import Context, Setup, Signature, Tensors
 from opserve_server.runtime.batching.padding import with_length
-from opserve_server.runtime.input_roles import input_roles
+from opserve_server.runtime.input_roles import Role, input_roles
 from opserve_server.tokenization.architectures import read_architecture
 
 
@@ -69,12 +70,18 @@ class IdReader(Feeder):
                     )
                 given[role] = array
         mask = (given["mask"] != 0 if "mask" in given else given["ids"] != self._pad_id).reshape(rows, length)
-        positions = (mask.cumsum(1) - 1 + self._first_position) * mask
-        made = {"mask": mask, "segments": np.zeros_like(mask), "positions": positions}
-        tensors = {}
-        for role, spec in self._targets.items():
-            array = given[role] if role in given else made[role].astype(spec.dtype)
-            # Some models want [rows, length, 1].
-            array = array.reshape(array.shape + (1,) * (len(spec.shape or ()) - array.ndim))
-            tensors[spec.name] = with_length(array, max(shape[1], length), (role == "ids" and self._pad_id) or 0)
-        return tensors
+        tensors, pads = token_tensors(self._targets, given, mask, self._first_position), {name: self._pad_id or 0}
+        return {key: with_length(array, max(shape[1], length), pads.get(key, 0)) for key, array in tensors.items()}
+
+
+def token_tensors(
+    targets: Mapping[Role, TensorSpec], given: Mapping[Role, Array], mask: Array, first: int
+) -> dict[str, Array]:
+    """Those of `targets` that are not `given` follow from the mask. Positions count from `first`."""
+    arrays = {"mask": mask, "segments": 0 * mask, "positions": (mask.cumsum(1) - 1 + first) * mask, **given}
+    tensors = {}
+    for role, spec in targets.items():
+        array = arrays[role].astype(spec.dtype, copy=False)
+        # Some models want [rows, length, 1].
+        tensors[spec.name] = array.reshape(array.shape + (1,) * (len(spec.shape or ()) - array.ndim))
+    return tensors

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,20 @@ from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import TensorSpec
-from opserve_protos.wording import listed, shown, suggestion
+from opserve_protos.wording import shown
 from opserve_server.base.config.parsing import as_mapping, parse
 from opserve_server.base.config.schema import TensorConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.base.json_files import Unsupported
 from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Neighbours, Op, Setup, Signature, Tensors
-from opserve_server.ops.sentence_transformers import Layer, normalized, read_modules, read_pooling, read_truncate_dim
+from opserve_server.ops.sentence_transformers import (
+    Layer,
+    PoolingMode,
+    normalized,
+    read_modules,
+    read_pooling,
+    read_truncate_dim,
+)
 from opserve_server.ops.unavailable import unavailable
 from opserve_server.runtime.input_roles import input_roles, role_of
 
@@ -55,7 +61,7 @@ _MODES: dict[str, Callable[[Array, Array, Array], Array]] = {
 class _Options:
     input: str | None = None
     mask: str | None = None
-    mode: tuple[str, ...] | None = None
+    mode: tuple[PoolingMode, ...] | None = None
     normalize: bool | None = None
     # The model whose sentence-transformers files give the defaults.
     source: str | None = None
@@ -80,19 +86,6 @@ def row_vectors(specs: Mapping[str, TensorSpec]) -> str | None:
     return next((name for name in ROW_VECTORS if name in fitting), None)
 
 
-def pooling_of(folder: Path) -> tuple[tuple[str, ...], list[Layer]]:
-    """The modes that a model's files name, and the layers after them. Raises Unsupported."""
-    modes, layers = read_pooling(folder)
-    _check_modes(modes, "pooling_mode")
-    return modes, layers
-
-
-def _check_modes(modes: tuple[str, ...], field: str) -> None:
-    for mode in modes:
-        if mode not in _MODES:
-            raise Unsupported(f"{field} is {shown(mode)}{suggestion(mode, _MODES)}; expected {listed(_MODES)}")
-
-
 class Pool(Op):
     exact_signature = row_wise = skippable = ignores_padding = True
     request_parameters = ()
@@ -107,7 +100,7 @@ class Pool(Op):
         if row_vectors(outputs):
             return DefaultStep("postprocess") if token_vectors(outputs) or read_truncate_dim(model.folder) else None
         try:
-            return DefaultStep("postprocess") if token_vectors(outputs) and pooling_of(model.folder) else None
+            return DefaultStep("postprocess") if token_vectors(outputs) and read_pooling(model.folder) else None
         except Unsupported as fault:
             return unavailable({POOLED_OUTPUT: "float32"}, fault)
 
@@ -126,7 +119,6 @@ class Pool(Op):
         self._folder = setup.files.model(options.source).folder if options.source else setup.model_dir
         self._input, self._mask = options.input or "", options.mask or ""
         self._width = None if options.mode else read_truncate_dim(self._folder)
-        _check_modes(options.mode or (), "mode")
 
     def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
         pooled = None if self._options.mode or self._input else row_vectors(incoming)
@@ -153,7 +145,7 @@ class Pool(Op):
     def _recipe(self) -> tuple[tuple[str, ...], list[Layer]]:
         if not self._options.mode:
             try:
-                return pooling_of(self._folder)
+                return read_pooling(self._folder)
             except Unsupported as fault:
                 raise StartupError(f'{fault}. To pool in a way of your own, set "mode"') from None
         kinds = [module.kind for module in read_modules(self._folder)]

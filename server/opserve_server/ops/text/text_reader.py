@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument, TextTooLong
 from opserve_protos.metadata import TensorSpec
@@ -23,6 +22,7 @@ from opserve_server.ops.feeder import Feeder, FeederOptions, any_rows
 from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Neighbours, Setup, Signature, Tensors, Unbatch
 from opserve_server.ops.labels.scores import LOGITS
 from opserve_server.ops.sentence_transformers import read_text_recipe, transformer_folder
+from opserve_server.ops.text.id_reader import token_tensors
 from opserve_server.ops.text.pool import PROMPT_LENGTH, ROW_VECTORS
 from opserve_server.runtime.embedding_bounds import position_limit
 from opserve_server.runtime.files import tokenizer_in
@@ -247,15 +247,8 @@ class TextReader(Feeder):
         if self._tokenizer.padding_side == "left":
             mask = mask[:, ::-1]
         pad_id = self._tokenizer.pad_id if self._pad_id is None else self._pad_id
-        tensors = {}
-        for role, spec in self._targets.items():
-            array = np.full(mask.shape, pad_id if role == "ids" else 0, dtypes.TO_NUMPY[spec.dtype])
-            if role == "ids":
-                array[mask] = np.concatenate([row.ids for row in encodings])
-            elif role == "segments" and self._tokenizer.gives_segments:
-                array[mask] = np.concatenate([row.type_ids for row in encodings])
-            elif role != "segments":
-                array[:] = mask if role == "mask" else (mask.cumsum(1) - 1 + self._first_position) * mask
-            # Some models want [rows, length, 1].
-            tensors[spec.name] = array.reshape(array.shape + (1,) * (len(spec.shape or ()) - 2))
-        return tensors
+        ids, segments = np.full(mask.shape, pad_id), np.zeros(mask.shape, np.int64)
+        ids[mask] = np.concatenate([row.ids for row in encodings])
+        if "segments" in self._targets and self._tokenizer.gives_segments:
+            segments[mask] = np.concatenate([row.type_ids for row in encodings])
+        return token_tensors(self._targets, {"ids": ids, "segments": segments}, mask, self._first_position)

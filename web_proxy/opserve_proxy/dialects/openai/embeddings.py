@@ -11,7 +11,7 @@ from opserve_common.values import to_array
 from opserve_protos import dtypes, ragged
 from opserve_protos.dtypes import Array
 from opserve_protos.messages import Request, Response
-from opserve_protos.metadata import ModelMetadata, TensorSpec
+from opserve_protos.metadata import ModelMetadata
 from opserve_protos.validation import TEXT_INPUTS, text_hint, what_it_takes
 from opserve_protos.wording import listed, shown
 from opserve_proxy.dialects.openai.errors import BadParameter, UnsupportedParameter
@@ -45,7 +45,8 @@ class Embedding:
         body.finish({"user": [...]})
 
     def request(self, model: ModelMetadata, request_id: str) -> Request:
-        fitting = {name for name, spec in model.outputs.items() if _holds_vectors(spec)}
+        floats = [spec for spec in model.outputs.values() if dtypes.is_float(spec.dtype)]
+        fitting = {spec.name for spec in floats if len(spec.shape or ()) == 2}
         if not (name := next((name for name in _VECTORS if name in fitting), None)):
             raise BadParameter(
                 "model",
@@ -101,7 +102,3 @@ class Embedding:
             return None
         count = int(outputs[_COUNTS].sum()) if self._is_text else sum(map(len, self._rows))
         return {"prompt_tokens": count, "total_tokens": count}
-
-
-def _holds_vectors(spec: TensorSpec) -> bool:
-    return dtypes.is_float(spec.dtype) and len(spec.shape or ()) == 2
