@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve_common.paddle.tensors import NUMERIC_TYPES, outputs_of, read_tensor, to_inputs
+from opserve_common.paddle.tensors import LISTS, NUMERIC_TYPES, outputs_of, read_tensor, to_inputs
 from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import Unimplemented
@@ -24,17 +24,7 @@ ENGINE_NAME = "GeneralInfer_0"
 
 _ELEM_TYPES = {dtype: code for code, dtype in enumerate(NUMERIC_TYPES)} | {"string": 20}
 # Clients look for the other types in tensor_content.
-_LISTS = {
-    "int64": "int64_data",
-    "float32": "float_data",
-    "int32": "int_data",
-    "int16": "int_data",
-    "float64": "float64_data",
-    "bool": "bool_data",
-    "complex64": "complex64_data",
-    "complex128": "complex128_data",
-    "string": "data",
-}
+_LISTS = {dtype: field for field, dtype in LISTS.items()} | {"int16": "int_data", "string": "data"}
 
 
 def read_request(message: pb.Request, model: ModelMetadata, request_id: str) -> Request:

@@ -4,7 +4,7 @@ import contextlib
 import re
 from typing import Any, TypeVar
 
-from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.descriptor_pb2 import FieldDescriptorProto
 from google.protobuf.message import DecodeError, Message
 
 from opserve_common.base64_text import from_base64
@@ -16,16 +16,8 @@ from opserve_protos.wording import shown
 
 _Message = TypeVar("_Message", bound=Message)
 
-_DTYPES = {
-    FieldDescriptor.TYPE_BOOL: "bool",
-    FieldDescriptor.TYPE_DOUBLE: "float64",
-    FieldDescriptor.TYPE_FLOAT: "float32",
-    FieldDescriptor.TYPE_INT32: "int32",
-    FieldDescriptor.TYPE_INT64: "int64",
-    FieldDescriptor.TYPE_STRING: "string",
-    FieldDescriptor.TYPE_UINT32: "uint32",
-    FieldDescriptor.TYPE_UINT64: "uint64",
-}
+# Protobuf's other types have our names.
+_DTYPES = {"double": "float64", "float": "float32"}
 # Protobuf's JSON writers put 64-bit integers in quotes: https://protobuf.dev/programming-guides/json/
 _QUOTED_INTEGER = re.compile(r"-?[0-9]{1,20}")
 
@@ -54,17 +46,18 @@ def _fill(message: Message, document: dict[str, Any], prefix: str) -> None:
         if (value := document.get(field.name, document.get(field.json_name))) is None:
             continue
         place, current = prefix + field.name, getattr(message, field.name)
-        if field.type == FieldDescriptor.TYPE_MESSAGE:
+        kind = FieldDescriptorProto.Type.Name(field.type).removeprefix("TYPE_").lower()
+        if kind == "message":
             for index, item in enumerate(_tensors(value, place)):
                 _fill(current.add(), item, f"{place}[{index}].")
-        elif field.type == FieldDescriptor.TYPE_BYTES:
+        elif kind == "bytes":
             setattr(message, field.name, _bytes(value, place))
         elif hasattr(current, "extend"):
-            current.extend(_values(value if isinstance(value, list) else [value], _DTYPES[field.type], place))
+            current.extend(_values(value if isinstance(value, list) else [value], _DTYPES.get(kind, kind), place))
         elif isinstance(value, list):
             raise InvalidArgument(f"{place} is a list; expected one value")
         else:
-            setattr(message, field.name, _values(value, _DTYPES[field.type], place))
+            setattr(message, field.name, _values(value, _DTYPES.get(kind, kind), place))
 
 
 def _tensors(value: Any, place: str) -> list[dict[str, Any]]:

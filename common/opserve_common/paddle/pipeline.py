@@ -16,13 +16,7 @@ SERVICE = pb.DESCRIPTOR.services_by_name["PipelineService"]
 
 # PipelineClient adds this key when it is asked to profile.
 _PROFILE_KEY = "pipeline.profile"
-_ERROR_NUMBERS = {
-    errors.NotFound: 3002,
-    errors.InvalidArgument: 5000,
-    errors.TextTooLong: 5000,
-    errors.TooLarge: 5000,
-    errors.DeadlineExceeded: 6000,
-}
+_ERROR_NUMBERS = {"NOT_FOUND": 3002, "INVALID_ARGUMENT": 5000, "TOO_LARGE": 5000, "DEADLINE_EXCEEDED": 6000}
 _OTHER_ERROR_NUMBER = 10000
 
 
@@ -44,7 +38,7 @@ def reply_fields(outcome: Response | errors.ServingError) -> dict[str, Any]:
     if isinstance(outcome, Response):
         outputs = outputs_of(outcome)
         return fields | {"key": list(outputs), "value": list(map(array_text.write, outputs.values()))}
-    return fields | {"err_no": _ERROR_NUMBERS.get(type(outcome), _OTHER_ERROR_NUMBER), "err_msg": outcome.message}
+    return fields | {"err_no": _ERROR_NUMBERS.get(outcome.code, _OTHER_ERROR_NUMBER), "err_msg": outcome.message}
 
 
 def _read_value(key: str, text: str, model: ModelMetadata) -> Any:

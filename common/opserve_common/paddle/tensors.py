@@ -25,15 +25,16 @@ NUMERIC_TYPES = (
     *("bfloat16", "uint8", "int8", "bool", "complex64", "complex128"),
 )
 _NPY_TYPE = 13
-_LISTS = {
+# The field that holds the values of each type. A complex value takes two numbers.
+LISTS = {
     "int64_data": "int64",
     "float_data": "float32",
     "int_data": "int32",
     "float64_data": "float64",
     "uint32_data": "uint32",
     "bool_data": "bool",
-    "complex64_data": "float32",
-    "complex128_data": "float64",
+    "complex64_data": "complex64",
+    "complex128_data": "complex128",
 }
 _STRING_LISTS = ("data", "str_data")
 _BYTES = ("tensor_content", "byte_data")
@@ -79,7 +80,7 @@ def to_inputs(named: Iterable[tuple[str, Any]], model: ModelMetadata) -> dict[st
 
 def _values(tensor: Tensor) -> Array:
     filled = {
-        field.name: value for field, value in tensor.ListFields() if field.name in (*_LISTS, *_STRING_LISTS, *_BYTES)
+        field.name: value for field, value in tensor.ListFields() if field.name in (*LISTS, *_STRING_LISTS, *_BYTES)
     }
     if len(filled) > 1:
         raise ValueError(f"has values in each of {listed(filled)}; use one")
@@ -95,11 +96,10 @@ def _values(tensor: Tensor) -> Array:
         if len(values) > limits.MAX_STRINGS:
             raise ValueError(f"holds {len(values)} strings; the limit is {limits.MAX_STRINGS}")
         return np.array(values[:], object)
-    array = np.fromiter(values, _LISTS[field], len(values))
-    if field.startswith("complex"):
-        if len(array) % 2:
-            raise ValueError(f"has an odd count of numbers in {field}; each value takes two")
-        return array.view(field.removesuffix("_data"))
+    dtype = np.dtype(LISTS[field])
+    if dtype.kind == "c" and len(values) % 2:
+        raise ValueError(f"has an odd count of numbers in {field}; each value takes two")
+    array = np.fromiter(values, dtype.type().real.dtype, len(values)).view(dtype)
     if field == "uint32_data" and tensor.elem_type == NUMERIC_TYPES.index("bfloat16"):
         # Paddle holds the bits of a bfloat16 in a uint16.
         return to_array(array, TensorSpec(field, "uint16", None), field).view("bfloat16")

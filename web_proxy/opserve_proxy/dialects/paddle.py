@@ -55,11 +55,7 @@ async def answer_without_feed(upstream: Upstream, name: str, document: dict[str,
         read = functools.partial(pipeline.read_request, message)
         return await _predict(upstream, name, read, lambda response: json_reply(pipeline.reply_fields(response)))
 
-    return await _answer_flat(upstream, name, document, refuse)
-
-
-async def _answer_flat(upstream: Upstream, name: str, document: dict[str, Any], refuse: _Refuse) -> Response:
-    """The body of release 0.2 is one sample, and its reply has no batch axis."""
+    # The body of release 0.2 is one sample, and its reply has no batch axis.
     unbatched = set[str]()
 
     def read(model: ModelMetadata, request_id: str) -> Request:

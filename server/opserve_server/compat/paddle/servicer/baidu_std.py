@@ -21,15 +21,9 @@ _log = logging.getLogger(__name__)
 _MAX_CALLS = 1024
 # brpc's own numbers. Its client tries another server after _STOPPING and after Overloaded's.
 _INTERNAL, _STOPPING = 2001, 2003
-_ERROR_CODES = {
-    errors.NotFound: 1002,
-    errors.InvalidArgument: 1003,
-    errors.TextTooLong: 1003,
-    errors.TooLarge: 1003,
-    errors.UnsupportedEncoding: 1003,
-    errors.DeadlineExceeded: 1008,
-    errors.Overloaded: 2004,
-}
+_ERROR_CODES = {"NOT_FOUND": 1002, "DEADLINE_EXCEEDED": 1008, "OVERLOADED": 2004} | dict.fromkeys(
+    ("INVALID_ARGUMENT", "TOO_LARGE", "UNSUPPORTED_ENCODING"), 1003
+)
 # An old server spoke HTTP on this same port.
 _REPLY_TO_HTTP = (
     b"HTTP/1.1 400 Bad Request\r\nContent-Type: application/json\r\nConnection: close\r\n\r\n"
@@ -115,7 +109,7 @@ class BaiduStdServer:
 
     def _failure(self, meta: Meta, error: errors.ServingError) -> bytes:
         stopping = self._manager.draining and isinstance(error, errors.Unavailable)
-        code = _STOPPING if stopping else _ERROR_CODES.get(type(error), _INTERNAL)
+        code = _STOPPING if stopping else _ERROR_CODES.get(error.code, _INTERNAL)
         text = f"{error.code}: {error.message}" + (f" (request_id {error.request_id})" if error.request_id else "")
         return pack(Meta(correlation_id=meta.correlation_id, outcome=Meta.Outcome(error_code=code, error_text=text)))
 
