@@ -1,7 +1,8 @@
 """One loaded ONNX model: tensors in, tensors out, typed errors."""
 
 import ctypes
-from collections.abc import Collection, Mapping
+import functools
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -55,7 +56,6 @@ class Session:
         self._output_names = [port.spec.name for port in self.outputs]
         self._foreign_outputs = any(dtypes.TO_NUMPY[port.spec.dtype] in _FOREIGN for port in self.outputs)
         self._device, self._usual_elements = placement.device, 0.0
-        providers = devices.providers(placement.device, placement.memory_limit)
 
         def make_options(threads: int) -> Any:
             options = _options(threads, may_saturate=may_saturate(graph))
@@ -63,22 +63,14 @@ class Session:
                 options.add_session_config_entry(key, "1")
             return options
 
-        def open_session(path: Path, options: Any) -> Any:
-            return ort.InferenceSession(path, options, providers=providers, enable_fallback=0)
-
-        try:
-            if placement.device == "cpu" and placement.threads > 1:
-                size_bytes = graph.path.stat().st_size + sum(graph.weight_files().values())
-                self._wide, self._narrow = open_wide_and_narrow(
-                    file, size_bytes, placement.threads, placement.scratch, make_options, open_session
-                )
-            else:
-                self._wide = self._narrow = open_session(file, make_options(placement.threads))
-        except Exception as fault:
-            raise_if_exhausted(fault)
-            raise StartupError(f"ONNX Runtime cannot load {graph.path}: {reason(fault)}") from None
-        if placement.device != "cpu" and devices.CUDA not in self._wide.get_providers():
-            raise StartupError(f"ONNX Runtime would run {graph.path} on the CPU instead of on {placement.device}")
+        open_session = functools.partial(_open, placement=placement, known_as=graph.path)
+        if placement.device == "cpu" and placement.threads > 1:
+            size_bytes = graph.path.stat().st_size + sum(graph.weight_files().values())
+            self._wide, self._narrow = open_wide_and_narrow(
+                file, size_bytes, placement.threads, placement.scratch, make_options, open_session
+            )
+        else:
+            self._wide = self._narrow = open_session(file, make_options(placement.threads))
 
     def run(
         self,
@@ -154,28 +146,39 @@ def open_plain(
     options.add_session_config_entry("session.force_spinning_stop", "0" if spins else "1")
     if edited:
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(file.parent))
-    providers = devices.providers(placement.device, placement.memory_limit)
-    try:
-        session = ort.InferenceSession(edited or file, options, providers=providers, enable_fallback=0)
-    except Exception as fault:
-        raise_if_exhausted(fault)
-        raise StartupError(f"ONNX Runtime cannot load {file}: {reason(fault)}") from None
-    if placement.device != "cpu" and devices.CUDA not in session.get_providers():
-        raise StartupError(f"ONNX Runtime would run {file} on the CPU instead of on {placement.device}")
-    return session
+    return _open(edited or file, options, placement, known_as=file)
 
 
 def run_bound(session: Any, binding: Any, feed: Mapping[str, Array], output: str) -> Array:
-    """Gives `output`, which was the first to be bound, as float32. The feed is known to be sound."""
+    """Gives `output`, which was the first to be bound, as float32."""
+    return np.asarray(bound_outputs(session, binding, feed, [output])[output], np.float32)
+
+
+def bound_outputs(session: Any, binding: Any, feed: Mapping[str, Array], names: Sequence[str]) -> dict[str, Array]:
+    """Runs on a feed that is known to be sound. `names` were the first outputs to be bound."""
     with own_faults():
         for name, array in feed.items():
             binding.bind_cpu_input(name, array)
         try:
             session.run_with_iobinding(binding)
-            return np.asarray(binding.get_outputs_as_ortvaluevector()[0].numpy(), np.float32)
+            outputs = binding.get_outputs_as_ortvaluevector()
+            return {name: outputs[place].numpy() for place, name in enumerate(names)}
         finally:
-            # Otherwise the binding would hold on to this run's output, and expect its shape of the next.
-            binding.bind_output(output)
+            # Otherwise the binding would hold on to this run's outputs, and expect their shapes of the next.
+            for name in names:
+                binding.bind_output(name)
+
+
+def _open(model: Path | bytes, options: Any, placement: Placement, known_as: Path) -> Any:
+    providers = devices.providers(placement.device, placement.memory_limit)
+    try:
+        session = ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
+    except Exception as fault:
+        raise_if_exhausted(fault)
+        raise StartupError(f"ONNX Runtime cannot load {known_as}: {reason(fault)}") from None
+    if placement.device != "cpu" and devices.CUDA not in session.get_providers():
+        raise StartupError(f"ONNX Runtime would run {known_as} on the CPU instead of on {placement.device}")
+    return session
 
 
 def _options(threads: int, *, may_saturate: bool) -> Any:

@@ -33,17 +33,17 @@ def open_wide_and_narrow(
     if size_bytes < _SHARED_FROM_BYTES:
         return open_session(file, options(threads)), open_session(file, options(1))
     # The runtime maps weights that it saved ready packed, so both sessions read the same pages, even once unlinked.
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        packed, saving = Path(folder, "model.onnx"), options(threads)
-        saving.optimized_model_filepath = str(packed)
-        for key, value in _SAVE_PACKED.items():
-            saving.add_session_config_entry(key, value)
-        wide, narrow = options(threads), options(1)
-        wide.graph_optimization_level = narrow.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        try:
+    try:
+        with tempfile.TemporaryDirectory(dir=scratch) as folder:
+            packed, saving = Path(folder, "model.onnx"), options(threads)
+            saving.optimized_model_filepath = str(packed)
+            for key, value in _SAVE_PACKED.items():
+                saving.add_session_config_entry(key, value)
+            wide, narrow = options(threads), options(1)
+            wide.graph_optimization_level = narrow.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
             open_session(file, saving)
             return open_session(packed, wide), open_session(packed, narrow)
-        except Exception as fault:
-            session = open_session(file, options(threads))
-            _log.warning("runs will share one thread pool, since the packed model cannot be saved: %s", fault)
-            return session, session
+    except Exception as fault:
+        session = open_session(file, options(threads))
+        _log.warning("runs will share one thread pool, since the packed model cannot be saved: %s", fault)
+        return session, session

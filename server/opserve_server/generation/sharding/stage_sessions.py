@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 from onnx import helper, numpy_helper
-from onnx.external_data_helper import ExternalDataInfo, load_external_data_for_tensor
+from onnx.external_data_helper import ExternalDataInfo
 
 from opserve_protos.dtypes import Array
 from opserve_server.generation.half_attention import attend_at_half, needs_half
@@ -19,9 +19,9 @@ from opserve_server.generation.kv_cache import Cache
 from opserve_server.generation.sharding.layout import Rank, length, share
 from opserve_server.generation.sharding.plan import Plan, stored_bytes
 from opserve_server.generation.sharding.stages import Stage
-from opserve_server.runtime.failures import own_faults
 from opserve_server.runtime.graph import all_tensors
-from opserve_server.runtime.session import Placement, open_plain
+from opserve_server.runtime.session import Placement, bound_outputs, open_plain
+from opserve_server.runtime.weights import load_external
 
 # A larger weight gets a file of its own, which the runtime lets go of once it has repacked the weight.
 _INLINE_BYTES = 4096
@@ -36,18 +36,8 @@ class StageSession:
 
     def run(self, values: Mapping[str, Array], first: int, count: int) -> dict[str, Array]:
         """On `count` slots from `first`. Raises Internal or MemoryError."""
-        with own_faults():
-            binding = self._binding(first, count)
-            for name in self.stage.takes:
-                binding.bind_cpu_input(name, values[name])
-            try:
-                self._session.run_with_iobinding(binding)
-                outputs = binding.get_outputs_as_ortvaluevector()
-                return {name: outputs[place].numpy() for place, name in enumerate(self.stage.gives)}
-            finally:
-                # Otherwise the binding would hold on to this run's outputs, and expect their shapes of the next.
-                for name in self.stage.gives:
-                    binding.bind_output(name)
+        feed = {name: values[name] for name in self.stage.takes}
+        return bound_outputs(self._session, self._binding(first, count), feed, self.stage.gives)
 
     def bound_to(self, arrays: Mapping[str, Array], first: int, count: int) -> Callable[[], None]:
         """A run that reads and writes these arrays in place. The caller keeps them alive."""
@@ -95,8 +85,7 @@ class Loader:
         if needs_half(self._plan.float_type, self._placement.device):
             attend_at_half(model)
         for tensor in all_tensors(model):
-            if tensor.data_location == tensor.EXTERNAL:
-                load_external_data_for_tensor(tensor, str(self._plan.graph.path.parent))
+            load_external(tensor, self._plan.graph.path.parent)
         with tempfile.TemporaryDirectory(dir=self._placement.scratch) as folder:
             for place, name in enumerate(stage.weights):
                 if name not in common:
