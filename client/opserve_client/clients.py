@@ -52,16 +52,6 @@ class Client(BaseClient):
         **options: Unpack[_Options],
     ) -> tuple[Prediction, str]: ...
 
-    @overload
-    def predict(
-        self,
-        feed: Feed,
-        fetch: Names = None,
-        batch: bool = False,
-        need_variant_tag: bool = False,
-        **options: Unpack[_Options],
-    ) -> Prediction | tuple[Prediction, str]: ...
-
     def predict(
         self,
         feed: Feed,
@@ -154,16 +144,6 @@ class AsyncClient(BaseClient):
         need_variant_tag: Literal[True],
         **options: Unpack[_Options],
     ) -> Coroutine[Any, Any, tuple[Prediction, str]]: ...
-
-    @overload
-    def predict(
-        self,
-        feed: Feed,
-        fetch: Names = None,
-        batch: bool = False,
-        need_variant_tag: bool = False,
-        **options: Unpack[_Options],
-    ) -> Coroutine[Any, Any, Prediction | tuple[Prediction, str]]: ...
 
     def predict(
         self,

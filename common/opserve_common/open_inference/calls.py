@@ -57,10 +57,6 @@ class Call:
         for key in filter(parameters.get, _SEQUENCE_PARAMETERS):
             raise Unimplemented(f"opserve has no sequence batching; leave out {key}, and send state as an input")
         _check_content_type(parameters, "the request")
-        for tensor in inputs:
-            _check_parameters(tensor.parameters, _INPUT_PARAMETERS, f"input {shown(tensor.name)}")
-        for name, given in outputs:
-            _check_parameters(given, _OUTPUT_PARAMETERS, f"output {shown(name)}")
         # It would change only the order of the answers.
         _whole_number(parameters, "priority", "the request")
         self._timeout_us = _whole_number(parameters, "timeout", "the request")
@@ -71,6 +67,7 @@ class Call:
         # For each output that is asked for, how many classes to give in its place, or 0.
         self._classes: dict[str, int] = {}
         for name, given in outputs:
+            _check_parameters(given, _OUTPUT_PARAMETERS, f"output {shown(name)}")
             if name in self._classes:
                 raise InvalidArgument(f"output {shown(name)} is asked for twice")
             self._classes[name] = _whole_number(given, "classification", f"output {shown(name)}")
@@ -130,6 +127,7 @@ def _whole_number(parameters: Parameters, key: str, owner: str) -> int:
 def _arrays(inputs: Sequence[Input]) -> dict[str, Array]:
     arrays, strings = {}, 0
     for tensor in inputs:
+        _check_parameters(tensor.parameters, _INPUT_PARAMETERS, f"input {shown(tensor.name)}")
         try:
             if tensor.name in arrays:
                 raise ValueError("is given twice")

@@ -6,15 +6,7 @@ import logging
 import time
 from dataclasses import dataclass
 
-from opserve_protos.errors import (
-    Cancelled,
-    DeadlineExceeded,
-    Internal,
-    SendAlone,
-    ServingError,
-    TooLarge,
-    Unavailable,
-)
+from opserve_protos.errors import Cancelled, DeadlineExceeded, Internal, SendAlone, ServingError, TooLarge, Unavailable
 from opserve_protos.tensors import WireBuffers
 from opserve_protos.wording import shown, sized
 from opserve_server.base.channel import sendable

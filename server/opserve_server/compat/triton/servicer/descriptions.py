@@ -61,7 +61,6 @@ def statistics_of(version: Version) -> pb.Statistics.Version:
     """The whole pipeline counts as `compute_infer`."""
     metrics = version.metrics
     succeeded, ran = metrics.requests["OK"], metrics.queue_seconds.count
-    nothing = _total(0, 0)
     return pb.Statistics.Version(
         name=version.model.name,
         version=str(version.number),
@@ -72,18 +71,15 @@ def statistics_of(version: Version) -> pb.Statistics.Version:
             success=_total(succeeded, metrics.request_seconds.total - metrics.failed_seconds),
             fail=_total(metrics.requests.total() - succeeded, metrics.failed_seconds),
             queue=_total(ran, metrics.queue_seconds.total),
-            compute_input=_total(ran, 0),
+            compute_input=_total(ran),
             compute_infer=_total(ran, sum(seconds.total for seconds in metrics.step_seconds.values())),
-            compute_output=_total(ran, 0),
-            cache_hit=nothing,
-            cache_miss=nothing,
+            compute_output=_total(ran),
+            cache_hit=_total(0),
+            cache_miss=_total(0),
         ),
         batch_stats=(
             pb.Statistics.Batches(
-                batch_size=rows,
-                compute_input=_total(runs, 0),
-                compute_infer=_total(runs, 0),
-                compute_output=_total(runs, 0),
+                batch_size=rows, compute_input=_total(runs), compute_infer=_total(runs), compute_output=_total(runs)
             )
             for rows, runs in sorted(metrics.runs_by_rows.items())
         ),
@@ -115,7 +111,7 @@ def _fill_in(tensors: Any, specs: dict[str, TensorSpec], batched: bool) -> None:
             tensor.reshape.SetInParent()
 
 
-def _total(count: int, seconds: float) -> pb.Statistics.Total:
+def _total(count: int, seconds: float = 0) -> pb.Statistics.Total:
     return pb.Statistics.Total(count=count, ns=max(round(seconds * 1e9), 0))
 
 

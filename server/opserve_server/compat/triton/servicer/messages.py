@@ -70,8 +70,6 @@ def write_response(response: Response, call_id: str) -> pb.InferResponse:
 
 
 def _plain(parameters: Mapping[str, pb.Parameter]) -> dict[str, Any]:
-    if not parameters:
-        return {}
     return {key: getattr(given, kind) for key, given in parameters.items() if (kind := given.WhichOneof("value"))}
 
 
