@@ -61,7 +61,7 @@ $(PADDLE_CLIENT)/.installed: requirements/paddle-client.txt tests/real/paddle_cl
 # A link to the environment that `opserve convert` makes, which has torch and transformers.
 $(EXPORTERS): $(wildcard server/opserve_server/convert/requirements/*.txt) | $(VENV)/.dev
 	@mkdir -p $(TOOLS)
-	folder=$$($(BIN)/python -c 'from opserve_server.convert.environment import exporters; print(exporters().folder)') && \
+	folder=$$($(BIN)/python -c 'from opserve_server.convert.environment import exporters; print(exporters())') && \
 		ln -sfn "$$folder" $(@D)
 	@touch $@
 

@@ -38,16 +38,12 @@ def _json(text: str, kind: Any = dict | list) -> Any:
         raise click.BadParameter(f'{fault}; expected an object like {{"name": "value"}}') from None
 
 
-def _json_object(text: str) -> Any:
-    return _json(text, dict)
-
-
 @click.command()
 @click.argument("model", required=False)
 @click.option("--feed", type=_json, metavar="JSON", help="One request: a sample, or a list.")
 @click.option("--file", type=click.File("rb"), metavar="FILE", help="A request for each row. - is standard input.")
 @click.option("--fetch", multiple=True, metavar="NAME", help="An output to print. Repeat it.  [default: all]")
-@click.option("--parameters", type=_json_object, metavar="JSON", help="Sent with each request.")
+@click.option("--parameters", type=lambda text: _json(text, dict), metavar="JSON", help="Sent with each request.")
 @click.option("--truncate", is_flag=True, help="Cut a text that is too long, and say so, instead of failing.")
 @click.option("--version", metavar="N", help="The model's version.  [default: the server's choice]")
 @click.option("--timeout-s", type=click.FloatRange(0, min_open=True), metavar="SECONDS", help="For each request.")
@@ -104,17 +100,13 @@ def predict(
         if file is None:
             succeeded = _write(_answer(call, Row(0, feed)))
         else:
+            if not (kind := kind or _FORMATS.get(Path(file.name).suffix.lower())):
+                raise CannotRun(f"cannot tell the format of {shown(file.name)}; pass --format jsonl or --format csv")
             lines = io.TextIOWrapper(file, "utf-8-sig", "surrogateescape")
-            rows = READERS[kind or _format_of(file.name)](lines, Columns(metadata, inputs, keep, decimal))
+            rows = READERS[kind](lines, Columns(metadata, inputs, keep, decimal))
             answers = _in_order(rows, lambda row: threads.submit(_answer, call, row), _READ_AHEAD * concurrency)
             succeeded = _write_all(answers, file)
     ctx.exit(0 if succeeded else 1)
-
-
-def _format_of(name: str) -> str:
-    if kind := _FORMATS.get(Path(name).suffix.lower()):
-        return kind
-    raise CannotRun(f"cannot tell the format of {shown(name)}; pass --format jsonl or --format csv")
 
 
 def _patiently(call: Callable[[Any], Prediction], feed: Any) -> Prediction:

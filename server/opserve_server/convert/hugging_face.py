@@ -52,14 +52,14 @@ def export(source: str, plan: Plan, quantize: str | None, precision: str, into: 
     environment, answers = exporters(), into.with_name("answers.npz")
     variables = {
         "HF_HUB_OFFLINE": "1",
-        "PYTHONPATH": "" if plan.kind == "decoder" else str(environment.optimum),
+        "PYTHONPATH": "" if plan.kind == "decoder" else str(environment / "optimum"),
         # The install compiles nothing, so that only the modules that are used cost that time, and only once.
         "PYTHONDONTWRITEBYTECODE": "",
     }
     job = asdict(plan) | {"original": original, "out": into, "answers": answers, "quantize": quantize}
     job["precision"] = precision
     with progress.stage(f"Exporting {shown(plan.architecture)} for {plan.task}, at {quantize or precision}"):
-        command = [environment.python, "-P", "-u", _CHILD, json.dumps(job, default=str)]
+        command = [environment / "bin/python", "-P", "-u", _CHILD, json.dumps(job, default=str)]
         progress.run(command, "the exporter failed", variables)
     keep_side_files(original, into)
     return answers

@@ -22,14 +22,12 @@ class LocalTable:
         self._rows = np.asarray(np.memmap(file, header.row, "r", HEADER_BYTES + self._keys.nbytes, header.count))
 
     def lookup(self, keys: Array) -> tuple[Array, Array]:
+        """A float32 row for each of `keys`, zeros if it is missing, and whether each was found. Thread-safe."""
         places = np.minimum(self._keys.searchsorted(keys), len(self._keys) - 1)
         found = self._keys[places] == keys
         values = np.zeros((len(keys), self.width), np.float32)
         values[found] = self._header.decode(self._rows[places[found]])
         return values, found
-
-    def close(self) -> None:
-        pass
 
 
 def write_file(source: Source, file: Path) -> None:

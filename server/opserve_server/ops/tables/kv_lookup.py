@@ -17,7 +17,7 @@ from opserve_server.base.errors import StartupError
 from opserve_server.ops.feeder import Feeder, FeederOptions
 from opserve_server.ops.interface import Context, Setup, Signature, Tensors
 from opserve_server.ops.tables.file_table import LocalTable
-from opserve_server.ops.tables.rows import KEY, Table
+from opserve_server.ops.tables.rows import KEY
 
 # Redis answers nobody else while it looks keys up.
 _MAX_IDS = 2**20
@@ -40,7 +40,14 @@ class KvLookup(Feeder):
             raise StartupError('"ids" is empty; list the inputs that hold ids')
         self._find_model(options, setup)
         self._fed = {spec.name: spec for spec in self._specs.values()}
-        self._table = _open(options, setup)
+        self._table: LocalTable | RedisTable
+        if options.redis:
+            # Imported here, since it needs an extra.
+            from opserve_server.ops.tables.redis_table import RedisTable
+
+            self._table = RedisTable(options.redis, options.table, options.timeout_s)
+        else:
+            self._table = LocalTable(setup.files.file(options.table))
         # The ids whose last axis, of size 1, gives way to the rows' own.
         self._columns: set[str] = set()
 
@@ -86,7 +93,8 @@ class KvLookup(Feeder):
         return results
 
     def close(self) -> None:
-        self._table.close()
+        if not isinstance(self._table, LocalTable):
+            self._table.close()
 
 
 def _not_found(name: str, ids: Array, found: Array) -> InvalidArgument:
@@ -95,12 +103,3 @@ def _not_found(name: str, ids: Array, found: Array) -> InvalidArgument:
         f"input {shown(name)}{subscript(map(int, place))} is the id {ids[place]}, which is not in the table; "
         'if the model was trained with zeros for such ids, set "missing: zeros" on its kv_lookup step'
     )
-
-
-def _open(options: _Options, setup: Setup) -> Table:
-    if not options.redis:
-        return LocalTable(setup.files.file(options.table))
-    # Imported here, since it needs an extra.
-    from opserve_server.ops.tables.redis_table import RedisTable
-
-    return RedisTable(options.redis, options.table, options.timeout_s)

@@ -84,6 +84,7 @@ class RedisTable:
         self.width = self._header.width
 
     def lookup(self, keys: Array) -> tuple[Array, Array]:
+        """As LocalTable's, for distinct keys. Raises Unavailable."""
         store, shards = self._store, _by_shard(keys)
         # A second try follows a load that has replaced the table.
         for _ in range(2):

@@ -2,7 +2,7 @@
 
 import struct
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -64,18 +64,3 @@ class Header:
 def _grid(rows: Array) -> tuple[Array, Array]:
     low = rows["min"].astype(np.float64)[:, np.newaxis]
     return low, (rows["max"][:, np.newaxis] - low) / _STEPS
-
-
-class Table(Protocol):
-    """`lookup` may be called from several threads at once."""
-
-    @property
-    def width(self) -> int: ...
-
-    def lookup(self, keys: Array) -> tuple[Array, Array]:
-        """A float32 row for each of `keys`, zeros if it is missing, and whether each was found.
-
-        The keys are sorted and distinct. Raises Unavailable.
-        """
-
-    def close(self) -> None: ...
