@@ -1,6 +1,7 @@
 """Parts of error messages. Each is short and on one line, whatever a caller sent."""
 
 import difflib
+import itertools
 import json
 from collections.abc import Collection, Iterable
 
@@ -38,6 +39,15 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     """Text to put after a misspelt name, or nothing if no known name is near."""
     near = difflib.get_close_matches(name[:_MAX_SHOWN_CHARS].lower(), list(known), n=1)
     return f" (did you mean {shown(near[0])}?)" if near else ""
+
+
+def numbered(names: Iterable[str], taken: Collection[str]) -> list[str]:
+    """Makes the names differ from one another and from those `taken`, as in "infer" and "infer_2"."""
+    made: list[str] = []
+    for name in names:
+        candidates = (name if count == 1 else f"{name}_{count}" for count in itertools.count(1))
+        made.append(next(each for each in candidates if each not in taken and each not in made))
+    return made
 
 
 def counted(count: int, noun: str) -> str:

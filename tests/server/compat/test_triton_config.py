@@ -10,6 +10,7 @@ import pytest
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as tritons
 
+from opserve_protos.errors import TextTooLong
 from opserve_protos.messages import Request
 from opserve_protos.v1 import model_config_pb2 as ours
 from opserve_server.base.config.loading import load_config
@@ -17,16 +18,26 @@ from opserve_server.base.config.schema import VersionPolicy
 from opserve_server.base.errors import StartupError
 from opserve_server.cli.wiring import open_manager
 from opserve_server.compat.formats import FORMATS
-from opserve_server.compat.triton.format.support import HINTS, HONOURED, REFUSED
+from opserve_server.compat.triton.format.support import HINTS, REFUSED
 from opserve_server.runtime.files import Files
 from opserve_server.runtime.private_copy import PrivateCopy
 from opserve_server.runtime.session import StopSignal
 from opserve_server.serving.models.discovery import find_models
 from opserve_server.worker.pipeline.builder import build_pipeline
+from tests.support.generators import END
 from tests.support.models import build, direct, house, random
 from tests.support.servers import ROOT
+from tests.support.translators import save_translator
 from tests.support.triton import LABELS, SIMPLE, TWICE, add_house, add_model, add_simple, ensemble, step, tensors
 
+# With everything under them, but for what is in HINTS and REFUSED.
+HONOURED = (
+    *("name", "platform", "backend", "max_batch_size", "input", "output", "version_policy"),
+    *("default_model_filename", "model_warmup", "ensemble_scheduling.step", "parameters", "runtime"),
+    *("instance_group.name", "instance_group.kind", "instance_group.gpus"),
+    *("dynamic_batching.max_queue_delay_microseconds", "dynamic_batching.preserve_ordering"),
+    "dynamic_batching.default_queue_policy",
+)
 X_IN, Y_OUT = tensors("input", "FP32", "[13]", "x"), tensors("output", "FP32", "[1]", "y")
 HOUSE = f"max_batch_size: 4\n{X_IN}{Y_OUT}"
 A, B = np.int32([[1, 9, 4, 7]]), np.int32([[1, 1, 2, 2]])
@@ -272,6 +283,20 @@ def test_warm_up_runs_the_samples_and_a_bad_one_fails_the_load(repository):
         (folder / "warmup/ids").write_bytes(data)
         assert 'model_warmup "file" failed' in (fault := fault_of(repository, "model"))
         assert cause in fault
+
+
+def test_under_lightseqs_names_a_limit_still_shows(repository):
+    config = 'input { name: "src_ids:0" data_type: TYPE_INT32 } output { name: "trg_ids:0" data_type: TYPE_INT32 }'
+    save_translator(add_model(repository, "model", config, versions=()) / "1", end_bias=-100)
+    pipeline = load(repository, "model")
+    requests = [
+        Request("", inputs={"src_ids:0": ids}) for ids in (np.int32([[5, END]]), np.full((1, 129), 5, np.int32))
+    ]
+    (result, refusal), _, _ = pipeline.run(requests, StopSignal())
+    pipeline.close()
+    assert (result["trg_ids:0"].shape, result.truncated_rows) == ((1, 4, 2 + 50 - 1), (0,))
+    assert isinstance(refusal, TextTooLong)
+    assert '"src_ids:0" is too long' in refusal.message
 
 
 def test_ensembles_nest_branch_and_use_one_tensor_twice(repository):

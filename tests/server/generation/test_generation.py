@@ -248,21 +248,6 @@ def test_a_reply_with_no_finish_reason_names_the_rows_that_reached_a_limit(model
     assert (whole.truncated_rows, model(WORDS, ("text",), max_tokens=14).truncated_rows) == ((), reached)
 
 
-def test_under_lightseqs_names_a_limit_still_shows(tmp_path):
-    tensors = {"inputs": {"src_ids:0": {"dtype": "int32"}}, "outputs": {"trg_ids:0": {"dtype": "int32"}}}
-    step = {
-        "op": "opserve_server.compat.triton.ops.mapped_generate:MappedGenerate",
-        "name": "generate",
-        "source": "model",
-        **tensors,
-    }
-    local = Model(tmp_path, lambda folder: save_translator(folder, end_bias=-100), pipeline=[step]).local
-    result = local(**{"src_ids:0": np.array([[5, END]], np.int32)})
-    assert (result["trg_ids:0"].shape, result.truncated_rows) == ((1, 4, 2 + 50 - 1), (0,))
-    with pytest.raises(TextTooLong, match='"src_ids:0" is too long'):
-        local(**{"src_ids:0": np.full((1, 129), 5, np.int32)})
-
-
 def configured(tmp_path, fields, **config):
     def save(folder):
         twin = save_decoder(folder)

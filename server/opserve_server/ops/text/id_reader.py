@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated
 
-import numpy as np
 from msgspec import Meta
 
 from opserve_protos.dtypes import Array

@@ -4,7 +4,7 @@ import graphlib
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from opserve_protos.wording import listed, shown, suggestion
+from opserve_protos.wording import listed, numbered, shown, suggestion
 from opserve_server.base.config.schema import StepConfig
 from opserve_server.base.errors import StartupError
 
@@ -63,9 +63,5 @@ def step_names(steps: Sequence[StepConfig]) -> list[str]:
         raise StartupError(f"two steps are named {listed(repeated)}")
     if "queue" in given:
         raise StartupError('a step cannot be named "queue", which timings use')
-    names: list[str] = []
-    for step in steps:
-        base = step.op.rpartition(":")[2]
-        candidates = (base if count == 1 else f"{base}_{count}" for count in range(1, len(steps) + 2))
-        names.append(step.name or next(name for name in candidates if name not in (*given, *names)))
-    return names
+    made = iter(numbered([step.op.rpartition(":")[2] for step in steps if not step.name], taken=given))
+    return [step.name or next(made) for step in steps]

@@ -35,8 +35,11 @@ def read_labels(folder: Path, name: str) -> tuple[str, ...]:
     return tuple(line.strip() for line in text.rstrip().split("\n"))
 
 
-def read_warmup_data(folder: Path, name: str) -> bytes:
-    return _bounded(_existing(folder / "warmup", name, "input_data_file"), _MAX_DATA_BYTES).read_bytes()
+def read_warmup_data(folder: Path, config: pb.ModelConfig) -> dict[str, bytes]:
+    """The contents of each input_data_file, by its name."""
+    names = {tensor.input_data_file for sample in config.model_warmup for tensor in sample.inputs.values()} - {""}
+    paths = {name: _existing(folder / "warmup", name, "input_data_file") for name in sorted(names)}
+    return {name: _bounded(path, _MAX_DATA_BYTES).read_bytes() for name, path in paths.items()}
 
 
 def inside(folder: Path, name: str, key: str) -> Path:

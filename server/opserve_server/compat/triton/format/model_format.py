@@ -47,12 +47,14 @@ class TritonFormat(ModelFormat):
 
 
 def _model(folder: Path, config: pb.ModelConfig, model: ModelConfig) -> dict[int, ModelConfig]:
-    sources = {number: steps.model_source(config, version) for number, version in version_folders(folder).items()}
-    pipelines, versions = steps.model_pipelines(folder, config, sources.values()), {}
-    for number, source in sources.items():
+    member, versions = steps.read_member(folder, config, folder), {}
+    for number, version in version_folders(folder).items():
+        source = steps.model_source(config, version)
         versions[number] = replace(model, source=str(source))
-        if pipelines:
-            versions[number] = _with_pipeline(versions[number], pipelines[source])
+        # With no file, the default pipeline applies.
+        if config != pb.ModelConfig():
+            step = steps.model_step(replace(member, source=source))
+            versions[number] = _with_pipeline(versions[number], (step,))
     return versions
 
 

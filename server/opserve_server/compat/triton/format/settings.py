@@ -6,7 +6,6 @@ from opserve_protos.v1 import model_config_pb2 as pb
 from opserve_server.base.config.parsing import fields_of, parse_field
 from opserve_server.base.config.schema import ModelSettings, VersionPolicy
 from opserve_server.base.errors import StartupError
-from opserve_server.generation.settings import Settings
 
 _MICROSECONDS = 1e6
 
@@ -32,11 +31,6 @@ def model_settings(config: pb.ModelConfig) -> dict[str, Any]:
     fields = fields_of(ModelSettings)
     settings = {key: parse_field(fields[key], value, where) for key, (where, value) in given.items()}
     return settings | ({"version_policy": policy} if (policy := version_policy(config)) else {})
-
-
-def generation_settings(config: pb.ModelConfig) -> dict[str, str]:
-    """Those of the file's `parameters` that are options of the generate op."""
-    return {key: value.string_value for key, value in sorted(config.parameters.items()) if key in fields_of(Settings)}
 
 
 def version_policy(config: pb.ModelConfig) -> VersionPolicy | None:

@@ -9,14 +9,6 @@ from opserve_server.base.config.parsing import fields_of
 from opserve_server.base.errors import StartupError
 from opserve_server.generation.settings import Settings
 
-# With everything under them, but for what is in the other tables.
-HONOURED = (
-    *("name", "platform", "backend", "max_batch_size", "input", "output", "version_policy"),
-    *("default_model_filename", "model_warmup", "ensemble_scheduling.step", "parameters", "runtime"),
-    *("instance_group.name", "instance_group.kind", "instance_group.gpus"),
-    *("dynamic_batching.max_queue_delay_microseconds", "dynamic_batching.preserve_ordering"),
-    "dynamic_batching.default_queue_policy",
-)
 # These change how fast Triton answers, or what it reports, and never what it answers.
 HINTS = (
     *("instance_group.count", "instance_group.host_policy", "instance_group.rate_limiter.priority"),

@@ -1,4 +1,4 @@
-"""A config.pbtxt's inputs, outputs and warm-up, as the options of the step that runs its model."""
+"""A config.pbtxt's inputs and outputs."""
 
 import math
 from collections.abc import Iterable
@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from opserve_common.open_inference.datatypes import FROM_CONFIG_TYPE
+from opserve_protos.dtypes import Array
 from opserve_protos.v1 import model_config_pb2 as pb
 from opserve_protos.wording import listed, shown
 from opserve_server.base.errors import StartupError
-from opserve_server.compat.triton.format.files import read_labels, read_warmup_data
+from opserve_server.compat.triton.format.files import read_labels
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,16 @@ class Declared:
     batch_axis: bool | None = None
     optional: bool = False
     labels: tuple[str, ...] = ()
+
+    @property
+    def reshaped(self) -> bool:
+        return self.shape != self.model_shape
+
+    def inwards(self, array: Array) -> Array:
+        return _reshaped(array, self.shape or (), self.model_shape or ()) if self.reshaped else array
+
+    def outwards(self, array: Array) -> Array:
+        return _reshaped(array, self.model_shape or (), self.shape or ()) if self.reshaped else array
 
     def config(self, shape: tuple[int, ...] | None) -> dict[str, Any]:
         """The keys of a TensorConfig, with one of its two shapes."""
@@ -47,7 +58,7 @@ def declared(config: pb.ModelConfig, role: str, folder: Path) -> dict[str, Decla
                     "they need as many elements, and as many of -1"
                 )
         tensors[tensor.name] = Declared(
-            _dtype(tensor.data_type, label) if tensor.data_type else None,
+            dtype_of(tensor.data_type, label) if tensor.data_type else None,
             shape,
             model_shape,
             # A file with no inputs and no max_batch_size leaves batching to the model.
@@ -58,28 +69,10 @@ def declared(config: pb.ModelConfig, role: str, folder: Path) -> dict[str, Decla
     return tensors
 
 
-def warmups(config: pb.ModelConfig, folder: Path) -> list[dict[str, Any]]:
-    """The `warmups` of a MappedInfer step."""
-    samples = []
-    for sample in config.model_warmup:
-        rows = max(sample.batch_size, 1) if config.max_batch_size else None
-        if (rows or 0) > config.max_batch_size:
-            raise StartupError(
-                f"model_warmup {shown(sample.name)} has batch_size {rows}; max_batch_size is {config.max_batch_size}"
-            )
-        inputs = {}
-        for name, tensor in sorted(sample.inputs.items()):
-            label = f"input {shown(name)} of model_warmup {shown(sample.name)}"
-            if min(tensor.dims, default=0) < 0:
-                raise StartupError(f"{label} has dims {list(tensor.dims)}; give real sizes")
-            inputs[name] = {
-                "dtype": _dtype(tensor.data_type, label),
-                "shape": tuple(tensor.dims),
-                "random": tensor.random_data,
-                "data": read_warmup_data(folder, tensor.input_data_file) if tensor.input_data_file else None,
-            }
-        samples.append({"name": sample.name, "rows": rows, "count": max(sample.count, 1), "inputs": inputs})
-    return samples
+def _reshaped(array: Array, given: Iterable[int], wanted: Iterable[int]) -> Array:
+    """The sizes of -1 in one shape stand, in order, for those in the other."""
+    open_sizes = (size for size, stated in zip(array.shape, given, strict=True) if stated == -1)
+    return array.reshape([next(open_sizes) if size == -1 else size for size in wanted])
 
 
 def _sizes(dims: Iterable[int], label: str) -> tuple[int, ...]:
@@ -88,7 +81,7 @@ def _sizes(dims: Iterable[int], label: str) -> tuple[int, ...]:
     return sizes
 
 
-def _dtype(number: int, label: str) -> str:
+def dtype_of(number: int, label: str) -> str:
     name = pb.DataType.Name(number) if number in pb.DataType.values() else ""  # type: ignore[arg-type]
     if name not in FROM_CONFIG_TYPE:
         raise StartupError(f"{label} needs a data_type, one of {listed(FROM_CONFIG_TYPE)}")

@@ -1,17 +1,21 @@
 """Generates under a config.pbtxt's names and types, such as LightSeq's "src_ids:0" and "trg_ids:0"."""
 
+import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from opserve_protos import dtypes
 from opserve_protos.errors import InvalidArgument, ServingError
 from opserve_protos.metadata import TensorSpec, shapes_agree
 from opserve_protos.wording import shown
-from opserve_server.base.config.parsing import parse
-from opserve_server.base.config.schema import TensorConfig
+from opserve_server.base.config.parsing import fields_of
 from opserve_server.base.errors import StartupError
-from opserve_server.compat.triton.ops.tensor_map import Outside, TensorMap
+from opserve_server.compat.triton.format.member import Member
+from opserve_server.compat.triton.format.tensors import Declared
+from opserve_server.compat.triton.ops.tensor_map import TensorMap
 from opserve_server.generation.sequences import OUTPUTS
+from opserve_server.generation.settings import Settings
 from opserve_server.ops.interface import Context, Demand, Setup, Signature, Tensors
 from opserve_server.ops.text.generate import Generate
 
@@ -19,17 +23,7 @@ from opserve_server.ops.text.generate import Generate
 _STAND_INS = {"int64": ("int32", "int64", "uint32", "uint64"), "float32": ("float32", "float64"), "string": ("string",)}
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Options:
-    inputs: dict[str, TensorConfig]
-    outputs: dict[str, TensorConfig]
-    takes: dict[str, Outside] | None = None
-    gives: dict[str, Outside] | None = None
-    generate: dict[str, object] = field(default_factory=dict, metadata={"rest": True})
-
-
-@dataclass(frozen=True)
-class _Alias:
+class _Alias(NamedTuple):
     """One of the op's tensors, as the file states it."""
 
     own: TensorSpec
@@ -41,32 +35,29 @@ class MappedGenerate(Generate):
     _lightseq_defaults = True
 
     def __init__(self, setup: Setup) -> None:
-        options = parse(_Options, setup.options, "")
-        super().__init__(
-            replace(setup, options=options.generate, demand=lambda fetch: self._own_demand(setup.demand(fetch)))
-        )
+        member: Member = setup.options["member"]
+        stated = {
+            key: text.string_value for key, text in member.config.parameters.items() if key in fields_of(Settings)
+        }
+        options = stated | {"source": setup.options["source"]}
+        super().__init__(replace(setup, options=options, demand=lambda fetch: self._own_demand(setup.demand(fetch))))
         own = super().signature({})
-        self._inputs = _aliases(own.takes, options.inputs, "input")
-        self._results = _aliases(own.gives, options.outputs, "output")
+        self._inputs = _aliases(own.takes, member.inputs, "input")
+        self._results = _aliases(own.gives, member.outputs, "output")
         takes = [replace(alias.stated, optional=len(self._inputs) > 1) for alias in self._inputs]
-        stated = Signature(takes, [alias.stated for alias in self._results])
-        self._map = TensorMap(stated, options.takes, options.gives, setup.options)
+        self._map = TensorMap(Signature(takes, [alias.stated for alias in self._results]), member)
 
     def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
         return self._map.signature
 
     def run(self, inputs: Tensors, ctx: Context) -> Tensors:
-        try:
+        with self._faults_in_stated_names():
             return self._outwards(super().run(self._inwards(inputs), ctx))
-        except InvalidArgument as fault:
-            raise self._in_stated_names(fault) from None
 
     def stream(self, inputs: Tensors, ctx: Context) -> Iterator[Tensors]:
-        try:
+        with self._faults_in_stated_names():
             for part in super().stream(self._inwards(inputs), ctx):
                 yield self._outwards(part)
-        except InvalidArgument as fault:
-            raise self._in_stated_names(fault) from None
 
     def _own_demand(self, outside: Demand) -> Demand:
         unwanted = self._map.own_demand(outside).unwanted
@@ -74,27 +65,30 @@ class MappedGenerate(Generate):
         return Demand(frozenset(spec.name for spec in OUTPUTS) - wanted)
 
     def _inwards(self, inputs: Tensors) -> Tensors:
-        given = self._map.inwards(inputs)
-        return _converted(given, [(alias.stated, alias.own) for alias in self._inputs])
+        return _converted(self._map.inwards(inputs), [(stated, own) for own, stated in self._inputs])
 
     def _outwards(self, outputs: Tensors) -> Tensors:
-        result = self._map.outwards(_converted(outputs, [(alias.own, alias.stated) for alias in self._results]))
+        result = self._map.outwards(_converted(outputs, self._results))
         if isinstance(result, ServingError):
             raise result
         return result
 
-    def _in_stated_names(self, fault: InvalidArgument) -> InvalidArgument:
-        message = str(fault)
-        for alias in self._inputs:
-            message = message.replace(shown(alias.own.name), shown(alias.stated.name))
-        return type(fault)(message)
+    @contextlib.contextmanager
+    def _faults_in_stated_names(self) -> Iterator[None]:
+        try:
+            yield
+        except InvalidArgument as fault:
+            message = str(fault)
+            for own, stated in self._inputs:
+                message = message.replace(shown(own.name), shown(stated.name))
+            raise type(fault)(message) from None
 
 
 def _converted(tensors: Tensors, pairs: Sequence[tuple[TensorSpec, TensorSpec]]) -> Tensors:
     return {new.name: tensors[old.name].astype(dtypes.TO_NUMPY[new.dtype]) for old, new in pairs if old.name in tensors}
 
 
-def _aliases(specs: Sequence[TensorSpec], configs: Mapping[str, TensorConfig], role: str) -> list[_Alias]:
+def _aliases(specs: Sequence[TensorSpec], configs: Mapping[str, Declared], role: str) -> list[_Alias]:
     """A name that the op lacks stands for its first tensor of that sort: ids, text or scores."""
     if not configs:
         return [_Alias(spec, spec) for spec in specs]
@@ -115,8 +109,8 @@ def _aliases(specs: Sequence[TensorSpec], configs: Mapping[str, TensorConfig], r
     return list(aliases.values())
 
 
-def _stated(own: TensorSpec, name: str, config: TensorConfig, role: str) -> TensorSpec:
-    shape = config.shape or own.shape or ()
+def _stated(own: TensorSpec, name: str, config: Declared, role: str) -> TensorSpec:
+    shape = config.model_shape or own.shape or ()
     # LightSeq's files count the rows among an output's dims, though max_batch_size has put them there already.
     if own.name == "ids" and shape[:2] == (-1, -1) and len(shape) == 4:
         shape = shape[1:]
