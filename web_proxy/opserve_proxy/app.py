@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections.abc import Awaitable, Callable, Sequence
-from types import CoroutineType
+from types import CoroutineType, SimpleNamespace
 from typing import Any
 
 from flask import Flask, Request, Response, abort, request
@@ -57,7 +57,8 @@ class App(Flask):
         return func
 
     def create_url_adapter(self, request: Request | None) -> Any:
-        return request and self._routes.adapter(request.path, request.method)
+        """As much of a MapAdapter as Flask needs to dispatch one request."""
+        return request and SimpleNamespace(match=lambda return_rule: self._routes.find(request.path, request.method))
 
     def admit(self, environ: dict[str, Any]) -> bytes | errors.ServingError | None:
         """None if the request's body should be read. Otherwise, what `respond` gets in its place."""
@@ -69,10 +70,12 @@ class App(Flask):
 
     def member_reader(self, environ: Environ) -> Callable[[bytes], Reading | None] | None:
         """If the view of a POST can answer groups, its function that reads a body for one."""
-        if not (found := self._routes.find(path_of(environ), "POST")):
+        try:
+            rule, arguments = self._routes.find(path_of(environ), "POST")
+        except HTTPException:
             return None
-        read = getattr(self.view_functions[found[0].endpoint], "takes_groups", None)
-        return read and functools.partial(read, **found[1])
+        read = getattr(self.view_functions[rule.endpoint], "takes_groups", None)
+        return read and functools.partial(read, **arguments)
 
     async def respond(self, environ: Environ, body: bytes | errors.ServingError, arrived_at: float) -> Response:
         """The gate calls this in place of `wsgi_app`. `body` may be the error that stopped the request there."""

@@ -1,11 +1,10 @@
 """How a request finds its view."""
 
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 from flask import request
-from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound
+from werkzeug.exceptions import MethodNotAllowed, NotFound
 from werkzeug.routing import Map, Rule
 
 # A view that checks the method itself can answer 404 for an unknown model, and 405 in its own dialect.
@@ -23,24 +22,10 @@ class RememberedRoutes:
         adapter = url_map.bind("opserve")
         self._match = functools.lru_cache(1024)(functools.partial(adapter.match, return_rule=True))
 
-    def find(self, path: str, method: str) -> tuple[Rule, Mapping[str, Any]] | None:
+    def find(self, path: str, method: str) -> tuple[Rule, dict[str, Any]]:
+        """The rule, and its view's arguments. Raises MethodNotAllowed."""
         try:
-            return self._match(path, method)
-        except HTTPException:
-            return None
-
-    def adapter(self, path: str, method: str) -> Any:
-        """As much of a MapAdapter as Flask needs to dispatch one request."""
-        return _Adapter(self._match, self._fallback, path, method)
-
-
-class _Adapter:
-    def __init__(self, match: Any, fallback: Rule, path: str, method: str) -> None:
-        self._match, self._fallback, self._path, self._method = match, fallback, path, method
-
-    def match(self, return_rule: bool) -> tuple[Any, dict[str, Any]]:
-        try:
-            rule, arguments = self._match(self._path, self._method)
+            rule, arguments = self._match(path, method)
         except NotFound:
             return self._fallback, {}
         return rule, dict(arguments)

@@ -46,9 +46,7 @@ class Caller:
             await self.discard_body(environ)
             raise _too_large(f"the body has {declared} bytes", limit)
         body = await self._receive_all(declared, hold)
-        if "HTTP_CONTENT_ENCODING" not in environ:
-            return body
-        if (encoding := environ["HTTP_CONTENT_ENCODING"].strip().lower()) in ("", "identity"):
+        if (encoding := environ.get("HTTP_CONTENT_ENCODING", "").strip().lower()) in ("", "identity"):
             return body
         if encoding not in _INFLATERS:
             raise UnsupportedEncoding(

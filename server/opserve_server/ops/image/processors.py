@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta
 
@@ -17,7 +17,8 @@ from opserve_server.base.errors import StartupError
 Share = Annotated[float, Meta(gt=0)]
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 # In the order of Pillow's numbers for them, which the files use.
-_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
+Filter = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
+_FILTERS = get_args(Filter)
 # From this size on, ConvNext's processor squeezes an image instead of cropping it.
 _CONVNEXT_WARPS = 384
 
@@ -178,7 +179,7 @@ class _TimmSettings:
     """The fields that timm's `resolve_data_config` reads, with its defaults. The others describe the weights."""
 
     input_size: tuple[Count, ...] = (3, 224, 224)
-    interpolation: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"] = "bicubic"
+    interpolation: Filter = "bicubic"
     crop_pct: Share = 0.875
     crop_mode: Literal["center", "squash"] = "center"
     mean: tuple[float, ...] = IMAGENET_MEAN

@@ -11,7 +11,7 @@ from opserve_server.base.config.parsing import as_mapping, fields_of, parse
 from opserve_server.base.config.schema import Count
 from opserve_server.base.errors import StartupError
 from opserve_server.base.json_files import read_settings
-from opserve_server.ops.image.processors import processor_steps, timm_steps
+from opserve_server.ops.image.processors import Filter, processor_steps, timm_steps
 
 PIXEL_VALUES = "pixel_values"
 
@@ -23,7 +23,7 @@ class Recipe:
     channels: Literal["rgb", "bgr", "gray"] | None = None
     resize: tuple[Count, ...] | None = None
     shortest_edge: Count | None = None
-    resample: Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"] | None = None
+    resample: Filter | None = None
     crop: tuple[Count, ...] | None = None
     # Whose way to centre a crop whose margins cannot be equal. The two can differ by a pixel.
     centering: Literal["transformers", "torchvision"] | None = None
