@@ -2,16 +2,17 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import msgspec
 from msgspec import Meta
 
 from opserve_protos.wording import shown
+from opserve_server.base.config.parsing import fields_of
 from opserve_server.base.config.schema import Count
 from opserve_server.base.errors import StartupError
 from opserve_server.base.json_files import read_settings
-from opserve_server.generation.settings import Exponent, Factor, Natural, Plan, Share, Temperature
+from opserve_server.generation.settings import Plan
 
 # transformers' defaults.
 _TOP_K, _LENGTH_PENALTY = 50, 1.0
@@ -32,7 +33,14 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "watermarking_config": (),
 }
 _OUR_NAMES = {"top_k": "topk", "top_p": "topp", "min_new_tokens": "min_tokens"}
-_Cutoff = Annotated[float, Meta(ge=0, lt=1)]
+# The fields that we honour, and that take what a Plan's field takes.
+_PLAIN = (
+    *("length_penalty", "early_stopping", "renormalize_logits"),
+    *("temperature", "top_k", "top_p", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"),
+    *("max_new_tokens", "max_length", "min_new_tokens", "min_length", "exponential_decay_length_penalty"),
+    *("repetition_penalty", "no_repeat_ngram_size", "encoder_repetition_penalty", "encoder_no_repeat_ngram_size"),
+    "stop_strings",
+)
 
 
 def read_plan(folder: Path, vocabulary: int, defaults: Plan) -> Plan:
@@ -84,34 +92,14 @@ def _kinds(vocabulary: int) -> dict[str, Any]:
     id: Any = Annotated[int, Meta(ge=0, lt=vocabulary)]
     ids: Any = tuple[id, ...]
     phrase: Any = Annotated[ids, Meta(min_length=1)]
-    return {
+    return {key: fields_of(Plan)[_OUR_NAMES.get(key, key)].type for key in _PLAIN} | {
         "do_sample": bool,
         "num_beams": Count,
         "num_return_sequences": Count,
-        "length_penalty": Exponent,
-        "early_stopping": bool | Literal["never"],
-        "max_new_tokens": Count,
-        "max_length": Annotated[int, Meta(ge=2)],
-        "min_new_tokens": Natural,
-        "min_length": Natural,
-        "stop_strings": tuple[Annotated[str, Meta(min_length=1)], ...],
-        "temperature": Temperature,
-        "top_k": Natural,
-        "top_p": Share,
-        "min_p": Share,
-        "typical_p": Share,
-        "epsilon_cutoff": _Cutoff,
-        "eta_cutoff": _Cutoff,
-        "repetition_penalty": Factor,
-        "encoder_repetition_penalty": Factor,
-        "no_repeat_ngram_size": Natural,
-        "encoder_no_repeat_ngram_size": Natural,
         "sequence_bias": tuple[tuple[phrase, Annotated[float, Meta(le=1e30)]], ...],
         "bad_words_ids": tuple[phrase, ...],
         "forced_bos_token_id": ids,
         "forced_eos_token_id": ids,
-        "exponential_decay_length_penalty": tuple[Natural, Factor],
         "suppress_tokens": ids,
         "begin_suppress_tokens": ids,
-        "renormalize_logits": bool,
     }

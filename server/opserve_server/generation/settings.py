@@ -1,10 +1,12 @@
 """How to generate: the model's defaults, under the op's options, under a request's parameters."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from msgspec import Meta
 
+from opserve_server.base.config.parsing import parse
 from opserve_server.base.config.schema import Count
 
 _MAX_STOPS, _MAX_STOP_CHARS = 16, 1024
@@ -16,8 +18,7 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Factor = Annotated[float, Meta(ge=0.001, le=1000)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Natural = Annotated[int, Meta(ge=0)]
-Exponent = Annotated[float, Meta(ge=-10, le=10)]
-Temperature = Annotated[float, Meta(ge=0, le=1000)]
+Cutoff = Annotated[float, Meta(ge=0, lt=1)]
 
 
 def _stops(value: object) -> object:
@@ -28,87 +29,67 @@ def _stops(value: object) -> object:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """None leaves a setting to the layer below."""
+    """What the op's options and a request's parameters may set."""
 
+    # None is greedy. The method "sample" obeys both `topk` and `topp`.
     sampling_method: Literal["beam_search", "sample", "topk", "topp"] | None = None
-    beam_size: Count | None = None
+    beam_size: Count = _BEAM_SIZE
     max_step: Annotated[int, Meta(ge=2)] | None = None
     extra_decode_length: Natural | None = None
-    length_penalty: Exponent | None = None
-    diverse_lambda: Annotated[float, Meta(ge=0, le=1000)] | None = None
-    topk: Natural | None = None
-    topp: Share | None = None
-    min_p: Share | None = None
+    length_penalty: Annotated[float, Meta(ge=-10, le=10)] = 0.6
+    diverse_lambda: Annotated[float, Meta(ge=0, le=1000)] = 0.0
+    topk: Natural = 0
+    topp: Share = 1.0
+    min_p: Share = 0.0
     min_tokens: Natural | None = None
     max_tokens: Count | None = None
-    temperature: Temperature | None = None
+    temperature: Annotated[float, Meta(ge=0, le=1000)] = 1.0
     seed: int | None = None
-    stop: tuple[Annotated[str, Meta(min_length=1, max_length=_MAX_STOP_CHARS)], ...] | None = field(
-        default=None, metadata={"read": _stops}
+    stop: tuple[Annotated[str, Meta(min_length=1, max_length=_MAX_STOP_CHARS)], ...] = field(
+        default=(), metadata={"read": _stops}
     )
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-    repetition_penalty: Factor | None = None
-    no_repeat_ngram_size: Natural | None = None
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    repetition_penalty: Factor = 1.0
+    no_repeat_ngram_size: Natural = 0
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
-    ignore_eos: bool | None = None
-    ignore_generation_config: bool | None = None
-    truncate: bool | None = None
-    prefix_cache: bool | None = None
-    cache_salt: Annotated[str, Meta(min_length=1, max_length=_MAX_SALT_CHARS)] | None = None
-    prompt_lookup: bool | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Plan:
-    """Settings with nothing left open. The method "sample" obeys both `topk` and `topp`."""
-
-    sampling_method: Literal["greedy", "beam_search", "sample", "topk", "topp"] = "greedy"
-    beam_size: int = _BEAM_SIZE
-    max_step: int | None = None
-    extra_decode_length: int | None = None
-    length_penalty: float = 0.6
-    diverse_lambda: float = 0.0
-    topk: int = 0
-    topp: float = 1.0
-    min_p: float = 0.0
-    min_tokens: int | None = None
-    max_tokens: int | None = None
-    temperature: float = 1.0
-    seed: int | None = None
-    stop: tuple[str, ...] = ()
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    no_repeat_ngram_size: int = 0
-    logprobs: int | None = None
     ignore_eos: bool = False
     ignore_generation_config: bool = False
     truncate: bool = False
     prefix_cache: bool = True
-    cache_salt: str = ""
+    cache_salt: Annotated[str, Meta(min_length=1, max_length=_MAX_SALT_CHARS)] | None = None
     prompt_lookup: bool = True
+
+
+def given_settings(data: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """Those that `data` sets. The rest are left to the layer below. Raises StartupError."""
+    return {key: value for key, value in vars(parse(Settings, data, where)).items() if data.get(key) is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(Settings):
+    """All the layers together."""
 
     # A search that the model's own files choose has transformers' length penalty, and no limit of LightSeq's.
     length_offset: int = 5
     default_extra_length: int | None = _EXTRA_DECODE_LENGTH
 
     # Only generation_config.json sets the rest. They have transformers' names and meanings.
-    max_new_tokens: int | None = None
-    max_length: int | None = None
-    min_length: int = 0
+    max_new_tokens: Count | None = None
+    max_length: Annotated[int, Meta(ge=2)] | None = None
+    min_length: Natural = 0
     early_stopping: bool | Literal["never"] = False
-    stop_strings: tuple[str, ...] = ()
-    typical_p: float = 1.0
-    epsilon_cutoff: float = 0.0
-    eta_cutoff: float = 0.0
-    encoder_repetition_penalty: float = 1.0
-    encoder_no_repeat_ngram_size: int = 0
+    stop_strings: tuple[Annotated[str, Meta(min_length=1)], ...] = ()
+    typical_p: Share = 1.0
+    epsilon_cutoff: Cutoff = 0.0
+    eta_cutoff: Cutoff = 0.0
+    encoder_repetition_penalty: Factor = 1.0
+    encoder_no_repeat_ngram_size: Natural = 0
     sequence_bias: tuple[tuple[tuple[int, ...], float], ...] = ()
     bad_words_ids: tuple[tuple[int, ...], ...] = ()
     forced_bos_token_id: tuple[int, ...] = ()
     forced_eos_token_id: tuple[int, ...] = ()
-    exponential_decay_length_penalty: tuple[int, float] | None = None
+    exponential_decay_length_penalty: tuple[Natural, Factor] | None = None
     suppress_tokens: tuple[int, ...] = ()
     begin_suppress_tokens: tuple[int, ...] = ()
     renormalize_logits: bool = False
@@ -119,22 +100,21 @@ class Plan:
 
     @property
     def samples(self) -> bool:
-        return self.sampling_method not in ("greedy", "beam_search") and self.temperature > 0
+        return self.sampling_method not in (None, "beam_search") and self.temperature > 0
 
     @property
     def beams(self) -> int:
         return self.beam_size if self.searches else 1
 
-    def under(self, settings: Settings) -> Self:
-        given = {key: value for key, value in vars(settings).items() if value is not None}
+    def under(self, settings: Mapping[str, Any]) -> Self:
+        given = dict(settings)
         # A temperature of 0 asks only that nothing be left to chance, and a search leaves nothing.
-        if settings.temperature == 0 and (settings.beam_size or 1) > 1:
+        if given.get("temperature") == 0 and given.get("beam_size", 1) > 1:
             given.setdefault("sampling_method", "beam_search")
         elif given.keys() & {"temperature", "topp", "min_p"} or ("topk" in given and "beam_size" not in given):
             given.setdefault("sampling_method", "sample")
         elif "beam_size" in given or (
-            self.sampling_method == "greedy"
-            and given.keys() & {"length_penalty", "diverse_lambda", "extra_decode_length"}
+            not self.sampling_method and given.keys() & {"length_penalty", "diverse_lambda", "extra_decode_length"}
         ):
             given.setdefault("sampling_method", "beam_search")
         # To ask for a way of sampling is to leave a greedy default.

@@ -13,7 +13,7 @@ from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument, TextTooLong
 from opserve_protos.metadata import TensorSpec
 from opserve_server.base import memory
-from opserve_server.base.config.parsing import check_keys, fields_of, parse
+from opserve_server.base.config.parsing import check_keys, fields_of
 from opserve_server.base.errors import StartupError
 from opserve_server.generation.cache_size import DEFAULT_HOST_BYTES, size_cache
 from opserve_server.generation.chat import ChatTemplate
@@ -28,7 +28,7 @@ from opserve_server.generation.prompts import INPUT_IDS, MESSAGES, NO_CUT, Promp
 from opserve_server.generation.scheduler import Job, Row, Scheduler
 from opserve_server.generation.search import BeamSearch, Sampler
 from opserve_server.generation.sequences import OUTPUTS, News, SampledRow, SearchedRow, logprobs_json, to_tensors
-from opserve_server.generation.settings import Plan, Settings
+from opserve_server.generation.settings import Plan, Settings, given_settings
 from opserve_server.generation.traits import read_traits
 from opserve_server.ops.interface import (
     Batching,
@@ -77,7 +77,7 @@ class Generate(Op):
         check_keys(options, ["source", *fields_of(Settings)], "")
         if not (source := options.pop("source", None)):
             raise StartupError('it needs a "source", since the model has none')
-        settings = parse(Settings, options, "")
+        settings = given_settings(options, "")
         if config.precision != "fp32":
             raise StartupError(
                 f"precision {config.precision} is refused: a model that generates runs as it was exported; "
@@ -99,10 +99,10 @@ class Generate(Op):
         self._encodes, self.model_precision = bool(model.encoder_files), stored_precision(model.graph)
         self._traits = traits = read_traits(model.folder, runner.vocabulary, encodes=self._encodes)
         searches = self._encodes and self._lightseq_defaults
-        bare = Plan(sampling_method="beam_search" if searches else "greedy", truncate=config.truncate)
-        own = bare if settings.ignore_generation_config else read_plan(model.folder, runner.vocabulary, bare)
+        bare = Plan(sampling_method="beam_search" if searches else None, truncate=config.truncate)
+        own = bare if settings.get("ignore_generation_config") else read_plan(model.folder, runner.vocabulary, bare)
         self._plan, self._bare_plan = own.under(settings), bare.under(settings)
-        if settings.truncate and not self._encodes:
+        if settings.get("truncate") and not self._encodes:
             raise StartupError(NO_CUT)
         if traits.length and traits.bound and (config.max_model_len or 0) > traits.length:
             raise StartupError(
@@ -232,21 +232,21 @@ class Generate(Op):
 
     def _plan_for(self, ctx: Context) -> Plan:
         try:
-            settings = parse(Settings, ctx.parameters, "parameters")
+            settings = given_settings(ctx.parameters, "parameters")
         except StartupError as fault:
             raise InvalidArgument(str(fault)) from None
-        if settings.truncate and not self._encodes:
+        if settings.get("truncate") and not self._encodes:
             raise InvalidArgument(NO_CUT)
-        if settings.ignore_generation_config is False and self._plan.ignore_generation_config:
+        if settings.get("ignore_generation_config") is False and self._plan.ignore_generation_config:
             raise InvalidArgument("ignore_generation_config is false, but the model was loaded without that file")
-        plan = (self._bare_plan if settings.ignore_generation_config else self._plan).under(settings)
-        if (settings.beam_size or 1) > 1 and not (plan.searches or settings.sampling_method):
+        plan = (self._bare_plan if settings.get("ignore_generation_config") else self._plan).under(settings)
+        if settings.get("beam_size", 1) > 1 and not (plan.searches or "sampling_method" in settings):
             raise InvalidArgument(
                 "beam_size asks for a search, but temperature, topp or min_p asks for sampling; "
                 "leave one out, or give sampling_method"
             )
-        if settings.min_tokens and plan.max_tokens and settings.min_tokens > plan.max_tokens:
-            raise InvalidArgument(f"min_tokens is {settings.min_tokens}, which is above max_tokens, {plan.max_tokens}")
+        if plan.max_tokens and settings.get("min_tokens", 0) > plan.max_tokens:
+            raise InvalidArgument(f"min_tokens is {plan.min_tokens}, which is above max_tokens, {plan.max_tokens}")
         if plan.beams > self._size.slots:
             raise InvalidArgument(
                 f"beam_size is {plan.beams}, but the model's cache holds {self._size.slots} beams in all; "

@@ -73,8 +73,7 @@ def _message(document: Any, place: str) -> dict[str, str]:
     message = Fields(document, place)
     role = _ROLES[message.choice("role", _ROLES)]
     content = message.get("content", "" if role == "assistant" else None)
-    if not isinstance(name := message.get("name", ""), str):
-        message.refuse("name", "a text")
+    name = message.text("name", "")
     message.finish(_MESSAGE_NO_OPS)
     if isinstance(content, list):
         content = "\n".join(_text(part, f"{place}.content[{index}]") for index, part in enumerate(content))
@@ -87,9 +86,9 @@ def _text(document: Any, place: str) -> str:
     part = Fields(document, place)
     if part.get("type") != "text":
         part.refuse("type", '"text", the only kind of content that opserve supports')
-    text = part.get("text")
+    text = part.text("text")
     part.finish({"cache_control": [...], "prompt_cache_breakpoint": [...]})
-    return text if isinstance(text, str) else part.refuse("text", "a text")
+    return text
 
 
 def _as_choice(

@@ -42,6 +42,10 @@ class Fields:
         value = self.get(key, False)
         return value if isinstance(value, bool) else self.refuse(key, "true or false")
 
+    def text(self, key: str, default: str | None = None) -> str:
+        value = self.get(key, default)
+        return value if isinstance(value, str) else self.refuse(key, "a text")
+
     def number(self, key: str, low: float, high: float) -> float | None:
         if (value := self.get(key)) is None:
             return None
