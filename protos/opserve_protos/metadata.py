@@ -8,7 +8,8 @@ from opserve_protos import dtypes
 from opserve_protos.v1 import inference_pb2 as pb
 from opserve_protos.wording import listed, shown, suggestion
 
-State = Literal["loading", "ready", "failed"]
+# A version that is "unloaded" can answer, and loads at its next request.
+State = Literal["loading", "ready", "failed", "unloaded"]
 _Made = TypeVar("_Made")
 
 

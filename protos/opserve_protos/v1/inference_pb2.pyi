@@ -610,12 +610,16 @@ class ModelStatus(_message.Message):
         LOADING: ModelStatus._State.ValueType  # 1
         READY: ModelStatus._State.ValueType  # 2
         FAILED: ModelStatus._State.ValueType  # 3
+        UNLOADED: ModelStatus._State.ValueType  # 4
+        """It can answer, and loads at its next request."""
 
     class State(_State, metaclass=_StateEnumTypeWrapper): ...
     STATE_UNSPECIFIED: ModelStatus.State.ValueType  # 0
     LOADING: ModelStatus.State.ValueType  # 1
     READY: ModelStatus.State.ValueType  # 2
     FAILED: ModelStatus.State.ValueType  # 3
+    UNLOADED: ModelStatus.State.ValueType  # 4
+    """It can answer, and loads at its next request."""
 
     NAME_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int

@@ -89,6 +89,10 @@ class BlockingChannel:
         with self._writing:
             self._socket.sendall(frame)
 
+    def close(self) -> None:
+        self._reader.close()
+        self._socket.close()
+
 
 class AsyncChannel(asyncio.Protocol):
     """The end on an event loop. The slots' files close with the connection."""

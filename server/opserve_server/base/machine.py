@@ -5,6 +5,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+# Limits that the server has set on this process's memory, by their names in messages.
+GRANTS: dict[str, int] = {}
+
 
 def granted_cores(root: Path = Path("/")) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -18,6 +21,7 @@ def granted_cores(root: Path = Path("/")) -> int:
 def free_memory(root: Path = Path("/")) -> tuple[int, str]:
     """How many more bytes we can take without swapping or being killed, and whose limit that is."""
     limits = [(1024 * _figure(root / "proc/meminfo", "MemAvailable:"), "the machine")]
+    limits += [(size - 1024 * _figure(root / "proc/self/status", "VmRSS:"), name) for name, size in GRANTS.items()]
     for folder in _cgroup_folders(root, "memory"):
         new = _words(folder / "memory.max", folder / "memory.current")
         figures = new or _words(folder / "memory.limit_in_bytes", folder / "memory.usage_in_bytes")

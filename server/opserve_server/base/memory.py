@@ -4,10 +4,14 @@ import contextlib
 import ctypes
 import re
 import resource
+import threading
+import time
 from pathlib import Path
 
 _LARGEST_HEAP_BLOCK = 32 * 2**20
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_GIVE_BACK_AFTER_S = 1.0
+_worked = threading.Event()
 
 
 def malloc_settings(memory_limit: int | None) -> dict[str, str]:
@@ -39,6 +43,11 @@ def resident_bytes(pid: int | str = "self") -> int:
     return total
 
 
+def resident_set_bytes(pid: int) -> int:
+    """Far quicker than `resident_bytes`, and a little higher: shared pages count in full."""
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * resource.getpagesize()
+
+
 def allow_only(more_bytes: int) -> None:
     """From now on, an allocation that would take this process more than `more_bytes` further fails."""
     hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
@@ -56,6 +65,23 @@ def give_back() -> None:
     """Return the heap's free pages to the system."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def keep_giving_back() -> None:
+    """From now on, `give_back` follows shortly after each `note_work`."""
+
+    def tidy() -> None:
+        while _worked.wait():
+            time.sleep(_GIVE_BACK_AFTER_S)
+            _worked.clear()
+            give_back()
+
+    threading.Thread(target=tidy, daemon=True).start()
+
+
+def note_work() -> None:
+    if not _worked.is_set():
+        _worked.set()
 
 
 def volunteer_for_oom_killer() -> None:

@@ -4,6 +4,7 @@ A worker has numbered slots, and each runs one batch of requests at a time. Requ
 serialized PredictRequest and PredictResponse messages of the public service, so the server never decodes a tensor.
 """
 
+import struct
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +21,8 @@ from opserve_server.base.storage import Stamp
 EXIT_OUT_OF_MEMORY = 12
 # The exit status of a worker whose op raised DeviceLost.
 EXIT_DEVICE_LOST = 13
+# All that the server and the shared worker's process itself say to each other.
+TENANT_NUMBER = struct.Struct("<Q")
 
 
 class OutOfMemory(TooLarge):
@@ -49,7 +52,7 @@ class Capacity:
 
 @dataclass(frozen=True)
 class Load:
-    """The server's first message. The worker answers Loaded or LoadFailed."""
+    """The server's first message. The worker answers Loaded, LoadFailed or NeedsOwnProcess."""
 
     model: ModelConfig
     version: str
@@ -61,6 +64,11 @@ class Load:
     formats: Formats
     # Whether an earlier worker has filled `private_dir`.
     copied: bool = False
+    # Under a memory budget: how much of it one worker can have, and whether this one may never be evicted.
+    budget_bytes: int | None = None
+    pinned: bool = False
+    # Whether to try it in the shared worker.
+    shared: bool = False
 
 
 @dataclass(frozen=True)
@@ -83,6 +91,13 @@ class Loaded:
 @dataclass(frozen=True)
 class LoadFailed:
     cause: str
+
+
+@dataclass(frozen=True)
+class NeedsOwnProcess:
+    """The shared worker declines the model, whose files take at least this much."""
+
+    files_bytes: int
 
 
 class Call(NamedTuple):

@@ -8,6 +8,7 @@ import click
 
 from opserve_common.examples import example_body
 from opserve_protos.metadata import ModelMetadata
+from opserve_protos.wording import counted
 from opserve_server.base.addresses import address, reachable
 from opserve_server.base.config.schema import HttpSettings, ProxySettings, ServerSettings, dialect_ports
 from opserve_server.serving.models.manager import ModelManager
@@ -27,6 +28,8 @@ def announce_server(settings: ServerSettings, manager: ModelManager) -> None:
     for model in ready:
         lines += [f"  model  {model.name} (version {model.version}, on {model.device})"]
         lines += [f"  cache  {model.cache}"] if model.cache else []
+    if unloaded := sum(model.awaits_first_load for model in manager.models.values()):
+        lines += [f"  {counted(unloaded, 'model')} will load on demand; `opserve status` lists them"]
     if ready and not settings.no_proxy:
         console = _url(settings, reachable(settings.host), settings.port)
         lines += ["Try it:", f"  open {console}/ for the console, or", "  " + _curl_line(settings, ready[0])]

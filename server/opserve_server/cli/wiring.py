@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator
 
 from opserve_server.base.config.schema import Config
 from opserve_server.base.errors import StartupError
-from opserve_server.base.machine import granted_cores
 from opserve_server.base.scratch import scratch_folder
 from opserve_server.compat.formats import FORMATS
 from opserve_server.ray.server.cluster import Cluster
@@ -29,5 +28,4 @@ def nodes_for(config: Config) -> Nodes:
         return Cluster(config, FORMATS)
     if config.server.replicas:
         raise StartupError("--replicas needs --ray ADDRESS, or --ray local; on one machine, --thread uses its cores")
-    threads = config.server.thread or granted_cores()
-    return Nodes(threads, LocalNode(threads))
+    return LocalNode(config.server)

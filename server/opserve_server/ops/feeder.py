@@ -18,6 +18,7 @@ class FeederOptions:
 
 
 class Feeder(Op):
+    shares_process = True
     exact_signature = True
     request_parameters: ClassVar[Sequence[str]] = ()
     # What it takes the model's inputs to be when it knows of no model.

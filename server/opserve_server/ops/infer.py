@@ -52,6 +52,7 @@ class _Options:
 
 
 class Infer(Op):
+    shares_process = True
     runs_model = exact_signature = True
     request_parameters = ()
 

@@ -173,6 +173,9 @@ class Op:
     skippable: ClassVar[bool] = False
     # It reads none of what it takes where the attention mask is 0.
     ignores_padding: ClassVar[bool] = False
+    # It keeps nothing outside its own object and leaves no thread behind, so a small model of installed ops that
+    # all say so may run in the shared worker.
+    shares_process: ClassVar[bool] = False
     # It honours `tensor_parallel_size`.
     tensor_parallel: ClassVar[bool] = False
     # The precision of the model that it runs, such as "int4", for the metadata.

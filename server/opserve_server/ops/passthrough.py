@@ -29,6 +29,7 @@ class _ReaderOptions:
 class Reader(Op):
     """Says what callers send. Requests are checked against that before they are queued."""
 
+    shares_process = True
     exact_signature = row_wise = True
     request_parameters = ()
 
@@ -62,6 +63,7 @@ class _CopyOptions:
 class Copy(Op):
     """Gives tensors again, so that `rename` can add a second name or a response can echo them."""
 
+    shares_process = True
     exact_signature = row_wise = True
     request_parameters = ()
 
@@ -92,6 +94,7 @@ class _ResponseOptions:
 class Response(Op):
     """Picks what is sent back."""
 
+    shares_process = True
     exact_signature = row_wise = is_response = True
     request_parameters = ()
 

@@ -1,5 +1,6 @@
 """The ops that a step can name with one word: ours, and those of installed packages."""
 
+import functools
 from importlib.metadata import entry_points
 
 from opserve_server.base.errors import StartupError
@@ -37,6 +38,7 @@ def default_candidates(model: ModelInfo) -> list[str]:
     return [name for name in (*BUILT_IN, *installed_ops()) if name != "generate" or model.generates]
 
 
+@functools.cache
 def installed_ops() -> dict[str, str]:
     """The module:Class of each entry point in the group `opserve.ops`."""
     found: dict[str, str] = {}

@@ -20,6 +20,7 @@ def unavailable(outputs: dict[str, str], fault: StartupError) -> DefaultStep:
 class Unavailable(Op):
     """Its options are `outputs`, with the dtype of each, and the `reason`."""
 
+    shares_process = True
     exact_signature = row_wise = skippable = ignores_padding = True
     request_parameters = ()
 

@@ -14,6 +14,7 @@ from onnx import numpy_helper
 from opserve_protos.dtypes import Array
 from opserve_protos.wording import shown
 from opserve_server.base.errors import StartupError
+from opserve_server.base.load_cache import cached_per_load
 
 Shape = tuple[int, ...]
 
@@ -90,7 +91,7 @@ class Graph:
         return sizes
 
 
-read_graph = functools.cache(Graph)
+read_graph = cached_per_load(Graph)
 
 
 def shape_of(tensor: onnx.TypeProto.Tensor) -> Shape | None:

@@ -50,6 +50,7 @@ class VersionMetrics:
     step_seconds: defaultdict[str, Histogram] = field(default_factory=lambda: defaultdict(Histogram))
     bundle_requests: Histogram = field(default_factory=lambda: Histogram(_REQUESTS))
     restarts: int = 0
+    evictions: int = 0
     loads: Counter[str] = field(default_factory=Counter)
     # The part of `request_seconds` that ended in an error.
     failed_seconds: float = 0.0
@@ -116,6 +117,7 @@ class Metrics(Collector):
         self.unknown = VersionMetrics()
         self.proxy_restarts = 0
         self.storage_ok = True
+        self.budget_used_bytes: int | None = None
         self._started_at = time.time()
 
     def of(self, model: str, version: str) -> VersionMetrics:
@@ -134,17 +136,19 @@ class Metrics(Collector):
         requests = CounterMetricFamily("opserve_requests", "Requests answered.", labels=[*_LABELS, "code"])
         loads = CounterMetricFamily("opserve_loads", "Loads and reloads.", labels=[*_LABELS, "result"])
         restarts = CounterMetricFamily("opserve_worker_restarts", "Workers started in another's place.", labels=_LABELS)
+        evictions = CounterMetricFamily("opserve_evictions", "Times that it left memory.", labels=_LABELS)
         steps = HistogramMetricFamily("opserve_step_seconds", "Time in each step.", labels=[*_LABELS, "step"])
         for code, count in self.unknown.requests.items():
             requests.add_metric(["", "", code], count)
         for key, version in self._versions.items():
             restarts.add_metric(key, version.restarts)
+            evictions.add_metric(key, version.evictions)
             for family, counts in ((requests, version.requests), (loads, version.loads)):
                 for label, count in counts.items():
                     family.add_metric([*key, label], count)
             for step, seconds in version.step_seconds.items():
                 steps.add_metric([*key, step], seconds.buckets(), seconds.total)
-        yield from (requests, loads, restarts, steps)
+        yield from (requests, loads, restarts, evictions, steps)
         for name, meaning in _HISTOGRAMS.items():
             histograms = HistogramMetricFamily(f"opserve_{name}", meaning, labels=_LABELS)
             for key, version in self._versions.items():
@@ -159,3 +163,5 @@ class Metrics(Collector):
         yield CounterMetricFamily("opserve_proxy_restarts", "Proxies started in another's place.", self.proxy_restarts)
         yield GaugeMetricFamily("opserve_start_time_seconds", "When the server started, since 1970.", self._started_at)
         yield GaugeMetricFamily("opserve_storage_ok", "Whether the last look at storage worked.", self.storage_ok)
+        if (used := self.budget_used_bytes) is not None:
+            yield GaugeMetricFamily("opserve_memory_budget_used_bytes", "What the workers take of the budget.", used)

@@ -4,7 +4,6 @@ Turning off the matching of special tokens is not enough, since a sentencepiece 
 ordinary piece. So each special token gets a random name in place of its own, which only our own prompts use.
 """
 
-import functools
 import re
 import secrets
 from collections.abc import Mapping
@@ -16,6 +15,7 @@ import tokenizers
 
 from opserve_protos.wording import listed
 from opserve_server.base.errors import StartupError
+from opserve_server.base.load_cache import cached_per_load
 from opserve_server.tokenization.tokenizer import Document, compile_document, read_document
 from opserve_server.tokenization.tokenizer_classes import PADS_ON_THE_LEFT, check_class
 from opserve_server.tokenization.tokenizer_config import Side, read_tokenizer_config
@@ -48,7 +48,7 @@ class TextTokenizer:
         return len(ids) - bool(last and last.special)
 
 
-@functools.cache
+@cached_per_load
 def load_text_tokenizer(
     file: Path, lowercase: bool | None, lower_first: bool, spellable: tuple[str, ...], fills_masks: bool
 ) -> TextTokenizer:

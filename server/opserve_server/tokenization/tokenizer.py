@@ -1,6 +1,5 @@
 """Loads a tokenizer.json, or a WordPiece vocab.txt, with the files that transformers reads beside it."""
 
-import functools
 import itertools
 import json
 import re
@@ -14,6 +13,7 @@ import tokenizers
 from opserve_protos.wording import listed, shown
 from opserve_server.base.errors import StartupError
 from opserve_server.base.json_files import Unsupported
+from opserve_server.base.load_cache import cached_per_load
 from opserve_server.tokenization.tokenizer_classes import apply_class, from_vocabulary, piece_ids
 from opserve_server.tokenization.tokenizer_config import TokenizerConfig, read_tokenizer_config
 
@@ -51,7 +51,7 @@ def spelling(token: str, byte_level: bool) -> bytes:
     return token.replace("\u2581", " ").encode()
 
 
-@functools.cache
+@cached_per_load
 def load_tokenizer(file: Path) -> Tokenizer:
     document = read_document(file, read_tokenizer_config(file.parent), lowercase=None)
     return Tokenizer(compile_document(document, file), (document["decoder"] or {}).get("type") == "ByteLevel")

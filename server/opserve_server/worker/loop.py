@@ -31,7 +31,6 @@ from opserve_server.runtime.session import StopSignal
 from opserve_server.worker.pipeline.runner import Outputs, Pipeline
 
 _log = logging.getLogger(__name__)
-_TIDY_AFTER_S = 1.0
 _WIND_DOWN_S = 1.0
 _STOP_POLL_S = 0.1
 
@@ -51,13 +50,12 @@ class WorkerLoop:
         self._stops: dict[int, StopSignal] = {}
         # Set for each slot, except while its caller is behind with its parts.
         self._flowing: dict[int, threading.Event] = {}
-        self._worked, self._hung_up = threading.Event(), threading.Event()
+        self._hung_up = threading.Event()
         # Held until there is a pipeline.
         self._listening = threading.Lock()
         self._listening.acquire()
         self._threads: list[threading.Thread] = []
         self.add_threads_for(slots)
-        threading.Thread(target=self._tidy, daemon=True).start()
 
     def add_threads_for(self, slots: int) -> None:
         while len(self._threads) < slots + 2:
@@ -133,8 +131,7 @@ class WorkerLoop:
             self._reply(next(results), request, call, seconds) if isinstance(request, Request) else request
             for call, request in zip(run.calls, decoded, strict=True)
         ]
-        if not self._worked.is_set():
-            self._worked.set()
+        memory.note_work()
         return self._channel.frame(Done(run.slot, replies, seconds, batch_rows, self._recorder.read()), run.slot)
 
     def _receive_batch(self) -> Run | None:
@@ -203,9 +200,3 @@ class WorkerLoop:
         self._stops[slot].terminate = True
         if flowing := self._flowing.get(slot):
             flowing.set()
-
-    def _tidy(self) -> None:
-        while self._worked.wait():
-            time.sleep(_TIDY_AFTER_S)
-            self._worked.clear()
-            memory.give_back()

@@ -1,20 +1,25 @@
 """The worker process: loads one version of a model, and serves it until the server hangs up."""
 
+import contextlib
 import faulthandler
 import hashlib
 import os
+import shutil
 import sys
+from collections.abc import Callable
+from pathlib import Path
 
 from opserve_common.garbage_collector import settle_collector
 from opserve_common.logs import start_logging
 from opserve_protos.limits import MAX_MESSAGE_BYTES
 from opserve_protos.metadata import ModelMetadata, Step
 from opserve_protos.wording import sized
-from opserve_server.base import memory
+from opserve_server.base import machine, memory
 from opserve_server.base.channel import BlockingChannel
 from opserve_server.base.config.schema import ModelConfig
 from opserve_server.base.errors import StartupError, cause_of
 from opserve_server.base.op_metrics import Recorder
+from opserve_server.base.storage import Stamp
 from opserve_server.base.worker_protocol import Capacity, Load, Loaded, LoadFailed, Read
 from opserve_server.runtime.files import Files
 from opserve_server.runtime.private_copy import PrivateCopy
@@ -27,19 +32,29 @@ from opserve_server.worker.user_modules import importing_watched_copies
 def main(descriptor: int, *slot_files: int) -> None:
     channel = BlockingChannel(descriptor, slot_files)
     load: Load = channel.receive()
-    private = PrivateCopy(
-        load.private_dir,
-        filling=not load.copied,
-        on_read=lambda path, stamp: channel.send(Read(path, stamp)),
-        formats=load.formats,
-    )
+    private = private_copy(load, lambda path, stamp: channel.send(Read(path, stamp)))
     work(channel, load, private, Files(load.model.base_dir, private))
 
 
-def work(channel: BlockingChannel, load: Load, private: PrivateCopy, files: Files) -> None:
+def private_copy(load: Load, on_read: Callable[[Path, Stamp], None]) -> PrivateCopy:
+    if not load.copied:
+        # The shared worker may have begun to fill it.
+        for leftover in load.private_dir.glob("*"):
+            shutil.rmtree(leftover, ignore_errors=True)
+    return PrivateCopy(load.private_dir, filling=not load.copied, on_read=on_read, formats=load.formats)
+
+
+def become_worker(name: str, log_format: str, log_level: str) -> None:
     faulthandler.enable()
     memory.volunteer_for_oom_killer()
-    start_logging(f"worker {load.model.name}", load.log_format, load.log_level)
+    start_logging(name, log_format, log_level)
+    memory.keep_giving_back()
+
+
+def work(channel: BlockingChannel, load: Load, private: PrivateCopy, files: Files) -> None:
+    become_worker(f"worker {load.model.name}", load.log_format, load.log_level)
+    if load.budget_bytes:
+        machine.GRANTS["the memory_budget"] = load.budget_bytes
     recorder = Recorder()
     # Started first, so that the threads' stacks do not count against the limit.
     loop = WorkerLoop(channel, load.threads, recorder)
@@ -47,10 +62,18 @@ def work(channel: BlockingChannel, load: Load, private: PrivateCopy, files: File
         pipeline, memory_bytes = _load(load, files, loop, recorder)
     except Exception as fault:
         channel.send(LoadFailed(private.as_original(cause_of(fault))))
-        return
+    else:
+        serve(channel, load, loop, pipeline, recorder, memory_bytes)
+
+
+def serve(
+    channel: BlockingChannel, load: Load, loop: WorkerLoop, pipeline: Pipeline, recorder: Recorder, memory_bytes: int
+) -> None:
     metadata = describe_model(pipeline, load.model, load.version, load.max_request_bytes, memory_bytes)
     capacity = _capacity(pipeline, load)
-    channel.send(Loaded(metadata, capacity, tuple(recorder.declared), recorder.read()))
+    # A server that has hung up already is noticed by the loop.
+    with contextlib.suppress(ConnectionError):
+        channel.send(Loaded(metadata, capacity, tuple(recorder.declared), recorder.read()))
     loop.serve(pipeline, metadata, capacity.slots)
     pipeline.close()
 

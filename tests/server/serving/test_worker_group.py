@@ -12,7 +12,7 @@ import pytest
 from opserve_protos.errors import DeadlineExceeded, Unavailable
 from opserve_protos.metadata import ModelMetadata, Step
 from opserve_server.base.channel import AsyncChannel
-from opserve_server.base.config.schema import ModelConfig
+from opserve_server.base.config.schema import ModelConfig, ServerSettings
 from opserve_server.base.processes import Exit
 from opserve_server.base.worker_protocol import Capacity, Done, Load, Loaded, LoadFailed, Progress, Run, Stop
 from opserve_server.serving.metrics import VersionMetrics
@@ -35,7 +35,7 @@ LOADED = Loaded(
 class FakeNode:
     """A node, and the one process in it. It loads at once, and answers with its name when told to."""
 
-    slot_files = ()
+    slot_files, budget = (), None
 
     def __init__(self, name, answer=LOADED):
         self.where, self.cores = f" on {name}", Cores(1)
@@ -224,7 +224,7 @@ def test_a_local_worker_that_cannot_start_leaves_no_file_open(monkeypatch):
     before = psutil.Process().num_fds()
     for _ in range(20):
         with pytest.raises(FileNotFoundError):
-            LocalNode(1).start(load_of())
+            LocalNode(ServerSettings(thread=1)).start(load_of())
     # Other tests' threads may hold a few.
     assert psutil.Process().num_fds() < before + 20
 

@@ -52,6 +52,8 @@ def load_config(
         raise StartupError(f'{file}: there is nothing under "models"')
     if settings.load_model and settings.model_control_mode != "explicit":
         raise StartupError("--load-model needs --model-control-mode explicit; in the other modes every model loads")
+    if settings.pin_model and not settings.memory_budget:
+        raise StartupError("--pin-model needs --memory-budget; without one, every model stays loaded")
     check_access(settings)
     _check_names([model.name for model in models])
     models = [dataclasses.replace(model, **overrides) for model in models]

@@ -47,6 +47,7 @@ class ScoreOptions:
 class Labeller(Op):
     """Reads one tensor whose last axis counts classes. A subclass's `signature` calls `_find_scores`."""
 
+    shares_process = True
     exact_signature = skippable = True
 
     @classmethod

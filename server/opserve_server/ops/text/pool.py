@@ -87,6 +87,7 @@ def row_vectors(specs: Mapping[str, TensorSpec]) -> str | None:
 
 
 class Pool(Op):
+    shares_process = True
     exact_signature = row_wise = skippable = ignores_padding = True
     request_parameters = ()
 

@@ -38,6 +38,8 @@ def plan_for(config: Config, formats: Formats) -> Plan:
             f"--ray is {shown(address)}; expected local, auto, or the HOST:PORT that `ray start --head` printed, "
             "such as 10.0.0.1:6379"
         )
+    if settings.memory_budget:
+        raise StartupError("--memory-budget cannot go with --ray, where every replica holds every model")
     found = re.fullmatch(r"\s*(\d{1,6})\s*(?::\s*(\d{1,6})\s*)?", count)
     if not found or not 1 <= int(found[1]) <= int(found[2] or found[1]):
         raise StartupError(f"--replicas is {shown(count)}; expected a number from 1, or a rising range such as 2:8")

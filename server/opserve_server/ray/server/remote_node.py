@@ -14,6 +14,7 @@ from opserve_server.base.worker_protocol import Load
 from opserve_server.ray.protocol import Exited, Kill, Leaving, Logged, Memory, Release, Start
 from opserve_server.ray.transport import break_on_silence
 from opserve_server.serving.workers.local_node import worker_environment
+from opserve_server.serving.workers.memory_budget import MemoryBudget
 from opserve_server.serving.workers.nodes import LOST, Cores, Nodes
 
 _log = logging.getLogger(__name__)
@@ -47,6 +48,8 @@ class _RemoteProcess:
 
 
 class RemoteNode:
+    budget: MemoryBudget | None = None
+
     def __init__(self, host: str, nodes: Nodes) -> None:
         self.where = f" on {host}"
         self.cores = Cores(nodes.threads)

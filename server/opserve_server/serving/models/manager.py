@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -61,7 +61,7 @@ class ModelManager:
         while True:
             required = [model for model in self.models.values() if not model.optional]
             for model in required:
-                if not model.serving and not model.loading:
+                if not (model.serving or model.loading or model.awaits_first_load):
                     raise StartupError(f"model {shown(model.name)}: {model.fault}")
             awaited = self.models.values() if time.monotonic() < patience else required
             if not any(model.loading for model in awaited):
@@ -72,6 +72,8 @@ class ModelManager:
     async def try_all(self) -> None:
         """Returns when every model has loaded or failed. Raises StartupError if none can be tried."""
         await self.look()
+        for model in self.models.values():
+            model.wake()
         while any(model.loading for model in self.models.values()):
             await self._pause()
 
@@ -105,6 +107,7 @@ class ModelManager:
         if listing.outage and not self._started and not listing.empty:
             raise StartupError(listing.outage)
         if not self._started:
+            _check_named("--pin-model", self.config.server.pin_model, listing)
             await self._host.nodes.open()
         if listing.outage != self.outage:
             self.outage = listing.outage
@@ -126,6 +129,8 @@ class ModelManager:
             await model.update(found, retry=retry)
         else:
             model = self.models[found.model.name] = Model(found, self._host)
+            if retry:
+                model.wake()
         return model
 
     def drop(self, name: str) -> None:
@@ -147,10 +152,13 @@ class ModelManager:
         request, members = [header.SerializeToString(), *data], len(header.member_ids) or 1
         try:
             check_size(header, request, self.config.server.max_body_size)
-            version = self.find(header.model, header.version)
-            rows = check_request(header, version.metadata, version.model)
             size = size_of(data) + _BYTES_PER_JSON_BYTE * len(header.parameters_json)
             answer = answer or asyncio.Future()
+            if model := self._awaiting_load(header.model):
+                model.wait(answer, deadline, size, lambda: self.submit(header, data, request_id, deadline, answer))
+                return answer
+            version = self.find(header.model, header.version)
+            rows = check_request(header, version.metadata, version.model)
             version.scheduler.submit(Job(request, request_id, answer, time.monotonic(), deadline, size, rows, members))
         except ServingError as error:
             if members > 1 and not isinstance(error, Overloaded):
@@ -195,6 +203,14 @@ class ModelManager:
             f"unknown model {shown(name)}{suggestion(name, self.models)}; this server has {listed(self.models)}"
         )
 
+    async def find_or_load(self, name: str, number: str, deadline: float | None = None) -> Version:
+        """`find`, after the first load of a model that loads on demand."""
+        if model := self._awaiting_load(name):
+            loaded: asyncio.Future[None] = asyncio.Future()
+            model.wait(loaded, deadline, 0, lambda: loaded.set_result(None))
+            await loaded
+        return self.find(name, number)
+
     def status(self) -> ServerStatus:
         models = self.models.values()
         ready = self._started and not self.draining and all(model.ready or model.optional for model in models)
@@ -207,11 +223,14 @@ class ModelManager:
 
     def metrics_text(self) -> str:
         serving = (version for model in self.models.values() for version in model.serving)
+        budgets = [node.budget for node in self._host.nodes.present if node.budget]
+        self.metrics.budget_used_bytes = sum(budget.used_bytes for budget in budgets) if budgets else None
         return self.metrics.text({(version.model.name, str(version.number)): version.levels() for version in serving})
 
     async def finish_accepted(self) -> None:
         """Wait for the answers to the requests that are here now."""
-        if answers := [job.answer for version in self._versions() for job in version.scheduler.unanswered]:
+        answers = [job.answer for version in self._versions() for job in version.scheduler.unanswered]
+        if answers := [*answers, *(answer for model in self.models.values() for answer in model.waiting.answers)]:
             await asyncio.wait(answers)
 
     def close(self) -> None:
@@ -221,8 +240,11 @@ class ModelManager:
     def abandon(self) -> None:
         """Refuse requests from now on, and fail those that are here."""
         self.close()
+        stopped = Unavailable("the server stopped before the request ended (drain_timeout_s)")
+        for model in self.models.values():
+            model.waiting.let_in(stopped)
         for version in self._versions():
-            version.scheduler.fail_all(Unavailable("the server stopped before the request ended (drain_timeout_s)"))
+            version.scheduler.fail_all(stopped)
 
     async def stop(self) -> None:
         self.abandon()
@@ -239,12 +261,7 @@ class ModelManager:
         settings = self.config.server
         if settings.model_control_mode != "explicit" or "*" in settings.load_model:
             return listing.models
-        for name in settings.load_model:
-            if name not in listing.models:
-                raise StartupError(
-                    f"--load-model is {shown(name)}{suggestion(name, listing.models)}, "
-                    f"but the models are {listed(listing.models)}"
-                )
+        _check_named("--load-model", settings.load_model, listing)
         names = (*(model.name for model in self.config.models), *settings.load_model)
         return {name: listing.models[name] for name in names}
 
@@ -255,5 +272,17 @@ class ModelManager:
     def _named(self, name: str) -> Model | None:
         return next(iter(self.models.values())) if not name and len(self.models) == 1 else self.models.get(name)
 
+    def _awaiting_load(self, name: str) -> Model | None:
+        model = self._named(name)
+        return model if model and model.awaits_first_load and not self._closed else None
+
     def _versions(self) -> list[Version]:
         return [*(version for model in self.models.values() for version in model.serving), *self._host.retiring]
+
+
+def _check_named(flag: str, names: Iterable[str], listing: Listing) -> None:
+    for name in names:
+        if name not in (models := listing.models):
+            raise StartupError(
+                f"{flag} is {shown(name)}{suggestion(name, models)}, but the models are {listed(models)}"
+            )

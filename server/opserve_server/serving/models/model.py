@@ -5,9 +5,11 @@ import contextlib
 import logging
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
-from opserve_protos.errors import NotFound, Unavailable
+from opserve_protos.errors import NotFound, Overloaded, Unavailable
 from opserve_protos.metadata import ModelStatus, State
 from opserve_protos.wording import listed, shown
 from opserve_server.base.errors import StartupError, cause_of, without_folders
@@ -15,6 +17,8 @@ from opserve_server.serving.models.compatibility import breaking_changes
 from opserve_server.serving.models.discovery import Found
 from opserve_server.serving.models.version import Host, Version
 from opserve_server.serving.models.version_policy import default_version, versions_to_keep
+from opserve_server.serving.models.waiting_room import WaitingRoom
+from opserve_server.serving.workers.memory_budget import NoRoom
 from opserve_server.serving.workers.worker_handle import DiedLoading
 
 _log = logging.getLogger(__name__)
@@ -22,8 +26,8 @@ _log = logging.getLogger(__name__)
 _SETTLE_S = 1.0
 # How long its whole folder must have been still, if it is to replace another.
 _COPIED_S = 10.0
-# A load that takes longer than this lets the next one begin.
-_TURN_S = 20.0
+# A load that takes longer than this lets the next one begin: at start-up, and when callers are waiting.
+_TURN_S, _ON_DEMAND_TURN_S = 20.0, 0.5
 _MAX_RETRY_S = 600.0
 
 
@@ -63,10 +67,16 @@ class Model:
         self._chosen = set(found.versions)
         # For each newer version that is not the default, why.
         self._held: dict[int, str] = {}
+        self._on_demand = bool(host.settings.memory_budget) and self.name not in host.settings.pin_model
+        # Whether it waits for a first caller before it loads anything.
+        self._dormant = self._on_demand
+        # Whether the loads that its first caller began are still under way.
+        self._woken = False
+        self.waiting = WaitingRoom()
         self._reconcile()
         if found.warning:
             _log.warning("model %s: %s", shown(self.name), found.warning)
-        if self.optional and not self._slots:
+        if self.optional and not self._slots and self.fault:
             _log.error("model %s: %s", shown(self.name), self.fault)
 
     @property
@@ -79,11 +89,30 @@ class Model:
 
     @property
     def ready(self) -> bool:
+        if self.awaits_first_load:
+            return True
         return any(not version.fault and self._takes_default_calls(version) for version in self.serving)
 
     @property
     def loading(self) -> bool:
         return any(slot.loading for slot in self._slots.values())
+
+    @property
+    def awaits_first_load(self) -> bool:
+        """Whether callers are to `wait` for it."""
+        return bool(self._first_choice()) if self._dormant else self._woken
+
+    def wait(
+        self, answer: asyncio.Future[Any], deadline: float | None, size: int, proceed: Callable[[], object]
+    ) -> None:
+        """Load it, and call `proceed` once that has worked or failed. Raises Overloaded."""
+        self.waiting.admit(self._found.model, answer, deadline, size, proceed)
+        self.wake()
+
+    def wake(self) -> None:
+        if self._dormant:
+            self._dormant, self._woken = False, True
+            self._reconcile()
 
     @property
     def fault(self) -> str:
@@ -108,8 +137,11 @@ class Model:
                 if changed and self._slots.get(number) is slot:
                     self._abandon_load(slot)
                     self._load_anew(slot)
+        if retry:
+            self.wake()
         self._reconcile()
-        self._chosen &= {number for number, slot in self._slots.items() if slot.loading}
+        if not self._dormant:
+            self._chosen &= {number for number, slot in self._slots.items() if slot.loading}
 
     def retire(self) -> None:
         self._found = Found(self._found.model)
@@ -137,15 +169,22 @@ class Model:
             error = fault if in_full else without_folders(fault)
             return ModelStatus(self.name, number, state, error, self.optional, default, note)
 
-        statuses = []
+        numbers = self._first_choice() if self._dormant else []
+        statuses = [status(str(number), "unloaded", "", number == numbers[-1], self.warning) for number in numbers]
         for number, slot in sorted(self._slots.items()):
             fault = (slot.serving.fault if slot.serving else "") or slot.fault or self._found.fault
-            statuses.append(status(str(number), slot.state, fault, number == self._default, self._note(number, fault)))
+            asleep = slot.serving and slot.serving.scheduler.workers.asleep
+            state: State = "unloaded" if asleep else slot.state
+            statuses.append(status(str(number), state, fault, number == self._default, self._note(number, fault)))
         stored = ", ".join(map(str, sorted(self._found.versions)))
         why_none = (
             f"its version_policy allows none of its versions ({stored})" if stored else "it has no version folder"
         )
         return statuses or [status("", "failed", self._found.fault or why_none, note=self.warning)]
+
+    def _first_choice(self) -> list[int]:
+        found = self._found
+        return [] if found.fault else sorted(versions_to_keep(found.model.version_policy, found.versions, {}))
 
     def _takes_default_calls(self, version: Version) -> bool:
         """While the default has a fault, another stands in only if the same callers can call it."""
@@ -191,7 +230,7 @@ class Model:
 
     def _reconcile(self) -> None:
         found = self._found
-        if not found.fault:
+        if not found.fault and not self._dormant:
             self._choose_default()
             states = {number: slot.state for number, slot in self._slots.items()}
             keep = versions_to_keep(found.model.version_policy, found.versions, states, self._default)
@@ -206,6 +245,9 @@ class Model:
                 slot.loading = asyncio.create_task(self._load(slot))
         loaded = (slot.serving for slot in self._slots.values() if slot.serving)
         self.serving = sorted(loaded, key=lambda version: (version.number != self._default, -version.number))
+        if self._woken and not self.loading:
+            self._woken = False
+            self.waiting.let_in()
 
     def _load_anew(self, slot: _Slot) -> None:
         slot.latest = Version(self._found, slot.latest.number, self._host)
@@ -220,13 +262,16 @@ class Model:
             if isinstance(fault, _StillChanging) and version.number in self._found.versions:
                 self._load_anew(slot)
                 return
+            if isinstance(fault, NoRoom) and self._on_demand and not self.serving:
+                self._give_way(slot, fault)
+                return
             slot.fault = cause_of(fault)
-            slot.deaths = slot.deaths + 1 if isinstance(fault, DiedLoading) else 0
+            slot.deaths = slot.deaths + 1 if isinstance(fault, DiedLoading | NoRoom) else 0
             slot.retry_at = time.monotonic() + (
                 min(4.0 ** min(slot.deaths - 1, 9), _MAX_RETRY_S) if slot.deaths else math.inf
             )
             # Otherwise start-up ends with this as its one message.
-            if self.optional or self.serving:
+            if self.optional or self.serving or self._on_demand:
                 _log.error("%s did not load: %s", version.scheduler.label, slot.fault)
         else:
             if slot.serving:
@@ -238,17 +283,25 @@ class Model:
         self._reconcile()
         self._chosen.discard(version.number)
 
+    def _give_way(self, failed: _Slot, fault: NoRoom) -> None:
+        """Nothing is wrong with the model, so its next caller tries again."""
+        for slot in self._slots.values():
+            if slot is not failed:
+                self._abandon_load(slot)
+        self._slots, self._dormant, self._woken = {}, True, False
+        self.waiting.let_in(Overloaded(f"model {shown(self.name)} cannot load: {fault}; try again later"))
+
     async def _load_in_turn(self, version: Version) -> None:
         await self._host.turns.acquire()
         turn = contextlib.ExitStack()
         turn.callback(self._host.turns.release)
-        asyncio.get_running_loop().call_later(_TURN_S, turn.close)
+        asyncio.get_running_loop().call_later(_ON_DEMAND_TURN_S if self._on_demand else _TURN_S, turn.close)
         with turn:
             await version.scheduler.workers.start()
         settle_s = min(_SETTLE_S, self._host.settings.reload_interval or math.inf)
         # One that is to replace another always waits, to show that its worker stays up.
         await asyncio.sleep(settle_s - (0 if self.serving else min(await version.still_for_s(), settle_s)))
-        if self.serving and version.number not in self._chosen:
+        if (self.serving or self._on_demand) and version.number not in self._chosen:
             await version.until_copied(min(_COPIED_S, self._host.settings.reload_interval))
         if await version.files_changed():
             raise _StillChanging("its files changed while it loaded")

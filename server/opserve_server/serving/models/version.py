@@ -50,6 +50,7 @@ class Version:
         # A cleaner of temporary files may have taken it.
         host.scratch.mkdir(0o700, exist_ok=True)
         self._private_dir = Path(tempfile.mkdtemp(dir=host.scratch))
+        budget, pinned = settings.memory_budget, model.name in settings.pin_model
         load = Load(
             model,
             str(number),
@@ -59,6 +60,10 @@ class Version:
             settings.log_level,
             self._private_dir,
             host.formats,
+            budget_bytes=budget,
+            pinned=pinned,
+            # These limits, and a GPU's faults, are a whole process's.
+            shared=bool(budget) and not pinned and model.device == "cpu" and not model.memory_limit,
         )
         self.scheduler = Scheduler(load, host.nodes, self.metrics)
 

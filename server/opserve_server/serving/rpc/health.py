@@ -50,5 +50,5 @@ class HealthServicer(Servicer):
         states = [model.state for model in status.models if model.name == service]
         if service not in _SERVER_NAMES and not states:
             return HealthCheckResponse(status=HealthCheckResponse.SERVICE_UNKNOWN)
-        serving = "ready" in states and not self._manager.draining if states else status.ready
+        serving = bool({"ready", "unloaded"} & {*states}) and not self._manager.draining if states else status.ready
         return HealthCheckResponse(status="SERVING" if serving else "NOT_SERVING")

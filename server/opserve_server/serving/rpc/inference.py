@@ -66,7 +66,8 @@ class InferenceServicer(Servicer):
 
     async def GetMetadata(self, message: pb.MetadataRequest, context: Context) -> pb.ModelMetadata:
         try:
-            return self._manager.find(message.model, message.version).metadata._to_proto()
+            deadline = deadline_after(context.time_remaining())
+            return (await self._manager.find_or_load(message.model, message.version, deadline)).metadata._to_proto()
         except Exception as failure:
             await abort(context, failure)
 

@@ -6,7 +6,16 @@ import logging
 import time
 from dataclasses import dataclass
 
-from opserve_protos.errors import Cancelled, DeadlineExceeded, Internal, SendAlone, ServingError, TooLarge, Unavailable
+from opserve_protos.errors import (
+    Cancelled,
+    DeadlineExceeded,
+    Internal,
+    Overloaded,
+    SendAlone,
+    ServingError,
+    TooLarge,
+    Unavailable,
+)
 from opserve_protos.tensors import WireBuffers
 from opserve_protos.wording import shown, sized
 from opserve_server.base.channel import sendable
@@ -106,11 +115,21 @@ class Scheduler:
             self.fail_all(Unavailable(f"model {shown(self._model.name)} failed: {without_folders(fault)}"))
         self._dispatch()
 
-    def worker_exited(self) -> None:
+    def restart_waits(self) -> None:
         self.queue.restart_waits(time.monotonic())
+
+    def is_idle(self) -> bool:
+        return not self.unanswered
+
+    def refuse_queued(self, cause: str) -> None:
+        for job in list(self.unanswered):
+            self.queue.discard(job)
+            job.fail(Overloaded(f"{self.label} cannot load: {cause}; try again later"))
 
     def _dispatch(self) -> None:
         self._dispatch_due = False
+        if self.queue and not self.workers.in_service:
+            self.workers.wake()
         while self.queue:
             free = {worker: self._free_slots(worker) for worker in self.workers.in_service}
             if not any(free.values()):
@@ -321,7 +340,8 @@ class Scheduler:
     def _expire(self) -> None:
         self._expiry_timer, now, timeout_s = None, time.monotonic(), self._model.timeout_s
         # A batch that is past half of its time may be hanging, and then the load has not caused the waits.
-        if timeout_s / 2 < min((now - batch.moved_at for batch in self._running), default=0) < timeout_s:
+        hanging = timeout_s / 2 < min((now - batch.moved_at for batch in self._running), default=0) < timeout_s
+        if hanging or self.workers.waking:
             self._expiry_timer = self._loop.call_later(_PROMPT_S, self._expire)
             return
         for job, error in self.queue.expire(now):

@@ -1,15 +1,21 @@
 """Workers on this machine."""
 
+import asyncio
 import contextlib
 import ctypes
 import os
+import resource
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from opserve_server.base.config.schema import ServerSettings
+from opserve_server.base.machine import granted_cores
 from opserve_server.base.memory import malloc_settings, resident_bytes
 from opserve_server.base.processes import Child
 from opserve_server.base.worker_protocol import Load
-from opserve_server.serving.workers.nodes import Cores
+from opserve_server.serving.workers.memory_budget import MemoryBudget
+from opserve_server.serving.workers.nodes import Cores, Nodes, Process
+from opserve_server.serving.workers.shared_process import SharedProcess
 
 _MFD_CLOEXEC = 1
 
@@ -20,14 +26,32 @@ def worker_environment(load: Load) -> dict[str, str]:
     return malloc_settings(load.model.memory_limit) | quiet
 
 
-class LocalNode:
+class LocalNode(Nodes):
+    """It is also the whole set of nodes."""
+
     where = ""
 
-    def __init__(self, threads: int) -> None:
-        self.cores = Cores(threads)
+    def __init__(self, settings: ServerSettings) -> None:
+        super().__init__(settings.thread or granted_cores(), self)
+        self.cores = Cores(self.threads)
+        self._shared = SharedProcess(settings.log_format, settings.log_level)
+        self.budget = MemoryBudget(settings.memory_budget, self._shared) if settings.memory_budget else None
 
-    def start(self, load: Load) -> "_LocalProcess":
-        return _LocalProcess(load)
+    async def open(self) -> None:
+        if self.budget:
+            # Each loaded model holds a socket, here and in the shared worker.
+            most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+            await self._shared.open()
+
+    async def keep_up(self, demand: Callable[[], float]) -> None:
+        await (self.budget.keep() if self.budget else asyncio.Future())
+
+    async def close(self) -> None:
+        await self._shared.close()
+
+    def start(self, load: Load) -> Process:
+        return self._shared.admit() if load.shared else _LocalProcess(load)
 
     def release(self, load: Load) -> None:
         """Its workers use the version's own copy of the files."""

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from opserve_server.base.processes import Exit
 from opserve_server.base.worker_protocol import Load
+from opserve_server.serving.workers.memory_budget import MemoryBudget
 
 # How a process ends if its node vanishes under it.
 LOST = Exit(None, "was lost with its replica")
@@ -59,6 +60,7 @@ class Node(Protocol):
     # Words to follow "its worker", such as " on 10.0.0.7". May be empty.
     where: str
     cores: Cores
+    budget: MemoryBudget | None
 
     def start(self, load: Load) -> Process:
         """Raises OSError."""

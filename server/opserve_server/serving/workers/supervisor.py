@@ -1,6 +1,7 @@
 """Keeps one version supplied with a worker on one node."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from dataclasses import replace
@@ -11,8 +12,9 @@ from opserve_server.base.errors import StartupError, describe
 from opserve_server.base.storage import Stamp
 from opserve_server.base.worker_protocol import Load
 from opserve_server.serving.metrics import VersionMetrics
+from opserve_server.serving.workers.memory_budget import MemoryBudget, NoRoom, Reservation
 from opserve_server.serving.workers.nodes import Node
-from opserve_server.serving.workers.worker_handle import WorkerHandle
+from opserve_server.serving.workers.worker_handle import DiedLoading, NotShared, WorkerHandle
 
 _log = logging.getLogger(__name__)
 # A worker that lasts this long resets the counts of restarts and failures.
@@ -21,6 +23,12 @@ _STABLE_S = 10.0
 _MAX_FAILURES = 3
 # It is back in service once a worker has lasted this long.
 _PROBATION_S = 3.0
+# A new worker is not evicted for this long, unless its first requests have come.
+_GRACE_S = 1.5
+# How often a loading worker is measured, so that others make room as it grows.
+_MEASURE_S = 0.1
+# First guesses at a worker's memory: a model in the shared worker, and a process that has no weights yet.
+_TENANT_BYTES, _PROCESS_BYTES = 16 * 2**20, 80 * 2**20
 
 
 def _restart_delay_s(restarts: int, out_of_service: bool) -> float:
@@ -38,6 +46,11 @@ class SupervisorListener(Protocol):
     def on_change(self) -> None:
         """A worker has come into service or left it, or a `fault` has changed."""
 
+    def is_idle(self) -> bool:
+        """Whether no caller would miss the worker."""
+
+    def on_no_room(self, cause: str) -> None: ...
+
 
 class Supervisor:
     def __init__(
@@ -53,6 +66,13 @@ class Supervisor:
         self._load_timeout_s: float | None = None
         self._restarts = self._failures = 0
         self._dismissed = asyncio.Event()
+        # Whether it has no worker and starts none until `wake`; and whether it is starting that one.
+        self.asleep = self.waking = False
+        self._wanted = asyncio.Event()
+        # Whether a fault in the shared worker may have been its doing. It then runs in a process of its own.
+        self._suspect = False
+        # What its next worker should take, by whether that is shared.
+        self._expected_bytes = {True: _TENANT_BYTES, False: _PROCESS_BYTES + (load.model.memory_limit or 0)}
 
     async def run(self, *, insist: bool) -> None:
         """Runs until cancelled. Raises StartupError if the first worker does not load, unless it is to `insist`."""
@@ -64,6 +84,13 @@ class Supervisor:
             worker = await self._replace(str(fault), failed=True)
         while True:
             cause, idle = await self._serve(worker)
+            if worker.evicted or (worker.shared and idle):
+                self._suspect &= not worker.evicted
+                worker = await self._sleep()
+                continue
+            if self._suspect and not worker.shared:
+                self._load = replace(self._load, shared=False)
+            self._suspect = True
             if time.monotonic() - worker.loaded_at > _STABLE_S:
                 self._restarts = self._failures = 0
             worker = await self._replace(cause, failed=idle)
@@ -75,6 +102,40 @@ class Supervisor:
             self.worker = None
             self._dismissed.set()
             self._listener.on_change()
+
+    def idle_since(self) -> float | None:
+        if not (worker := self.worker) or worker.busy_slots or not self._listener.is_idle():
+            return None
+        return worker.worked_at or (worker.loaded_at if time.monotonic() - worker.loaded_at > _GRACE_S else None)
+
+    def evict(self) -> None:
+        if worker := self.worker:
+            _log.debug("%s leaves memory", self._label)
+            self._metrics.evictions += 1
+            worker.evicted, self.worker, self.asleep = True, None, True
+            self._evicting = asyncio.create_task(worker.stop())
+
+    def wake(self) -> None:
+        if self.asleep:
+            self.asleep, self.waking = False, True
+            self._wanted.set()
+
+    async def _sleep(self) -> WorkerHandle:
+        """Returns a new worker once a request wants one."""
+        while True:
+            self.asleep = not self.waking
+            self._listener.on_change()
+            await self._wanted.wait()
+            try:
+                async with asyncio.timeout((self._load_timeout_s or 0) + self._load.model.max_queue_wait_s):
+                    return await self._new_worker()
+            except NoRoom as fault:
+                self._listener.on_no_room(str(fault))
+            except (StartupError, TimeoutError) as fault:
+                return await self._replace(str(fault) or "it took too long to load again", failed=True)
+            finally:
+                self._wanted.clear()
+                self.waking = False
 
     async def _replace(self, cause: str, *, failed: bool) -> WorkerHandle:
         self._failures = self._failures + 1 if failed else 0
@@ -115,12 +176,19 @@ class Supervisor:
         return f"its worker{self._node.where} {worker.ended.result()}", worker.ended.result().idle
 
     async def _new_worker(self) -> WorkerHandle:
-        began = time.monotonic()
+        load, began = replace(self._load, shared=self._load.shared and not self._suspect), time.monotonic()
         try:
-            worker = WorkerHandle(self._load, self._node, self._listener.stamps)
-        except OSError as fault:
-            raise StartupError(f"cannot start a worker: {describe(fault)}") from None
-        await worker.load()
+            worker = await (self._start_within(self._node.budget, load) if self._node.budget else self._start(load))
+        except NotShared as declined:
+            # The runtime holds the weights twice while it loads them.
+            self._expected_bytes[False] += 2 * declined.args[0].files_bytes
+            self._load = replace(self._load, shared=False)
+            return await self._new_worker()
+        except DiedLoading:
+            if not load.shared:
+                raise
+            self._suspect = True
+            return await self._new_worker()
         if self._load_timeout_s is None:
             self._load_timeout_s = max(5 * (time.monotonic() - began), self._load.model.max_queue_wait_s, _STABLE_S)
             self._load = replace(self._load, copied=True)
@@ -128,3 +196,38 @@ class Supervisor:
         worker.ended.add_done_callback(lambda _: self.alive.discard(worker))
         self._listener.on_load(worker)
         return worker
+
+    async def _start(self, load: Load, reservation: Reservation | None = None) -> WorkerHandle:
+        try:
+            worker = WorkerHandle(load, self._node, self._listener.stamps)
+        except OSError as fault:
+            raise StartupError(f"cannot start a worker: {describe(fault)}") from None
+        if reservation and not load.shared:
+            reservation.measure = worker.resident_bytes
+        await worker.load()
+        return worker
+
+    async def _start_within(self, budget: MemoryBudget, load: Load) -> WorkerHandle:
+        reservation = Reservation(self, self._expected_bytes[load.shared], load.pinned, load.shared)
+        async with contextlib.AsyncExitStack() as on_failure:
+            on_failure.callback(budget.release, reservation)
+            await budget.reserve(reservation, load.model.max_queue_wait_s)
+            starting = asyncio.create_task(self._start(load, reservation))
+            on_failure.push_async_callback(_abandon, starting)
+            while not (await asyncio.wait([starting], timeout=_MEASURE_S))[0]:
+                await budget.check_fit(reservation)
+            worker, reservation.loaded = starting.result(), True
+            if load.shared:
+                reservation.size_bytes = worker.resident_bytes()
+            await budget.check_fit(reservation)
+            on_failure.pop_all()
+        self._expected_bytes[load.shared] = reservation.size_bytes
+        worker.ended.add_done_callback(lambda _: budget.release(reservation))
+        return worker
+
+
+async def _abandon(starting: asyncio.Task[WorkerHandle]) -> None:
+    starting.cancel()
+    for outcome in await asyncio.gather(starting, return_exceptions=True):
+        if isinstance(outcome, WorkerHandle):
+            await outcome.stop()

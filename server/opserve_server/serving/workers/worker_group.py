@@ -25,7 +25,13 @@ class WorkerListener(Protocol):
     def workers_changed(self) -> None:
         """The group's `in_service` or `fault` may have changed."""
 
-    def worker_exited(self) -> None: ...
+    def restart_waits(self) -> None:
+        """A worker has exited or come back into memory, so the load has not caused the waits so far."""
+
+    def is_idle(self) -> bool:
+        """Whether it has no request, and no caller has state in a worker."""
+
+    def refuse_queued(self, cause: str) -> None: ...
 
 
 class WorkerGroup:
@@ -59,6 +65,19 @@ class WorkerGroup:
     def alive(self) -> list[WorkerHandle]:
         return [worker for supervisor in self._supervisors.values() for worker in supervisor.alive]
 
+    @property
+    def asleep(self) -> bool:
+        """Whether it has left memory, and comes back at `wake`."""
+        return any(supervisor.asleep for supervisor in self._supervisors.values())
+
+    @property
+    def waking(self) -> bool:
+        return any(supervisor.waking for supervisor in self._supervisors.values())
+
+    def wake(self) -> None:
+        for supervisor in self._supervisors.values():
+            supervisor.wake()
+
     async def start(self) -> None:
         """Returns once it has loaded on every node, and there is one. Raises StartupError. Call `stop` either way."""
         self._nodes.watchers.add(self._follow_nodes)
@@ -77,7 +96,7 @@ class WorkerGroup:
 
     def early_exit(self) -> WorkerExit | None:
         """How the first worker of a node that is still there has ended, if it has."""
-        return next((worker.exit for worker in self._first.values() if worker.exit), None)
+        return next((worker.exit for worker in self._first.values() if worker.exit and not worker.evicted), None)
 
     def dismiss(self, worker: WorkerHandle) -> None:
         if supervisor := self._supervisors.get(worker.node):
@@ -97,11 +116,19 @@ class WorkerGroup:
         self._changed.set()
         self._metrics.ops.add(worker.op_values)
         worker.ended.add_done_callback(lambda _: self._metrics.ops.remove(worker.op_values))
-        worker.ended.add_done_callback(lambda _: self._listener.worker_exited())
+        worker.ended.add_done_callback(lambda _: self._listener.restart_waits())
+        if self.waking:
+            self._listener.restart_waits()
 
     def on_change(self) -> None:
         self._update_fault()
         self._listener.workers_changed()
+
+    def is_idle(self) -> bool:
+        return self._listener.is_idle()
+
+    def on_no_room(self, cause: str) -> None:
+        self._listener.refuse_queued(cause)
 
     def _update_fault(self) -> None:
         supervisors = [self._supervisors[node] for node in self._running]

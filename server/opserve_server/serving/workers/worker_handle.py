@@ -20,6 +20,7 @@ from opserve_server.base.worker_protocol import (
     Load,
     Loaded,
     LoadFailed,
+    NeedsOwnProcess,
     Pause,
     Progress,
     Read,
@@ -66,6 +67,10 @@ class DiedLoading(StartupError):
     """Unlike a refusal, this may be no fault of the model's files."""
 
 
+class NotShared(StartupError):
+    """The shared worker declined the model. Its argument is the NeedsOwnProcess."""
+
+
 class WorkerHandle:
     """To run a batch: `take_slot`, `send` it, `receive` until it is done, and `free_slot`."""
 
@@ -75,14 +80,18 @@ class WorkerHandle:
     op_values: WorkerValues
     # Whether another has taken over from it, because it is stuck.
     dismissed = False
+    # Whether the memory budget has stopped it, and when it last finished a batch.
+    evicted = False
+    worked_at: float | None = None
     exit: WorkerExit | None = None
 
     def __init__(self, load: Load, node: Node, stamps: dict[Path, Stamp]) -> None:
         """`stamps` gets how each path looked when the worker read it. Raises OSError."""
         self.node, self._load, self._stamps = node, load, stamps
+        self.shared = load.shared
         self._process = process = node.start(load)
         self._channel = AsyncChannel(self._deliver, process.slot_files)
-        self._loading: asyncio.Future[Loaded | LoadFailed] = asyncio.get_running_loop().create_future()
+        self._loading: asyncio.Future[Loaded | LoadFailed | NeedsOwnProcess] = asyncio.Future()
         self._inboxes: dict[int, asyncio.Queue[Progress | Done | Stop | WorkerExit]] = {}
         # Ends once the process has, and all that it sent has been read.
         self.ended = asyncio.create_task(self._watch())
@@ -96,6 +105,8 @@ class WorkerHandle:
                 raise DiedLoading(f"its worker{self.node.where} {self.ended.result()} while loading")
             if isinstance(answer := self._loading.result(), LoadFailed):
                 raise StartupError(answer.cause + (self.node.where and f" (its worker{self.node.where})"))
+            if isinstance(answer, NeedsOwnProcess):
+                raise NotShared(answer)
         except BaseException:
             await self._process.wait(0)
             raise
@@ -114,6 +125,7 @@ class WorkerHandle:
 
     def free_slot(self, slot: int) -> None:
         del self._inboxes[slot]
+        self.worked_at = time.monotonic()
         if self.busy_slots < self.loaded.capacity.cores:
             self.node.cores.release()
 
@@ -130,7 +142,7 @@ class WorkerHandle:
             # A loop that was held up finds the message and the timeout in one turn, and the worker was not late.
             return None if inbox.empty() else inbox.get_nowait()
 
-    def _deliver(self, message: Progress | Done | Stop | Read | Loaded | LoadFailed) -> None:
+    def _deliver(self, message: Progress | Done | Stop | Read | Loaded | LoadFailed | NeedsOwnProcess) -> None:
         if isinstance(message, Progress | Done | Stop):
             if not isinstance(message, Stop) and message.reading:
                 self.op_values.update(message.reading)
@@ -142,7 +154,7 @@ class WorkerHandle:
             self._loading.set_result(message)
 
     def resident_bytes(self) -> int:
-        return self._process.resident_bytes()
+        return self.loaded.metadata.memory_bytes if self.shared else self._process.resident_bytes()
 
     def kill(self) -> None:
         self._process.kill()

@@ -14,10 +14,14 @@ from opserve_server.ops.interface import Op, Setup
 from opserve_server.runtime.devices import choose_device
 from opserve_server.runtime.files import Files
 from opserve_server.worker.pipeline.defaults import add_default_options, default_steps
-from opserve_server.worker.pipeline.op_loader import find_op, make_op, naming_errors
+from opserve_server.worker.pipeline.op_loader import find_op, is_users, make_op, naming_errors
 from opserve_server.worker.pipeline.order import ancestors, order_steps, step_names
 from opserve_server.worker.pipeline.runner import Pipeline
 from opserve_server.worker.pipeline.wiring import Stage, Wiring
+
+
+class CannotShare(BaseException):
+    """The model needs a process of its own. It is not an Exception, so that no op takes it for a fault of its own."""
 
 
 def build_pipeline(
@@ -27,11 +31,15 @@ def build_pipeline(
     scratch: Path | None = None,
     ops: Mapping[str, type[Op]] = {},
     recorder: Recorder | None = None,
+    *,
+    shared: bool = False,
 ) -> Pipeline:
-    """Loads every op. Steps may also name those in `ops`. Raises StartupError."""
+    """Loads every op. Steps may also name those in `ops`. Raises StartupError, or CannotShare if `shared`."""
     device = choose_device(model.device)
     steps = translated_steps(model.pipeline or default_steps(model, files), files.formats)
-    if model.pipeline:
+    if shared and any(is_users(step.op) for step in steps):
+        raise CannotShare
+    if model.pipeline and not shared:
         sys.path.insert(0, str(model.base_dir))
 
     def in_step(name: str | None) -> AbstractContextManager[None]:
@@ -43,6 +51,8 @@ def build_pipeline(
     for step, name in zip(steps, step_names(steps), strict=True):
         with in_step(name):
             classes[step.op] = classes.get(step.op) or find_op(step.op, files.formats)
+    if shared and not all(kind.shares_process for kind in classes.values()):
+        raise CannotShare
     steps = order_steps(steps, [name for name, kind in classes.items() if kind.is_response])
     add_default_options(steps, classes, model)
     if model.tensor_parallel_size > 1 and not any(classes[step.op].tensor_parallel for step in steps):

@@ -50,7 +50,7 @@ def blueprint(upstream: Upstream) -> Blueprint:
     async def models() -> Response:
         allow_only("GET")
         status = await upstream.router.status(quick_deadline())
-        names = dict.fromkeys(model.name for model in status.models if model.state == "ready")
+        names = dict.fromkeys(model.name for model in status.models if model.state in ("ready", "unloaded"))
         return json_reply({"object": "list", "data": list(map(_listing, names))})
 
     @routes.route("/models/<path:target>", methods=ANY_METHOD)

@@ -77,7 +77,7 @@ class PaddleServicer(Servicer):
         self, model: str, translate: _Translate, size: int, deadline: float | None, write: Callable[[Response], _Result]
     ) -> _Result:
         with self._manager.counting_refusals(model):
-            request = await _off_loop_if_large(size, translate, self._manager.find(model, "").metadata)
+            request = await _off_loop_if_large(size, translate, (await self._manager.find_or_load(model, "")).metadata)
         # A small integer takes a byte on the wire, and eight here.
         self.check_size(sum(map(byte_size, request.inputs.values())), model, "bytes as tensors")
         request.deadline = deadline

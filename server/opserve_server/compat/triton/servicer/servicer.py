@@ -32,7 +32,7 @@ _LACKING = {
         for verb in ("Status", "Register", "Unregister")
     },
 }
-_STATES = {"ready": "READY", "loading": "LOADING", "failed": "UNAVAILABLE"}
+_STATES = {"ready": "READY", "loading": "LOADING", "failed": "UNAVAILABLE", "unloaded": "READY"}
 # A stream is not read while this many of its replies are due.
 _MAX_STREAM_CALLS = 256
 
@@ -72,21 +72,21 @@ class OpenInferenceServicer(Servicer):
 
     async def ModelReady(self, message: pb.ModelName, context: Context) -> pb.Readiness:
         try:
-            self._manager.find(message.name, message.version)
+            await self._manager.find_or_load(message.name, message.version)
         except ServingError:
             return pb.Readiness(ready=False)
         return pb.Readiness(ready=True)
 
     async def ModelMetadata(self, message: pb.ModelName, context: Context) -> pb.ModelMetadata:
-        version = self._manager.find(message.name, message.version)
+        version = await self._manager.find_or_load(message.name, message.version)
         return metadata_of(version, [version] if message.version else self._manager.models[version.model.name].serving)
 
     async def ModelConfig(self, message: pb.ModelName, context: Context) -> pb.ConfigResponse:
-        return pb.ConfigResponse(config=config_of(self._manager.find(message.name, message.version)))
+        return pb.ConfigResponse(config=config_of(await self._manager.find_or_load(message.name, message.version)))
 
     async def ModelStatistics(self, message: pb.ModelName, context: Context) -> pb.Statistics:
         if message.name:
-            self._manager.find(message.name, message.version)
+            await self._manager.find_or_load(message.name, message.version)
         models = (model for name, model in self._manager.models.items() if message.name in ("", name))
         versions = (version for model in models for version in reversed(model.serving))
         return pb.Statistics(
@@ -99,7 +99,7 @@ class OpenInferenceServicer(Servicer):
         entries += [
             pb.Index.Entry(name=model.name, version=model.version, state=_STATES[model.state], reason=model.error)
             for model in self._manager.status().models
-            if model.state == "ready" or not message.ready
+            if _STATES[model.state] == "READY" or not message.ready
         ]
         return pb.Index(models=sorted(entries, key=lambda entry: entry.name))
 
@@ -161,7 +161,7 @@ class OpenInferenceServicer(Servicer):
         name, number, request_id = message.model_name, message.model_version, request_id_from(message.id)
         try:
             with self._manager.counting_refusals(name, number):
-                model, call = self._manager.find(name, number).metadata, read_call(message)
+                model, call = (await self._manager.find_or_load(name, number, deadline)).metadata, read_call(message)
             response = await self._manager.predict(call.request(name, number, request_id, call.deadline(deadline)))
             if call.classifies:
                 # Sorting a large output would hold up every other call.

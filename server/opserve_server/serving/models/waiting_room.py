@@ -1,0 +1,66 @@
+"""The callers who wait for a model's first load. Until that ends, there is no signature to check them by."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Any
+
+from opserve_protos.errors import DeadlineExceeded, Overloaded, ServingError
+from opserve_protos.wording import counted, shown, sized
+from opserve_server.base.config.schema import ModelConfig
+
+
+class WaitingRoom:
+    """It has the bounds of the model's queue."""
+
+    def __init__(self) -> None:
+        # In order of arrival: each caller's answer, and what to do for it once the load has ended.
+        self.answers: dict[asyncio.Future[Any], Callable[[], object]] = {}
+        self._bytes = 0
+
+    def admit(
+        self,
+        model: ModelConfig,
+        answer: asyncio.Future[Any],
+        deadline: float | None,
+        size: int,
+        proceed: Callable[[], object],
+    ) -> None:
+        """Raises Overloaded. `proceed` may raise a ServingError, which becomes the answer."""
+        name, count = shown(model.name), len(self.answers)
+        if count >= model.max_queue_size or (count and self._bytes + size > model.max_queue_bytes):
+            raise Overloaded(
+                f"model {name} is loading, and has {counted(count, 'request')} of {sized(self._bytes)} waiting "
+                "(max_queue_size, max_queue_bytes); try again later"
+            )
+        self.answers[answer] = proceed
+        self._bytes += size
+        timer = None
+        if deadline is not None:
+            late = DeadlineExceeded(f"the request's timeout passed while model {name} was loading")
+            timer = answer.get_loop().call_later(deadline - time.monotonic(), self._miss_deadline, answer, late)
+
+        def leave(_: object) -> None:
+            self.answers.pop(answer, None)
+            self._bytes -= size
+            if timer:
+                timer.cancel()
+
+        answer.add_done_callback(leave)
+
+    def let_in(self, error: ServingError | None = None) -> None:
+        """Go on with every caller, in order and before any later one; or answer each with `error`."""
+        answers, self.answers = self.answers, {}
+        for answer, proceed in answers.items():
+            try:
+                if error:
+                    raise type(error)(error.message)
+                if not answer.done():
+                    proceed()
+            except Exception as failure:
+                if not answer.done():
+                    answer.set_exception(failure)
+
+    def _miss_deadline(self, answer: asyncio.Future[Any], error: ServingError) -> None:
+        if answer in self.answers and not answer.done():
+            answer.set_exception(error)
