@@ -44,6 +44,11 @@ CASES = {
     "square": {"image_processor_type": "PoolFormerImageProcessor", "size": [30, 30], "crop_size": 30},
     "no top": {"image_processor_type": "EfficientNetImageProcessor", "size": 30, "include_top": False},
     "edge": {"image_processor_type": "ViTImageProcessor", "size": 30, "default_to_square": False},
+    "detr": {"image_processor_type": "DetrImageProcessor", "size": {"shortest_edge": 50, "longest_edge": 61}},
+    "detr roomy": {"image_processor_type": "DetrImageProcessor", "size": {"shortest_edge": 50, "longest_edge": 99}},
+    "detr same": {"image_processor_type": "DetrImageProcessor", "size": {"shortest_edge": 50, "longest_edge": 58}},
+    "detr old": {"feature_extractor_type": "DetrFeatureExtractor", "size": 30, "max_size": 37},
+    "detr bare": {"image_processor_type": "DetrImageProcessor", "format": "coco_detection"},
     "old": {"feature_extractor_type": "CLIPFeatureExtractor", "size": 75, "crop_size": 64},
 }
 

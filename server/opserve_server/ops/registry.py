@@ -4,6 +4,8 @@ import functools
 from importlib.metadata import entry_points
 
 from opserve_server.base.errors import StartupError
+from opserve_server.ops.audio.transcribe import Transcribe
+from opserve_server.ops.image.detect import Detect
 from opserve_server.ops.image.image_reader import ImageReader
 from opserve_server.ops.infer import Infer
 from opserve_server.ops.interface import ModelInfo, Op
@@ -25,7 +27,9 @@ BUILT_IN: dict[str, type[Op] | str] = {
     "copy": Copy,
     "infer": Infer,
     "generate": "opserve_server.ops.text.generate:Generate",
+    "transcribe": Transcribe,
     "classify": Classify,
+    "detect": Detect,
     "tag": Tag,
     "pool": Pool,
     "response": Response,

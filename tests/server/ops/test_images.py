@@ -56,7 +56,7 @@ def test_processor_config_json_comes_before_preprocessor_config_json(reader, tmp
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"image_processor_type": "DetrImageProcessor"}, 'image_processor_type is "DetrImageProcessor"'),
+        ({"image_processor_type": "SamImageProcessor"}, 'image_processor_type is "SamImageProcessor"'),
         ({"size": 4}, "there is no image_processor_type"),
         (VIT | {"auto_map": {"AutoImageProcessor": "own.Processor"}}, "auto_map names"),
         (VIT | {"do_pad": True}, "do_pad is true"),

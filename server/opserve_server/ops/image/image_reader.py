@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from msgspec import Meta
@@ -19,10 +19,12 @@ from opserve_server.base.errors import StartupError
 from opserve_server.ops.feeder import Feeder, FeederOptions, any_rows
 from opserve_server.ops.image.pixels import open_image, prepare
 from opserve_server.ops.image.recipe import PIXEL_VALUES, Recipe, channels_last, image_input, read_image_recipe, settled
-from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Setup, Signature, Tensors, Unbatch
+from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Neighbours, Setup, Signature, Tensors, Unbatch
 
 _log = logging.getLogger(__name__)
 _IMAGE = "image"
+# The part of each upright image that its pixels show: left, top, right and bottom.
+REGIONS = TensorSpec("image_regions", "float32", (-1, 4))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +34,7 @@ class _Options(FeederOptions, Recipe):
     required: bool = True
     # Pillow has a limit of its own, a little higher.
     max_pixels: Annotated[int, Meta(ge=1, le=89_000_000)] = 2**26
+    regions: bool = False
 
 
 class ImageReader(Feeder):
@@ -46,6 +49,10 @@ class ImageReader(Feeder):
         except StartupError:
             takes_files = True
         return DefaultStep("preprocess", {"required": False}) if takes_files else None
+
+    @classmethod
+    def default_options(cls, neighbours: Neighbours) -> Mapping[str, Any]:
+        return {**super().default_options(neighbours), "regions": any(step.op == "detect" for step in neighbours.after)}
 
     def __init__(self, setup: Setup) -> None:
         options = parse(_Options, setup.options, "")
@@ -62,7 +69,7 @@ class ImageReader(Feeder):
         self._files = _IMAGE if all(spec.name != _IMAGE for spec in specs) else "image_file"
         self._channels_last = channels_last(target.shape)
         self.row_wise = -1 not in target.shape[1:]
-        self._max_pixels = options.max_pixels
+        self._max_pixels, self._gives_regions = options.max_pixels, options.regions
         self._refusal = ""
         try:
             stated = read_image_recipe(self._folder) if options.preprocessor_config else Recipe()
@@ -75,7 +82,9 @@ class ImageReader(Feeder):
 
     def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
         files = TensorSpec(self._files, "string", (-1,), optional=True, base64=True)
-        return Signature([files, replace(self._target, optional=True)], [self._target])
+        return Signature(
+            [files, replace(self._target, optional=True)], [self._target, *[REGIONS] * self._gives_regions]
+        )
 
     def run(self, inputs: Tensors, ctx: Context) -> Tensors:
         name = self._target.name
@@ -84,19 +93,26 @@ class ImageReader(Feeder):
                 f"the model takes either image files as {shown(self._files)}, or pixels as {shown(name)}; "
                 f"the request has {listed(inputs)}"
             )
-        return {name: inputs[name] if name in inputs else self._read(inputs[self._files].tolist(), ctx)}
+        if name in inputs:
+            pixels = inputs[name]
+            height, width = pixels.shape[1:3] if self._channels_last else pixels.shape[2:]
+            regions = np.tile(np.array([0, 0, width, height], np.float32), (len(pixels), 1))
+        else:
+            pixels, regions = self._read(inputs[self._files].tolist(), ctx)
+        return {name: pixels, REGIONS.name: regions} if self._gives_regions else {name: pixels}
 
-    def _read(self, files: list[str], ctx: Context) -> Array:
+    def _read(self, files: list[str], ctx: Context) -> tuple[Array, Array]:
         if self._refusal:
             raise InvalidArgument(self._refusal)
         if not files:
             raise InvalidArgument(f"input {shown(self._files)} has no rows; expected an image or a list of them")
-        batch = np.empty(0)
+        batch, regions = np.empty(0), np.empty((len(files), 4), np.float32)
         for row, file in enumerate(files):
             if ctx.cancelled:
                 raise DeadlineExceeded("the request's timeout passed while its images were read")
             place = f"row {row} of {shown(self._files)}"
-            image = prepare(open_image(file, self._max_pixels, place), self._recipe, self._max_pixels, place)
+            image = open_image(file, self._max_pixels, place)
+            image, regions[row] = prepare(image, self._recipe, self._max_pixels, place)
             pixels = np.atleast_3d(np.asarray(image))
             if row == 0:
                 batch = self._empty_batch(len(files), pixels.shape)
@@ -112,7 +128,7 @@ class ImageReader(Feeder):
                     f"{slot.shape[0]}; send images of different sizes in separate requests"
                 )
             slot[:] = self._normalized(pixels[..., ::-1] if self._recipe.channels == "bgr" else pixels)
-        return batch
+        return batch, regions
 
     def _empty_batch(self, rows: int, shape: tuple[int, ...]) -> Array:
         if rows * math.prod(shape) > limits.MAX_ELEMENTS:

@@ -44,9 +44,11 @@ class _Settings:
     do_flip_channel_order: bool = False
     rescale_offset: bool = False
     include_top: bool = False
+    # The longest edge, beside a size that is one number.
+    max_size: Count | None = None
 
 
-_OWN_FIELDS = {"crop_pct", "do_flip_channel_order", "rescale_offset", "include_top"}
+_OWN_FIELDS = {"crop_pct", "do_flip_channel_order", "rescale_offset", "include_top", "max_size"}
 _NO_EFFECT = {
     *("image_processor_type", "feature_extractor_type", "processor_class", "auto_map", "transformers_version"),
     # The model's input decides the channels and their place.
@@ -54,6 +56,8 @@ _NO_EFFECT = {
     # These are for segmentation maps, for a prompt, and for how torch does the work.
     *("do_reduce_labels", "reduce_labels", "image_seq_length", "return_tensors", "device", "disable_grouping"),
 }
+# These are for annotations, and for a batch of several sizes, whose images the server runs one by one.
+_NO_EFFECT_ON_DETR = {"format", "do_convert_annotations", "do_pad", "pad_and_return_pixel_mask"}
 
 _IMAGENET = {"image_mean": IMAGENET_MEAN, "image_std": IMAGENET_STD}
 _OPENAI = {"image_mean": (0.48145466, 0.4578275, 0.40821073), "image_std": (0.26862954, 0.26130258, 0.27577711)}
@@ -68,6 +72,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "CLIP": _CROPPED | _OPENAI,
     "ConvNext": {"size": {"shortest_edge": 384}, "default_to_square": False, "crop_pct": 224 / 256},
     "DeiT": {"size": (256, 256), "do_center_crop": True, "crop_size": 224},
+    "Detr": _IMAGENET | {"size": 800, "max_size": 1333, "default_to_square": False, "resample": 2},
     "EfficientNet": {"size": (346, 346), "crop_size": 289, "rescale_offset": False, "include_top": True},
     "Levit": _CROPPED | _IMAGENET,
     "MobileNetV1": _MOBILENET,
@@ -80,12 +85,13 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "ViT": {"resample": 2},
 }
 # Steps that a processor never takes, whatever its file says.
-_SKIPPED = {"MobileViT": {"do_normalize": False}, "Segformer": {"do_center_crop": False}}
+_SKIPPED = {"MobileViT": {"do_normalize": False}, **{kind: {"do_center_crop": False} for kind in ("Detr", "Segformer")}}
 # For a file that names no processor, the one that each model_type of config.json selects.
 _KIND_OF_MODEL = {
     **{kind.lower(): kind for kind in _DEFAULTS},
     **{"chinese_clip": "ChineseCLIP", "mobilenet_v1": "MobileNetV1", "mobilenet_v2": "MobileNetV2"},
     **{"data2vec-vision": "Beit", "mobilevitv2": "MobileViT", "pvt_v2": "Pvt", "upernet": "Segformer"},
+    "table-transformer": "Detr",
     **dict.fromkeys(("dinov2", "focalnet", "hiera"), "Bit"),
     **dict.fromkeys(("convnextv2", "cvt", "regnet", "resnet"), "ConvNext"),
     **dict.fromkeys(("vit_mae", "vit_msn", "swin", "swinv2", "swiftformer", "dinat", "ijepa"), "ViT"),
@@ -95,9 +101,10 @@ _KIND_OF_MODEL = {
 def processor_steps(stated: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of a Recipe. `config` is config.json. Raises StartupError, which names the field at fault."""
     kind, fields = _kind(stated, config), fields_of(_Settings)
+    idle = _NO_EFFECT | (_NO_EFFECT_ON_DETR if kind == "Detr" else set())
     for key, value in stated.items():
         # A field that is switched off asks for nothing, and a leading underscore marks transformers' own notes.
-        if value and key not in fields and key not in _NO_EFFECT and not key.startswith("_"):
+        if value and key not in fields and key not in idle and not key.startswith("_"):
             raise StartupError(f"{key} is {shown(value)}, which image_reader cannot follow")
     defaults = _DEFAULTS[kind]
     read = fields.keys() - (_OWN_FIELDS - defaults.keys())
@@ -136,7 +143,9 @@ def _kind(stated: Mapping[str, Any], config: Mapping[str, Any]) -> str:
 def _resizing(settings: _Settings, kind: str) -> dict[str, Any]:
     size, share = settings.size, settings.crop_pct or 1
     if type(size) is int and not settings.default_to_square:
-        size = {"shortest_edge": size}
+        size = {"shortest_edge": size, "longest_edge": settings.max_size}
+    if kind == "Detr" and _keys(size) == {"shortest_edge", "longest_edge"}:
+        return {key: size[key] for key in _keys(size)}
     edge = size["shortest_edge"] if _keys(size) == {"shortest_edge"} else None
     if type(edge) is not int:
         height, width = _sides(size, "size")

@@ -23,6 +23,8 @@ class Recipe:
     channels: Literal["rgb", "bgr", "gray"] | None = None
     resize: tuple[Count, ...] | None = None
     shortest_edge: Count | None = None
+    # It shrinks an image further, if `shortest_edge` would leave it longer than this.
+    longest_edge: Count | None = None
     resample: Filter | None = None
     crop: tuple[Count, ...] | None = None
     # Whose way to centre a crop whose margins cannot be equal. The two can differ by a pixel.
@@ -72,8 +74,10 @@ def settled(stated: Recipe, options: Recipe, target: TensorSpec) -> Recipe:
     if options.resize and options.shortest_edge:
         raise StartupError('it has both "resize" and "shortest_edge"; keep one')
     if options.resize or options.shortest_edge:
-        stated = replace(stated, resize=None, shortest_edge=None)
+        stated = replace(stated, resize=None, shortest_edge=None, longest_edge=None)
     recipe = replace(stated, **given)
+    if recipe.longest_edge and not recipe.shortest_edge:
+        raise StartupError('"longest_edge" needs a "shortest_edge" beside it')
     recipe = replace(recipe, channels=recipe.channels or ("gray" if shape[2] == 1 else "rgb"))
     if min(shape[:2]) > 0 and not (recipe.crop or recipe.resize or sized_by_file):
         recipe = replace(recipe, crop=shape[:2]) if recipe.shortest_edge else replace(recipe, resize=shape[:2])

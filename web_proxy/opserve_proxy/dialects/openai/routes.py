@@ -19,11 +19,13 @@ from opserve_proxy.dialects.openai.embeddings import Embedding
 from opserve_proxy.dialects.openai.errors import UnknownUrl, error_body
 from opserve_proxy.dialects.openai.fields import Fields
 from opserve_proxy.dialects.openai.generation import Generation
+from opserve_proxy.dialects.openai.transcriptions import Transcription, parse_form
 from opserve_proxy.replies import StreamedReply, json_reply, model_reply, translator
 from opserve_proxy.routes import ANY_METHOD, allow_only
 from opserve_proxy.upstream import Upstream, quick_deadline
 
-_MODEL_FIELD = re.compile(rb'"model"\s*:\s*"([^"]{0,1024})"')
+# In JSON, or in a form.
+_MODEL_FIELD = re.compile(rb'"model"(?:\s*:\s*"|\r\n\r\n)([^"\r]{0,1024})["\r]')
 # Clients put the model's name before their long fields, or after them.
 _END_BYTES = 16 * 1024
 _Call = TypeVar("_Call")
@@ -46,6 +48,14 @@ def blueprint(upstream: Upstream) -> Blueprint:
     async def embeddings() -> Response:
         return await _answer(upstream, *await _read(Embedding, Embedding.EXAMPLE))
 
+    @routes.route("/audio/transcriptions", methods=ANY_METHOD)
+    async def transcriptions() -> Response:
+        return await _transcribe(upstream, "transcribe")
+
+    @routes.route("/audio/translations", methods=ANY_METHOD)
+    async def translations() -> Response:
+        return await _transcribe(upstream, "translate")
+
     @routes.route("/models", methods=ANY_METHOD)
     async def models() -> Response:
         allow_only("GET")
@@ -63,7 +73,7 @@ def blueprint(upstream: Upstream) -> Blueprint:
     def anything_else(path: str = "") -> Response:
         raise UnknownUrl(
             f"there is nothing at {shown(request.path)}; of OpenAI's API, opserve has /v1/chat/completions, "
-            "/v1/completions, /v1/embeddings and /v1/models"
+            "/v1/completions, /v1/embeddings, /v1/audio/transcriptions, /v1/audio/translations and /v1/models"
         )
 
     return routes
@@ -71,7 +81,10 @@ def blueprint(upstream: Upstream) -> Blueprint:
 
 async def _read(kind: Callable[[Fields], _Call], example: str) -> tuple[str, _Call]:
     allow_only("POST")
-    body = Fields(await off_loop_if_large(len(g.body), parse_object, g.body, example))
+    return await _call_in(Fields(await off_loop_if_large(len(g.body), parse_object, g.body, example)), kind)
+
+
+async def _call_in(body: Fields, kind: Callable[[Fields], _Call]) -> tuple[str, _Call]:
     # With no name, the server takes its only model.
     name = body.get("model", "")
     if not isinstance(name, str) or len(name) > _LONGEST_NAME:
@@ -83,6 +96,13 @@ async def _read(kind: Callable[[Fields], _Call], example: str) -> tuple[str, _Ca
 async def _answer(upstream: Upstream, name: str, call: Embedding | Generation) -> Response:
     response = await upstream.router.predict(name, "", translator(call.request), g.deadline)
     return await model_reply(response, lambda answer: json_reply(call.reply(answer)))
+
+
+async def _transcribe(upstream: Upstream, task: str) -> Response:
+    allow_only("POST")
+    form = Fields(await off_loop_if_large(len(g.body), parse_form, g.body, request.content_type or ""))
+    name, call = await _call_in(form, lambda fields: Transcription(task, fields))
+    return await model_reply(await upstream.router.predict(name, "", translator(call.request), g.deadline), call.reply)
 
 
 async def _generate(upstream: Upstream, name: str, call: Generation) -> Response:

@@ -1,0 +1,108 @@
+"""Decodes an audio file to one channel at one sample rate, with FFmpeg's libraries."""
+
+import io
+import itertools
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from opserve_protos.dtypes import Array
+from opserve_protos.errors import InvalidArgument
+from opserve_server.base.errors import StartupError
+from opserve_server.ops.sent_files import text_hint
+
+try:
+    import av
+except ImportError:
+    raise StartupError("audio files need opserve's audio extra; run: pip install 'opserve[audio]'") from None
+
+_FORMATS = "wav, flac, mp3, ogg, m4a, webm"
+_OPTIONS = {
+    # FFmpeg knows hundreds more. Some are playlists, which would have it open other files and URLs.
+    "format_whitelist": "wav,flac,mp3,ogg,mov,matroska",
+    "protocol_whitelist": "none",
+    # It would decode a cover picture or a video, of any size, only to describe it.
+    "codec_whitelist": ",".join(
+        name for name in av.codecs_available if name.startswith(("pcm_", "adpcm_", "mp3", "mp2", "aac", "gsm"))
+    )
+    + ",flac,alac,vorbis,libvorbis,opus,libopus",
+}
+# A resampler's filter grows with the rate.
+_MAX_RATE = 768_000
+# A tag between or after an MP3's frames reads as a bad frame.
+_MP3_BAD_FRAMES = 4
+# A program that writes a WAV to a pipe cannot know its size, and states one about this large, or 0.
+_UNKNOWN_WAV_BYTES = 0x7FFF0000
+# A stated length can count what an encoder put around the sound.
+_PADDING_S = 0.25
+
+
+def decode(file: bytes, rate: int, check_length: Callable[[float], None], place: str) -> Array:
+    """The mean of the file's channels, as float32. `place` names the file in messages. Raises InvalidArgument.
+
+    `check_length` is told how many seconds there are so far, and raises to stop. A header's word is not taken for
+    that, since a stream states no length and an MP3's is often a guess.
+    """
+    pieces, seconds = [np.empty(0, np.float32)], 0.0
+    with _open(file, place) as container:
+        try:
+            # Files that were joined can change their form part of the way through.
+            forms = itertools.groupby(_frames(container), lambda at: (at.sample_rate, at.format.name, at.layout.name))
+            for (own_rate, *_), frames in forms:
+                if not 0 < own_rate <= _MAX_RATE:
+                    raise InvalidArgument(f"{place} has a sample rate of {own_rate} Hz; the limit is {_MAX_RATE}")
+                resampler = av.AudioResampler("flt", rate=rate)
+                for frame in frames:
+                    check_length(seconds := seconds + frame.samples / own_rate)
+                    pieces += map(_mono, resampler.resample(frame))
+                pieces += map(_mono, resampler.resample(None))
+        except av.error.MemoryError:
+            raise
+        except av.FFmpegError as fault:
+            raise InvalidArgument(f"{place} is damaged after {seconds:.1f} s: {fault.strerror}") from None
+        if _lacks_sound(file, container, seconds):
+            raise InvalidArgument(f"{place} is cut short or damaged: it holds {seconds:.1f} s, but states more")
+    return np.concatenate(pieces)
+
+
+def _open(file: bytes, place: str) -> av.container.InputContainer:
+    if not file:
+        raise InvalidArgument(f"{place} is empty; expected audio in one of the formats {_FORMATS}")
+    try:
+        container = av.open(io.BytesIO(file), "r", container_options=_OPTIONS, metadata_errors="replace")
+    except (av.FFmpegError, ValueError, OverflowError):
+        raise InvalidArgument(
+            f"{place} is not audio in one of the formats {_FORMATS}, or its header is damaged{text_hint(file)}"
+        ) from None
+    if not (container.streams.audio and container.streams.audio[0].codec_context):
+        container.close()
+        raise InvalidArgument(f"{place} has no audio track in a known codec")
+    return container
+
+
+def _frames(container: av.container.InputContainer) -> Iterator[av.AudioFrame]:
+    stream = container.streams.audio[0]
+    stream.codec_context.options = {"err_detect": "crccheck+explode"} if stream.codec_context.name == "flac" else {}
+    spare = _MP3_BAD_FRAMES if container.format.name == "mp3" else 0
+    for packet in container.demux(stream):
+        try:
+            yield from stream.decode(packet)
+        except av.InvalidDataError:
+            if (spare := spare - 1) < 0:
+                raise
+
+
+def _mono(frame: av.AudioFrame) -> Array:
+    mean: Array = frame.to_ndarray().reshape(frame.samples, -1).mean(1)
+    return mean
+
+
+def _lacks_sound(file: bytes, container: av.container.InputContainer, seconds: float) -> bool:
+    """FFmpeg reads as much as there is, and passes over the pages of an Ogg file whose checksum is wrong."""
+    if file.startswith(b"RIFF") and container.format.name == "wav":
+        # Some writers count the first 8 bytes too, or the header twice.
+        return len(file) + 64 < int.from_bytes(file[4:8], "little") < _UNKNOWN_WAV_BYTES
+    stream, kind = container.streams.audio[0], container.format.name
+    # One frame states an MP3's length and its encoder's delay. With no such frame, the length is a guess.
+    is_stated = kind in ("flac", "ogg") or (kind == "mp3" and bool(stream.start_time))
+    return is_stated and seconds + _PADDING_S < (stream.duration or 0) * (stream.time_base or 0)
