@@ -1,9 +1,11 @@
 """/v1/chat/completions and /v1/completions, through the `openai` package. Expected values come from a NumPy twin."""
 
 import json
+from typing import Literal
 
 import numpy as np
 import openai
+import pydantic
 import pytest
 
 from tests.support.generators import END, chat_ids, decode, encode, save_decoder, write_json
@@ -19,6 +21,12 @@ HELLO = [{"role": "user", "content": "hello"}]
 PIECES = ["Hel", "lo, ", b"\xe4\xbd", b"\xa0", " world"]
 SAID = "Hello, 你 world"
 UNLUCKY = 13
+CALLING = [
+    "Wait.",
+    '<tool_call>\n{"name": "Weather", "arguments": {"ci',
+    'ty": "Oslo"}}\n</tool_call>\n<tool_call>\n{"name": "Weather", "arguments": {"city": "Ro',
+    'me"}}\n</tool_call>',
+]
 UNLUCKY_OP = f"""
 from opserve_server.ops.interface import Op
 
@@ -49,11 +57,12 @@ def twin(folder):
 @pytest.fixture(scope="module")
 def server(folder, twin):
     save_decoder(folder / "script", says=PIECES)
+    save_decoder(folder / "calling", says=CALLING, length=1024)
     save_decoder(folder / "endless", template=None, end_bias=-100, length=2**17)
     save(OWN_EMBEDDING, save_encoder(folder / "own") / "model.onnx")
     save_decoder(folder / "tuned", end_bias=-100, template="{{ messages[0].name }}")
     write_json(folder / "tuned", generation_config={"eos_token_id": END, "do_sample": True, "top_k": 1})
-    models = {name: {"source": name} for name in ("random", "script", "endless", "own", "tuned")}
+    models = {name: {"source": name} for name in ("random", "script", "endless", "own", "tuned", "calling")}
     models["endless"] |= {"max_num_seqs": 1, "max_model_len": 2**17}
     models["endless"]["pipeline"] = [{"op": "generate"}, {"op": "unlucky:Unlucky"}]
     (folder / "unlucky.py").write_text(UNLUCKY_OP)
@@ -253,6 +262,69 @@ def test_parameters_that_ask_for_nothing_are_accepted(api):
     assert reply.choices[0].text == SAID
 
 
+class Weather(pydantic.BaseModel):
+    city: Literal["Oslo", "Rome"]
+
+
+TOOLS = [openai.pydantic_function_tool(Weather), {"type": "function", "function": {"name": "now"}}]
+
+
+def bound_by(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+def test_the_client_parses_each_choice_and_learns_of_one_that_was_cut(api):
+    options = {"model": "random", "messages": HELLO, "response_format": Weather}
+    reply = api.chat.completions.parse(**options, n=16, seed=0, temperature=2)
+    assert {type(choice.message.parsed) for choice in reply.choices} == {Weather}
+    with pytest.raises(openai.LengthFinishReasonError):
+        api.chat.completions.parse(**options, max_tokens=5)
+    as_object = {"response_format": {"type": "json_object"}}
+    [choice] = api.completions.create(
+        model="random", prompt="a", logit_bias={encode("}")[0]: 100}, extra_body=as_object
+    ).choices
+    assert (choice.text, choice.finish_reason) == ("{}", "stop")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_client_gets_calls_and_sends_them_back_with_their_results(api, stream):
+    options = {"model": "calling", "messages": HELLO, "tools": TOOLS[:1]}
+    if stream:
+        with api.chat.completions.stream(**options) as events:
+            assert [valid(event.chunk) for event in events if event.type == "chunk"]
+            [choice] = events.get_final_completion().choices
+    else:
+        [choice] = valid(api.chat.completions.create(**options)).choices
+    calls = choice.message.tool_calls
+    assert (choice.message.content, choice.finish_reason, len({call.id for call in calls})) == (
+        "Wait.",
+        "tool_calls",
+        2,
+    )
+    assert [(call.function.name, json.loads(call.function.arguments)) for call in calls] == [
+        ("Weather", {"city": city}) for city in ("Oslo", "Rome")
+    ]
+
+    results = [{"role": "tool", "tool_call_id": call.id, "content": "mild"} for call in calls]
+    options |= {"messages": [*HELLO, choice.message, *results], "tool_choice": "none", "max_tokens": 1}
+    reply = api.chat.completions.create(**options)
+    answered = {"role": "user", "content": "\n".join(["<tool_response>\nmild\n</tool_response>"] * 2)}
+    assert usage(reply)[0] == len(chat_ids([*HELLO, {"role": "assistant", "content": "".join(CALLING)}, answered]))
+    assert (reply.choices[0].message.content, reply.choices[0].message.tool_calls) == ("Wait.", None)
+
+
+NOW = {"type": "function", "function": {"name": "now"}}
+
+
+@pytest.mark.parametrize(
+    "choice", [NOW, {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [NOW]}}]
+)
+def test_the_chosen_tool_is_called_though_the_model_would_call_another(api, choice):
+    reply = api.chat.completions.create(model="calling", messages=HELLO, tools=TOOLS, tool_choice=choice, temperature=0)
+    message = reply.choices[0].message
+    assert (message.content, message.tool_calls[0].function.to_dict()) == (None, {"name": "now", "arguments": "{}"})
+
+
 def said(role="user", **message):
     return {"messages": [*HELLO, {"role": role, **message}]}
 
@@ -260,8 +332,16 @@ def said(role="user", **message):
 @pytest.mark.parametrize(
     ("body", "param", "cause"),
     [
-        ({"tools": [{"type": "function"}]}, "tools", 'does not support the parameter "tools", except as []'),
-        ({"response_format": {"type": "json_object"}}, "response_format", "does not support"),
+        ({"functions": [{"name": "f"}]}, "functions", 'does not support the parameter "functions", except as []'),
+        ({"tools": [{"type": "custom"}]}, "tools[0].type", 'is "custom"'),
+        ({"tools": [{"function": {"name": "a b"}}]}, None, "tools[0].name"),
+        ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "f"}}}, None, 'names "f"'),
+        ({"tool_choice": "required"}, None, "no tool to call"),
+        ({"response_format": {"type": "json"}}, "response_format.type", '"json_object"'),
+        ({"response_format": bound_by(None)}, "response_format.json_schema.schema", "is missing"),
+        ({"response_format": bound_by({"uniqueItems": True})}, None, 'the keyword "uniqueItems"'),
+        ({"logit_bias": {"5": 101}}, "logit_bias.5", "from -100 to 100"),
+        ({"logit_bias": {"hello": 1}}, "logit_bias", "token ids"),
         ({"audio": {}}, "audio", "does not support"),
         ({"temprature": 0}, "temprature", 'did you mean "temperature"'),
         ({"stream_options": {"usage": True}}, "stream_options.usage", "does not support"),
@@ -275,8 +355,9 @@ def said(role="user", **message):
         ({"messages": []}, "messages", "is empty"),
         ({"messages": ["hello"]}, "messages[0]", "expected an object"),
         (said(), "messages[1].content", "is missing"),
-        (said("tool", content="4"), "messages[1].role", 'is "tool"'),
-        (said("assistant", tool_calls=[{}]), "messages[1].tool_calls", "does not support"),
+        (said("tool", content="4", tool_call_id="a"), "messages[1].tool_call_id", "a call in an earlier message"),
+        (said("assistant", tool_calls=[{}]), "messages[1].tool_calls[0].id", "is missing"),
+        (said(tool_calls=[{}]), "messages[1].tool_calls", "does not support"),
         (said(content=[{"type": "image_url"}]), "messages[1].content[0].type", 'is "image_url"'),
         ({"model": "endless"}, "model", "has no chat template; use /v1/completions"),
         ({"model": "own"}, "model", "does not generate text"),
@@ -293,7 +374,7 @@ def test_a_bad_request_is_a_plain_400_that_names_its_parameter(api, body, param,
     call, usual = (api.completions, {"prompt": ""}) if "prompt" in body else (api.chat.completions, {"messages": HELLO})
     error = refusal(openai.BadRequestError, call.create, model="script", stream=stream, extra_body=body, **usual)
     assert (error["param"], error["type"]) == (param, "invalid_request_error")
-    assert (error["code"] == "unsupported_parameter") == ("does not support" in error["message"])
+    assert (error["code"] == "unsupported_parameter") == ("does not support the parameter" in error["message"])
     assert (error["code"] == "context_length_exceeded") == ("max_model_len" in cause)
     assert cause in error["message"]
 
@@ -303,7 +384,7 @@ def test_a_bad_request_is_a_plain_400_that_names_its_parameter(api, body, param,
 )
 def test_a_senseless_value_for_any_of_the_clients_parameters_is_refused_unless_it_is_a_hint(server, route, parameters):
     usual = {"model": "script"} | ({"prompt": "a"} if route == "completions" else {"messages": HELLO})
-    hints = {"user", "metadata", "safety_identifier", "parallel_tool_calls"}
+    hints = {"user", "metadata", "safety_identifier"}
     for key in parameters.completion_create_params.CompletionCreateParamsStreaming.__annotations__:
         body = json.dumps(usual | {key: [{"odd": 1}]}).encode()
         reply = request(server.http, "POST", f"/v1/{route}", body, {"Authorization": f"Bearer {KEY}"})

@@ -5,6 +5,7 @@ import datetime
 import io
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
@@ -18,6 +19,8 @@ from opserve_protos.errors import Internal, InvalidArgument, ServingError
 from opserve_protos.wording import shown
 from opserve_server.base.errors import StartupError, describe
 from opserve_server.generation.control_tokens import ControlTokens
+from opserve_server.generation.settings import Tool
+from opserve_server.generation.tool_calls import TAGGED, CallSyntax, Message, as_plain_chat, described
 from opserve_server.tokenization.tokenizer import Tokenizer
 from opserve_server.tokenization.tokenizer_config import read_tokenizer_config, token_text
 
@@ -51,7 +54,9 @@ class ChatTemplate:
         # A template may also put a token together, as in '<|' + role + '|>'.
         for roles in _SAMPLE_CHATS:
             with contextlib.suppress(ServingError):
-                literals.append(self._write([{"role": role, "content": "a"} for role in roles], "", _SAMPLE_CHARS))
+                literals.append(self._write([{"role": role, "content": "a"} for role in roles], [], "", _SAMPLE_CHARS))
+        own = CallSyntax.learn(lambda messages, tools: self._write(messages, tools, "", _SAMPLE_CHARS, goes_on=False))
+        self._knows_tools, self.call_syntax = own is not None, own or TAGGED
         self.control_tokens = ControlTokens(tokenizer, "\0".join(literals), settings.get("chat_control_tokens"))
 
     @classmethod
@@ -78,23 +83,27 @@ class ChatTemplate:
         except (UnicodeDecodeError, SyntaxError, RecursionError) as fault:
             raise StartupError(f"cannot read the chat template in {file}: {fault}") from None
 
-    def render(self, conversation: str, place: str, most_chars: int) -> str:
+    def render(self, conversation: str, place: str, most_chars: int, tools: Sequence[Tool] = ()) -> str:
         """`conversation` is JSON, and `place` names it in messages. The text breaks off once it passes `most_chars`.
 
         Only `control_tokens.encode` can read it, since the tokens that the messages spell are hidden.
         """
         try:
-            messages = list(map(self.control_tokens.hide, _messages(conversation, place)))
+            messages = _messages(conversation, place)
+            if not self._knows_tools and (tools or any("tool_calls" in message for message in messages)):
+                messages, tools = as_plain_chat(messages, tools), ()
+            messages = list(map(self.control_tokens.hide, messages))
+            offered = [self.control_tokens.hide(described(tool)) for tool in tools]
         except RecursionError:
             raise InvalidArgument(f"{place} is nested too deep") from None
-        if len(text := self._write(messages, place, most_chars)) <= most_chars:
+        if len(text := self._write(messages, offered, place, most_chars)) <= most_chars:
             self._check_none_is_left_out(messages, place, most_chars)
         return text
 
     def _check_none_is_left_out(self, messages: list[dict[str, Any]], place: str, most_chars: int) -> None:
         """Many templates skip a role that they do not know. Others edit a text, so a mark stands in for each."""
         marked = [message | {"content": f"~{number}~"} for number, message in enumerate(messages)]
-        written = set(_MARK.findall(self._write(marked, place, most_chars + _MARK_CHARS * len(marked))))
+        written = set(_MARK.findall(self._write(marked, [], place, most_chars + _MARK_CHARS * len(marked))))
         for number, message in enumerate(messages):
             if str(number) not in written and message["content"].strip():
                 raise InvalidArgument(
@@ -102,11 +111,13 @@ class ChatTemplate:
                     f"{shown(message['role'])}; move its text into a message from the user"
                 )
 
-    def _write(self, messages: list[dict[str, Any]], place: str, most_chars: int) -> str:
+    def _write(
+        self, messages: list[Message], tools: list[Message], place: str, most_chars: int, *, goes_on: bool = True
+    ) -> str:
         text = io.StringIO()
         try:
             for piece in self._template.generate(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None
+                messages=messages, add_generation_prompt=goes_on, tools=tools or None, documents=None
             ):
                 text.write(piece)
                 if text.tell() > most_chars:
@@ -130,10 +141,28 @@ def _messages(conversation: str, place: str) -> list[dict[str, Any]]:
     if not messages:
         raise InvalidArgument(f"{place} has no message; {expected}")
     for number, message in enumerate(messages):
+        if calls := message.pop("tool_calls", None):
+            message["tool_calls"] = _calls(calls, f"in {place}, the tool_calls of message {number}")
+            message["content"] = message.get("content") or ""
         for key in ("role", "content"):
             if not isinstance(value := message.get(key), str):
                 raise InvalidArgument(f"in {place}, the {key} of message {number} is {shown(value)}; expected a string")
     return [{key: value for key, value in message.items() if value is not None} for message in messages]
+
+
+def _calls(calls: Any, place: str) -> list[dict[str, Any]]:
+    """Templates want each call's arguments as an object, and a reply gives them as text."""
+    try:
+        for function in (call["function"] for call in calls):
+            msgspec.convert(function["name"], str)
+            if not isinstance(function["arguments"], dict):
+                function["arguments"] = msgspec.json.decode(function["arguments"] or "{}", type=dict)
+    except (msgspec.DecodeError, LookupError, TypeError) as fault:
+        raise InvalidArgument(
+            f"{place} cannot be read ({describe(fault)}); expected a list such as "
+            '[{"function": {"name": "add", "arguments": {"a": 1}}}], whose arguments may also be JSON as text'
+        ) from None
+    return list(calls)
 
 
 def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:

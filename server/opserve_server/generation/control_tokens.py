@@ -40,7 +40,8 @@ class ControlTokens:
         self._stand_in = {letter: chr(code) for code, letter in self._restored.items()}
 
     def hide(self, message: dict[str, Any]) -> dict[str, Any]:
-        pattern = self._spelt_in_answers if message["role"] == "assistant" else self._spelt
+        """A tool's description is hidden as a user's message is."""
+        pattern = self._spelt_in_answers if message.get("role") == "assistant" else self._spelt
 
         def hidden(value: Any) -> Any:
             if isinstance(value, dict):

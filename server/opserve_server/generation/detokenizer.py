@@ -4,11 +4,11 @@ import re
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from opserve_server.base.json_files import read_settings
 from opserve_server.generation.search import Token
-from opserve_server.tokenization.tokenizer import Tokenizer
+from opserve_server.generation.tool_calls import CallReader
 
 # What a decoder gives for bytes that are not, or not yet, a character.
 _UNFINISHED = "\ufffd"
@@ -28,17 +28,28 @@ def cleans_up_spaces(tokenizer_file: Path, settings: dict[str, Any]) -> bool:
     return bool(settings.get("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"))
 
 
+class Decodes(Protocol):
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+
 class Detokenizer:
     """Holds back what may yet turn out to be half a character, or the start of a stop string.
 
     `context` is the ids that the text continues. They decide whether its first word has a space before it.
+    `calls` takes calls of tools out of the text, so that no stop string can cut one.
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, stops: Sequence[str], context: Sequence[int], *, cleans_up: bool = False
+        self,
+        tokenizer: Decodes,
+        stops: Sequence[str],
+        context: Sequence[int],
+        *,
+        cleans_up: bool = False,
+        calls: CallReader | None = None,
     ) -> None:
         self._tokenizer, self._stops, self._cleans_up = tokenizer, stops, cleans_up
-        self.stopped = False
+        self.stopped, self.calls = False, calls
         # Ids whose text is known, which `_settled` counts, and then those whose text is not.
         self._ids = list(context[-_CONTEXT_TOKENS:])
         self._known = tokenizer.decode(self._ids)
@@ -60,8 +71,8 @@ class Detokenizer:
 
     def take(self, *, last: bool) -> tuple[str, list[Token]]:
         """The text that is new and certain, and the tokens that made it."""
-        if last and self._undecoded:
-            self._settle(self._tokenizer.decode(self._ids))
+        if last and (self._undecoded or (self.calls and not self.stopped)):
+            self._settle(self._tokenizer.decode(self._ids), last=True)
         certain = len(self._held) - (0 if last else self._doubtful())
         if self._cleans_up and not last and (cleanable := _CLEANABLE.match(self._held, 0, certain)):
             certain = cleanable.end()
@@ -75,14 +86,15 @@ class Detokenizer:
             text = text.replace(spaced, spaced.strip())
         return text, tokens
 
-    def _settle(self, text: str) -> None:
+    def _settle(self, text: str, *, last: bool = False) -> None:
         new, start = text[len(self._known) :], self._taken + len(self._held)
-        self._spans.extend((token, start, start + len(new)) for token in self._undecoded)
-        self._undecoded.clear()
         # Tokens with no text would be no context for the next.
         if new:
             del self._ids[: self._settled]
             self._known, self._settled = self._tokenizer.decode(self._ids), len(self._ids)
+        new = self.calls.sift(new, last=last) if self.calls else new
+        self._spans.extend((token, start, start + len(new)) for token in self._undecoded)
+        self._undecoded.clear()
         before, self._held = len(self._held), self._held + new
         found = [self._held.find(stop, max(before - len(stop), 0)) for stop in self._stops]
         if found := [place for place in found if place >= 0]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from opserve_protos.dtypes import Array
+from opserve_server.generation.grammars import Guide
 from opserve_server.generation.settings import Plan
 
 # A gain that beats any score, and that float32 can still add up.
@@ -26,7 +27,10 @@ class Rules:
         ends: Sequence[int],
         most_tokens: int,
         spell: Callable[[int], bytes],
+        guide: Guide | None = None,
     ) -> None:
+        self._guide = guide
+        self._biased, self._biases = np.fromiter(plan.logit_bias, np.int64), np.array([*plan.logit_bias.values()])
         self._plan, self.ends, self.most_tokens, self._spell = plan, list(ends), most_tokens, spell
         self._prompt, self._lead = np.array(prompt, np.int64), list(prompt) if start is None else [start]
         self._least_tokens = plan.min_length - len(self._lead) if plan.min_tokens is None else plan.min_tokens
@@ -36,9 +40,12 @@ class Rules:
         self._stop_strings = [text.encode() for text in plan.stop_strings]
         self._counts_output = bool(plan.presence_penalty or plan.frequency_penalty)
         # Whether a longer sequence can have a larger sum than its start had.
-        self.may_raise_scores = bool(self._counts_output or plan.sequence_bias or plan.exponential_decay_length_penalty)
+        self.may_raise_scores = any(
+            (self._counts_output, plan.sequence_bias, plan.logit_bias, plan.exponential_decay_length_penalty)
+        )
         self._idle = not (
             self.may_raise_scores
+            or guide
             or (plan.repetition_penalty, plan.encoder_repetition_penalty) != (1, 1)
             or plan.no_repeat_ngram_size
             or plan.encoder_no_repeat_ngram_size
@@ -52,6 +59,7 @@ class Rules:
         if self._idle:
             return scores
         plan, scores, count, history = self._plan, scores.copy(), len(output), [*self._lead, *output]
+        scores[self._biased] += self._biases
         for ids, bias in plan.sequence_bias:
             if _leads_to(history, ids):
                 scores[ids[-1]] += bias
@@ -66,6 +74,9 @@ class Rules:
         scores[[ids[-1] for ids in self._bad_words if _leads_to(history, ids)]] = -math.inf
         if count < self._least_tokens:
             scores[self.ends] = -math.inf
+        # A forced first token, such as BART's, comes before the text.
+        if self._guide and count >= (skipped := bool(self._forced_first)):
+            self._guide.mask(scores, list(output[skipped:]))
         for place, forced in ((0, self._forced_first), (self.most_tokens - 1, self._forced_last)):
             if forced and count == place:
                 scores[:] = -math.inf

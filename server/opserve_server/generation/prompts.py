@@ -1,6 +1,6 @@
 """Reads a request's prompts as ids that the model is sure to take."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +12,7 @@ from opserve_protos.metadata import TensorSpec
 from opserve_protos.ragged import OFFSETS
 from opserve_protos.wording import listed, shown
 from opserve_server.generation.chat import ChatTemplate
+from opserve_server.generation.settings import Tool
 from opserve_server.tokenization.tokenizer import Tokenizer
 from opserve_server.tokenization.tokenizer_config import Side
 
@@ -42,13 +43,19 @@ class Prompts:
         ids = TensorSpec(INPUT_IDS, "int64", (-1, -1), optional=True, id_limit=self.vocabulary)
         return [*(TensorSpec(name, "string", (-1,), optional=True) for name in texts), ids]
 
-    def read(self, inputs: Mapping[str, Array], *, truncate: bool) -> tuple[str, list[list[int]], list[int]]:
+    def read(
+        self, inputs: Mapping[str, Array], *, truncate: bool, tools: Sequence[Tool] = ()
+    ) -> tuple[str, list[list[int]], list[int]]:
         """The input that the request uses, each row's ids, and the rows that were cut. Raises InvalidArgument."""
         names = [spec.name for spec in self.specs]
         given = [name for name in names if name in inputs]
         if len(given) != 1:
             raise InvalidArgument(f"the model takes one of {listed(names)}; the request has {listed(given)}")
         [name] = given
+        if tools and name != MESSAGES:
+            raise InvalidArgument(
+                f'tools is refused with the input {shown(name)}: it needs "messages", and a model with a chat template'
+            )
         offsets = inputs.get(name + OFFSETS)
         rows = inputs[name] if offsets is None else np.split(inputs[name].ravel(), offsets[1:-1])
         if not len(rows):
@@ -56,7 +63,7 @@ class Prompts:
         prompts, cut = [], []
         for number, row in enumerate(rows):
             place = f"row {number} of {shown(name)}"
-            ids = self._encode(name, row, place) if isinstance(row, str) else self._unpadded(row)
+            ids = self._encode(name, row, place, tools) if isinstance(row, str) else self._unpadded(row)
             if len(ids) > self.max_model_len - self.shares_room:
                 if not (truncate and self._can_cut(name)):
                     raise self._too_long(name, place, f"{len(ids)} tokens")
@@ -74,13 +81,13 @@ class Prompts:
             )
         return list(ids.tolist())
 
-    def _encode(self, name: str, text: str, place: str) -> Array:
+    def _encode(self, name: str, text: str, place: str, tools: Sequence[Tool]) -> Array:
         most = max(_MANY_CHARS, _MANY_CHARS_PER_TOKEN * self.max_model_len)
         if len(text) > most:
             raise self._too_long("", place, f"{len(text)} characters")
         if not self.template or name != MESSAGES:
             return np.array(self.tokenizer.compiled.encode(text).ids, np.int64)
-        if len(text := self.template.render(text, place, most)) > most:
+        if len(text := self.template.render(text, place, most, tools)) > most:
             raise self._too_long(name, place, f"over {most} characters once the chat template has written it")
         return np.array(self.template.control_tokens.encode(text), np.int64)
 

@@ -24,6 +24,7 @@ OUTPUTS = (
     TensorSpec("completion_tokens", "int64", (-1,)),
     TensorSpec("cached_tokens", "int64", (-1,), optional=True),
     TensorSpec("logprobs", "string", (-1,), optional=True),
+    TensorSpec("tool_calls", "string", (-1,), optional=True),
 )
 # JSON has no infinity. OpenAI writes this for a token that cannot occur.
 _LEAST_LOGPROB = -9999.0
@@ -41,11 +42,22 @@ class News:
     scores: Sequence[float] = (0.0,)
     count: int = 0
     finish_reason: str = ""
+    calls: list[dict[str, Any]] = field(default_factory=list)
+
+    @classmethod
+    def taken(
+        cls, detokenizer: Detokenizer, ids: list[list[int]], scores: Sequence[float], count: int, reason: str
+    ) -> "News":
+        (text, tokens), calls = detokenizer.take(last=bool(reason)), detokenizer.calls
+        # Text that was held back to the end may hold a stop string.
+        reason = "stop" if detokenizer.stopped else reason
+        reason = "tool_calls" if reason == "stop" and calls and calls.count else reason
+        return cls(text, tokens, ids, scores, count, reason, calls.take() if calls else [])
 
     def then(self, later: "News") -> "News":
         ids = [self.ids[0] + later.ids[0]] if self.ids else later.ids
-        tokens = self.tokens + later.tokens
-        return News(self.text + later.text, tokens, ids, later.scores, later.count, later.finish_reason)
+        tokens, calls = self.tokens + later.tokens, self.calls + later.calls
+        return News(self.text + later.text, tokens, ids, later.scores, later.count, later.finish_reason, calls)
 
 
 @dataclass
@@ -70,8 +82,8 @@ class SampledRow:
             self.detokenizer.add(token)
         reason = "stop" if self.detokenizer.stopped else self.rules.finish_reason(self.sampler.output)
         if reason or self.streams:
-            text, tokens = self.detokenizer.take(last=bool(reason))
-            self.report(News(text, tokens, [self._unreported], (self._score,), len(self.sampler.output), reason))
+            count = len(self.sampler.output)
+            self.report(News.taken(self.detokenizer, [self._unreported], (self._score,), count, reason))
             self._unreported = []
         return [] if reason else [(0, token.id)]
 
@@ -98,10 +110,9 @@ class SearchedRow:
         for token in best:
             if token.id not in self.rules.ends and not self.detokenizer.stopped:
                 self.detokenizer.add(token)
-        text, tokens = self.detokenizer.take(last=True)
         ids = [[token.id for token in hypothesis.tokens] for hypothesis in finished]
         reason = "stop" if self.detokenizer.stopped else self.rules.finish_reason(ids[0])
-        self.report(News(text, tokens, ids, [hypothesis.score for hypothesis in finished], len(best), reason))
+        self.report(News.taken(self.detokenizer, ids, [hypothesis.score for hypothesis in finished], len(best), reason))
         return []
 
     def guess(self) -> list[int]:

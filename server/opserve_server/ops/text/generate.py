@@ -1,5 +1,6 @@
 """The `generate` op: continues, answers or translates each row's prompt."""
 
+import json
 import queue
 import threading
 import time
@@ -20,6 +21,7 @@ from opserve_server.generation.chat import ChatTemplate
 from opserve_server.generation.detokenizer import Detokenizer, cleans_up_spaces
 from opserve_server.generation.factory import free_memory, open_runner
 from opserve_server.generation.generation_config import read_plan
+from opserve_server.generation.grammars import Grammar, Vocabulary
 from opserve_server.generation.huge_pages import use_huge_pages
 from opserve_server.generation.logits_rules import Rules
 from opserve_server.generation.metrics import Metrics
@@ -29,6 +31,7 @@ from opserve_server.generation.scheduler import Job, Row, Scheduler
 from opserve_server.generation.search import BeamSearch, Sampler
 from opserve_server.generation.sequences import OUTPUTS, News, SampledRow, SearchedRow, logprobs_json, to_tensors
 from opserve_server.generation.settings import Plan, Settings, given_settings
+from opserve_server.generation.tool_calls import TAGGED
 from opserve_server.generation.traits import read_traits
 from opserve_server.ops.interface import (
     Batching,
@@ -104,6 +107,12 @@ class Generate(Op):
         self._plan, self._bare_plan = own.under(settings), bare.under(settings)
         if settings.get("truncate") and not self._encodes:
             raise StartupError(NO_CUT)
+        syntax = template.call_syntax if template else TAGGED
+        self._vocabulary = Vocabulary(self._tokenizer, runner.vocabulary, traits.ends, syntax)
+        try:
+            self._grammar_for(self._plan)
+        except InvalidArgument as fault:
+            raise StartupError(str(fault)) from None
         if traits.length and traits.bound and (config.max_model_len or 0) > traits.length:
             raise StartupError(
                 f"--max-model-len is {config.max_model_len}, but the model takes at most {traits.length} tokens: "
@@ -157,7 +166,8 @@ class Generate(Op):
 
     def _generate(self, inputs: Tensors, ctx: Context, *, streams: bool) -> Iterator[Tensors]:
         plan = self._plan_for(ctx)
-        name, prompts, cut = self._prompts.read(inputs, truncate=plan.truncate)
+        grammar, tools = self._grammar_for(plan), plan.tools if plan.callable_tools else ()
+        name, prompts, cut = self._prompts.read(inputs, truncate=plan.truncate, tools=tools)
         ctx.mark_truncated(cut)
         lengths = np.array([len(prompt) for prompt in prompts], np.int64)
         if not self._encodes:
@@ -178,10 +188,14 @@ class Generate(Op):
 
             prompt = prompts[number]
             context = () if self._encodes or name == MESSAGES else prompt
-            detokenizer = Detokenizer(self._tokenizer, plan.stop, context, cleans_up=self._cleans_up)
+            if grammar:
+                detokenizer = Detokenizer(self._vocabulary, plan.stop, (), calls=grammar.call_reader())
+            else:
+                detokenizer = Detokenizer(self._tokenizer, plan.stop, context, cleans_up=self._cleans_up)
             ends = () if plan.ignore_eos else self._traits.ends
             most = plan.most_tokens(len(prompt), self._size.length, encoded=self._encodes)
-            rules = Rules(plan, prompt, self._traits.start, ends, most, self._tokenizer.bytes_of)
+            guide = grammar.guide() if grammar else None
+            rules = Rules(plan, prompt, self._traits.start, ends, most, self._tokenizer.bytes_of, guide)
             if plan.searches:
                 search = BeamSearch(plan, rules, best_only={"ids", "scores"} <= unwanted)
                 return SearchedRow(prompt, search, detokenizer, rules, report)
@@ -203,7 +217,7 @@ class Generate(Op):
                     counts = {"prompt_tokens": lengths}
                     if "cached_tokens" in ctx.fetch:
                         counts["cached_tokens"] = np.array([*job.hits, *[0] * len(prompts)][: len(prompts)], np.int64)
-                    yield self._outputs(news, plan) | counts
+                    yield self._outputs(news, plan, ctx.fetch) | counts
                     news = [News(scores=old.scores, count=old.count) for old in news]
                     ended.wait(min(_PAUSE_PER_REQUEST_S * (self._scheduler.jobs - 1), _LONGEST_PAUSE_S))
         finally:
@@ -254,10 +268,16 @@ class Generate(Op):
             )
         return replace(plan, logprobs=plan.logprobs or 0) if "logprobs" in ctx.fetch else plan
 
-    def _outputs(self, news: Sequence[News], plan: Plan) -> dict[str, Array]:
+    def _grammar_for(self, plan: Plan) -> Grammar | None:
+        plan.check(self._runner.vocabulary)
+        return Grammar(plan, self._vocabulary) if plan.constrained else None
+
+    def _outputs(self, news: Sequence[News], plan: Plan, fetch: Sequence[str]) -> dict[str, Array]:
         outputs = to_tensors(news, plan.beams, self._traits.ends[0])
         if plan.logprobs is not None:
             outputs["logprobs"] = np.array([logprobs_json(row.tokens, self._tokenizer) for row in news], object)
+        if plan.tools or "tool_calls" in fetch:
+            outputs["tool_calls"] = np.array([json.dumps(row.calls, ensure_ascii=False) for row in news], object)
         return outputs
 
 

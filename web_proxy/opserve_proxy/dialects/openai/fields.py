@@ -46,6 +46,18 @@ class Fields:
         value = self.get(key, default)
         return value if isinstance(value, str) else self.refuse(key, "a text")
 
+    def object(self, key: str) -> "Fields":
+        return Fields(self.get(key), self._prefix + key)
+
+    def objects(self, key: str) -> "list[Fields]":
+        if not isinstance(items := self.get(key, []), list) or len(items) > limits.MAX_NAMES:
+            self.refuse(key, f"a list of up to {limits.MAX_NAMES} objects")
+        return [Fields(item, f"{self._prefix}{key}[{index}]") for index, item in enumerate(items)]
+
+    def schema(self, key: str, default: dict[str, Any] | None = None) -> dict[str, Any]:
+        value = self.get(key, default)
+        return value if isinstance(value, dict) else self.refuse(key, 'a JSON schema, such as {"type": "object"}')
+
     def number(self, key: str, low: float, high: float) -> float | None:
         if (value := self.get(key)) is None:
             return None

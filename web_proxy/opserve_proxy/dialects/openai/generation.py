@@ -23,8 +23,8 @@ MAX_CHOICES = 2048
 _MAX_N = 128
 _MAX_STOPS = 16
 _OUTPUTS = ("text", "finish_reason", "prompt_tokens", "completion_tokens")
-_CACHED = "cached_tokens"
-NO_OPS: NoOps = {"user": [...], "logit_bias": [{}]}
+_CACHED, _CALLS = "cached_tokens", "tool_calls"
+NO_OPS: NoOps = {"user": [...]}
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,8 @@ class Piece:
     # Each has a token, its bytes, its logprob, and the `top` tokens at its place.
     tokens: list[dict[str, Any]] | None
     finish_reason: str | None
+    # Each has an index and arguments, and a name unless it continues a call.
+    calls: list[dict[str, Any]]
 
 
 class Generation(ABC):
@@ -65,6 +67,8 @@ class Generation(ABC):
     def request(self, model: ModelMetadata, request_id: str) -> Request:
         if not model.slots:
             raise BadParameter("model", f"model {shown(model.name)} does not generate text")
+        if "tools" in self._parameters and _CALLS not in model.outputs:
+            raise BadParameter("tools", f"tools is refused: model {shown(model.name)} has no output {shown(_CALLS)}")
         if self._input_name not in model.inputs:
             raise BadParameter("model", self._lack(model))
         prompts = self._prompts
@@ -81,8 +85,8 @@ class Generation(ABC):
         else:
             inputs = ragged.join(self._input_name, rows)
         fetch = (*_OUTPUTS, "logprobs") if "logprobs" in self._parameters else _OUTPUTS
-        cached = (_CACHED,) if _CACHED in model.outputs else ()
-        return Request(model.name, "", inputs, fetch + cached, self._parameters, request_id)
+        offered = tuple(name for name in (_CACHED, _CALLS) if name in model.outputs)
+        return Request(model.name, "", inputs, fetch + offered, self._parameters, request_id)
 
     def reply(self, answer: Response) -> dict[str, Any]:
         choices = [self._choice(piece) for piece in self._pieces(answer)]
@@ -94,7 +98,7 @@ class Generation(ABC):
             self._begun = True
             yield from (head | {"choices": [choice]} for choice in self._openings(len(self._counts)))
         for piece in self._pieces(part):
-            if piece.text or piece.tokens or piece.finish_reason:
+            if piece.text or piece.tokens or piece.calls or piece.finish_reason:
                 yield from (head | {"choices": [choice]} for choice in self._deltas(piece))
 
     def last_chunks(self, last_part: Response) -> Iterator[dict[str, Any]]:
@@ -122,7 +126,8 @@ class Generation(ABC):
             cached = outputs[_CACHED][row] if _CACHED in outputs else 0
             self._counts[row] = outputs["prompt_tokens"][row], outputs["completion_tokens"][row], cached
             tokens = msgspec.json.decode(outputs["logprobs"][row] or "[]") if "logprobs" in outputs else None
-            yield Piece(row, text, tokens, reason or None)
+            calls = msgspec.json.decode(outputs[_CALLS][row]) if _CALLS in outputs else []
+            yield Piece(row, text, tokens, reason or None, calls)
 
     def _head(self, kind: str, part: Response) -> dict[str, Any]:
         identity = f"{self._ID_PREFIX}-{part.request_id}"
@@ -138,6 +143,28 @@ class Generation(ABC):
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {_CACHED: int(self._counts[:: self.n, 2].sum())},
         }
+
+
+def _logit_bias(body: Fields) -> dict[str, float | None] | None:
+    if (ids := body.get("logit_bias")) is None:
+        return None
+    biases = body.object("logit_bias")
+    if not all(map(str.isdecimal, ids)):
+        body.refuse("logit_bias", 'token ids with their biases, such as {"50256": -100}')
+    return {id: biases.number(id, -100, 100) for id in ids}
+
+
+def _json_schema(body: Fields) -> dict[str, Any] | None:
+    form = Fields(body.get("response_format", {"type": "text"}), "response_format")
+    kind = form.choice("type", ("text", "json_object", "json_schema"))
+    schema = None if kind == "text" else {"type": "object"}
+    if kind == "json_schema":
+        wrapper = form.object("json_schema")
+        schema = wrapper.schema("schema")
+        # Every schema is strict, and the model is not shown it.
+        wrapper.finish({"name": [...], "description": [...], "strict": [True, False]})
+    form.finish({})
+    return schema
 
 
 def _sampling(body: Fields) -> dict[str, Any]:
@@ -159,6 +186,8 @@ def _sampling(body: Fields) -> dict[str, Any]:
         "stop": list(filter(None, stops)) or None,
         "presence_penalty": body.number("presence_penalty", -2, 2),
         "frequency_penalty": body.number("frequency_penalty", -2, 2),
+        "logit_bias": _logit_bias(body),
+        "json_schema": _json_schema(body),
         # Other servers' additions.
         "topk": top_k and max(top_k, 0),
         "min_p": body.number("min_p", 0, 1),
