@@ -111,7 +111,15 @@ def bench_chat(bench: Bench, folder: Path) -> None:
     )
 
 
-PARTS = {"translation": bench_translation, "streams": bench_streams, "chat": bench_chat}
+def bench_schema(bench: Bench, folder: Path) -> None:
+    engine = bench.start(generation.served("smollm2", "--max-model-len", 256))
+    for name, bound in (("our free generation", False), ("bound by a schema", True)):
+        _answers(engine, prompts.continuing_in_json(0, 2, bound=bound))
+        _add(bench, name, engine, functools.partial(prompts.continuing_in_json, tokens=48, bound=bound))
+    bench.compare(Row("SmolLM2, JSON schema", "bound by a schema", "our free generation", 0.9))
+
+
+PARTS = {"translation": bench_translation, "streams": bench_streams, "chat": bench_chat, "schema": bench_schema}
 
 
 def _best_llama(bench: Bench, precision: str, part: str, score: Callable[[Engine], float]) -> Engine:

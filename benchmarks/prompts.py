@@ -4,6 +4,7 @@ import functools
 import itertools
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -39,6 +40,16 @@ def continuing(run: int = 0, tokens: int = _TOKENS) -> Job:
 def continuing_alone(run: int, tokens: int = _TOKENS) -> Job:
     """For opserve, whose speed would otherwise depend on how much the answer repeats itself."""
     return Job([_prompt_ids(-1 - run)], 1, {**continuing(run, tokens).parameters, "prompt_lookup": False})
+
+
+def continuing_in_json(run: int, tokens: int = _TOKENS, *, bound: bool) -> Job:
+    """With no schema, or with one too long to complete. Neither the cache nor a guess spares either side any work."""
+    fact = {"title": {"type": "string", "maxLength": 40}, "year": {"type": "integer"}, "text": {"type": "string"}}
+    item = {"type": "object", "properties": fact, "required": list(fact), "additionalProperties": False}
+    schema = {"type": "array", "items": item, "minItems": tokens}
+    job = continuing(run, tokens)
+    parameters = {**job.parameters, "prefix_cache": False, "prompt_lookup": False}
+    return replace(job, parameters=parameters | ({"json_schema": schema, "ignore_eos": False} if bound else {}))
 
 
 def chatting_warm(run: int) -> Job:

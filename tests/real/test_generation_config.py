@@ -12,7 +12,7 @@ from opserve_server.generation.detokenizer import Detokenizer, cleans_up_spaces
 from opserve_server.generation.search import Token
 from opserve_server.tokenization.tokenizer import load_tokenizer
 from tests.support.generating import Model
-from tests.support.generators import END, PAD, encode, save_decoder, write_json
+from tests.support.generators import END, PAD, decode, encode, save_decoder, write_json
 from tests.support.servers import ROOT
 from tests.support.translators import save_translator
 
@@ -22,8 +22,10 @@ IDS = {"eos_token_id": END, "pad_token_id": PAD, "decoder_start_token_id": PAD}
 PROMPTS = ["a", "hello", "the quick brown fox"]
 LETTERS = encode("abcdefghijklmnopqrstuvwxyz ")
 PAIRS = [[first, second] for first in LETTERS[::2] for second in LETTERS[:14]]
+BIAS = {"sequence_bias": [[[id], 2.5 - id % 5] for id in LETTERS]}
 RULES = [
     {},
+    BIAS,
     {"repetition_penalty": 1.8},
     {"encoder_repetition_penalty": 2.5},
     {"no_repeat_ngram_size": 1},
@@ -135,6 +137,17 @@ def test_answers_equal_transformers(tmp_path, expected, number):
         assert list(map(ended, ours)) == list(map(ended, theirs["ids"]))
         np.testing.assert_allclose(scores[: len(theirs["scores"])], theirs["scores"], atol=1e-3)
     assert model(PROMPTS, ("text",))["text"].tolist() == result["text"].tolist()
+
+
+@pytest.mark.parametrize("kind", SAVERS)
+@pytest.mark.parametrize("search", [{}, {"num_beams": 3}])
+def test_a_requests_logit_bias_equals_transformers_sequence_bias(tmp_path, expected, kind, search):
+    answers = expected["generate"][CASES.index((kind, BIAS | search))]
+    bias = {str(id): value for [id], value in BIAS["sequence_bias"]}
+    result = load(tmp_path, (kind, search))(PROMPTS, logit_bias=bias)
+    for ours, scores, theirs in zip(result["ids"], result["scores"], answers, strict=True):
+        assert list(map(decode, ours.tolist())) == list(map(decode, theirs["ids"]))
+        np.testing.assert_allclose(scores[: len(theirs["scores"])], theirs["scores"], atol=1e-3)
 
 
 def test_each_rule_changes_an_answer(expected):

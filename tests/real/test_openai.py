@@ -1,20 +1,47 @@
 """The `openai` package on SmolLM2 and MiniLM."""
 
+import json
+import subprocess
 import sys
 
+import jsonschema
 import numpy as np
 import pytest
 
 from tests.support.docs import code_blocks, run_block
 from tests.support.openai_api import connect
-from tests.support.servers import ROOT
+from tests.support.servers import FREE_PORTS, ROOT, Server
 from tests.support.texts import TEXTS
 
 pytestmark = [pytest.mark.real, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
 
 
-def test_smollm2_chats_and_completes(serve):
-    server = serve("--model", ROOT / ".exports/smollm2", "--max-model-len", 256)
+@pytest.fixture(scope="module")
+def server():
+    server = Server("serve", *FREE_PORTS, "--model", ROOT / ".exports/smollm2", "--max-model-len", 256)
+    try:
+        yield server.ready()
+    finally:
+        server.stop()
+
+
+def test_the_documented_schema_and_tool_work_on_smollm2(server):
+    page = "docs/structured-output.md"
+    printed = run_block([sys.executable, "-c"], "\n".join(code_blocks(page, "python")), server)
+    city, call, answer = printed.split("\n", 2)
+    assert ("name='Paris'" in city, call) == (True, "get_weather {'city': 'Paris'}")
+    assert answer.strip()
+
+
+def test_predict_passes_a_schema(server):
+    schema = {"type": "array", "items": {"enum": ["é", "🦀"]}, "minItems": 2, "maxItems": 2}
+    command = [sys.executable, "-m", "opserve_server", "predict", "--server", server.grpc, "--fetch", "text"]
+    command += ["--feed", '{"words": "Crabs:"}', "--parameters", json.dumps({"json_schema": schema})]
+    [text] = json.loads(subprocess.check_output(command))["result"]["text"]
+    jsonschema.validate(json.loads(text), schema)
+
+
+def test_smollm2_chats_and_completes(server):
     printed = run_block([sys.executable, "-c"], code_blocks("docs/openai.md", "python")[0], server)
     assert "Paris" in printed
     with connect(server) as api:

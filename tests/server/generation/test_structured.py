@@ -14,7 +14,7 @@ from opserve_server.generation.settings import Tool
 from opserve_server.generation.tool_calls import TAGGED, CallReader, CallSyntax
 from opserve_server.tokenization.tokenizer import load_tokenizer
 from tests.support.generating import Model
-from tests.support.generators import END, PAD, START, encode, save_decoder, save_tokenizer, write_json
+from tests.support.generators import END, PAD, SPECIALS, START, encode, save_decoder, save_tokenizer, write_json
 from tests.support.translators import save_translator
 
 SCHEMA = {
@@ -133,6 +133,23 @@ def test_a_schema_among_the_options_is_checked_as_the_model_loads(tmp_path, monk
     monkeypatch.setitem(sys.modules, "llguidance", None)
     with pytest.raises(StartupError, match=r"install opserve\[structured\]"):
         saying(tmp_path, (), pipeline=[{"op": "generate", "json_schema": SCHEMA}])
+
+
+def test_a_sentencepiece_word_may_open_the_json_and_a_model_with_no_brace_is_refused(tmp_path):
+    def model(folder, brace):
+        def save(path):
+            save_decoder(path, says=[b"\xff", "1", "}"])
+            pieces = [*SPECIALS, *(f"<0x{byte:02X}>" for byte in range(255)), '▁{"a":▁']
+            pieces[encode("{")[0]] = brace
+            document = json.loads((path / "tokenizer.json").read_text())
+            document["model"]["vocab"] = {piece: id for id, piece in enumerate(pieces)}
+            write_json(path, tokenizer=document | {"pre_tokenizer": None, "decoder": {"type": "ByteFallback"}})
+
+        return Model(tmp_path / folder, save, max_num_seqs=1)({"input_ids": [[5]]}, json_schema={})
+
+    assert model("whole", "{")["text"][0] == '{"a": 1}'
+    with pytest.raises(InvalidArgument, match=r'cannot write JSON, since it has no token for "\{"'):
+        model("lacking", "other")
 
 
 def test_a_bias_forbids_or_forces_a_token(model):
