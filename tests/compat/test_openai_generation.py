@@ -288,7 +288,7 @@ def test_the_client_parses_each_choice_and_learns_of_one_that_was_cut(api):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_client_gets_calls_and_sends_them_back_with_their_results(api, stream):
-    options = {"model": "calling", "messages": HELLO, "tools": TOOLS[:1]}
+    options = {"model": "calling", "messages": HELLO, "tools": TOOLS[:1], "parallel_tool_calls": True}
     if stream:
         with api.chat.completions.stream(**options) as events:
             assert [valid(event.chunk) for event in events if event.type == "chunk"]

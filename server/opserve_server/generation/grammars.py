@@ -14,7 +14,7 @@ from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.wording import counted, listed, shown
 from opserve_server.generation.settings import Plan, Tool
-from opserve_server.generation.tool_calls import CallReader, CallSyntax
+from opserve_server.generation.tool_calls import TAGGED, CallReader, CallSyntax
 from opserve_server.tokenization.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -126,7 +126,9 @@ class Grammar:
             yield f"start: {answer}"
             return
         calls = (f"{_literal(tool.name + syntax.middle)} json{number}" for number, tool in enumerate(self._tools))
-        more = f"({_literal(syntax.separator)} call)*" if syntax.separator and self._plan.parallel_tool_calls else ""
+        # A model that never learnt the syntax cannot tell how to stop calling, and would go on to the limit.
+        parallel = syntax is not TAGGED if self._plan.parallel_tool_calls is None else self._plan.parallel_tool_calls
+        more = f"({_literal(syntax.separator)} call)*" if syntax.separator and parallel else ""
         yield f"call: {' | '.join(calls)}"
         yield f"calls: call {more} {_literal(syntax.closing)}"
         if self._required:

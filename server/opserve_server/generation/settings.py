@@ -92,7 +92,7 @@ class Settings:
     tools: tuple[Tool, ...] = field(default=(), metadata=_at_most(_MAX_TOOLS, "tools"))
     tool_choice: Literal["auto", "none", "required"] = "auto"
     allowed_tools: tuple[str, ...] | None = field(default=None, metadata=_at_most(_MAX_TOOLS, "names"))
-    parallel_tool_calls: bool = True
+    parallel_tool_calls: bool | None = None
 
 
 def given_settings(data: Mapping[str, Any], where: str) -> dict[str, Any]:

@@ -160,7 +160,7 @@ def test_a_bias_forbids_or_forces_a_token(model):
 
 @pytest.mark.parametrize("settings", [{"temperature": 9, "seed": 1}, {"beam_size": 2}])
 def test_a_required_call_has_valid_arguments_that_no_stop_string_cuts(model, settings):
-    choice = {"tool_choice": "required", "allowed_tools": ["find"], "parallel_tool_calls": False}
+    choice = {"tool_choice": "required", "allowed_tools": ["find"]}
     result = model(CHAT, tools=TOOLS, stop=['"', "\n"], **choice, **settings)
     [call] = json.loads(result["tool_calls"][0])
     assert (result["text"][0], result["finish_reason"][0], call["name"]) == ("", "tool_calls", "find")
@@ -174,6 +174,8 @@ def test_a_required_call_has_valid_arguments_that_no_stop_string_cuts(model, set
         (TAGGED, ["a <", "b <tool"], {"stop": "b"}, "a <", 0),
         (TAGGED, ['{"a": "<tool_call>"', "}"], {"json_schema": {}}, '{"a": "<tool_call>"}', 0),
         (TAGGED, [TAGGED.write([("find_all", "{}")])], {"json_schema": {}}, "", 1),
+        (TAGGED, [TAGGED.write([("find_all", "{}")]), "\n<"], {}, "", 1),
+        (LISTED, ['<pad>[{"name": "find_all", "arguments": {}}', ", "], {"parallel_tool_calls": False}, "", 1),
         (BARE, ['{"name', '": "find_all", "parameters": {}}'], {}, "", 1),
         (BARE, ["So ", '{"name": "Bo"}'], {}, 'So {"name": "Bo"}', 0),
         (LISTED, ["So", "<pad>", LISTED.write([("find_all", "{}")] * 2)[5:]], {}, "So", 2),
