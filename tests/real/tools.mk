@@ -7,7 +7,7 @@ KSERVE := .venv-kserve
 EXPORTERS := $(TOOLS)/exporters/installed
 PADDLE_CLIENT := $(TOOLS)/paddle-client
 EXPORTED := $(addprefix $(EXPORTS)/,smollm2 t5-small sst2 ner resnet)
-EXPORTED_FOR_RELEASE := $(addprefix $(EXPORTS)/,smollm2-int4 flan-t5-small)
+EXPORTED_FOR_RELEASE := $(addprefix $(EXPORTS)/,smollm2-int4 flan-t5-small ms-marco e5 squad mnli)
 CONDA := micromamba create --quiet --yes --channel conda-forge --prefix $(CURDIR)/$(TOOLS)
 # Installs those of the Debian packages $(1) that are missing.
 APT = $(if $(filter $(words $(1)),$(shell dpkg-query --show --showformat '$${db:Status-Status}\n' $(1) 2>&1 | grep -cx installed)),true,\
@@ -74,6 +74,10 @@ $(REFERENCE)/.installed: requirements/reference.txt $(EXPORTERS)
 
 CONVERT_sst2 := hf:distilbert/distilbert-base-uncased-finetuned-sst-2-english
 CONVERT_ner := hf:dslim/bert-base-NER
+CONVERT_ms-marco := hf:cross-encoder/ms-marco-MiniLM-L6-v2
+CONVERT_e5 := hf:intfloat/e5-small-v2
+CONVERT_squad := hf:distilbert/distilbert-base-cased-distilled-squad
+CONVERT_mnli := hf:facebook/bart-large-mnli
 CONVERT_resnet := hf:microsoft/resnet-50
 CONVERT_t5-small := hf:google-t5/t5-small
 CONVERT_t5-small-int8 := $(CONVERT_t5-small) --quantize int8

@@ -12,16 +12,22 @@ from opserve_server.ops.interface import ModelInfo, Op
 from opserve_server.ops.labels.classify import Classify
 from opserve_server.ops.passthrough import Copy, Reader, Response, TextResponse
 from opserve_server.ops.tables.kv_lookup import KvLookup
+from opserve_server.ops.text.answer import Answer
 from opserve_server.ops.text.id_reader import IdReader
 from opserve_server.ops.text.pool import Pool
+from opserve_server.ops.text.question_reader import QuestionReader
+from opserve_server.ops.text.rerank import Rerank
 from opserve_server.ops.text.tag import Tag
 from opserve_server.ops.text.text_reader import TextReader
+from opserve_server.ops.text.zero_shot import HypothesisReader, ZeroShot
 
 # Within a phase, default steps run in this order. An op that is slow to import is given as module:Class.
 BUILT_IN: dict[str, type[Op] | str] = {
     "reader": Reader,
     "image_reader": ImageReader,
     "text_reader": TextReader,
+    "question_reader": QuestionReader,
+    "hypothesis_reader": HypothesisReader,
     "id_reader": IdReader,
     "kv_lookup": KvLookup,
     "copy": Copy,
@@ -31,6 +37,9 @@ BUILT_IN: dict[str, type[Op] | str] = {
     "classify": Classify,
     "detect": Detect,
     "tag": Tag,
+    "answer": Answer,
+    "zero_shot": ZeroShot,
+    "rerank": Rerank,
     "pool": Pool,
     "response": Response,
     "text_response": TextResponse,

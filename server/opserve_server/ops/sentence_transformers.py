@@ -68,7 +68,7 @@ class TextRecipe:
     max_length: int | None
     lowercase: bool
     prompts: dict[str, str]
-    default_prompt: str
+    default_prompt_name: str | None
     # Whether the prompt's tokens count in the pooling.
     include_prompt: bool
 
@@ -113,7 +113,7 @@ def read_text_recipe(folder: Path) -> TextRecipe:
         max_length=overrides.get("model_max_length") or fields.get("max_seq_length"),
         lowercase=bool(fields.get("do_lower_case")),
         prompts=prompts,
-        default_prompt=prompts.get(default or "", ""),
+        default_prompt_name=default,
         include_prompt=_pooling_fields(folder).get("include_prompt", True),
     )
 

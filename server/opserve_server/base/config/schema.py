@@ -224,6 +224,11 @@ class ModelConfig(ModelSettings):
     optional: bool = False
     inputs: dict[str, TensorConfig] = field(default_factory=dict)
     outputs: dict[str, TensorConfig] = field(default_factory=dict)
+    # Texts to put before a model's input, by name, and the one for a request that names none.
+    prompts: dict[str, str] = field(default_factory=dict)
+    default_prompt_name: str | None = None
+    # How many of an embedding's values to keep.
+    dimensions: Count | None = None
     pipeline: tuple[StepConfig, ...] | None = None
 
 

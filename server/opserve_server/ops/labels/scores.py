@@ -1,4 +1,4 @@
-"""What `classify` and `tag` share: finding a model's scores and its classes' names, and making probabilities."""
+"""What the ops that label share: finding a model's scores and its classes' names, and making probabilities."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +12,7 @@ from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import Internal, InvalidArgument
 from opserve_protos.metadata import TensorSpec
+from opserve_protos.ragged import PaddedSpec
 from opserve_protos.wording import listed, shown
 from opserve_server.base.config.parsing import fields_of, parse_field
 from opserve_server.base.config.schema import TensorConfig
@@ -93,21 +94,20 @@ class Labeller(Op):
         return TensorSpec(self._input, known.dtype if known else "float32", (-1,) * rank)
 
     def _probabilities(self, scores: Array, activation: Activation | None = None) -> tuple[Array, bool]:
-        """The probabilities, and whether they are a sigmoid's, so that any number of classes may apply."""
+        """The probabilities as float64, and whether they are a sigmoid's, so that any number of classes may apply."""
         self._labels.expect(scores.shape[-1])
         activation = activation or self._activation(scores.shape[-1])
         needed = "none" if self._endings.get(self._input) else activation
         values = scores.astype(np.float64)
         with np.errstate(over="ignore", invalid="ignore"):
             if needed == "softmax":
-                values = np.exp(values - values.max(-1, keepdims=True))
-                values /= values.sum(-1, keepdims=True)
+                values = softmax(values)
             elif needed == "sigmoid":
                 values = 1 / (1 + np.exp(-values))
         if np.isnan(values).any():
             row = np.argwhere(np.isnan(values))[0, 0]
             raise InvalidArgument(f"the model's {shown(self._input)} is not finite for row {row}, so it has no label")
-        return values.astype(np.float32), activation == "sigmoid"
+        return values, activation == "sigmoid"
 
     def _activation(self, classes: int) -> Activation:
         if self._stated_activation:
@@ -118,6 +118,24 @@ class Labeller(Op):
             return "none"
         independent = self._problem == "multi_label_classification" or self._endings.get(self._input) == "sigmoid"
         return "sigmoid" if independent or classes == 1 else "softmax"
+
+
+def softmax(logits: Array) -> Array:
+    """Over the last axis, as float64."""
+    with np.errstate(invalid="ignore"):
+        powers: Array = np.exp(logits.astype(np.float64) - logits.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
+
+
+def padded_columns(rows: Sequence[Sequence[Sequence[Any]]], specs: Sequence[PaddedSpec]) -> dict[str, Array]:
+    """Each row lists its findings, and each finding has a value for each of `specs`."""
+    shape = len(rows), max(map(len, rows), default=0)
+    columns = {spec.name: np.full(shape, spec.padding, dtypes.TO_NUMPY[spec.dtype]) for spec in specs}
+    for row, findings in enumerate(rows):
+        for place, values in enumerate(findings):
+            for column, value in zip(columns.values(), values, strict=True):
+                column[row, place] = value
+    return columns
 
 
 def labelling_step(

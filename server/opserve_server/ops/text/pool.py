@@ -6,16 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from opserve_common.vectors import shortened
 from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import TensorSpec
 from opserve_protos.wording import shown
 from opserve_server.base.config.parsing import as_mapping, parse
-from opserve_server.base.config.schema import TensorConfig
+from opserve_server.base.config.schema import Count, TensorConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.base.json_files import Unsupported
 from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Neighbours, Op, Setup, Signature, Tensors
+from opserve_server.ops.labels.scores import parameter
 from opserve_server.ops.sentence_transformers import (
     Layer,
     PoolingMode,
@@ -63,6 +65,7 @@ class _Options:
     mask: str | None = None
     mode: tuple[PoolingMode, ...] | None = None
     normalize: bool | None = None
+    dimensions: Count | None = None
     # The model whose sentence-transformers files give the defaults.
     source: str | None = None
 
@@ -89,13 +92,15 @@ def row_vectors(specs: Mapping[str, TensorSpec]) -> str | None:
 class Pool(Op):
     shares_process = True
     exact_signature = row_wise = skippable = ignores_padding = True
-    request_parameters = ()
+    request_parameters = ("dimensions",)
 
     @classmethod
     def default_step(cls, model: ModelInfo) -> DefaultStep | None:
         roles, outputs = input_roles(model.inputs), model.outputs
         # Any other input could be a mask that pooling would miss.
         others = [name for name, spec in model.inputs.items() if name not in roles and not spec.optional]
+        if model.settings.dimensions:
+            return DefaultStep("postprocess")
         if not roles or others or POOLED_OUTPUT in outputs:
             return None
         if row_vectors(outputs):
@@ -113,7 +118,8 @@ class Pool(Op):
             for name, data in as_mapping(inputs, "inputs").items()
             if role_of(name) == "mask"
         )
-        return {"source": source, "mask": next(masks, TensorConfig()).alias}
+        mask = next(masks, TensorConfig()).alias
+        return {"source": source, "mask": mask, "dimensions": neighbours.settings.dimensions}
 
     def __init__(self, setup: Setup) -> None:
         self._options = options = parse(_Options, setup.options, "")
@@ -135,13 +141,22 @@ class Pool(Op):
         width = known.shape[-1] if known and known.shape else -1
         if width > 0:
             width = self._finish(np.zeros((1, width * (len(self._modes) or 1)), np.float32)).size
-        # Callers take the graph's own name for the embedding, so truncate_dim applies there too.
-        self._names = [POOLED_OUTPUT, *([pooled] if pooled and self._width else [])]
+        if dimensions := self._options.dimensions:
+            if 0 < width < dimensions:
+                raise StartupError(f"dimensions is {dimensions}, but the model's vectors have only {width} values")
+            width = dimensions
+        # Callers take the graph's own name for the embedding, so it is shortened too.
+        self._names = [POOLED_OUTPUT, *([pooled] if pooled and (self._width or dimensions) else [])]
         return Signature(takes, [TensorSpec(name, "float32", (-1, width)) for name in self._names])
 
     def run(self, inputs: Tensors, ctx: Context) -> Tensors:
         vectors = inputs[self._input].astype(np.float32, copy=False)
-        return dict.fromkeys(self._names, self._finish(self._pool(vectors, inputs) if self._modes else vectors))
+        pooled = self._finish(self._pool(vectors, inputs) if self._modes else vectors)
+        if dimensions := parameter(self._options, "dimensions", ctx):
+            if dimensions > (width := min(pooled.shape[1], self._options.dimensions or dimensions)):
+                raise InvalidArgument(f"the parameter dimensions is {dimensions}, but the model gives only {width}")
+            pooled = shortened(pooled, dimensions)
+        return dict.fromkeys(self._names, pooled)
 
     def _recipe(self) -> tuple[tuple[str, ...], list[Layer]]:
         if not self._options.mode:

@@ -7,7 +7,6 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import TensorSpec
@@ -17,7 +16,14 @@ from opserve_protos.wording import listed
 from opserve_server.base.config.parsing import parse
 from opserve_server.base.errors import StartupError
 from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Neighbours, Setup, Signature, Tensors
-from opserve_server.ops.labels.scores import Labeller, Probability, ScoreOptions, labelling_step, parameter
+from opserve_server.ops.labels.scores import (
+    Labeller,
+    Probability,
+    ScoreOptions,
+    labelling_step,
+    padded_columns,
+    parameter,
+)
 from opserve_server.ops.sentence_transformers import read_text_recipe
 from opserve_server.ops.text.text_reader import TokenizerOptions, open_tokenizer
 from opserve_server.runtime.files import tokenizer_in
@@ -135,14 +141,11 @@ class Tag(Labeller):
                 )
             return {}
         rows = self._spans(texts.tolist(), inputs, ctx)
-        shape = len(rows), max(map(len, rows), default=0)
-        result = {name: np.full(shape, spec.padding, dtypes.TO_NUMPY[spec.dtype]) for name, spec in _OUTPUTS.items()}
-        for row, spans in enumerate(rows):
-            for place, span in enumerate(spans):
-                values = texts[row][span.start : span.end], span.label, span.score, span.start, span.end
-                for array, value in zip(result.values(), values, strict=True):
-                    array[row, place] = value
-        return result
+        findings = [
+            [(text[span.start : span.end], span.label, span.score, span.start, span.end) for span in spans]
+            for text, spans in zip(texts, rows, strict=True)
+        ]
+        return padded_columns(findings, list(_OUTPUTS.values()))
 
     def _spans(self, texts: list[str], inputs: Tensors, ctx: Context) -> list[list[Span]]:
         aggregation, threshold, ignore = (parameter(self._options, key, ctx) for key in self.request_parameters)

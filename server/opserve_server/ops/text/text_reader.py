@@ -1,10 +1,10 @@
 """The `text_reader` op: turns raw text into a model's token tensors."""
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import tokenizers
@@ -20,7 +20,7 @@ from opserve_server.base.errors import StartupError
 from opserve_server.base.json_files import Unsupported
 from opserve_server.ops.feeder import Feeder, FeederOptions, any_rows
 from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Neighbours, Setup, Signature, Tensors, Unbatch
-from opserve_server.ops.labels.scores import LOGITS
+from opserve_server.ops.labels.scores import LOGITS, parameter
 from opserve_server.ops.sentence_transformers import read_text_recipe, transformer_folder
 from opserve_server.ops.text.id_reader import token_tensors
 from opserve_server.ops.text.pool import PROMPT_LENGTH, ROW_VECTORS
@@ -28,11 +28,12 @@ from opserve_server.runtime.embedding_bounds import position_limit
 from opserve_server.runtime.files import tokenizer_in
 from opserve_server.runtime.input_roles import Role, input_roles
 from opserve_server.tokenization.architectures import Architecture, read_architecture
+from opserve_server.tokenization.pairs import Pair
 from opserve_server.tokenization.text_tokenizer import TextTokenizer, load_text_tokenizer
 
 _log = logging.getLogger(__name__)
 _PAIR = "text_pair"
-_COUNTS = "prompt_tokens"
+COUNTS = "prompt_tokens"
 _USUAL_INPUTS = {
     name: TensorSpec(name, "int64", (-1, -1)) for name in ("input_ids", "attention_mask", "token_type_ids")
 }
@@ -49,9 +50,14 @@ class TokenizerOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Options(FeederOptions, TokenizerOptions):
+class ReaderOptions(FeederOptions, TokenizerOptions):
     max_length: Count | None = None
     truncate: bool = False
+    # The second text of a pair is cut to this many tokens.
+    max_pair_length: Count | None = None
+    # These go over those in the model's files.
+    prompts: dict[str, str] = field(default_factory=dict)
+    default_prompt_name: str | None = None
     # If false, settings that cannot be followed fail only the requests that bring text.
     required: bool = True
 
@@ -69,23 +75,24 @@ class TextReader(Feeder):
     """Fills the model's inputs by their names, in its own types and shapes. Tokens pass through."""
 
     _specs = _USUAL_INPUTS
-    request_parameters = ("truncate", "max_length", "prompt", "prompt_name")
-    on_demand_outputs = (TensorSpec(_COUNTS, "int64", (-1,), optional=True),)
+    _schema = ReaderOptions
+    request_parameters: ClassVar[Sequence[str]] = ("truncate", "max_length", "max_pair_length", "prompt", "prompt_name")
+    on_demand_outputs = (TensorSpec(COUNTS, "int64", (-1,), optional=True),)
 
     @classmethod
     def default_step(cls, model: ModelInfo) -> DefaultStep | None:
-        roles, named = input_roles(model.inputs), model.settings.tokenizer
+        roles, named = input_roles(model.inputs), model.settings.tokenizer or model.settings.prompts
         in_rows = roles and all(len(model.inputs[name].shape or (0, 0)) > 1 for name in roles)
         wanted = not model.generates and (named or (in_rows and tokenizer_in(transformer_folder(model.folder))))
         return DefaultStep("preprocess", {"required": bool(named)}) if wanted else None
 
     @classmethod
     def default_options(cls, neighbours: Neighbours) -> Mapping[str, Any]:
-        keys = ("tokenizer", "max_length", "truncate")
+        keys = ("tokenizer", "max_length", "truncate", "prompts", "default_prompt_name")
         return neighbours.next_model() | {key: getattr(neighbours.settings, key) for key in keys}
 
     def __init__(self, setup: Setup) -> None:
-        options = parse(_Options, setup.options, "")
+        self._options = options = parse(self._schema, setup.options, "")
         self._find_model(options, setup)
         specs, folder, graph = self._specs, self._folder, self._model.graph if self._model else None
         roles = input_roles(specs)
@@ -100,7 +107,7 @@ class TextReader(Feeder):
         architecture = read_architecture(transformer_folder(folder))
         outputs = {output.name for output in graph.model.graph.output} if graph else set()
         self._graph_pools = not outputs.isdisjoint(ROW_VECTORS)
-        self._truncate, self._first_position, self._refusal = options.truncate, architecture.first_position, ""
+        self._first_position, self._refusal = architecture.first_position, ""
         try:
             self._recipe = read_text_recipe(folder)
             fills_masks = architecture.name.endswith("ForMaskedLM") and LOGITS in outputs
@@ -111,8 +118,12 @@ class TextReader(Feeder):
             self._refusal = f"the model takes only token ids, and no text: {fault}"
             _log.warning("%s", self._refusal)
             return
-        self._prompts = {name: self._tokenizer.as_template(text) for name, text in self._recipe.prompts.items()}
-        self._default_prompt = self._tokenizer.as_template(self._recipe.default_prompt)
+        prompts = self._recipe.prompts | options.prompts
+        self._prompts = {name: self._tokenizer.as_template(text) for name, text in prompts.items()}
+        default = options.default_prompt_name or self._recipe.default_prompt_name
+        if default is not None and default not in prompts:
+            raise StartupError(f"default_prompt_name is {shown(default)}; the model's prompts are {listed(prompts)}")
+        self._default_prompt = "" if default is None else self._prompts[default]
 
         positions = self._targets["positions"].id_limit if "positions" in self._targets else None
         counted = position_limit(graph) if graph else None
@@ -155,7 +166,7 @@ class TextReader(Feeder):
         tokens = [spec.name for spec in self._targets.values() if spec.name in inputs]
         if not texts:
             given = self._pass_through(inputs, tokens)
-            return given | {_COUNTS: self._count(given)} if _COUNTS in ctx.fetch else given
+            return given | {COUNTS: self._count(given)} if COUNTS in ctx.fetch else given
         if self._refusal:
             raise InvalidArgument(self._refusal)
         if len(texts) > 1 or (tokens and not self._follows_tokens):
@@ -169,7 +180,7 @@ class TextReader(Feeder):
         tensors = self._to_tensors(encodings, lengths)
         if prompt and not self._recipe.include_prompt:
             tensors[PROMPT_LENGTH.name] = np.full(len(rows), self._tokenizer.prefix_length(prompt), np.int64)
-        return tensors | ({_COUNTS: lengths} if _COUNTS in ctx.fetch else {})
+        return tensors | ({COUNTS: lengths} if COUNTS in ctx.fetch else {})
 
     def _prompt(self, parameters: Mapping[str, Any]) -> str:
         """What goes before each text. A request's own prompt is plain text, like the rest of what it sends."""
@@ -179,7 +190,8 @@ class TextReader(Feeder):
         if name is not None and not (isinstance(name, str) and name in self._prompts):
             raise InvalidArgument(
                 f"the parameter prompt_name is {shown(name)}{suggestion(str(name), self._prompts)}; "
-                f"the model's prompts are {listed(self._prompts)}"
+                f'the model\'s prompts are {listed(self._prompts)}. Add one under "prompts" in its configuration, or '
+                'send its text as "prompt"'
             )
         if prompt is None:
             prompt = self._default_prompt if name is None else self._prompts[name]
@@ -218,26 +230,37 @@ class TextReader(Feeder):
     def _encode(self, rows: list[Any], name: str, ctx: Context) -> list[tokenizers.Encoding]:
         if not rows:
             raise InvalidArgument(f"input {shown(name)} has no rows; expected a text or a list of texts")
-        truncate, limit = ctx.parameters.get("truncate", self._truncate), self._limit(ctx.parameters.get("max_length"))
-        if not isinstance(truncate, bool):
+        if not isinstance(truncate := ctx.parameters.get("truncate", False), bool):
             raise InvalidArgument(f"parameters.truncate is {shown(truncate)}; expected true or false")
-        encodings = self._tokenizer.compiled.encode_batch(rows)
-        for row, encoding in enumerate(encodings):
-            if not len(encoding):
+        compiled, side = self._tokenizer.compiled, self._tokenizer.truncation_side
+        limit, encodings = self._limit(ctx.parameters.get("max_length")), compiled.encode_batch(rows)
+        longest_second = isinstance(rows[0], tuple) and parameter(self._options, "max_pair_length", ctx)
+        for row, text in enumerate(rows):
+            if (
+                longest_second
+                and (excess := len(compiled.encode(text[1], add_special_tokens=False)) - longest_second) > 0
+            ):
+                cut = tokenizers.Truncation(len(encodings[row]) - excess, "only_second", side)
+                encodings[row] = compiled.encode(text, truncation=cut)
+                ctx.mark_truncated([row])
+            if not (length := len(encodings[row])):
                 raise InvalidArgument(f"row {row} of {shown(name)} has no tokens; the model takes 1 to {limit}")
-            if len(encoding) <= limit:
-                continue
-            if not truncate:
-                raise TextTooLong(
-                    f"row {row} of {shown(name)} has {len(encoding)} tokens, but the limit is {limit}; shorten it, or "
-                    'ask for a cut with the parameter "truncate": true, or by serving the model with --truncate'
-                )
-            truncation = tokenizers.Truncation(limit, direction=self._tokenizer.truncation_side)
-            encodings[row] = self._tokenizer.compiled.encode(rows[row], truncation=truncation)
-            ctx.mark_truncated([row])
+            if length > limit:
+                paired = f" with its {shown(_PAIR)}" * isinstance(text, tuple)
+                self._allow_cut(row, f"row {row} of {shown(name)} has {length} tokens{paired}", limit, ctx)
+                encodings[row] = compiled.encode(text, truncation=tokenizers.Truncation(limit, direction=side))
         return encodings
 
-    def _to_tensors(self, encodings: list[tokenizers.Encoding], lengths: Array) -> dict[str, Array]:
+    def _allow_cut(self, row: int, fault: str, limit: int, ctx: Context) -> None:
+        """Raises TextTooLong unless somebody asked for cuts."""
+        if not parameter(self._options, "truncate", ctx):
+            raise TextTooLong(
+                f"{fault}, but the limit is {limit}; shorten it, or ask for a cut with the parameter "
+                '"truncate": true, or by serving the model with --truncate'
+            )
+        ctx.mark_truncated([row])
+
+    def _to_tensors(self, encodings: Sequence[tokenizers.Encoding | Pair], lengths: Array) -> dict[str, Array]:
         if self._pad_id is None and not self._fixed_length and lengths.min() != lengths.max():
             raise Unbatch(
                 f"the texts have from {lengths.min()} to {lengths.max()} tokens, and padding would change "
