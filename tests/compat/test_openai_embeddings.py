@@ -31,6 +31,16 @@ def test_texts_give_the_models_vectors_and_the_tokens_that_it_read(api, options)
     assert reply.usage.prompt_tokens == reply.usage.total_tokens == 6 + 3 + POSITIONS
 
 
+def test_dimensions_keeps_the_first_values_of_a_unit_vector_and_normalises_them(api):
+    [short] = vectors(api.embeddings.create(model="text", input="a", dimensions=3))
+    np.testing.assert_allclose(short, embedding("a")[:3] / np.linalg.norm(embedding("a")[:3]), atol=1e-6)
+
+
+def test_a_request_may_bring_its_own_prompt(api):
+    reply = api.embeddings.create(model="text", input="a", extra_body={"prompt": "q "})
+    np.testing.assert_allclose(vectors(reply), [embedding("qa")], atol=1e-6)
+
+
 def test_base64_is_little_endian_float32(api):
     [text] = vectors(api.embeddings.create(model="text", input="a", encoding_format="base64"))
     np.testing.assert_allclose(np.frombuffer(base64.b64decode(text), "<f4"), embedding("a"), atol=1e-6)
@@ -64,7 +74,7 @@ def test_prompt_tokens_is_sent_only_when_fetched_and_skips_padding(zoo):
         ({"input": [[2, 5, 3]]}, "input", "check_embedding_ctx_length=False"),
         ({"prompt_name": "query"}, None, "the model's prompts are none"),
         ({"input": ["a"] * 2049}, "input", "the limit is 2048"),
-        ({"dimensions": 4}, "dimensions", "gives only 8"),
+        ({"dimensions": 9}, "dimensions", "gives only 8"),
         ({"encoding_format": "int8"}, "encoding_format", '"float", "base64"'),
         ({"dimension": 8}, "dimension", 'did you mean "dimensions"'),
         ({"model": 7}, "model", "the name of a model"),

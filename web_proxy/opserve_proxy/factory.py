@@ -9,7 +9,7 @@ from opserve_protos.wording import shown
 from opserve_proxy import console, health, metrics, openapi
 from opserve_proxy.app import App
 from opserve_proxy.dialect import Dialect
-from opserve_proxy.dialects import feed_fetch, paddle, simple_server
+from opserve_proxy.dialects import feed_fetch, paddle, rerank, simple_server
 from opserve_proxy.dialects.open_inference import routes as open_inference
 from opserve_proxy.dialects.openai import routes as openai
 from opserve_proxy.settings import Settings
@@ -24,6 +24,7 @@ DIALECTS = (
     paddle.DIALECT,
     open_inference.DIALECT,
     openai.DIALECT,
+    rerank.DIALECT,
     simple_server.DIALECT,
 )
 

@@ -8,13 +8,14 @@ import numpy as np
 
 from opserve_common.json_text import json_tensor
 from opserve_common.values import to_array
+from opserve_common.vectors import shortened
 from opserve_protos import dtypes, ragged
 from opserve_protos.dtypes import Array
 from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import ModelMetadata
 from opserve_protos.validation import TEXT_INPUTS, text_hint, what_it_takes
 from opserve_protos.wording import listed, shown
-from opserve_proxy.dialects.openai.errors import BadParameter, UnsupportedParameter
+from opserve_proxy.dialects.openai.errors import BadParameter
 from opserve_proxy.dialects.openai.fields import Fields
 
 # Best first: an embedding that the model itself gives comes before the one that the pool op makes.
@@ -36,18 +37,15 @@ class Embedding:
         self._parameters: dict[str, Any] = {}
         if body.get("truncate") is not None:
             self._parameters["truncate"] = body.switch("truncate")
-        if (prompt_name := body.get("prompt_name")) is not None:
-            self._parameters["prompt_name"] = (
-                prompt_name if isinstance(prompt_name, str) else body.refuse("prompt_name", "a text")
-            )
+        for key in ("prompt_name", "prompt"):
+            if (text := body.get(key)) is not None:
+                self._parameters[key] = text if isinstance(text, str) else body.refuse(key, "a text")
         for key in () if self._is_text else filter(self._parameters.get, self._parameters):
             raise BadParameter(key, f"{key} applies to text, but input is token ids")
         body.finish({"user": [...]})
 
     def request(self, model: ModelMetadata, request_id: str) -> Request:
-        floats = [spec for spec in model.outputs.values() if dtypes.is_float(spec.dtype)]
-        fitting = {spec.name for spec in floats if len(spec.shape or ()) == 2}
-        if not (name := next((name for name in _VECTORS if name in fitting), None)):
+        if not (name := vector_output(model)):
             raise BadParameter(
                 "model",
                 f"model {shown(model.name)} gives no embedding; its outputs are {listed(model.outputs)}. If one is a "
@@ -60,10 +58,11 @@ class Embedding:
     def reply(self, response: Response) -> dict[str, Any]:
         name = next(name for name in _VECTORS if name in response.outputs)
         vectors = response.outputs[name]
-        if self._dimensions not in (None, width := vectors.shape[1]):
-            raise UnsupportedParameter(
+        if (self._dimensions or 0) > (width := vectors.shape[1]):
+            raise BadParameter(
                 "dimensions", f"dimensions is {self._dimensions}, but model {shown(response.model)} gives only {width}"
             )
+        vectors = shortened(vectors, self._dimensions or width)
         data = [
             {"object": "embedding", "index": index, "embedding": self._written(name, vector)}
             for index, vector in enumerate(vectors)
@@ -102,3 +101,8 @@ class Embedding:
             return None
         count = int(outputs[_COUNTS].sum()) if self._is_text else sum(map(len, self._rows))
         return {"prompt_tokens": count, "total_tokens": count}
+
+
+def vector_output(model: ModelMetadata) -> str | None:
+    specs = (model.outputs[name] for name in _VECTORS if name in model.outputs)
+    return next((spec.name for spec in specs if dtypes.is_float(spec.dtype) and len(spec.shape or ()) == 2), None)
