@@ -13,6 +13,7 @@ _RESPELT = {
     "--max_body_size": "--max-body-size",
     "--batch_infer_size": "--max-batch-size",
     "--op_max_batch": "--max-batch-size",
+    "--served-model-name": "--name",
 }
 _NO_EFFECT = {
     flag: why
@@ -31,6 +32,8 @@ _NO_EFFECT = {
         ),
         ("--use_multilang", "gRPC is always on, at --grpc-port"),
         ("--engine-worker-queue-port", "a model's worker is reached over a socket pair, which needs no port"),
+        ("--cache-queue-port", "a model's worker holds its own cache"),
+        ("--enable-prefix-caching --enable-chunked-prefill --enable-logprob", "that is on without a flag"),
         ("--product_name --container_id", "opserve reports to no one"),
     )
     for flag in flags.split()
@@ -38,6 +41,9 @@ _NO_EFFECT = {
 _REFUSED = {
     r"--use_encryption_model|--encryption_rpc_port": "no caller would be asked for the key; decrypt the model first",
     r"--use_dist_model|--dist_\w+": "a part of a distributed model would answer as if it were the whole",
+    r"--quantization": "a model runs as it was exported; use `opserve convert --quantize int8` or int4",
+    r"--enable-expert-parallel": "--tensor-parallel-size gives each rank a share of every expert",
+    r"--data-parallel-size": "start a server for each replica, or use --ray with --replicas",
 }
 _VERBS = {
     "stop": "send the server SIGTERM, or press Ctrl-C",
