@@ -6,6 +6,7 @@ LLAMA := $(TOOLS)/llama.cpp/bin
 .PHONY: bench-tools
 bench-tools: $(PEERS) $(addprefix $(EXPORTS)/,t5-small t5-small-int8 t5-small-ctranslate2 smollm2 smollm2-int4)
 bench-tools: $(addprefix $(EXPORTS)/smollm2-,fp32.gguf int4.gguf)
+bench-tools: $(REFERENCE)/.installed $(EXPORTS)/ms-marco
 	$(call APT,wrk)
 
 # The servers that it compares us with, each in an environment of its own.

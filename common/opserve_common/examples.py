@@ -5,6 +5,7 @@ import functools
 import io
 import json
 import math
+import wave
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from opserve_protos.validation import TEXT_INPUTS
 
 # Short enough for any model, with a sentiment to classify and names to tag.
 _TEXT = "Ada Lovelace loves London."
+_QUESTION = "Who loves London?"
 _CHAT = [{"role": "user", "content": "What is the capital of France?"}]
 _LENGTH = 4
 # The usual image networks halve each side five times.
@@ -23,9 +25,19 @@ _MAX_VALUES = 2**20
 # What a pipeline's last op makes of the model's own outputs, and parameters that show it well.
 _ANSWERS: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
     "classify": (("labels", "scores"), {"top_k": 5}),
-    "tag": (("spans", "labels", "scores"), {}),
+    "zero_shot": (("labels", "scores"), {"candidate_labels": ["travel", "food", "sport"]}),
+    "tag": (("spans", "labels", "scores", "starts", "ends"), {}),
+    "answer": (("answers", "scores", "starts", "ends"), {"top_k": 3}),
+    "rerank": (("relevance",), {}),
+    "detect": (("labels", "scores", "boxes"), {}),
+    "transcribe": (("text", "language"), {}),
     "pool": (("pooled_output",), {}),
     "generate": (("text", "finish_reason"), {"max_tokens": 32}),
+}
+# For the outputs that need two texts, by the first that is fetched.
+_PAIRS: dict[str, dict[str, Any]] = {
+    "answers": {"question": _QUESTION, "context": _TEXT},
+    "relevance": {"words": [_QUESTION] * 2, "text_pair": ["Paris is in France.", _TEXT]},
 }
 
 
@@ -35,12 +47,15 @@ def example_body(model: ModelMetadata) -> dict[str, Any] | None:
     if sum(math.prod(_shape(spec)) for spec in specs) > _MAX_VALUES:
         return None
     fetch, parameters = _what_to_ask(model)
-    body = {"feed": {spec.name: _value(spec, model) for spec in specs}}
+    feed = {spec.name: _value(spec, model) for spec in specs}
+    if fetch and (pair := _PAIRS.get(fetch[0])) and model.inputs.keys() >= pair.keys():
+        feed = {name: value for name, value in feed.items() if name not in TEXT_INPUTS} | pair
+    body = {"feed": feed}
     return body | {key: value for key, value in {"fetch": fetch, "parameters": parameters}.items() if value}
 
 
 def _inputs_to_send(model: ModelMetadata) -> list[TensorSpec]:
-    """Text and image files are optional only because the model's own tensors may stand in for them."""
+    """Text and files are optional only because the model's own tensors may stand in for them."""
     specs = list(model.inputs.values())
     strings = {spec.name for spec in specs if spec.dtype == "string"}
     text = next((name for name in (*["messages"] * bool(model.slots), *TEXT_INPUTS) if name in strings), None)
@@ -49,7 +64,7 @@ def _inputs_to_send(model: ModelMetadata) -> list[TensorSpec]:
 
 def _what_to_ask(model: ModelMetadata) -> tuple[list[str], dict[str, Any]]:
     """An empty `fetch` is for all outputs."""
-    for step in model.pipeline[-2:]:
+    for step in reversed(model.pipeline[-2:]):
         names, parameters = _ANSWERS.get(step.op, ((), {}))
         if names and model.outputs.keys() >= set(names):
             return list(names), parameters
@@ -71,7 +86,7 @@ def _shape(spec: TensorSpec) -> list[int]:
 def _value(spec: TensorSpec, model: ModelMetadata) -> Any:
     elements: list[Any]
     if spec.base64:
-        elements = [_image()]
+        elements = [_tone() if spec.name == "audio" else _image()]
     elif spec.dtype == "string":
         elements = [json.dumps(_CHAT) if model.slots and spec.name == "messages" else _TEXT]
     elif spec.dtype == "bool":
@@ -95,4 +110,14 @@ def _image() -> str:
     pen.polygon([(0, 170), (72, 98), (198, 224), (0, 224)], "#3f8f6b")
     file = io.BytesIO()
     image.save(file, "PNG", optimize=True)
+    return base64.b64encode(file.getvalue()).decode()
+
+
+@functools.cache
+def _tone() -> str:
+    """A short beep, as a WAV file in base64."""
+    file, rate = io.BytesIO(), 8000
+    with wave.open(file, "wb") as sound:
+        sound.setparams((1, 1, rate, 0, "NONE", ""))
+        sound.writeframes((128 + 40 * np.sin(2 * np.pi * 440 * np.arange(rate // 4) / rate)).astype(np.uint8).tobytes())
     return base64.b64encode(file.getvalue()).decode()
