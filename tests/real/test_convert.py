@@ -24,6 +24,14 @@ config = transformers.MistralConfig(**sizes, num_hidden_layers=2, sliding_window
 transformers.MistralForCausalLM(config).save_pretrained(sys.argv[1])
 """
 
+SAVE_GPT2 = """
+import sys, transformers
+transformers.set_seed(0)
+config = transformers.GPT2Config(n_embd=64, n_head=2, n_layer=2, initializer_range=0.2)
+config.scale_attn_by_inverse_layer_idx = True
+transformers.GPT2LMHeadModel(config).save_pretrained(sys.argv[1])
+"""
+
 
 @pytest.fixture
 def original(tmp_path):
@@ -50,8 +58,9 @@ def test_an_encoder_gives_the_vectors_of_sentence_transformers(launch, serve, re
     np.testing.assert_allclose(vectors, reference["vectors"], rtol=0, atol=1e-5)
 
 
-def test_a_decoder_keeps_its_sliding_window(launch, original, tmp_path):
-    subprocess.run([ROOT / ".venv-reference/bin/python", "-c", SAVE_MISTRAL, original], check=True)
+@pytest.mark.parametrize("save", [SAVE_MISTRAL, SAVE_GPT2], ids=["sliding window", "learnt positions"])
+def test_a_decoder_chooses_the_tokens_of_transformers(launch, original, tmp_path, save):
+    subprocess.run([ROOT / ".venv-reference/bin/python", "-c", save, original], check=True)
     command = launch("convert", original, tmp_path / "out")
     assert command.process.wait(170) == 0, command.log
     assert "It chose the original's token at 32 of 32 steps" in command.log
@@ -64,10 +73,27 @@ def test_serving_a_repository_with_no_onnx_names_the_command(launch):
 
 def test_a_refusal_downloads_only_the_config(launch, tmp_path):
     env = {"XDG_CACHE_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub")}
-    message = launch("convert", "hf:openai/whisper-tiny", tmp_path / "out", env=env).failure()
-    assert '"WhisperForConditionalGeneration" is of type "whisper"' in message
+    message = launch("convert", "hf:facebook/wav2vec2-base-960h", tmp_path / "out", env=env).failure()
+    assert '"Wav2Vec2ForCTC" is of type "wav2vec2"' in message
     assert [file.name for file in tmp_path.glob("hub/*/snapshots/*/*")] == ["config.json"]
     assert not {"opserve", "out"} & {path.name for path in tmp_path.iterdir()}
+
+
+def test_a_cached_branch_stays_until_it_is_refreshed_and_a_commit_can_be_named(launch, tmp_path):
+    cache, env, stale = tmp_path / "hub", {"HF_HUB_CACHE": str(tmp_path / "hub")}, "0" * 40
+    snapshot = Path(snapshot_download(ENCODER, allow_patterns=["config.json", "vocab.txt"], cache_dir=cache))
+    commit, branch = snapshot.name, snapshot.parents[1] / "refs/main"
+    snapshot.rename(snapshot.with_name(stale))
+    branch.write_text(stale)
+    command = launch("refresh", f"hf:{ENCODER}", env=env)
+    assert command.process.wait(60) == 0, command.log
+    assert f"has moved from {stale}. To stay at this commit, name it as hf:{ENCODER}@{commit}" in command.log
+    assert branch.read_text() == commit
+    assert sorted(file.name for file in snapshot.iterdir()) == ["config.json", "vocab.txt"]
+    pinned = f"hf:{ENCODER}@{commit}"
+    command = launch("check", "--model", pinned, env=env | {"HF_HUB_OFFLINE": "1"})
+    command.failure()
+    assert f"`opserve convert {pinned} OUT`" in command.log
 
 
 def test_missing_weights_fail_the_export_and_leave_nothing(launch, original, tmp_path):

@@ -18,7 +18,7 @@ class HubLocation:
     file: str | None
 
     def __str__(self) -> str:
-        return f"hf:{self.repository}"
+        return f"hf:{self.repository}" + (f"@{self.revision}" if self.revision else "")
 
 
 def hub_location(location: str) -> HubLocation | None:

@@ -23,7 +23,9 @@ _MAX_LOGPROB_ERROR, _MAX_HALF_LOGPROB_ERROR, _MAX_QUANTISED_LOGPROB_ERROR = 0.01
 _NAME = "export"
 
 
-async def compare(folder: Path, answers: Path, *, generates: bool, quantised: bool, half: bool = False) -> str:
+async def compare(
+    folder: Path, answers: Path, *, generates: bool, quantised: bool, half: bool = False, max_error: float = _MAX_ERROR
+) -> str:
     """A sentence on how close the two are. Raises StartupError if they are not close."""
     cases = _read_cases(answers)
     expected = [case["output"] for case in cases]
@@ -41,10 +43,10 @@ async def compare(folder: Path, answers: Path, *, generates: bool, quantised: bo
         except ServingError as fault:
             raise StartupError(f"the export does not run: {fault}") from None
     limit = _MAX_QUANTISED_LOGPROB_ERROR if quantised else _MAX_HALF_LOGPROB_ERROR if half else _MAX_LOGPROB_ERROR
-    return compare_tokens(served, expected, limit) if generates else compare_tensors(served, expected)
+    return compare_tokens(served, expected, limit) if generates else compare_tensors(served, expected, max_error)
 
 
-def compare_tensors(served: Sequence[Tensors], expected: Sequence[Tensors]) -> str:
+def compare_tensors(served: Sequence[Tensors], expected: Sequence[Tensors], limit: float = _MAX_ERROR) -> str:
     worst = 0.0
     for ours, theirs in zip(served, expected, strict=True):
         for name, original in theirs.items():
@@ -53,11 +55,15 @@ def compare_tensors(served: Sequence[Tensors], expected: Sequence[Tensors]) -> s
                     f"the export's {shown(name)} has shape {list(ours[name].shape)}, "
                     f"and the original's {list(original.shape)}"
                 )
-            error = float(np.abs(ours[name] - original).max() / np.abs(original).max())
-            if not error <= _MAX_ERROR:
+            if original.dtype.kind != "f":
+                if wrong := np.count_nonzero(ours[name] != original):
+                    raise StartupError(f"the export's {shown(name)} differs in {wrong} of {original.size} values")
+                continue
+            error = float(np.abs(ours[name] - original).max() / (np.abs(original).max() or 1))
+            if not error <= limit:
                 raise StartupError(
                     f"the export's {shown(name)} is out by {error:.2g} of the original's largest value; "
-                    f"the limit is {_MAX_ERROR}"
+                    f"the limit is {limit}"
                 )
             worst = max(worst, error)
     return f"Its outputs equal the original's to within {worst:.0e} of their largest value."
@@ -86,7 +92,7 @@ def _read_cases(file: Path) -> list[dict[str, dict[str, Array]]]:
     cases: dict[str, dict[str, dict[str, Array]]] = collections.defaultdict(lambda: {"input": {}, "output": {}})
     with np.load(file) as arrays:
         for key, array in arrays.items():
-            number, role, name = key.split("/")
+            number, role, name = key.split("/", 2)
             cases[number][role][name] = array.astype(object) if array.dtype.kind == "U" else array
     return list(cases.values())
 

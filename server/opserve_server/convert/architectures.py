@@ -8,7 +8,7 @@ from typing import Any, Literal
 from opserve_protos.wording import shown
 from opserve_server.base.errors import StartupError
 
-Kind = Literal["text", "image", "encoder-decoder", "decoder"]
+Kind = Literal["text", "image", "timm", "encoder-decoder", "decoder"]
 
 # By model_type.
 TEXT_MODELS = (
@@ -21,30 +21,32 @@ IMAGE_MODELS = (
 )
 ENCODER_DECODERS = ("bart", "mt5", "t5")
 DECODERS = ("gemma", "gemma2", "granite", "llama", "mistral", "phi", "phi3", "qwen2", "qwen3", "smollm3")
+DETECTORS = ("detr",)
+# Decoders whose graph is written by a module of ours in builders/, with a function `build(model, out, precision)`.
+BUILDERS = {"gpt2": "gpt2"}
 
 _EMBEDDING = "feature-extraction"
 _CLASSIFIER = {"ForSequenceClassification": "text-classification"}
+_TEXT_TASKS = {
+    **_CLASSIFIER,
+    "ForTokenClassification": "token-classification",
+    # A head for pretraining is left out.
+    **dict.fromkeys(("Model", "ForMaskedLM", "ForPreTraining"), _EMBEDDING),
+}
 # For each kind: its model types, and the exporter's task for each suffix of an architecture's name.
 _KINDS: tuple[tuple[Kind, tuple[str, ...], Mapping[str, str]], ...] = (
-    (
-        "text",
-        TEXT_MODELS,
-        {
-            **_CLASSIFIER,
-            "ForTokenClassification": "token-classification",
-            "ForQuestionAnswering": "question-answering",
-            # A head for pretraining is left out.
-            **dict.fromkeys(("Model", "ForMaskedLM", "ForPreTraining"), _EMBEDDING),
-        },
-    ),
+    ("text", TEXT_MODELS, _TEXT_TASKS),
+    # optimum has no such export for ModernBERT.
+    ("text", tuple({*TEXT_MODELS} - {"modernbert"}), {"ForQuestionAnswering": "question-answering"}),
     ("text", ("bart",), _CLASSIFIER),
     ("image", IMAGE_MODELS, {"ForImageClassification": "image-classification", "Model": _EMBEDDING}),
+    ("image", DETECTORS, {"ForObjectDetection": "object-detection"}),
     (
         "encoder-decoder",
         ENCODER_DECODERS,
         dict.fromkeys(("ForConditionalGeneration", "WithLMHeadModel"), "text2text-generation-with-past"),
     ),
-    ("decoder", DECODERS, {"ForCausalLM": "text-generation"}),
+    ("decoder", (*DECODERS, *BUILDERS), dict.fromkeys(("ForCausalLM", "LMHeadModel"), "text-generation")),
 )
 _EXPERT_COUNT = re.compile(r"(moe_)?(n|num)_(local_|routed_)?experts")
 
@@ -54,10 +56,19 @@ class Plan:
     architecture: str
     kind: Kind
     task: str
+    builder: str | None = None
 
     @property
     def generates(self) -> bool:
         return self.kind in ("encoder-decoder", "decoder")
+
+    @property
+    def overlays(self) -> tuple[str, ...]:
+        """The folders of the exporters' environment that it needs on the module path."""
+        if self.kind in ("decoder", "timm"):
+            return ("timm",) if self.kind == "timm" else ()
+        # DETR takes its backbone from timm.
+        return ("optimum", "timm") if self.task == "object-detection" else ("optimum",)
 
 
 def plan_export(config: Mapping[str, Any]) -> Plan:
@@ -65,10 +76,13 @@ def plan_export(config: Mapping[str, Any]) -> Plan:
     model_type, architectures = config.get("model_type"), config.get("architectures")
     stated = str(architectures[0]) if architectures and isinstance(architectures, list) else ""
     name = shown(stated or model_type or config.get("architecture"))
-    if experts := _experts(config):
+    if "pretrained_cfg" in config and "architecture" in config:
+        task = "image-classification" if config.get("num_classes") != 0 else _EMBEDDING
+        return Plan(str(config["architecture"]), "timm", task)
+    if (experts := _experts(config)) and model_type not in (*DECODERS, *BUILDERS):
         raise StartupError(f"{name} is a mixture of {experts} experts, which opserve cannot export")
     if not model_type:
-        raise StartupError(f"{name} has no model_type in its config.json; expected a model saved by transformers")
+        raise StartupError(f"{name} has no model_type in its config.json; expected a model saved by transformers or timm")
     if config.get("quantization_config"):
         raise StartupError(f"this {name} is already quantised; convert the model that it was made from")
     kinds = [(kind, tasks) for kind, model_types, tasks in _KINDS if model_type in model_types]
@@ -76,12 +90,12 @@ def plan_export(config: Mapping[str, Any]) -> Plan:
     if config.get("auto_map") and model_type not in DECODERS:
         raise StartupError(f"{name} needs code from its repository, which opserve never runs")
     if not kinds:
-        supported = ", ".join(sorted({*TEXT_MODELS, *IMAGE_MODELS, *ENCODER_DECODERS, *DECODERS}))
+        supported = ", ".join(sorted({each for _, model_types, _ in _KINDS for each in model_types}))
         raise StartupError(f"{name} is of type {shown(model_type)}; the types that opserve exports are {supported}")
     for kind, tasks in kinds:
         for suffix, task in tasks.items():
             if (stated or "Model").endswith(suffix):
-                return Plan(stated or str(model_type), kind, task)
+                return Plan(stated or str(model_type), kind, task, BUILDERS.get(model_type))
     suffixes = ", ".join(suffix for _, tasks in kinds for suffix in tasks)
     raise StartupError(
         f"opserve does not export {name}; of type {shown(model_type)}, it exports names that end in {suffixes}"

@@ -8,15 +8,15 @@ from pathlib import Path
 from opserve_server.convert import progress
 from opserve_server.convert.cache import cache_folder
 
-_EXPORTERS, _OPTIMUM = (Path(__file__).with_name("requirements") / name for name in ("exporters.txt", "optimum.txt"))
+_REQUIREMENTS = Path(__file__).with_name("requirements")
+# Each is installed, without its dependencies, in a folder that is on the module path only for the exports that use it.
+_OVERLAYS = ("optimum", "timm")
 
 
 def exporters() -> Path:
-    """The environment's folder, installed if it is not in the cache or is not whole. Raises StartupError or OSError.
-
-    Its folder "optimum" is to be put first on the module path, for optimum alone.
-    """
-    contents = _EXPORTERS.read_bytes() + _OPTIMUM.read_bytes() + sys.implementation.cache_tag.encode()
+    """The environment's folder, which is installed unless the cache has it whole. Raises StartupError or OSError."""
+    contents = b"".join((_REQUIREMENTS / f"{name}.txt").read_bytes() for name in ("exporters", *_OVERLAYS))
+    contents += sys.implementation.cache_tag.encode()
     folder = cache_folder() / f"exporters-{hashlib.sha256(contents).hexdigest()[:12]}"
     installed, python = folder / "installed", folder / "bin/python"
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -27,7 +27,8 @@ def exporters() -> Path:
             with progress.stage(f"Installing the exporters, once, into {folder}"):
                 progress.run([sys.executable, "-m", "venv", "--clear", folder], "venv could not make the environment")
                 pip = [python, "-I", "-u", "-m", "pip", "install", "--no-compile"]
-                for arguments in (["-r", _EXPORTERS], ["-r", _OPTIMUM, "--no-deps", "--target", folder / "optimum"]):
-                    progress.run([*pip, *arguments], "pip could not install the exporters")
+                for name in ("exporters", *_OVERLAYS):
+                    place = ["--no-deps", "--target", folder / name] if name in _OVERLAYS else []
+                    progress.run([*pip, "-r", _REQUIREMENTS / f"{name}.txt", *place], f"pip could not install {name}")
             installed.touch()
     return folder

@@ -1,8 +1,9 @@
 """Exports a Hugging Face model to ONNX, in a child process that has the exporters."""
 
 import json
+import os
 import shutil
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import asdict
 from fnmatch import fnmatch
 from pathlib import Path
@@ -11,7 +12,7 @@ from opserve_protos.wording import shown
 from opserve_server.base.errors import StartupError
 from opserve_server.base.json_files import read_settings
 from opserve_server.base.locations import hub_location
-from opserve_server.base.side_files import SETTINGS_FILES, TOKENIZER_FILES
+from opserve_server.base.side_files import SETTINGS_FILES, TOKENIZER_FILES, VOCABULARIES
 from opserve_server.convert import hub, progress
 from opserve_server.convert.architectures import Plan, plan_export
 from opserve_server.convert.environment import exporters
@@ -22,6 +23,9 @@ _CHILD = Path(__file__).with_name("hugging_face_process.py")
 _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
 # The exporters read these too, and write what the server reads.
 _CONVERTED = ("vocab.json", "merges.txt", "*.model", "*.spm", "[1-9]*_*/pytorch_model.bin")
+# A model needs one of these files, to prepare its input.
+_VOCABULARIES = (*VOCABULARIES, "vocab.json", "*.model", "*.spm")
+_IMAGE_SETTINGS = ("preprocessor_config.json", "processor_config.json")
 
 
 def is_model(source: str) -> bool:
@@ -31,7 +35,21 @@ def is_model(source: str) -> bool:
 
 def read_plan(source: str, quantize: str | None, precision: str) -> Plan:
     """Fetches only the config.json. Raises StartupError."""
-    plan = plan_export(read_settings(_fetch(source, whole=False) / _CONFIG, {}))
+    names: list[str] = []
+
+    def config_only(files: Collection[str]) -> list[str]:
+        names[:] = files
+        if _CONFIG not in names:
+            adapter = "; it is an adapter, so merge it into its base model" if "adapter_config.json" in names else ""
+            raise StartupError(f"it has no {_CONFIG}{adapter or '; expected a model saved by transformers or timm'}")
+        return [_CONFIG]
+
+    plan = plan_export(read_settings(_fetch(source, config_only) / _CONFIG, {}))
+    _needed_files(names)
+    needed = _IMAGE_SETTINGS if plan.kind == "image" else _VOCABULARIES
+    if plan.kind != "timm" and not _present(needed, names):
+        part = "image processor" if plan.kind == "image" else "tokenizer"
+        raise StartupError(f"it has no {part} ({', '.join(needed)}); save one beside the model with save_pretrained")
     if quantize and not plan.generates:
         raise StartupError(
             f"--quantize is for models that generate, and {shown(plan.architecture)} does not; "
@@ -48,11 +66,11 @@ def read_plan(source: str, quantize: str | None, precision: str) -> Plan:
 def export(source: str, plan: Plan, quantize: str | None, precision: str, into: Path) -> Path:
     """Makes the folder `into`, and gives a file beside it with the original's answers. Raises StartupError."""
     with progress.stage(f"Fetching {source}"):
-        original = _fetch(source, whole=True)
+        original = _fetch(source, _needed_files)
     environment, answers = exporters(), into.with_name("answers.npz")
     variables = {
         "HF_HUB_OFFLINE": "1",
-        "PYTHONPATH": "" if plan.kind == "decoder" else str(environment / "optimum"),
+        "PYTHONPATH": os.pathsep.join(str(environment / name) for name in plan.overlays),
         # The install compiles nothing, so that only the modules that are used cost that time, and only once.
         "PYTHONDONTWRITEBYTECODE": "",
     }
@@ -62,6 +80,10 @@ def export(source: str, plan: Plan, quantize: str | None, precision: str, into: 
         command = [environment / "bin/python", "-P", "-u", _CHILD, json.dumps(job, default=str)]
         progress.run(command, "the exporter failed", variables)
     keep_side_files(original, into)
+    if (plan.kind, plan.task) == ("timm", "image-classification"):
+        # timm's file does not say that the model classifies. This is transformers' name for such a model.
+        config = read_settings(into / _CONFIG, {}) | {"architectures": ["TimmWrapperForImageClassification"]}
+        (into / _CONFIG).write_text(json.dumps(config, indent=2))
     return answers
 
 
@@ -75,17 +97,17 @@ def keep_side_files(original: Path, export: Path) -> None:
                 shutil.copyfile(file, copy)
 
 
-def _fetch(source: str, *, whole: bool) -> Path:
-    def patterns(names: Collection[str]) -> list[str]:
-        if _CONFIG not in names:
-            raise StartupError(f"it has no {_CONFIG}; expected a model saved by transformers")
-        if not whole:
-            return [_CONFIG]
-        for weights in _WEIGHTS:
-            if any(fnmatch(name, weights) for name in names):
-                return [weights, *SETTINGS_FILES, *TOKENIZER_FILES, *_CONVERTED]
-        raise StartupError("it has no model.safetensors or pytorch_model.bin; convert the model that it was made from")
+def _present(patterns: Sequence[str], names: Collection[str]) -> list[str]:
+    return [pattern for pattern in patterns if any(fnmatch(name, pattern) for name in names)]
 
+
+def _needed_files(names: Collection[str]) -> list[str]:
+    if not (weights := _present(_WEIGHTS, names)):
+        raise StartupError("it has no model.safetensors or pytorch_model.bin; convert the model that it was made from")
+    return [weights[0], *SETTINGS_FILES, *TOKENIZER_FILES, *_CONVERTED]
+
+
+def _fetch(source: str, patterns: Callable[[Collection[str]], list[str]]) -> Path:
     if not (remote := hub_location(source)):
         patterns([path.name for path in Path(source).iterdir()])
         return Path(source)

@@ -4,10 +4,12 @@ The answers' file has an array "CASE/input/NAME" or "CASE/output/NAME" for each 
 """
 
 import json
+import runpy
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -21,10 +23,11 @@ _AUTO_CLASSES = {
     "token-classification": "AutoModelForTokenClassification",
     "question-answering": "AutoModelForQuestionAnswering",
     "image-classification": "AutoModelForImageClassification",
+    "object-detection": "AutoModelForObjectDetection",
     "text2text-generation-with-past": "AutoModelForSeq2SeqLM",
     "text-generation": "AutoModelForCausalLM",
 }
-_COMPARED = ("last_hidden_state", "logits", "start_logits", "end_logits")
+_HEADS = ("logits", "start_logits", "end_logits", "pred_boxes")
 # In lower case, since sentence-transformers' files can ask for that behind the tokenizer's back.
 _TEXTS = ("hello", "the café in são paulo opens at 7:30, and nobody who goes there ever orders the same thing twice.")
 _PROMPTS = (
@@ -34,40 +37,82 @@ _PROMPTS = (
     "Once upon a time, in a village at the edge of a great forest, there",
 )
 _STEPS = 8
+_TORCHVISION = ("datasets", "models.feature_extraction", "ops.misc", "transforms", "transforms.functional")
 
 Case = tuple[dict[str, Any], dict[str, Any]]
 
 
 def main(job: dict[str, Any]) -> None:
     original, out, kind = job["original"], Path(job["out"]), job["kind"]
+    out.mkdir()
+    if kind == "timm":
+        _record(_export_timm(original, out), job["answers"])
+        return
     model = _load(original, job["task"])
     tokenizer = None if kind == "image" else _load_tokenizer(original)
-    with torch.no_grad():
-        if tokenizer is None:
-            cases = _image_cases(model, original)
-        else:
-            cases = _text_cases(model, tokenizer) if kind == "text" else _generation_cases(model, tokenizer)
-        answers: dict[str, Any] = {
-            f"{number}/{role}/{name}": np.asarray(tensor)
-            for number, case in enumerate(cases)
-            for role, tensors in zip(("input", "output"), case, strict=True)
-            for name, tensor in tensors.items()
-        }
-    np.savez(job["answers"], **answers)
-    if kind == "decoder":
+    if tokenizer is None:
+        cases = _image_cases(model, original, any_size=job["task"] == "object-detection")
+    else:
+        cases = _text_cases(model, tokenizer) if kind == "text" else _generation_cases(model, tokenizer)
+    _record(cases, job["answers"])
+    if kind == "decoder" and not job["builder"]:
         # The builder loads a copy of its own.
         del model
         _build_decoder(original, out, job["quantize"], job["precision"])
     else:
-        from optimum.exporters.onnx import onnx_export_from_model
+        if job["builder"]:
+            builder = Path(__file__).with_name("builders") / f"{job['builder']}.py"
+            runpy.run_path(str(builder))["build"](model, out, job["precision"])
+        else:
+            from optimum.exporters.onnx import onnx_export_from_model
 
-        onnx_export_from_model(model, out, task=job["task"], no_post_process=True, do_validation=False)
+            onnx_export_from_model(model, out, task=job["task"], no_post_process=True, do_validation=False)
         for graph in out.glob("*.onnx") if job["quantize"] else ():
             _quantize(graph, int(job["quantize"].removeprefix("int")))
     if tokenizer is not None:
         # This makes a tokenizer.json where there was none, with what tokenizer_config.json changes in it.
         tokenizer.save_pretrained(out)
     _convert_module_weights(Path(original), out)
+
+
+def import_timm() -> Any:
+    """timm imports torchvision, but only to load and prepare data, so a stand-in does for its models."""
+    stand_in = mock.MagicMock(FrozenBatchNorm2d=type("FrozenBatchNorm2d", (torch.nn.Module,), {}))
+    names = ["torchvision", *(f"torchvision.{name}" for name in _TORCHVISION)]
+    sys.modules.update(dict.fromkeys(names, stand_in))
+    import timm  # type: ignore[import-not-found]
+
+    # transformers must not take it for the real one.
+    for name in names:
+        del sys.modules[name]
+    return timm
+
+
+def _record(cases: Iterator[Case], file: str) -> None:
+    with torch.no_grad():
+        answers: dict[str, Any] = {
+            f"{number}/{role}/{name}": np.asarray(tensor)
+            for number, case in enumerate(cases)
+            for role, tensors in zip(("input", "output"), case, strict=True)
+            for name, tensor in tensors.items()
+        }
+    np.savez(file, **answers)
+
+
+def _export_timm(original: str, out: Path) -> Iterator[Case]:
+    timm = import_timm()
+    model = timm.create_model(f"local-dir:{original}", pretrained=True, exportable=True).eval()
+    config, output = model.pretrained_cfg, "logits" if model.num_classes else "pooler_output"
+    pixels = torch.randn(3, *config["input_size"], generator=torch.Generator().manual_seed(0))
+    names = {"input_names": ["pixel_values"], "output_names": [output]}
+    axes = {name: {0: "batch_size"} for name in ("pixel_values", output)}
+    torch.onnx.export(model, pixels[:2], out / "model.onnx", **names, dynamic_axes=axes, dynamo=False)
+    labels, descriptions = config.get("label_names") or [], config.get("label_descriptions") or {}
+    if not labels and (subset := timm.data.infer_imagenet_subset(model)):
+        labels = map(timm.data.ImageNetInfo(subset).index_to_description, range(model.num_classes))
+    if text := "".join(" ".join(str(descriptions.get(label, label)).split()) + "\n" for label in labels):
+        (out / "label.txt").write_text(text, "utf-8")
+    yield {"pixel_values": pixels}, {output: model(pixels)}
 
 
 def _convert_module_weights(original: Path, out: Path) -> None:
@@ -79,8 +124,13 @@ def _convert_module_weights(original: Path, out: Path) -> None:
 
 
 def _load(folder: str, task: str) -> Any:
+    options = {}
+    if task == "object-detection":
+        import_timm()
+        # The model's own files hold its backbone's weights.
+        options["use_pretrained_backbone"] = False
     model, report = getattr(transformers, _AUTO_CLASSES[task]).from_pretrained(
-        folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        folder, dtype=torch.float32, trust_remote_code=False, output_loading_info=True, **options
     )
     # transformers fills these with random numbers. An encoder's pooler is not exported.
     if missing := [key for key in report["missing_keys"] if task != "feature-extraction" or "pooler" not in key]:
@@ -98,7 +148,8 @@ def _load_tokenizer(folder: str) -> Any:
 
 
 def _outputs(result: Any) -> dict[str, Any]:
-    return {name: result[name] for name in _COMPARED if name in result}
+    """A model with a head may give its hidden state too, which is not exported."""
+    return {name: result[name] for name in _HEADS if name in result} or {"last_hidden_state": result.last_hidden_state}
 
 
 def _text_cases(model: Any, tokenizer: Any) -> Iterator[Case]:
@@ -106,11 +157,13 @@ def _text_cases(model: Any, tokenizer: Any) -> Iterator[Case]:
         yield {"words": [text]}, _outputs(model(**tokenizer([text], return_tensors="pt", return_token_type_ids=False)))
 
 
-def _image_cases(model: Any, folder: str) -> Iterator[Case]:
+def _image_cases(model: Any, folder: str, *, any_size: bool) -> Iterator[Case]:
     processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False, use_fast=False)
     images = [Image.linear_gradient("L"), Image.effect_mandelbrot((320, 240), (-2, -1, 1, 1), 50)]
-    pixels = processor([image.convert("RGB") for image in images], return_tensors="pt").pixel_values
-    yield {"pixel_values": pixels}, _outputs(model(pixel_values=pixels))
+    options = {"do_resize": False} if any_size else {}
+    for batch in [[image] for image in images] if any_size else [images]:
+        pixels = processor([image.convert("RGB") for image in batch], return_tensors="pt", **options).pixel_values
+        yield {"pixel_values": pixels}, _outputs(model(pixel_values=pixels))
 
 
 def _generation_cases(model: Any, tokenizer: Any) -> Iterator[Case]:

@@ -10,6 +10,7 @@ from opserve_server.base.errors import StartupError
 from opserve_server.cli.compare_export import compare, compare_tensors
 from opserve_server.convert import progress
 from opserve_server.convert.architectures import plan_export
+from opserve_server.convert.hugging_face import read_plan
 from opserve_server.convert.staging import staged
 from tests.support.generators import encode, save_decoder, write_json
 
@@ -25,6 +26,9 @@ def config(model_type, architecture, **more):
         (config("xlm-roberta", None), "text", "feature-extraction"),
         (config("bart", "BartForSequenceClassification"), "text", "text-classification"),
         (config("dinov2", "Dinov2Model"), "image", "feature-extraction"),
+        (config("gpt2", "GPT2LMHeadModel"), "decoder", "text-generation"),
+        (config("detr", "DetrForObjectDetection"), "image", "object-detection"),
+        ({"architecture": "resnet18", "num_classes": 1000, "pretrained_cfg": {}}, "timm", "image-classification"),
         (config("t5", "T5WithLMHeadModel"), "encoder-decoder", "text2text-generation-with-past"),
         (config("phi3", "Phi3ForCausalLM", auto_map={"AutoModel": "a.B"}, num_experts=1), "decoder", "text-generation"),
     ],
@@ -41,7 +45,8 @@ def test_the_config_chooses_the_export(stated, kind, task):
         (config("ernie4_5_moe", "Ernie4_5_MoeForCausalLM", moe_num_experts=64), "mixture of 64 experts"),
         (config("deepseek_v3", "DeepseekV3ForCausalLM", n_routed_experts=256), "mixture of 256 experts"),
         (config("llama4", "Llama4ForConditionalGeneration", text_config={"num_local_experts": 16}), "mixture of 16"),
-        (config("gpt2", "GPT2LMHeadModel"), "the types that opserve exports are albert, "),
+        (config("bloom", "BloomForCausalLM"), "the types that opserve exports are albert, "),
+        (config("modernbert", "ModernBertForQuestionAnswering"), "names that end in ForSequenceClassification"),
         (config("t5", "T5EncoderModel"), "names that end in ForConditionalGeneration"),
         (config("bert", "JinaBertForMaskedLM", auto_map={"AutoModel": "a.B"}), "code from its repository"),
         (config("llama", "LlamaForCausalLM", quantization_config={"bits": 4}), "already quantised"),
@@ -67,9 +72,26 @@ def test_an_architecture_is_refused_by_name(stated, reason):
 def test_a_refusal_comes_before_anything_is_installed_or_written(launch, tmp_path, stated, arguments, reason):
     write_json(tmp_path / "model", config=stated)
     (tmp_path / "model/model.safetensors").touch()
+    (tmp_path / "model/vocab.txt").touch()
     command = launch("convert", *arguments.split(), cwd=tmp_path, env={"XDG_CACHE_HOME": str(tmp_path / "cache")})
     assert reason in command.failure()
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+@pytest.mark.parametrize(
+    ("stated", "files", "reason"),
+    [
+        (config("bert", "BertModel"), ["model.safetensors"], "it has no tokenizer"),
+        (config("bert", "BertModel"), ["tf_model.h5", "vocab.txt"], "it has no model.safetensors"),
+        (config("vit", "ViTModel"), ["model.safetensors"], "it has no image processor"),
+    ],
+)
+def test_a_missing_file_is_noticed_from_the_list_of_files(tmp_path, stated, files, reason):
+    write_json(tmp_path, config=stated)
+    for name in files:
+        (tmp_path / name).touch()
+    with pytest.raises(StartupError, match=reason):
+        read_plan(str(tmp_path), None, "fp32")
 
 
 @pytest.mark.parametrize("exists", [False, True], ids=["new", "empty"])
