@@ -7,7 +7,7 @@ import orjson
 
 from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
-from opserve_protos.errors import Unimplemented
+from opserve_protos.errors import InvalidArgument, Unimplemented
 from opserve_protos.wording import shown
 
 
@@ -20,6 +20,7 @@ def json_tensor(name: str, array: Array) -> Any:
     dtype = dtypes.FROM_NUMPY[array.dtype]
     if dtype.startswith("complex"):
         raise Unimplemented(f"output {shown(name)} is {dtype}, which JSON cannot carry; use gRPC")
+    check_is_text(name, array)
     if dtypes.is_float(dtype):
         array = array.astype(np.float32) if array.itemsize < 4 else array
         if not np.isfinite(array).all():
@@ -27,6 +28,14 @@ def json_tensor(name: str, array: Array) -> Any:
     if dtype == "string" or not array.size:
         return array.tolist()
     return array if array.ndim else array[()]
+
+
+def check_is_text(name: str, array: Array) -> None:
+    if array.dtype.hasobject and bytes in map(type, array.flat):
+        raise InvalidArgument(
+            f"output {shown(name)} has bytes that are not UTF-8, which a reply in text cannot carry; "
+            "use gRPC, or ask /v2 for it with binary_data"
+        )
 
 
 def _with_non_finite_as_text(array: Array) -> Any:

@@ -1,4 +1,7 @@
-"""Element types. A type is named as NumPy names it; "string" is an object array of str."""
+"""Element types. A type is named as NumPy names it; "string" is an object array of str.
+
+An element that is not UTF-8 is bytes.
+"""
 
 from typing import Any, TypeAlias
 

@@ -123,7 +123,7 @@ def array_from_bytes(dtype: str, shape: list[int], data: bytes | memoryview) -> 
     """For a shape that has been checked. Raises ValueError, whose text follows the tensor's name."""
     count = math.prod(shape)
     if dtype == "string":
-        return np.array(_decode_strings(bytes(data), count), object).reshape(shape)
+        return np.array(decode_strings(bytes(data), count), object).reshape(shape)
     size = count * dtypes.TO_NUMPY[dtype].itemsize
     if len(data) != size:
         raise ValueError(f"has {len(data)} bytes; {dtype} of shape {shape} takes {size}")
@@ -132,20 +132,27 @@ def array_from_bytes(dtype: str, shape: list[int], data: bytes | memoryview) -> 
     return np.frombuffer(data, dtypes.TO_NUMPY[dtype]).reshape(shape)
 
 
+def text_or_bytes(data: bytes) -> str | bytes:
+    """One element of a string tensor. It stays bytes only if it is not UTF-8."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data
+
+
 def _encode_strings(array: Array) -> bytes:
-    return b"".join(_LENGTH.pack(len(text)) + text for text in map(str.encode, array.flat))
+    encoded = (item if type(item) is bytes else str.encode(item) for item in array.flat)
+    return b"".join(_LENGTH.pack(len(data)) + data for data in encoded)
 
 
-def _decode_strings(data: bytes, count: int) -> list[str]:
-    texts, end = [], 0
-    for index in range(count):
+def decode_strings(data: bytes, count: int | None = None) -> list[str | bytes]:
+    """With no `count`, as many as there are. Raises ValueError, whose text follows the tensor's name."""
+    texts, end = list[str | bytes](), 0
+    while end < len(data) if count is None else len(texts) < count:
         start = end + _LENGTH.size
         if start > len(data) or (end := start + _LENGTH.unpack_from(data, end)[0]) > len(data):
-            raise ValueError(f"ends inside string {index} of {count}; each is a uint32 length, then UTF-8")
-        try:
-            texts.append(data[start:end].decode())
-        except UnicodeDecodeError:
-            raise ValueError(f"has bytes that are not UTF-8 in string {index}") from None
+            raise ValueError(f"ends inside string {len(texts)} of {count}; each is a uint32 length, then its bytes")
+        texts.append(text_or_bytes(data[start:end]))
     if end != len(data):
         raise ValueError(f"has {len(data) - end} bytes left over after its {count} strings")
     return texts

@@ -51,7 +51,6 @@ def test_the_bytes_are_as_the_proto_file_says():
         (pb.BOOL, [1], b"\2", "not 0 or 1"),
         (pb.STRING, [1], b"\5\0\0\0abc", "ends inside string 0"),
         (pb.STRING, [1], b"\1\0\0\0abc", "2 bytes left over"),
-        (pb.STRING, [1], b"\1\0\0\0\xff", "not UTF-8"),
         (pb.STRING, [2**20], b"", "the limit is 262144"),
     ],
 )

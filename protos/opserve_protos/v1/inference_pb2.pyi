@@ -84,7 +84,7 @@ class Tensor(_message.Message):
     dtype: Global___DataType.ValueType
     data: _builtins.bytes
     """Row-major and little-endian. A BOOL is one byte, 0 or 1. A STRING is its length in bytes as a
-    uint32, then its UTF-8.
+    uint32, then its bytes, which most models need to be UTF-8.
     """
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -517,6 +517,7 @@ class ModelMetadata(_message.Message):
     CACHE_FIELD_NUMBER: _builtins.int
     ALLOW_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     STACKABLE_FIELD_NUMBER: _builtins.int
+    DECOUPLED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     version: _builtins.str
     undeclared_outputs: _builtins.bool
@@ -544,6 +545,8 @@ class ModelMetadata(_message.Message):
     """Whether /v1/embeddings takes token ids, which may come from another tokenizer."""
     stackable: _builtins.bool
     """Whether each row of every output depends on that row of the inputs alone, so that requests can go as a group."""
+    decoupled: _builtins.bool
+    """Whether its answer is any number of parts, which only a caller that streams can get."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorSpec]: ...
     @_builtins.property
@@ -572,10 +575,11 @@ class ModelMetadata(_message.Message):
         cache: _builtins.str = ...,
         allow_token_ids: _builtins.bool = ...,
         stackable: _builtins.bool = ...,
+        decoupled: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_token_ids", b"allow_token_ids", "batching", b"batching", "cache", b"cache", "device", b"device", "idempotent", b"idempotent", "inputs", b"inputs", "max_request_bytes", b"max_request_bytes", "memory_bytes", b"memory_bytes", "merges_callers", b"merges_callers", "name", b"name", "outputs", b"outputs", "pipeline", b"pipeline", "precision", b"precision", "signature_id", b"signature_id", "slots", b"slots", "stackable", b"stackable", "streams", b"streams", "undeclared_outputs", b"undeclared_outputs", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_token_ids", b"allow_token_ids", "batching", b"batching", "cache", b"cache", "decoupled", b"decoupled", "device", b"device", "idempotent", b"idempotent", "inputs", b"inputs", "max_request_bytes", b"max_request_bytes", "memory_bytes", b"memory_bytes", "merges_callers", b"merges_callers", "name", b"name", "outputs", b"outputs", "pipeline", b"pipeline", "precision", b"precision", "signature_id", b"signature_id", "slots", b"slots", "stackable", b"stackable", "streams", b"streams", "undeclared_outputs", b"undeclared_outputs", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

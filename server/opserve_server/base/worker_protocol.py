@@ -7,7 +7,7 @@ serialized PredictRequest and PredictResponse messages of the public service, so
 import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from opserve_protos.errors import ServingError, TooLarge
 from opserve_protos.metadata import ModelMetadata
@@ -154,3 +154,31 @@ class Stop:
     """End the slot's batch as soon as possible. The worker sends this back, to show that it can still hear."""
 
     slot: int
+
+
+@dataclass(slots=True)
+class Ask:
+    """An op calls another model, for its answer whole or in parts, or only to learn whether it is ready."""
+
+    number: int
+    kind: Literal["whole", "parts", "ready"]
+    # As in Call.
+    request: WireBuffers
+    timeout_s: float | None
+
+
+@dataclass(slots=True)
+class Answer:
+    number: int
+    # A serialized PredictResponse, an error, or None if there is no more to say.
+    part: WireBuffers | ServingError | None
+    # Whether the server waits for a Pull, and then goes on.
+    more: bool = False
+
+
+@dataclass(slots=True)
+class Pull:
+    """The op wants the next part of an answer, or no more of it."""
+
+    number: int
+    more: bool

@@ -8,6 +8,7 @@ from opserve_server.base.errors import StartupError
 from opserve_server.base.scratch import scratch_folder
 from opserve_server.compat.formats import FORMATS
 from opserve_server.ray.server.cluster import Cluster
+from opserve_server.serving.models.calls import ModelCalls
 from opserve_server.serving.models.manager import ModelManager
 from opserve_server.serving.workers.local_node import LocalNode
 from opserve_server.serving.workers.nodes import Nodes
@@ -16,7 +17,8 @@ from opserve_server.serving.workers.nodes import Nodes
 @contextlib.asynccontextmanager
 async def open_manager(config: Config) -> AsyncIterator[ModelManager]:
     with scratch_folder() as scratch:
-        manager = ModelManager(config, FORMATS, nodes_for(config), scratch)
+        manager = ModelManager(config, FORMATS, nodes := nodes_for(config), scratch)
+        nodes.answerer = ModelCalls(manager).answer
         try:
             yield manager
         finally:

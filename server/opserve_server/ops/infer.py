@@ -49,6 +49,7 @@ class _Options:
     source: str
     inputs: dict[str, TensorConfig] = field(default_factory=dict)
     outputs: dict[str, TensorConfig] = field(default_factory=dict)
+    op_libraries: tuple[str, ...] = ()
 
 
 class Infer(Op):
@@ -76,10 +77,11 @@ class Infer(Op):
         self._inputs = input_specs(model, options.inputs)
         self._checks = InputChecks(graph, self._inputs, options.inputs)
         self._fixed_rows = fixed_rows(self._inputs)
+        libraries = tuple(map(setup.files.file, options.op_libraries))
         self._session = open_at_precision(
             graph,
             settings.precision,
-            Placement(setup.device, setup.threads, settings.memory_limit, setup.scratch_dir),
+            Placement(setup.device, setup.threads, settings.memory_limit, setup.scratch_dir, libraries),
             lambda: made_up_inputs(self._inputs, self._fixed_rows or _COMPARED_ROWS),
         )
         self.model_precision = stored_precision(graph) if settings.precision == "fp32" else settings.precision

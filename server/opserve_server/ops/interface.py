@@ -1,12 +1,12 @@
 """The interface between a pipeline and its ops, built-in and users' alike."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
 
 from opserve_protos.dtypes import Array
-from opserve_protos.errors import InvalidArgument
+from opserve_protos.errors import InvalidArgument, Unavailable
 from opserve_protos.metadata import TensorSpec
 from opserve_server.base.config.schema import ModelConfig, StepConfig
 from opserve_server.base.op_metrics import OpMetrics
@@ -15,6 +15,33 @@ if TYPE_CHECKING:
     from opserve_server.runtime.files import Files
 
 Tensors: TypeAlias = Mapping[str, Array]
+Parts: TypeAlias = Generator[Tensors, None, None]
+
+
+class Models:
+    """The server's other models. Any thread may call them. Outside a server there are none."""
+
+    def call(
+        self,
+        model: str,
+        inputs: Tensors,
+        *,
+        version: str = "",
+        fetch: Sequence[str] = (),
+        parameters: Mapping[str, Any] = {},
+        request_id: str = "",
+        deadline: float | None = None,
+        stream: bool = False,
+    ) -> Parts:
+        """Sends a request now. The result yields its answer or, with `stream`, each part, or raises a ServingError.
+
+        Closing the result drops the request. A call that would make models wait for each other is refused.
+        """
+        raise Unavailable("a call to another model needs a running server; try it with `opserve serve`")
+        yield
+
+    def is_ready(self, model: str, version: str = "") -> bool:
+        return False
 
 
 @dataclass(frozen=True)
@@ -37,6 +64,7 @@ class Setup:
     demand: Callable[[tuple[str, ...]], "Demand"]
     # Declares a `counter`, a `gauge` or a `histogram` of the op's own, for `/metrics`.
     metrics: OpMetrics
+    models: Models
 
     def file(self, name: str) -> Path:
         """A copy of a file in `model_dir` that cannot change. When the original does, the model is reloaded."""
@@ -146,6 +174,10 @@ class Neighbours:
         return {} if "source" in self.step.options else self.options_of("infer", "after", "source", "inputs")
 
 
+class LastPart(dict[str, Array]):
+    """What `stream` yields if it knows that nothing follows, so that the caller learns both at once."""
+
+
 class Unbatch(InvalidArgument):
     """A request's rows cannot share one tensor. If its ops are idempotent, each row runs by itself instead."""
 
@@ -180,6 +212,12 @@ class Op:
     tensor_parallel: ClassVar[bool] = False
     # The precision of the model that it runs, such as "int4", for the metadata.
     model_precision: str = ""
+    # It takes a string that is not UTF-8, as `bytes` among the `str`. Otherwise such a string is a 400.
+    takes_bytes: ClassVar[bool] = False
+    # Set it to False if this model has no use for the class's `stream` method.
+    streams: bool = True
+    # Its answer is any number of parts, so Triton's stream gives a reply for each.
+    decoupled: bool = False
     # It is a pipeline's last step, and returns the reply.
     is_response: ClassVar[bool] = False
     # For the first or the last step: the only tensors that callers may send or fetch.

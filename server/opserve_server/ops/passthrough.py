@@ -32,6 +32,7 @@ class Reader(Op):
     shares_process = True
     exact_signature = row_wise = True
     request_parameters = ()
+    takes_bytes = True
 
     def __init__(self, setup: Setup) -> None:
         options = dict(setup.options)
@@ -66,6 +67,7 @@ class Copy(Op):
     shares_process = True
     exact_signature = row_wise = True
     request_parameters = ()
+    takes_bytes = True
 
     def __init__(self, setup: Setup) -> None:
         self._names = parse(_CopyOptions, setup.options, "").inputs or ()
@@ -97,6 +99,7 @@ class Response(Op):
     shares_process = True
     exact_signature = row_wise = is_response = True
     request_parameters = ()
+    takes_bytes = True
 
     def __init__(self, setup: Setup) -> None:
         # None offers all that reaches this step.

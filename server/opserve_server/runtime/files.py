@@ -99,6 +99,11 @@ class Files:
             raise StartupError(f"there is no file at {path}")
         return copy
 
+    def watch(self, path: Path) -> None:
+        """Have the model reload when a file changes that an op reads where it lies. Raises OSError."""
+        if self._private.filling:
+            self._private.watch(path)
+
     def _copied_model(self, path: Path) -> LocalModel:
         private = self._private
         copy, converted = private.copy_of(path), private.copy_of(Path(f"{path}.converted"))

@@ -71,7 +71,7 @@ def open_at_precision(
     try:
         inputs = samples()
         # On the CPU, since a GPU may have room for the model only at fp16.
-        expected = Session(graph, graph.path, Placement("cpu", 1)).run(inputs)
+        expected = Session(graph, graph.path, Placement("cpu", 1, op_libraries=placement.op_libraries)).run(inputs)
         session = (HalfSession if precision == "fp16" else Int8Session)(graph, _converted(graph, precision), placement)
         _compare(expected, session.run(inputs), precision)
         if isinstance(session, HalfSession):

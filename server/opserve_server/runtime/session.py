@@ -40,6 +40,8 @@ class Placement:
     memory_limit: int | None = None
     # Where loading may write files for a moment.
     scratch: Path | None = None
+    # Shared libraries with the custom operators that the model uses.
+    op_libraries: tuple[Path, ...] = ()
 
 
 class Session:
@@ -61,6 +63,8 @@ class Session:
             options = _options(threads, may_saturate=may_saturate(graph))
             for key in self._switches:
                 options.add_session_config_entry(key, "1")
+            for library in placement.op_libraries:
+                options.register_custom_ops_library(str(library))
             return options
 
         open_session = functools.partial(_open, placement=placement, known_as=graph.path)

@@ -20,6 +20,7 @@ from opserve_server.base.op_metrics import Recorder
 from opserve_server.base.worker_protocol import (
     EXIT_DEVICE_LOST,
     EXIT_OUT_OF_MEMORY,
+    Answer,
     Call,
     Done,
     Pause,
@@ -28,6 +29,7 @@ from opserve_server.base.worker_protocol import (
     Stop,
 )
 from opserve_server.runtime.session import StopSignal
+from opserve_server.worker.calls import ServerModels
 from opserve_server.worker.pipeline.runner import Outputs, Pipeline
 
 _log = logging.getLogger(__name__)
@@ -51,9 +53,9 @@ class WorkerLoop:
         # Set for each slot, except while its caller is behind with its parts.
         self._flowing: dict[int, threading.Event] = {}
         self._hung_up = threading.Event()
-        # Held until there is a pipeline.
-        self._listening = threading.Lock()
-        self._listening.acquire()
+        # The threads listen from the start, since an op may call another model while it loads.
+        self._listening, self._serving = threading.Lock(), threading.Event()
+        self.models = ServerModels(channel)
         self._threads: list[threading.Thread] = []
         self.add_threads_for(slots)
 
@@ -65,7 +67,7 @@ class WorkerLoop:
     def serve(self, pipeline: Pipeline, model: ModelMetadata, slots: int) -> None:
         """Returns when the server has hung up, and the batches that were running have had a moment to end."""
         self._pipeline, self._model, self._turns = pipeline, model, threading.Semaphore(slots)
-        self._listening.release()
+        self._serving.set()
         self._hung_up.wait()
         for slot in self._stops:
             self._stop(slot)
@@ -89,6 +91,7 @@ class WorkerLoop:
         except BaseException:
             _log.exception("the worker cannot go on")
             os._exit(1)
+        self.models.hang_up()
         self._hung_up.set()
 
     def _run_next(self) -> bytes:
@@ -136,8 +139,10 @@ class WorkerLoop:
 
     def _receive_batch(self) -> Run | None:
         with self._listening:
-            while isinstance(message := self._channel.receive(), Stop | Pause):
-                if isinstance(message, Stop):
+            while isinstance(message := self._channel.receive(), Stop | Pause | Answer):
+                if isinstance(message, Answer):
+                    self.models.deliver(message)
+                elif isinstance(message, Stop):
                     self._stop(message.slot)
                     self._channel.send(message)
                 elif message.on and not self._stops[message.slot].terminate:
@@ -146,6 +151,7 @@ class WorkerLoop:
                     self._flowing[message.slot].set()
             if not isinstance(message, Run):
                 return None
+            self._serving.wait()
             self._stops[message.slot] = StopSignal()
             if self._model.streams:
                 self._flowing.setdefault(message.slot, threading.Event()).set()
@@ -173,7 +179,7 @@ class WorkerLoop:
         if request.timings:
             steps = zip((step.name for step in self._model.pipeline), seconds, strict=True)
             timings_ms = {name: 1000 * took for name, took in [("queue", call.queued_s), *steps]}
-        if call.stream and not (outcome or timings_ms):
+        if outcome.is_end and not timings_ms:
             return []
         try:
             return self._encode(outcome, call.request_id, timings_ms)

@@ -81,7 +81,9 @@ def serve(
 def _load(load: Load, files: Files, loop: WorkerLoop, recorder: Recorder) -> tuple[Pipeline, int]:
     before = memory.resident_bytes()
     with importing_watched_copies(load.model.base_dir, files):
-        pipeline = build_pipeline(load.model, load.threads, files, load.private_dir, recorder=recorder)
+        pipeline = build_pipeline(
+            load.model, load.threads, files, load.private_dir, recorder=recorder, models=loop.models
+        )
     loop.add_threads_for(pipeline.slots)
     settle_collector()
     memory.give_back()
@@ -140,6 +142,7 @@ def describe_model(
         stackable=merges and row_wise and not config.max_request_rows,
         batching=reason or "it runs no ONNX model",
         streams=pipeline.streams,
+        decoupled=any(stage.op.decoupled for stage in stages),
         slots=pipeline.slots,
         cache="; ".join(each.cache for each in said.values() if each.cache),
     )

@@ -18,7 +18,7 @@ from opserve_server.base.config.schema import VersionPolicy
 from opserve_server.base.errors import StartupError
 from opserve_server.cli.wiring import open_manager
 from opserve_server.compat.formats import FORMATS
-from opserve_server.compat.triton.format.support import HINTS, REFUSED
+from opserve_server.compat.triton.format.support import HINTS, ONLY_FOR, REFUSED
 from opserve_server.runtime.files import Files
 from opserve_server.runtime.private_copy import PrivateCopy
 from opserve_server.runtime.session import StopSignal
@@ -37,6 +37,7 @@ HONOURED = (
     *("instance_group.name", "instance_group.kind", "instance_group.gpus"),
     *("dynamic_batching.max_queue_delay_microseconds", "dynamic_batching.preserve_ordering"),
     "dynamic_batching.default_queue_policy",
+    *ONLY_FOR,
 )
 X_IN, Y_OUT = tensors("input", "FP32", "[13]", "x"), tensors("output", "FP32", "[1]", "y")
 HOUSE = f"max_batch_size: 4\n{X_IN}{Y_OUT}"
@@ -149,11 +150,11 @@ def test_what_is_ignored_is_named(repository):
     [
         ('platform: "custom"', "loads no .so library"),
         ('platform: "tensorrt_plan"', "the ONNX file that the plan was built from"),
-        ('backend: "python"', "as a Python op"),
+        ('backend: "python"', "1/model.py"),
         ('platform: "pytorch_libtorch"', "export the model to ONNX"),
         ("sequence_batching { }", "sequence_batching is not supported"),
         ("model_transaction_policy { decoupled: true }", "decoupled is not supported"),
-        ('input { name: "x" allow_ragged_batch: true }', "allow_ragged_batch is not supported"),
+        ('input { name: "x" allow_ragged_batch: true }', "must list the model's inputs and outputs"),
         ('cc_model_filenames { key: "7.5" value: "other.onnx" }', "cc_model_filenames is not supported"),
         ('runtime: "model.py"', 'runtime is "model.py"'),
         ("instance_group { passive: true }", "passive is not supported"),
@@ -331,7 +332,7 @@ def test_an_ensemble_follows_the_newest_version_of_a_step_with_no_configuration(
         (ensemble(["a"], ["y"], SUM.replace("simple", "nobody")), 'step "nobody": the repository has no such model'),
         (ensemble(["a"], ["y"], SUM.replace("simple", "../models/simple")), "expected a name within"),
         (ensemble(["a"], ["y"], SUM.replace("simple", "whole")), "cycle: whole -> whole"),
-        (ensemble(["a"], ["y"], SUM.replace("simple", "script")), 'its config.pbtxt: backend "python"'),
+        (ensemble(["a"], ["y"], SUM.replace("simple", "script")), 'its config.pbtxt: backend "pytorch"'),
         (ensemble(["a"], ["y"], SUM.replace("-1", "3")), "has no version 3"),
         (ensemble(["a"], ["y"], SUM.replace("INPUT1", "INPUT2")), 'input_map has the key "INPUT2"'),
         (ensemble(["a"], ["y"], step("simple", {"INPUT0": "a"}, {"OUTPUT0": "y"})), 'takes "INPUT1"'),
@@ -346,21 +347,21 @@ def test_an_ensemble_follows_the_newest_version_of_a_step_with_no_configuration(
 )
 def test_a_bad_ensemble_names_the_cause(repository, config, cause):
     add_simple(repository)
-    add_model(repository, "script", 'backend: "python"')
+    add_model(repository, "script", 'backend: "pytorch"')
     add_model(repository, "whole", config)
     assert cause in fault_of(repository, "whole")
 
 
 @pytest.mark.parametrize(("mode", "names"), [("poll", ["house", "simple"]), ("none", ["house"]), ("explicit", [])])
 def test_only_poll_follows_storage(repository, mode, names):
-    add_house(repository, 'backend: "python"')
+    add_house(repository, 'backend: "pytorch"')
     flags = {"model_repository": str(repository), "model_control_mode": mode, "reload_interval": 0.01}
 
     async def start_and_watch():
         async with open_manager(load_config(None, (), (), flags)) as manager:
             await manager.load()
             watching = asyncio.create_task(manager.watch())
-            add_model(repository, "simple", 'backend: "python"', house())
+            add_model(repository, "simple", 'backend: "pytorch"', house())
             await asyncio.sleep(0.2)
             while len(manager.models) < len(names):
                 await asyncio.sleep(0.01)

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from opserve_server.base.processes import Exit
 from opserve_server.base.worker_protocol import Load
+from opserve_server.serving.workers.asked_calls import Answerer, no_models
 from opserve_server.serving.workers.memory_budget import MemoryBudget
 
 # How a process ends if its node vanishes under it.
@@ -76,6 +77,8 @@ class Nodes:
         # How many each node has.
         self.threads = threads
         self.present = list(present)
+        # Takes the calls that workers make to other models.
+        self.answerer: Answerer = no_models
         # Called after each change to `present`.
         self.watchers: set[Callable[[], None]] = set()
 

@@ -12,6 +12,7 @@ from opserve_server.base.errors import StartupError, describe
 from opserve_server.base.storage import Stamp
 from opserve_server.base.worker_protocol import Load
 from opserve_server.serving.metrics import VersionMetrics
+from opserve_server.serving.workers.asked_calls import Answerer
 from opserve_server.serving.workers.memory_budget import MemoryBudget, NoRoom, Reservation
 from opserve_server.serving.workers.nodes import Node
 from opserve_server.serving.workers.worker_handle import DiedLoading, NotShared, WorkerHandle
@@ -40,6 +41,7 @@ class SupervisorListener(Protocol):
     """The worker group, as a supervisor knows it."""
 
     stamps: dict[Path, Stamp]
+    answerer: Answerer
 
     def on_load(self, worker: WorkerHandle) -> None: ...
 
@@ -199,7 +201,7 @@ class Supervisor:
 
     async def _start(self, load: Load, reservation: Reservation | None = None) -> WorkerHandle:
         try:
-            worker = WorkerHandle(load, self._node, self._listener.stamps)
+            worker = WorkerHandle(load, self._node, self._listener.stamps, self._listener.answerer)
         except OSError as fault:
             raise StartupError(f"cannot start a worker: {describe(fault)}") from None
         if reservation and not load.shared:

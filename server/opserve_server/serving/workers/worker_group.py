@@ -40,6 +40,7 @@ class WorkerGroup:
 
     def __init__(self, load: Load, nodes: Nodes, label: str, metrics: VersionMetrics, listener: WorkerListener) -> None:
         self._load, self._nodes, self._label, self._metrics, self._listener = load, nodes, label, metrics, listener
+        self.answerer = nodes.answerer
         # Why the version is out of service, or "".
         self.fault = ""
         # How each path that was read for the first worker looked then.

@@ -16,6 +16,8 @@ from opserve_server.base.storage import Stamp
 from opserve_server.base.worker_protocol import (
     EXIT_DEVICE_LOST,
     EXIT_OUT_OF_MEMORY,
+    Answer,
+    Ask,
     Done,
     Load,
     Loaded,
@@ -23,11 +25,13 @@ from opserve_server.base.worker_protocol import (
     NeedsOwnProcess,
     Pause,
     Progress,
+    Pull,
     Read,
     Run,
     Stop,
 )
 from opserve_server.serving.op_totals import WorkerValues
+from opserve_server.serving.workers.asked_calls import Answerer, AskedCalls
 from opserve_server.serving.workers.nodes import Node
 
 # How long ops have to close.
@@ -85,7 +89,7 @@ class WorkerHandle:
     worked_at: float | None = None
     exit: WorkerExit | None = None
 
-    def __init__(self, load: Load, node: Node, stamps: dict[Path, Stamp]) -> None:
+    def __init__(self, load: Load, node: Node, stamps: dict[Path, Stamp], answerer: Answerer) -> None:
         """`stamps` gets how each path looked when the worker read it. Raises OSError."""
         self.node, self._load, self._stamps = node, load, stamps
         self.shared = load.shared
@@ -93,6 +97,7 @@ class WorkerHandle:
         self._channel = AsyncChannel(self._deliver, process.slot_files)
         self._loading: asyncio.Future[Loaded | LoadFailed | NeedsOwnProcess] = asyncio.Future()
         self._inboxes: dict[int, asyncio.Queue[Progress | Done | Stop | WorkerExit]] = {}
+        self._calls = AskedCalls(load.model.name, answerer, self.send)
         # Ends once the process has, and all that it sent has been read.
         self.ended = asyncio.create_task(self._watch())
 
@@ -129,7 +134,7 @@ class WorkerHandle:
         if self.busy_slots < self.loaded.capacity.cores:
             self.node.cores.release()
 
-    def send(self, message: Load | Run | Pause | Stop) -> None:
+    def send(self, message: Load | Run | Pause | Stop | Answer) -> None:
         self._channel.send(message, message.slot if isinstance(message, Run) else None)
 
     async def receive(self, slot: int, due_at: float | None) -> Progress | Done | Stop | WorkerExit | None:
@@ -142,12 +147,16 @@ class WorkerHandle:
             # A loop that was held up finds the message and the timeout in one turn, and the worker was not late.
             return None if inbox.empty() else inbox.get_nowait()
 
-    def _deliver(self, message: Progress | Done | Stop | Read | Loaded | LoadFailed | NeedsOwnProcess) -> None:
+    def _deliver(
+        self, message: Progress | Done | Stop | Ask | Pull | Read | Loaded | LoadFailed | NeedsOwnProcess
+    ) -> None:
         if isinstance(message, Progress | Done | Stop):
             if not isinstance(message, Stop) and message.reading:
                 self.op_values.update(message.reading)
             if inbox := self._inboxes.get(message.slot):
                 inbox.put_nowait(message)
+        elif isinstance(message, Ask | Pull):
+            self._calls.receive(message)
         elif isinstance(message, Read):
             self._stamps[message.path] = message.stamp
         else:
@@ -177,6 +186,7 @@ class WorkerHandle:
     def _announce(self, ending: Exit) -> WorkerExit:
         reason, description = _BY_STATUS.get(ending.status, (ExitReason.CRASHED, ""))
         self.exit = WorkerExit(reason, description or str(ending), idle=not self._inboxes)
+        self._calls.cancel_all()
         for inbox in self._inboxes.values():
             inbox.put_nowait(self.exit)
         return self.exit

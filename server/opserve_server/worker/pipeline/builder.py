@@ -10,7 +10,7 @@ from opserve_server.base.config.formats import translated_steps
 from opserve_server.base.config.schema import ModelConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.base.op_metrics import Recorder
-from opserve_server.ops.interface import Op, Setup
+from opserve_server.ops.interface import Models, Op, Setup
 from opserve_server.runtime.devices import choose_device
 from opserve_server.runtime.files import Files
 from opserve_server.worker.pipeline.defaults import add_default_options, default_steps
@@ -33,6 +33,7 @@ def build_pipeline(
     recorder: Recorder | None = None,
     *,
     shared: bool = False,
+    models: Models | None = None,
 ) -> Pipeline:
     """Loads every op. Steps may also name those in `ops`. Raises StartupError, or CannotShare if `shared`."""
     device = choose_device(model.device)
@@ -65,7 +66,8 @@ def build_pipeline(
     wiring, recorder = Wiring(), recorder or Recorder()
     for step, earlier in zip(steps, ancestors(steps), strict=True):
         stage = Stage(step.name or "", step, [wiring.stages[index] for index in earlier])
-        setup = Setup({}, model_dir, device, threads, files, model, scratch, stage.demand, recorder.of(stage.name))
+        metrics = recorder.of(stage.name)
+        setup = Setup({}, model_dir, device, threads, files, model, scratch, stage.demand, metrics, models or Models())
         with in_step(step.name):
             stage.op = make_op(classes[step.op], step, setup)
             wiring.add(stage)

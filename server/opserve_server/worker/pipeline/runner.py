@@ -15,7 +15,7 @@ from opserve_protos.ragged import OFFSETS, joined_names
 from opserve_protos.wording import listed, shown
 from opserve_server.base.errors import DeviceLost, describe, without_folders
 from opserve_server.base.worker_protocol import OutOfMemory
-from opserve_server.ops.interface import Context, Op, Tensors, Unbatch
+from opserve_server.ops.interface import Context, LastPart, Op, Tensors, Unbatch
 from opserve_server.runtime.session import StopSignal
 from opserve_server.worker.pipeline.unbatch import join_rows, split_rows
 from opserve_server.worker.pipeline.validation import (
@@ -23,6 +23,7 @@ from opserve_server.worker.pipeline.validation import (
     WatchedTensors,
     as_tensors,
     check_declared,
+    check_text,
     checked_input,
     misspelt_parameter,
 )
@@ -35,6 +36,8 @@ class Outputs(dict[str, Array]):
     """A request's tensors by name, and the rows whose text was cut to make them."""
 
     truncated_rows: tuple[int, ...] = ()
+    # Whether it only says that a stream has ended, and is no part of it.
+    is_end = False
 
 
 Outcome = Outputs | ServingError
@@ -68,7 +71,8 @@ class Pipeline:
         self.slots = max((said.slots for said in self.batching.values()), default=0)
         # The index of the last step that can stream. Any before it run whole.
         self._streaming = max(
-            (n for n, stage in enumerate(stages) if type(stage.op).stream is not Op.stream), default=None
+            (n for n, stage in enumerate(stages) if stage.op.streams and type(stage.op).stream is not Op.stream),
+            default=None,
         )
         self.streams = self._streaming is not None
         # Every step between the reader and the response has to take them. `checked_input` knows only dense tensors.
@@ -164,23 +168,33 @@ class Pipeline:
 
     def _stream(self, state: _RequestState, index: int, seconds: list[float], report: Report) -> Outcome:
         stage, begun = self.stages[index], False
+        last = Outputs()
+        last.is_end = True
         self._run_stages([state], seconds, end=index)
         state.is_part = True
         began, elsewhere = time.monotonic(), sum(seconds)
         try:
             with contextlib.closing(_parts(stage, state)) as parts:
-                for state.results[stage] in parts:
+                for part in parts:
+                    state.results[stage], is_last = _accepted(stage, part), isinstance(part, LastPart)
+                    if is_last and not part:
+                        last = Outputs()
+                        break
                     self._run_stages([state], seconds, start=index + 1)
                     if state.error:
                         break
-                    report(_outputs(state.results[self.stages[-1]], state.ctx))
+                    outputs = _outputs(state.results[self.stages[-1]], state.ctx)
+                    if is_last:
+                        last = outputs
+                        break
+                    report(outputs)
                     begun = True
         except BaseException as failure:
             _fail(state, stage, failure)
         seconds[index] = time.monotonic() - began - (sum(seconds) - elsewhere)
         if begun and isinstance(state.error, Unbatch):
             return InvalidArgument(state.error.message)
-        return self._outcome(state, seconds) if state.error else Outputs()
+        return self._outcome(state, seconds) if state.error else last
 
     def _outcome(self, state: _RequestState, seconds: list[float]) -> Outcome:
         if not isinstance(state.error, Unbatch):
@@ -225,13 +239,7 @@ def _begin(inputs: Tensors, ctx: Context) -> _RequestState:
 
 def _parts(stage: Stage, state: _RequestState) -> Generator[Tensors, None, None]:
     if state.error is None:
-        parts = iter(stage.op.stream(_inputs_of(stage, state), state.ctx))
-        try:
-            for part in parts:
-                yield _accepted(stage, part)
-        finally:
-            if isinstance(parts, Generator):
-                parts.close()
+        yield from stage.op.stream(_inputs_of(stage, state), state.ctx)
 
 
 def _inputs_of(stage: Stage, state: _RequestState) -> dict[str, Array]:
@@ -251,6 +259,8 @@ def _inputs_of(stage: Stage, state: _RequestState) -> dict[str, Array]:
             inputs[spec.name] = checked_input(inputs[spec.name], spec, stage, maker, state.inputs.get(spec.name))
         elif not spec.optional:
             raise Internal(f"step {shown(stage.name)} takes {shown(spec.name)}, but got only {listed(inputs)}")
+    if not stage.op.takes_bytes:
+        check_text(inputs, stage)
     if not stage.op.exact_signature:
         for array in inputs.values():
             array.flags.writeable = False

@@ -74,6 +74,18 @@ def checked_input(array: Array, spec: TensorSpec, stage: Stage, maker: Stage | N
         raise Internal(f"step {shown(maker.name)} returned a wrong tensor: {misfit}") from None
 
 
+def check_text(inputs: Tensors, stage: Stage) -> None:
+    """A string that is not UTF-8 travels as bytes, which most ops would misread."""
+    for name, array in inputs.items():
+        if not array.dtype.hasobject or bytes not in (kinds := list(map(type, array.flat))):
+            continue
+        if not stage.op.exact_signature or any(spec.name == name for spec in stage.takes):
+            raise InvalidArgument(
+                f"tensor {shown(name)} has bytes that are not UTF-8 in string {kinds.index(bytes)}, "
+                f"but step {shown(stage.name)} takes only text"
+            )
+
+
 def _check_row_counts(returned: Tensors, received: Tensors, specs: Mapping[str, TensorSpec], step: str) -> None:
     rows = {
         len(array) for name, array in received.items() if array.ndim and (name not in specs or specs[name].batch_axis)

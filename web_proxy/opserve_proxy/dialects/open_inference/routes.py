@@ -8,6 +8,7 @@ from werkzeug.exceptions import MethodNotAllowed
 
 from opserve_common.open_inference import service
 from opserve_common.open_inference.calls import Call
+from opserve_common.open_inference.documents import as_document
 from opserve_protos.errors import InvalidArgument, NotFound, ServingError, Unimplemented
 from opserve_protos.messages import Request
 from opserve_protos.metadata import ModelMetadata
@@ -17,7 +18,6 @@ from opserve_proxy.access import open_to_all, own_pages_only
 from opserve_proxy.bodies import off_loop_if_large, parse_object
 from opserve_proxy.dialect import Dialect, Environ, path_of
 from opserve_proxy.dialects.open_inference import framing
-from opserve_proxy.dialects.open_inference.documents import as_document
 from opserve_proxy.health import ready_status
 from opserve_proxy.replies import json_reply
 from opserve_proxy.routes import ANY_METHOD, allow_only

@@ -1,5 +1,6 @@
 """Reads a Triton model's own files: config.pbtxt, labels and warm-up data."""
 
+import os
 import re
 from pathlib import Path, PurePosixPath
 
@@ -40,6 +41,16 @@ def read_warmup_data(folder: Path, config: pb.ModelConfig) -> dict[str, bytes]:
     names = {tensor.input_data_file for sample in config.model_warmup for tensor in sample.inputs.values()} - {""}
     paths = {name: _existing(folder / "warmup", name, "input_data_file") for name in sorted(names)}
     return {name: _bounded(path, _MAX_DATA_BYTES).read_bytes() for name, path in paths.items()}
+
+
+def find_op_library(name: str, version: Path) -> str:
+    """A name that is not absolute is looked for beside the model, and then where Triton's loader would look."""
+    for place in (str(version), str(version.parent), *os.environ.get("LD_LIBRARY_PATH", "").split(":"), "."):
+        if Path(place, name).is_file():
+            return str(Path(place, name).absolute())
+    raise StartupError(
+        f"op_library_filename is {shown(name)}, but there is no such file; give its whole path, or put it in {version}"
+    )
 
 
 def inside(folder: Path, name: str, key: str) -> Path:

@@ -17,6 +17,7 @@ class Member:
     outputs: Mapping[str, Declared]
     # The contents of each input_data_file, by its name.
     warmup_data: Mapping[str, bytes]
+    op_libraries: tuple[str, ...] = ()
     # In an ensemble: the pipeline's name for each of its tensors that shows, and the ensemble's own inputs and outputs.
     input_map: Mapping[str, str] | None = None
     output_map: Mapping[str, str] | None = None

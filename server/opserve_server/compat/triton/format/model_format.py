@@ -47,14 +47,17 @@ class TritonFormat(ModelFormat):
 
 
 def _model(folder: Path, config: pb.ModelConfig, model: ModelConfig) -> dict[int, ModelConfig]:
-    member, versions = steps.read_member(folder, config, folder), {}
+    read, versions = steps.read_member(folder, config), {}
     for number, version in version_folders(folder).items():
-        source = steps.model_source(config, version)
-        versions[number] = replace(model, source=str(source))
-        # With no file, the default pipeline applies.
-        if config != pb.ModelConfig():
-            step = steps.model_step(replace(member, source=source))
-            versions[number] = _with_pipeline(versions[number], (step,))
+        member = steps.at_version(read, version)
+        versions[number] = replace(model, source=str(member.source))
+        if steps.is_python(member):
+            # Its step reads its own files. A source would have to be an ONNX model.
+            versions[number] = replace(model, source=None)
+        elif config == pb.ModelConfig():
+            # With no file, the default pipeline applies.
+            continue
+        versions[number] = _with_pipeline(versions[number], (steps.model_step(member),))
     return versions
 
 
@@ -75,5 +78,5 @@ def _ensemble(folder: Path, config: pb.ModelConfig, model: ModelConfig) -> dict[
 
 
 def _with_pipeline(model: ModelConfig, pipeline: tuple[StepConfig, ...]) -> ModelConfig:
-    # A pipeline's base_dir is searched for modules, and nothing is to be imported from a repository.
+    # A pipeline's base_dir is searched for modules, and only a model.py imports from a repository, for itself.
     return replace(model, pipeline=pipeline, base_dir=BUILTIN_DIR)

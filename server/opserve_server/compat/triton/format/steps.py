@@ -9,41 +9,65 @@ from opserve_protos.v1 import model_config_pb2 as pb
 from opserve_protos.wording import listed, numbered, shown, suggestion
 from opserve_server.base.config.schema import StepConfig, VersionPolicy
 from opserve_server.base.errors import StartupError
-from opserve_server.base.storage import generates, version_folders
-from opserve_server.compat.triton.format.files import CONFIG_FILE, inside, read_config, read_warmup_data
+from opserve_server.base.storage import generates, graphs_in, version_folders
+from opserve_server.compat.triton.format.files import (
+    CONFIG_FILE,
+    find_op_library,
+    inside,
+    read_config,
+    read_warmup_data,
+)
 from opserve_server.compat.triton.format.member import Member
 from opserve_server.compat.triton.format.settings import version_policy
-from opserve_server.compat.triton.format.support import check_parameters, check_supported
+from opserve_server.compat.triton.format.support import check_for_kind, check_supported
 from opserve_server.compat.triton.format.tensors import Declared, declared
 
 _INFER = "opserve_server.compat.triton.ops.mapped_infer:MappedInfer"
+_RAGGED = "opserve_server.compat.triton.ops.ragged_infer:RaggedInfer"
+PYTHON_OP = "opserve_server.compat.triton.ops.python_backend.op:PythonModel"
 _GENERATE = "opserve_server.compat.triton.ops.mapped_generate:MappedGenerate"
 
 
-def read_member(folder: Path, config: pb.ModelConfig, source: Path) -> Member:
+def read_member(folder: Path, config: pb.ModelConfig) -> Member:
     inputs, outputs = declared(config, "input", folder), declared(config, "output", folder)
-    return Member(folder, config, source, inputs, outputs, read_warmup_data(folder, config))
+    return Member(folder, config, folder, inputs, outputs, read_warmup_data(folder, config))
 
 
-def model_source(config: pb.ModelConfig, version: Path) -> Path:
-    if config.default_model_filename:
-        return inside(version, config.default_model_filename, "default_model_filename")
-    # A model with external weights is a folder of this name.
-    return version / "model.onnx" if (version / "model.onnx").is_dir() else version
+def at_version(member: Member, version: Path) -> Member:
+    libraries = (find_op_library(name, version) for name in member.config.model_operations.op_library_filename)
+    return replace(member, source=_source(member.config, version), op_libraries=tuple(libraries))
+
+
+def is_python(member: Member) -> bool:
+    return member.config.backend == "python" or member.source.suffix == ".py"
 
 
 def model_step(member: Member) -> StepConfig:
-    options, generating = {"member": member, "source": str(member.source)}, generates(member.source)
-    check_parameters(member.config, generating)
-    if generating:
-        return StepConfig(op=_GENERATE, name="generate", options=options)
-    return StepConfig(op=_INFER, name="infer", options=options)
+    config, options = member.config, {"member": member, "source": str(member.source)}
+    kind = "python" if is_python(member) else "generate" if generates(member.source) else "infer"
+    check_for_kind(config, kind)
+    is_ragged = config.batch_input or config.batch_output or any(tensor.allow_ragged_batch for tensor in config.input)
+    ops = {"python": PYTHON_OP, "generate": _GENERATE, "infer": _RAGGED if is_ragged else _INFER}
+    return StepConfig(op=ops[kind], name=kind, options=options)
+
+
+def _source(config: pb.ModelConfig, version: Path) -> Path:
+    if config.default_model_filename:
+        return inside(version, config.default_model_filename, "default_model_filename")
+    # As in Triton, the files tell the backend if the configuration does not.
+    guessed = (
+        not (config.backend or config.platform) and (version / "model.py").is_file() and not graphs_in(version, ())
+    )
+    if config.backend == "python" or guessed:
+        return version / "model.py"
+    # A model with external weights is a folder of this name.
+    return version / "model.onnx" if (version / "model.onnx").is_dir() else version
 
 
 def ensemble_members(folder: Path, config: pb.ModelConfig, outer: tuple[str, ...] = ()) -> Iterator[Member]:
     """The ensemble's models, with those of any ensemble in it. `outer` names the ensembles around it."""
     outer = (*outer, folder.name)
-    check_parameters(config, generates=False)
+    check_for_kind(config, "ensemble")
     if len(outer) > MAX_NESTING:
         raise StartupError(f"ensembles nest too deep; the limit is {MAX_NESTING} levels")
     for index, step in enumerate(config.ensemble_scheduling.step):
@@ -108,7 +132,7 @@ def _members_of_step(step: pb.Ensemble.Step, index: int, repository: Path, outer
                     f"but the model's {role}s are {listed(known)}"
                 )
     if not config.ensemble_scheduling.step:
-        member = read_member(folder, config, model_source(config, _version(step, config, folder)))
+        member = at_version(read_member(folder, config), _version(step, config, folder))
         yield replace(member, input_map=input_map, output_map=output_map)
         return
 

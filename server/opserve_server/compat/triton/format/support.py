@@ -24,20 +24,14 @@ _TUNING = (
 )
 # An accelerator's parameters that choose a precision.
 _PRECISIONS = ("precision_mode", "precision", "trt_fp16_enable", "trt_bf16_enable", "trt_int8_enable")
-_JOINED = "the model expects requests to be joined in Triton's way; export one that takes a padded batch and a mask"
 _TENSORRT = "it is for TensorRT alone; remove it"
 # These would change an answer or a guarantee.
 REFUSED = {
     "sequence_batching": "opserve keeps no state between requests; pass the state as an input and an output",
-    "model_transaction_policy.decoupled": "an ONNX model gives one response to each request; remove it",
-    "input.allow_ragged_batch": _JOINED,
-    "batch_input": _JOINED,
-    "batch_output": _JOINED,
     "input.is_shape_tensor": _TENSORRT,
     "output.is_shape_tensor": _TENSORRT,
     "input.is_non_linear_format_io": _TENSORRT,
     "output.is_non_linear_format_io": _TENSORRT,
-    "model_operations.op_library_filename": "opserve loads no operator library; export with standard operators",
     "model_repository_agents.agents": "opserve runs no agent; check or decrypt the files before you copy them in",
     "ensemble_scheduling.step.model_namespace": "opserve has one repository; remove it",
     "cc_model_filenames": "opserve runs one file on every GPU; name that file in default_model_filename",
@@ -47,13 +41,26 @@ REFUSED = {
     "instance_group.rate_limiter.resources": "models do not take turns on a resource; remove it, and set --thread",
     "dynamic_batching.priority_queue_policy": "a model has one queue; give its limits in default_queue_policy",
 }
+# The kinds of model that honour each of these. For any other, it is refused.
+ONLY_FOR = {
+    "model_transaction_policy.decoupled": ("python", "ensemble"),
+    "input.allow_ragged_batch": ("infer", "python", "ensemble"),
+    "batch_input": ("infer",),
+    "batch_output": ("infer",),
+    "model_operations.op_library_filename": ("infer",),
+}
+_KINDS = {
+    "infer": "an ONNX model",
+    "generate": "a model that generates",
+    "python": "a model.py",
+    "ensemble": "an ensemble",
+}
 
 _ONNX = ("", "onnxruntime_onnx", "onnxruntime")
 _OWN_OP = "write its code as a Python op in a pipeline (docs/ops.md), and serve that with --config"
 _EXPORT = 'export the model to ONNX, and set backend: "onnxruntime"'
 _INSTEAD = {
     "custom": f"opserve loads no .so library; {_EXPORT}, or {_OWN_OP}",
-    "python": f"opserve does not run a model.py; {_OWN_OP}",
     "tensorrt": 'put the ONNX file that the plan was built from in its place, and set backend: "onnxruntime"',
 }
 
@@ -61,9 +68,11 @@ _INSTEAD = {
 def check_supported(config: pb.ModelConfig) -> None:
     """Raises StartupError, which says what to do instead."""
     for key in ("platform", "backend"):
-        if (kind := getattr(config, key)) not in (*_ONNX, "ensemble"):
+        if (kind := getattr(config, key)) not in (*_ONNX, "ensemble", "python"):
             instead = _INSTEAD.get(kind.partition("_")[0], _EXPORT)
-            raise StartupError(f"{key} {shown(kind)} is not supported, since opserve runs only ONNX models: {instead}")
+            raise StartupError(
+                f"{key} {shown(kind)} is not supported, since opserve runs only ONNX and Python: {instead}"
+            )
     if "ensemble" in (config.platform, config.backend) and not config.ensemble_scheduling.step:
         raise StartupError("an ensemble needs ensemble_scheduling with at least one step")
     for key, _ in _settings(config):
@@ -71,8 +80,8 @@ def check_supported(config: pb.ModelConfig) -> None:
             raise StartupError(
                 f"{key} is not supported, and ignoring it would change an answer or a guarantee: {REFUSED[key]}"
             )
-    if config.runtime not in ("", "libtriton_onnxruntime.so"):
-        raise StartupError(f"runtime is {shown(config.runtime)}, but opserve runs only its own ONNX Runtime; remove it")
+    if config.runtime not in ("", "libtriton_onnxruntime.so", "libtriton_python.so"):
+        raise StartupError(f"runtime is {shown(config.runtime)}, but opserve runs only its own backends; remove it")
     accelerators = config.optimization.execution_accelerators
     for plugin in (*accelerators.gpu_execution_accelerator, *accelerators.cpu_execution_accelerator):
         for key in _PRECISIONS:
@@ -83,9 +92,21 @@ def check_supported(config: pb.ModelConfig) -> None:
                 )
 
 
-def check_parameters(config: pb.ModelConfig, generates: bool) -> None:
-    """Raises StartupError for one of the file's `parameters` that is neither honoured nor a hint."""
-    known = [*(fields_of(Settings) if generates else ()), *_TUNING]
+def check_for_kind(config: pb.ModelConfig, kind: str) -> None:
+    """Raises StartupError for a setting, or one of the file's `parameters`, that this kind of model cannot honour."""
+    for key, _ in _settings(config):
+        if kind not in ONLY_FOR.get(key, _KINDS):
+            raise StartupError(
+                f"{key} is not supported for {_KINDS[kind]}, only for {_KINDS[ONLY_FOR[key][0]]}; remove it"
+            )
+    if kind == "python":
+        if "EXECUTION_ENV_PATH" in config.parameters:
+            raise StartupError(
+                "the parameter EXECUTION_ENV_PATH is not supported, since a model.py runs on opserve's own Python; "
+                "install its packages beside opserve, and remove the parameter"
+            )
+        return
+    known = [*(fields_of(Settings) if kind == "generate" else ()), *_TUNING]
     if unknown := config.parameters.keys() - known:
         key = min(unknown)
         instead = "use --memory-limit" if key == "gpu_mem_limit" else f"remove it, or use one of {listed(known)}"
@@ -98,7 +119,7 @@ def ignored_settings(config: pb.ModelConfig, generates: bool) -> list[str]:
     """The hints that the file gives."""
     given = (key for key, value in _settings(config) if (key, value) != ("instance_group.count", 1))
     ignored = [key for key in dict.fromkeys(given) if key in HINTS]
-    ignored += [f"parameters.{key}" for key in _TUNING if key in config.parameters]
+    ignored += [f"parameters.{key}" for key in _TUNING if key in config.parameters and config.backend != "python"]
     groups = config.instance_group
     if len({(group.kind, gpu) for group in groups for gpu in group.gpus or [0]}) > 1:
         ignored.append("instance_group after its first device")

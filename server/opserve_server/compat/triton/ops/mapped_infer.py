@@ -18,6 +18,7 @@ class MappedInfer(Infer):
             "source": setup.options["source"],
             "inputs": {name: own.config(own.model_shape) for name, own in member.inputs.items()},
             "outputs": {name: own.config(own.model_shape) for name, own in member.outputs.items()},
+            "op_libraries": member.op_libraries,
         }
         super().__init__(
             replace(setup, options=options, demand=lambda fetch: self._map.own_demand(setup.demand(fetch)))

@@ -23,9 +23,13 @@ class _Link(NamedTuple):
 
 
 class TensorMap:
-    """Hides the tensors that the member's lists or maps leave out; with neither, all show. Raises StartupError."""
+    """Hides the tensors that the member's lists or maps leave out; with neither, all show. Raises StartupError.
 
-    def __init__(self, own: Signature, member: Member) -> None:
+    Without `checks_shapes`, an output that is not reshaped passes in any shape.
+    """
+
+    def __init__(self, own: Signature, member: Member, *, checks_shapes: bool = True) -> None:
+        self._checks_shapes = checks_shapes
         self._takes = _links(own.takes, member.inputs, member.input_map, member.ends, "input")
         self._gives = _links(own.gives, member.outputs, member.output_map, member.ends, "output")
         for spec in own.takes:
@@ -51,13 +55,26 @@ class TensorMap:
     def outwards(self, outputs: Tensors) -> Tensors | Internal:
         links = self._gives.items()
         for name, (spec, stated) in links:
-            shape = stated.model_shape if stated.reshaped else spec.shape
+            shape = stated.model_shape if stated.reshaped else spec.shape if self._checks_shapes else None
             if name in outputs and not shapes_agree(outputs[name].shape, shape):
                 return Internal(
                     f"the model gave output {shown(name)} the shape {list(outputs[name].shape)}, "
                     f"but its configuration says {list(shape or ())}"
                 )
         return {spec.name: stated.outwards(outputs[name]) for name, (spec, stated) in links if name in outputs}
+
+
+def stated_signature(member: Member) -> Signature:
+    """For a model whose tensors only its configuration can tell. Raises StartupError."""
+
+    def spec(name: str, stated: Declared) -> TensorSpec:
+        if stated.dtype is None or stated.shape is None:
+            raise StartupError(f"the {CONFIG_FILE} must give {shown(name)} a data_type and dims")
+        return TensorSpec(name, stated.dtype, stated.model_shape, bool(stated.batch_axis), stated.optional)
+
+    if not member.outputs:
+        raise StartupError(f"the {CONFIG_FILE} must list the model's inputs and outputs")
+    return Signature(*([spec(*each) for each in side.items()] for side in (member.inputs, member.outputs)))
 
 
 def _links(

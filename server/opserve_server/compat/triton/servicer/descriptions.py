@@ -7,6 +7,7 @@ from opserve_protos import limits
 from opserve_protos.metadata import ModelMetadata, TensorSpec
 from opserve_protos.v1 import model_config_pb2 as config_pb
 from opserve_protos.v1 import open_inference_pb2 as pb
+from opserve_server.compat.triton.format.steps import PYTHON_OP
 from opserve_server.serving.models.version import Version
 
 _PLATFORM, _BACKEND = "onnxruntime_onnx", "onnxruntime"
@@ -39,6 +40,8 @@ def config_of(version: Version) -> config_pb.ModelConfig:
     for tensor in config.input:
         tensor.optional = tensor.name in model.inputs and model.inputs[tensor.name].optional
 
+    if model.decoupled:
+        config.model_transaction_policy.decoupled = True
     policy = settings.version_policy
     if policy.listed:
         config.version_policy.specific.versions[:] = policy.listed
@@ -47,7 +50,7 @@ def config_of(version: Version) -> config_pb.ModelConfig:
     else:
         config.version_policy.all.SetInParent()
     if not config.HasField("ensemble_scheduling"):
-        config.backend = _BACKEND
+        config.backend = "python" if config.platform == "python" else _BACKEND
         if model.merges_callers and config.max_batch_size:
             config.dynamic_batching.max_queue_delay_microseconds = round(settings.max_wait_ms * 1000)
         _, on_gpu, gpu = model.device.partition("gpu:")
@@ -87,7 +90,9 @@ def statistics_of(version: Version) -> pb.Statistics.Version:
 
 
 def _platform(version: Version) -> str:
-    return "ensemble" if _stored_config(version).HasField("ensemble_scheduling") else _PLATFORM
+    if _stored_config(version).HasField("ensemble_scheduling"):
+        return "ensemble"
+    return "python" if any(step.op == PYTHON_OP for step in version.metadata.pipeline) else _PLATFORM
 
 
 def _shape(spec: TensorSpec) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.messages import Response
-from opserve_protos.tensors import array_data
+from opserve_protos.tensors import array_data, text_or_bytes
 from opserve_protos.v1 import open_inference_pb2 as pb
 from opserve_protos.validation import check_tensor_counts
 from opserve_protos.wording import counted, shown
@@ -83,10 +83,7 @@ def _values(tensor: pb.Tensor, dtype: str) -> Array:
             raise InvalidArgument(f"{label}, so its values belong in {field}, not {other.name}")
     given = getattr(tensor.contents, field)
     if dtype == "string":
-        try:
-            return np.array([item.decode() for item in given], object)
-        except UnicodeDecodeError:
-            raise InvalidArgument(f"{label}, and holds bytes that are not UTF-8") from None
+        return np.array([*map(text_or_bytes, given)], object)
     wide = np.array(given, field_type)
     values = wide.astype(dtypes.TO_NUMPY[dtype], copy=False)
     if dtype != field_type and (lost := values != wide).any():

@@ -1,23 +1,27 @@
 """The Open Inference Protocol over gRPC. The proxy calls it too, for all but inference."""
 
 import asyncio
+import contextlib
 import functools
 import importlib.metadata
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import grpc
 
 from opserve_common.open_inference import service
 from opserve_protos.errors import ServingError, Unimplemented
-from opserve_protos.messages import request_id_from
+from opserve_protos.messages import Response, request_id_from
 from opserve_protos.v1 import open_inference_pb2 as pb
+from opserve_protos.v1.inference_pb2 import PredictResponse
 from opserve_protos.wording import shown
 from opserve_server.compat.triton.servicer.descriptions import config_of, metadata_of, statistics_of
 from opserve_server.compat.triton.servicer.messages import read_call, write_response
+from opserve_server.compat.triton.servicer.streams import answer_stream
 from opserve_server.serving.models.control import Control
 from opserve_server.serving.models.manager import ModelManager
 from opserve_server.serving.rpc.servicer import Context, Servicer, abort, as_serving_error, deadline_after, refuse
+from opserve_server.serving.scheduling.streamed_answer import StreamedAnswer
 
 _EXTENSIONS = (
     *("binary_tensor_data", "classification", "model_configuration", "model_repository", "parameters"),
@@ -32,9 +36,8 @@ _LACKING = {
         for verb in ("Status", "Register", "Unregister")
     },
 }
+_WANTS_END = "triton_enable_empty_final_response"
 _STATES = {"ready": "READY", "loading": "LOADING", "failed": "UNAVAILABLE", "unloaded": "READY"}
-# A stream is not read while this many of its replies are due.
-_MAX_STREAM_CALLS = 256
 
 
 class OpenInferenceServicer(Servicer):
@@ -117,58 +120,72 @@ class OpenInferenceServicer(Servicer):
         return pb.Nothing()
 
     async def ModelInfer(self, message: pb.InferRequest, context: Context) -> pb.InferResponse:
-        return await self._infer(message, deadline_after(context.time_remaining()))
+        [response] = [response async for response in self._infer(message, deadline_after(context.time_remaining()))]
+        return response
 
     async def ModelStreamInfer(
         self, messages: AsyncIterator[pb.InferRequest], context: Context
     ) -> AsyncIterator[pb.StreamResponse]:
-        """Calls run side by side, and are answered in order. One that fails leaves the stream open."""
-        deadline = deadline_after(context.time_remaining())
-        due: asyncio.Queue[asyncio.Task[pb.StreamResponse] | None] = asyncio.Queue()
-        room = asyncio.Semaphore(_MAX_STREAM_CALLS)
+        streamed = functools.partial(self._streamed, deadline=deadline_after(context.time_remaining()))
+        replies = answer_stream(messages, streamed, self._is_decoupled, self._stopping)
+        async with contextlib.aclosing(replies):
+            async for reply in replies:
+                yield reply
 
-        async def read() -> None:
-            async for message in messages:
-                due.put_nowait(asyncio.create_task(self._streamed(message, deadline)))
-                await room.acquire()
-
-        reader, closer = asyncio.create_task(read()), asyncio.create_task(self._stopping.wait())
-        reader.add_done_callback(lambda _: due.put_nowait(None))
-        closer.add_done_callback(lambda _: reader.cancel())
+    def _is_decoupled(self, message: pb.InferRequest) -> bool:
         try:
-            while reply := await due.get():
-                yield await reply
-                room.release()
-            if not reader.cancelled():
-                reader.result()
-        finally:
-            closer.cancel()
-            reader.cancel()
-            while not due.empty():
-                if reply := due.get_nowait():
-                    reply.cancel()
+            return self._manager.find(message.model_name, message.model_version).metadata.decoupled
+        except ServingError:
+            return False
 
-    async def _streamed(self, message: pb.InferRequest, deadline: float | None) -> pb.StreamResponse:
+    async def _streamed(
+        self, message: pb.InferRequest, deadline: float | None
+    ) -> AsyncGenerator[pb.StreamResponse, None]:
+        """A call that fails leaves the stream open."""
         try:
-            reply = pb.StreamResponse(infer_response=await self._infer(message, deadline))
+            async with contextlib.aclosing(self._infer(message, deadline, on_stream=True)) as responses:
+                async for response in responses:
+                    yield pb.StreamResponse(infer_response=response)
         except ServingError as error:
-            reply = pb.StreamResponse(error_message=service.reworded(error).message)
-            reply.infer_response.id = message.id
-        reply.infer_response.parameters["triton_final_response"].bool_param = True
-        return reply
+            response = _marked(pb.InferResponse(id=message.id), final=True)
+            yield pb.StreamResponse(error_message=service.reworded(error).message, infer_response=response)
 
-    async def _infer(self, message: pb.InferRequest, deadline: float | None) -> pb.InferResponse:
+    async def _infer(
+        self, message: pb.InferRequest, deadline: float | None, *, on_stream: bool = False
+    ) -> AsyncGenerator[pb.InferResponse, None]:
+        """One response or, from a decoupled model on a stream, any number."""
         name, number, request_id = message.model_name, message.model_version, request_id_from(message.id)
         try:
             with self._manager.counting_refusals(name, number):
                 model, call = (await self._manager.find_or_load(name, number, deadline)).metadata, read_call(message)
-            response = await self._manager.predict(call.request(name, number, request_id, call.deadline(deadline)))
-            if call.classifies:
-                # Sorting a large output would hold up every other call.
-                response = await asyncio.to_thread(call.classified, response, model)
-            return write_response(response, message.id)
+            request = call.request(name, number, request_id, call.deadline(deadline))
+
+            async def written(response: Response) -> pb.InferResponse:
+                if call.classifies:
+                    # Sorting a large output would hold up every other call.
+                    response = await asyncio.to_thread(call.classified, response, model)
+                return write_response(response, message.id)
+
+            if not (on_stream and model.decoupled):
+                whole = await written(await self._manager.predict(request))
+                yield _marked(whole, final=True) if on_stream else whole
+                return
+            self._manager.submit(*request.to_parts(), request_id, request.deadline, answer := StreamedAnswer())
+            try:
+                async for part in answer:
+                    final = answer.done() and not answer.exception() and part is answer.result()
+                    yield _marked(await written(Response.from_proto(PredictResponse.FromString(b"".join(part)))), final)
+            finally:
+                answer.cancel()
+            if not answer.result() and message.parameters.get(_WANTS_END, pb.Parameter()).bool_param:
+                yield _marked(pb.InferResponse(model_name=model.name, model_version=model.version, id=message.id), True)
         except Exception as failure:
             raise as_serving_error(failure, request_id) from None
+
+
+def _marked(response: pb.InferResponse, final: bool) -> pb.InferResponse:
+    response.parameters["triton_final_response"].bool_param = final
+    return response
 
 
 async def _answer(method: Callable[[Any, Context], Awaitable[Any]], message: Any, context: Context) -> Any:
