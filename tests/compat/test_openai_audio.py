@@ -1,13 +1,14 @@
 """/v1/audio, through the `openai` client, on a Whisper that follows a script."""
 
 import json
+import subprocess
 
 import openai
 import pytest
 
 from tests.support.audio import audio_file, save_whisper, tone, wav_file
 from tests.support.openai_api import connect, refusal
-from tests.support.servers import FREE_PORTS, Server, write_config
+from tests.support.servers import FREE_PORTS, OPSERVE, Server, write_config
 
 pytestmark = pytest.mark.slow
 WAV = wav_file(tone(0.9))
@@ -51,6 +52,13 @@ def test_each_response_format(audio):
     assert (verbose.language, verbose.duration, verbose.segments[0].end) == ("fr", 0.9, 0.8)
 
 
+def test_the_predict_command_sends_a_recording(server, tmp_path):
+    (file := tmp_path / "speech.FLAC").write_bytes(audio_file(WAV, "flac"))
+    command = [*OPSERVE, "predict", "whisper", "--file", file, "--fetch", "text", "--server", server.grpc]
+    assert json.loads(subprocess.check_output(command)) == {"result": {"text": ["world"]}}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_translation_asks_for_that_task(audio):
     file = ("misnamed.wav", audio_file(WAV, "mp3"))
     assert audio.translations.create(model="whisper", file=file, response_format="verbose_json").text == "bonjour"

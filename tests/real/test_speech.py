@@ -10,7 +10,7 @@ import pytest
 from opserve_server.ops.audio.decoding import decode
 from tests.support.audio import FORMATS, audio_file, tone, wav_file
 from tests.support.openai_api import connect
-from tests.support.servers import ROOT
+from tests.support.servers import FREE_PORTS, ROOT
 
 pytestmark = pytest.mark.real
 SENTENCE = "The weather is very nice today, and we are going to the park."
@@ -59,13 +59,13 @@ def test_a_tiny_whisper_converts_and_gives_transformers_transcripts(launch, serv
 
 @pytest.mark.release
 @pytest.mark.timeout(900)
-def test_whisper_tiny_serves_from_its_name_and_gives_transformers_transcripts(serve, tmp_path):
+def test_whisper_tiny_serves_from_its_name_and_gives_transformers_transcripts(launch, tmp_path):
     short, french = spoken(SENTENCE), spoken("Bonjour, je voudrais un café et un verre d'eau, s'il vous plaît.", "fr")
     cases = [(short, asked) for asked in (*SHORT[:3], {"timestamps": True})] + [(french, SHORT[3])]
     cases += [(spoken(STORY), asked) for asked in LONG]
     answers = reference(cases, tmp_path)
     assert answers[-1]["times"][-1][1] > 30
-    server = serve("--model", "hf:openai/whisper-tiny")
+    server = launch("serve", "hf:openai/whisper-tiny", *FREE_PORTS).ready(600)
     assert_same_transcripts(server, cases, answers)
     create = connect(server).audio.transcriptions.create
     for kind in FORMATS:

@@ -7,7 +7,7 @@ KSERVE := .venv-kserve
 EXPORTERS := $(TOOLS)/exporters/installed
 PADDLE_CLIENT := $(TOOLS)/paddle-client
 EXPORTED := $(addprefix $(EXPORTS)/,smollm2 t5-small sst2 ner resnet)
-EXPORTED_FOR_RELEASE := $(addprefix $(EXPORTS)/,smollm2-int4 flan-t5-small ms-marco e5 squad mnli)
+EXPORTED_FOR_RELEASE := $(addprefix $(EXPORTS)/,smollm2-int4 flan-t5-small ms-marco e5 squad mnli vit resnet18 detr)
 CONDA := micromamba create --quiet --yes --channel conda-forge --prefix $(CURDIR)/$(TOOLS)
 # Installs those of the Debian packages $(1) that are missing.
 APT = $(if $(filter $(words $(1)),$(shell dpkg-query --show --showformat '$${db:Status-Status}\n' $(1) 2>&1 | grep -cx installed)),true,\
@@ -16,12 +16,17 @@ APT = $(if $(filter $(words $(1)),$(shell dpkg-query --show --showformat '$${db:
 .PHONY: real-tools release-tools
 real-tools: $(EXPORTERS) $(TOOLS)/.debian $(TOOLS)/.extras $(KSERVE)/.installed $(PADDLE_CLIENT)/.installed
 real-tools: $(REFERENCE)/.installed $(EXPORTED)
-release-tools: real-tools $(TOOLS)/.conda-release $(EXPORTED_FOR_RELEASE)
+release-tools: real-tools $(TOOLS)/.debian-release $(TOOLS)/.conda-release $(EXPORTED_FOR_RELEASE)
 
 # A browser for the console, network namespaces, Redis, and gRPC for the C++ example.
 $(TOOLS)/.debian:
 	$(call APT,chromium iproute2 redis-server g++ pkg-config libgrpc++-dev libprotobuf-dev protobuf-compiler-grpc)
 	@mkdir -p $(TOOLS) && touch $@
+
+# A voice for Whisper to transcribe.
+$(TOOLS)/.debian-release: | $(TOOLS)/.debian
+	$(call APT,espeak-ng)
+	@touch $@
 
 $(TOOLS)/.conda:
 	$(CONDA)/3.12 python=3.12 grpcurl
@@ -79,6 +84,9 @@ CONVERT_e5 := hf:intfloat/e5-small-v2
 CONVERT_squad := hf:distilbert/distilbert-base-cased-distilled-squad
 CONVERT_mnli := hf:facebook/bart-large-mnli
 CONVERT_resnet := hf:microsoft/resnet-50
+CONVERT_vit := hf:google/vit-base-patch16-224
+CONVERT_resnet18 := hf:timm/resnet18.a1_in1k
+CONVERT_detr := hf:facebook/detr-resnet-50
 CONVERT_t5-small := hf:google-t5/t5-small
 CONVERT_t5-small-int8 := $(CONVERT_t5-small) --quantize int8
 CONVERT_flan-t5-small := hf:google/flan-t5-small

@@ -33,6 +33,9 @@ async def compare(
     device = "auto" if half else "cpu"
     # The original's logits are its own, before any penalty or forced token.
     steps = (StepConfig(op="generate", options={"ignore_generation_config": True}),) if generates else None
+    if "samples" in cases[0]["input"]:
+        # Converting does not need the extra that decodes files.
+        steps = (StepConfig(op="transcribe", options={"audio_files": False, "timestamps": False}),)
     model = ModelConfig(
         name=_NAME, source=str(folder), base_dir=folder, pipeline=steps, device=device, max_num_seqs=1, timeout_s=3600
     )

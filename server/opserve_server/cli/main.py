@@ -12,6 +12,7 @@ from opserve_server.base.config.loading import load_config, load_proxy_settings
 from opserve_server.base.config.schema import ModelSettings, ProxySettings, ServerSettings
 from opserve_server.base.errors import StartupError
 from opserve_server.cli import launcher
+from opserve_server.cli.auto_convert import with_exports
 from opserve_server.cli.check import check_models
 from opserve_server.cli.convert import convert
 from opserve_server.cli.load_table import load_table
@@ -60,13 +61,15 @@ def serve(config: Path | None, model: Sequence[Sequence[str]], name: tuple[str, 
     Examples:
       opserve serve --model builtin:example
       opserve serve --model hf:Xenova/all-MiniLM-L6-v2 --name bert --device auto
+      opserve serve hf:openai/whisper-tiny
       opserve serve --config models.yaml
       opserve serve --app server:app
       opserve serve --model-repository models/
 
     Paddle Serving's flags are taken too, under their own spellings.
     """
-    uvloop.run(launcher.serve(load_config(config, model, name, flags, FORMATS)))
+    typed = [source for source, *_ in model]
+    uvloop.run(launcher.serve(with_exports(load_config(config, model, name, flags, FORMATS), typed)))
 
 
 @main.command(cls=ModelsCommand)

@@ -25,10 +25,12 @@ class _Chain(_Whole):
 
 
 class ModelsCommand(click.Command):
-    """A command that loads models. It takes several values for one --model, and Paddle Serving's flags."""
+    """A command that loads models. It takes Paddle Serving's flags, and a first model with no --model before it."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        translated, notes = paddle_flags.translate(args)
+        # Other first words are Paddle Serving's verbs.
+        names_model = args and not args[0].startswith("-") and (not args[0].isalpha() or Path(args[0]).is_dir())
+        translated, notes = paddle_flags.translate(["--model", *args] if names_model else args)
         for note in notes:
             click.echo(f"Note: {note}")
         return super().parse_args(ctx, translated)

@@ -17,6 +17,7 @@ import msgspec
 
 from opserve_client import InvalidArgument, Overloaded, Prediction, ServingError
 from opserve_common.json_text import json_line, json_tensor
+from opserve_protos.metadata import ModelMetadata
 from opserve_protos.validation import check_fetch
 from opserve_protos.wording import counted, shown
 from opserve_server.cli.remote import QUICK_CALL_S, CannotRun, Remote, remote_options
@@ -84,6 +85,7 @@ def predict(
       opserve predict example --feed '{"measurements": [5.1, 3.5, 1.4, 0.2]}'
       opserve predict bert --file texts.jsonl --fetch pooled_output > vectors.jsonl
       opserve predict bert --file reviews.csv --input words=review --keep id
+      opserve predict whisper-tiny --file speech.mp3
     """
     if (feed is None) == (file is None):
         raise click.UsageError("give either --feed or --file")
@@ -97,6 +99,10 @@ def predict(
         if not metadata.undeclared_outputs:
             check_fetch(fetch, metadata.outputs)
         call = partial(client.predict, fetch=fetch, parameters=parameters, timeout_s=timeout_s)
+        if file and not kind and (name := _file_input(metadata, file.name)):
+            if inputs or keep or decimal:
+                raise click.UsageError("--input, --keep and --decimal are for a file of rows")
+            feed, file = {name: file.read()}, None
         if file is None:
             succeeded = _write(_answer(call, Row(0, feed)))
         else:
@@ -107,6 +113,12 @@ def predict(
             answers = _in_order(rows, lambda row: threads.submit(_answer, call, row), _READ_AHEAD * concurrency)
             succeeded = _write_all(answers, file)
     ctx.exit(0 if succeeded else 1)
+
+
+def _file_input(model: ModelMetadata, name: str) -> str | None:
+    """The input that takes this file whole, as a recording or an image, unless its name says that it holds rows."""
+    inputs = [spec.name for spec in model.inputs.values() if spec.base64]
+    return inputs[0] if len(inputs) == 1 and Path(name).suffix.lower() not in ("", ".txt", *_FORMATS) else None
 
 
 def _patiently(call: Callable[[Any], Prediction], feed: Any) -> Prediction:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from opserve_protos.wording import shown
 from opserve_server.base.errors import StartupError
 
-Kind = Literal["text", "image", "timm", "encoder-decoder", "decoder"]
+Kind = Literal["text", "image", "timm", "speech", "encoder-decoder", "decoder"]
 
 # By model_type.
 TEXT_MODELS = (
@@ -41,6 +41,7 @@ _KINDS: tuple[tuple[Kind, tuple[str, ...], Mapping[str, str]], ...] = (
     ("text", ("bart",), _CLASSIFIER),
     ("image", IMAGE_MODELS, {"ForImageClassification": "image-classification", "Model": _EMBEDDING}),
     ("image", DETECTORS, {"ForObjectDetection": "object-detection"}),
+    ("speech", ("whisper",), {"ForConditionalGeneration": "automatic-speech-recognition-with-past"}),
     (
         "encoder-decoder",
         ENCODER_DECODERS,
@@ -82,7 +83,9 @@ def plan_export(config: Mapping[str, Any]) -> Plan:
     if (experts := _experts(config)) and model_type not in (*DECODERS, *BUILDERS):
         raise StartupError(f"{name} is a mixture of {experts} experts, which opserve cannot export")
     if not model_type:
-        raise StartupError(f"{name} has no model_type in its config.json; expected a model saved by transformers or timm")
+        raise StartupError(
+            f"{name} has no model_type in its config.json; expected a model saved by transformers or timm"
+        )
     if config.get("quantization_config"):
         raise StartupError(f"this {name} is already quantised; convert the model that it was made from")
     kinds = [(kind, tasks) for kind, model_types, tasks in _KINDS if model_type in model_types]

@@ -24,6 +24,7 @@ _AUTO_CLASSES = {
     "question-answering": "AutoModelForQuestionAnswering",
     "image-classification": "AutoModelForImageClassification",
     "object-detection": "AutoModelForObjectDetection",
+    "automatic-speech-recognition-with-past": "AutoModelForSpeechSeq2Seq",
     "text2text-generation-with-past": "AutoModelForSeq2SeqLM",
     "text-generation": "AutoModelForCausalLM",
 }
@@ -52,6 +53,8 @@ def main(job: dict[str, Any]) -> None:
     tokenizer = None if kind == "image" else _load_tokenizer(original)
     if tokenizer is None:
         cases = _image_cases(model, original, any_size=job["task"] == "object-detection")
+    elif kind == "speech":
+        cases = _speech_cases(model, original)
     else:
         cases = _text_cases(model, tokenizer) if kind == "text" else _generation_cases(model, tokenizer)
     _record(cases, job["answers"])
@@ -141,7 +144,11 @@ def _load(folder: str, task: str) -> Any:
 
 
 def _load_tokenizer(folder: str) -> Any:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    extra = transformers.models.auto.tokenization_auto.get_tokenizer_config(folder).get("extra_special_tokens")
+    # transformers 5 saves this list under a name that version 4, which optimum needs, reads as a mapping.
+    renamed = {"extra_special_tokens": {}, "additional_special_tokens": extra}
+    options = renamed if isinstance(extra, list) and transformers.__version__.startswith("4.") else {}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
     if not tokenizer.is_fast:
         sys.exit(f"its {type(tokenizer).__name__} cannot be saved as a tokenizer.json")
     return tokenizer
@@ -164,6 +171,23 @@ def _image_cases(model: Any, folder: str, *, any_size: bool) -> Iterator[Case]:
     for batch in [[image] for image in images] if any_size else [images]:
         pixels = processor([image.convert("RGB") for image in batch], return_tensors="pt", **options).pixel_values
         yield {"pixel_values": pixels}, _outputs(model(pixel_values=pixels))
+
+
+def _speech_cases(model: Any, folder: str) -> Iterator[Case]:
+    """The mean log-probability of a transcript depends on all three graphs."""
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(folder, trust_remote_code=False)
+    rising_tone = np.sin(2000 * np.linspace(0, 2, 2 * extractor.sampling_rate) ** 2).astype(np.float32) / 2
+    features = extractor(rising_tone, sampling_rate=extractor.sampling_rate, return_tensors="pt").input_features
+    result = model.generate(
+        features,
+        max_length=model.config.max_target_positions,
+        return_timestamps=False,
+        force_unique_generate_call=True,
+        return_dict_in_generate=True,
+        output_scores=True,
+    )
+    chosen = torch.cat(result.scores).log_softmax(-1).amax(-1)
+    yield {"samples": rising_tone[np.newaxis]}, {"avg_logprob": chosen.mean(0, keepdim=True)}
 
 
 def _generation_cases(model: Any, tokenizer: Any) -> Iterator[Case]:

@@ -35,7 +35,7 @@ class _Options:
 class Detect(Op):
     """Rows with fewer boxes than others are padded at the end, with the id -1."""
 
-    exact_signature = skippable = True
+    exact_signature = skippable = shares_process = True
     request_parameters = ("threshold",)
 
     @classmethod
