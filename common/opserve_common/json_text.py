@@ -33,8 +33,8 @@ def json_tensor(name: str, array: Array) -> Any:
 def check_is_text(name: str, array: Array) -> None:
     if array.dtype.hasobject and bytes in map(type, array.flat):
         raise InvalidArgument(
-            f"output {shown(name)} has bytes that are not UTF-8, which a reply in text cannot carry; "
-            "use gRPC, or ask /v2 for it with binary_data"
+            f"output {shown(name)} has bytes that are not UTF-8, which this reply cannot carry; "
+            "use opserve's or Triton's gRPC client, or ask /v2 for it with binary_data"
         )
 
 

@@ -6,12 +6,13 @@ from tests.support.triton import add_model, tensors
 
 HEAD = """
 import asyncio, json, os, threading, time
+import c_python_backend_utils as c_utils
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
 FINAL = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 
-def read(request, name="x"):
+def read(request: c_utils.InferenceRequest, name="x"):
     return pb_utils.get_input_tensor_by_name(request, name).as_numpy()
 
 def reply(array):

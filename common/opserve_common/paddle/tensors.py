@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from opserve_common.json_text import check_is_text
 from opserve_common.paddle.npy import read_npy
 from opserve_common.values import to_array
 from opserve_protos import dtypes, limits
@@ -42,6 +43,8 @@ _BYTES = ("tensor_content", "byte_data")
 
 def outputs_of(response: Response) -> dict[str, Array]:
     """Paddle's replies have room only for tensors, so the rows that were cut come as one more, at the end."""
+    for name, array in response.outputs.items():
+        check_is_text(name, array)
     if not response.truncated_rows:
         return response.outputs
     return {**response.outputs, "truncated_rows": np.array(response.truncated_rows, np.int64)}

@@ -77,7 +77,7 @@ class Infer(Op):
         self._inputs = input_specs(model, options.inputs)
         self._checks = InputChecks(graph, self._inputs, options.inputs)
         self._fixed_rows = fixed_rows(self._inputs)
-        libraries = tuple(map(setup.files.file, options.op_libraries))
+        libraries = tuple(map(setup.files.library, options.op_libraries))
         self._session = open_at_precision(
             graph,
             settings.precision,

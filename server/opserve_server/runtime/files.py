@@ -99,6 +99,10 @@ class Files:
             raise StartupError(f"there is no file at {path}")
         return copy
 
+    def library(self, location: str) -> Path:
+        """A shared library, whose code will run in this process."""
+        return self.file(location)
+
     def watch(self, path: Path) -> None:
         """Have the model reload when a file changes that an op reads where it lies. Raises OSError."""
         if self._private.filling:

@@ -82,6 +82,10 @@ def _work(channel: BlockingChannel) -> None:
 
 
 class _LocalFiles(Files):
+    def library(self, location: str) -> Path:
+        """Its code could corrupt the other models' memory."""
+        raise CannotShare
+
     def _download(self, remote: HubLocation, choose: Callable[[Collection[str]], list[str]]) -> Path:
         """There is no telling how large it is."""
         raise CannotShare

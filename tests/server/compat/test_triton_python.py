@@ -9,6 +9,7 @@ from opserve_protos.errors import Internal, InvalidArgument, NotFound
 from opserve_protos.messages import Request
 from opserve_server.runtime.session import StopSignal
 from tests.server.compat.test_triton_config import fault_of, load, repository, run  # noqa: F401
+from tests.support.models import build
 from tests.support.python_models import DECOUPLED, add_python, ends
 from tests.support.triton import add_model, ensemble, step
 
@@ -140,6 +141,28 @@ def test_a_mistake_in_execute_is_named(model, body, cause):
 def test_a_model_that_cannot_load_names_the_cause(repository, methods, config, cause):  # noqa: F811
     add_python(repository, "model", methods, config)
     assert cause in fault_of(repository, "model")
+
+
+def test_bytes_that_are_not_utf8_reach_no_onnx_step(repository):  # noqa: F811
+    add_python(
+        repository,
+        "bytes",
+        "def execute(self, requests): return [reply([[b'a', b'\\xff']])]",
+        ends("STRING", dims="[1, 2]"),
+    )
+    add_model(
+        repository,
+        "text",
+        ends("STRING", dims="[1, 2]"),
+        build("(string[1, 2] x) => (string[1, 2] y) { y = Identity(x) }"),
+    )
+    steps = step("bytes", {"x": "x"}, {"y": "half"}), step("text", {"x": "half"}, {"y": "y"})
+    add_model(repository, "both", ensemble(["x"], ["y"], *steps, datatype="STRING", dims="[2]"))
+    [error] = outcomes(load(repository, "both"), {"x": np.array([["a", "b"]], object)})
+    assert (type(error), error.message) == (
+        InvalidArgument,
+        'tensor "half" has bytes that are not UTF-8 in string 1, but step "text" takes only text',
+    )
 
 
 def test_auto_complete_config_stands_in_for_the_file(model):

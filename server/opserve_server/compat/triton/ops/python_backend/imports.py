@@ -18,19 +18,21 @@ _lock = threading.RLock()
 
 
 class Modules:
-    """The modules under one model's `folder`. `read` gives the source of each."""
+    """The modules under one model's `folder`. `read` gives the source of each, and `given` are made for it."""
 
     active: ClassVar["Modules | None"] = None
     # The name of every module that some model has for itself.
     _private: ClassVar[set[str]] = set()
 
-    def __init__(self, folder: Path, path: Sequence[Path], given: ModuleType, read: Callable[[str], bytes]) -> None:
+    def __init__(
+        self, folder: Path, path: Sequence[Path], given: Mapping[str, ModuleType], read: Callable[[str], bytes]
+    ) -> None:
         self.folder, self.read = folder, read
         self.builtins = vars(builtins) | {"__import__": self._import}
-        self._modules, self._names = {given.__name__: given}, set[str]()
+        self._modules, self._names = dict(given), set(given)
         # Its entries of `sys.path`, each with its place there.
         self._path = [(sys.maxsize, str(entry)) for entry in path]
-        self.own(given.__name__)
+        self._private.update(given)
         if _finder_for not in sys.path_hooks:
             sys.path_hooks.insert(0, _finder_for)
 
@@ -66,7 +68,11 @@ class Modules:
         if (other := Modules.active) is self:
             return
         if other:
-            other._modules = {name: sys.modules.pop(name) for name in other._names if name in sys.modules}
+            files = {name: getattr(sys.modules[name], "__file__", None) for name in other._names if name in sys.modules}
+            # A folder of data may have the name of an installed package, which is then what was imported.
+            other._modules = {
+                name: sys.modules.pop(name) for name, file in files.items() if not file or other.holds(file)
+            }
             other._path = [(place, entry) for place, entry in enumerate(sys.path) if other.holds(entry)]
             sys.path[:] = [entry for entry in sys.path if not other.holds(entry)]
         sys.modules.update(self._modules)

@@ -22,7 +22,7 @@ from opserve_server.compat.triton.ops.batches import merges, rows_of
 from opserve_server.compat.triton.ops.python_backend.auto_complete import ModelConfig
 from opserve_server.compat.triton.ops.python_backend.imports import Modules
 from opserve_server.compat.triton.ops.python_backend.instance import Instance, Job
-from opserve_server.compat.triton.ops.python_backend.utils_module import utils_module
+from opserve_server.compat.triton.ops.python_backend.utils_module import NAMES, utils_module
 from opserve_server.compat.triton.ops.tensor_map import TensorMap, stated_signature
 from opserve_server.compat.triton.ops.warmup import warm_up
 from opserve_server.ops.interface import Batching, Context, LastPart, Op, Setup, Signature, Tensors
@@ -48,7 +48,7 @@ class PythonModel(Op):
             return (setup.files.file(path) if self._loading else Path(path)).read_bytes()
 
         # As in Triton, the version's folder is both a package and a place to look for modules.
-        modules = Modules(member.folder, [file.parent, member.folder], utils, read)
+        modules = Modules(member.folder, [file.parent, member.folder], dict.fromkeys(NAMES, utils), read)
         module = instance.call(modules.load, ".".join(file.relative_to(member.folder).with_suffix("").parts))
         if not hasattr(getattr(module, "TritonPythonModel", None), "execute"):
             raise StartupError(f"{file} needs a class TritonPythonModel with an execute method")
@@ -65,6 +65,10 @@ class PythonModel(Op):
             if hasattr(instance.model, "initialize"):
                 instance.call(instance.model.initialize, _arguments(member, setup.device))
             warm_up(member, member.inputs, self._warm_up)
+        except FileNotFoundError as missing:
+            # The fix may be to add that file.
+            setup.files.watch(Path(str(missing.filename)).absolute())
+            raise
         finally:
             self._loading = False
             # A file that the model writes while it loads would otherwise reload it without end.
@@ -163,5 +167,5 @@ def _data_files(folder: Path, version: Path) -> Iterator[Path]:
     for top in (version, *(path for path in folder.iterdir() if not path.name.isdecimal())):
         for path in top.rglob("*") if top.is_dir() else [top]:
             hidden = any(part.startswith((".", "__pycache__")) for part in path.relative_to(folder).parts)
-            if path.is_file() and not hidden and path.suffix not in (".log", ".py"):
+            if path.is_file() and not hidden and path.suffix != ".log":
                 yield path

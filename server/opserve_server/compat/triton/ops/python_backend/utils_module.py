@@ -22,7 +22,8 @@ from opserve_server.compat.triton.ops.python_backend.auto_complete import ModelC
 from opserve_server.compat.triton.ops.python_backend.messages import Tensor, TritonModelException
 from opserve_server.ops.interface import Setup
 
-NAME = "triton_python_backend_utils"
+# In Triton the second holds the classes, and models import it for their type annotations.
+NAMES = ("triton_python_backend_utils", "c_python_backend_utils")
 COMPLETE_FINAL = SEQUENCE_START = 1
 SEQUENCE_END = 2
 
@@ -43,7 +44,7 @@ def utils_module(setup: Setup, model_dir: Path) -> types.ModuleType:
     def get_model_dir() -> str:
         return str(model_dir)
 
-    module = types.ModuleType(NAME)
+    module = types.ModuleType(NAMES[0])
     named: Iterable[Any] = (
         *(Tensor, InferenceRequest, messages.InferenceResponse, messages.TritonError, TritonModelException),
         *(Logger, MetricFamily, ModelConfig, PreferredMemory, is_model_ready, get_model_dir),
@@ -153,7 +154,7 @@ class _MetricFamily:
 
     def Metric(self, labels: Mapping[str, str] | None = None, buckets: Sequence[float] | None = None) -> "_Metric":
         """An op's metrics have the labels model, version and step, so the values of any others join the name."""
-        values = [value for key, value in sorted((labels or {}).items()) if key not in ("model", "version")]
+        values = [str(value) for key, value in sorted((labels or {}).items()) if key not in ("model", "version")]
         name = re.sub("[^a-z0-9]+", "_", "_".join([self._name.removesuffix("_total"), *values]).lower())
         # Prometheus keeps these endings for a histogram's parts.
         name = re.sub("_(total|count|sum|bucket|created)$", r"_\1_value", name)
