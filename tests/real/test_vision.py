@@ -32,7 +32,9 @@ def answers(photos):
     exporter = ROOT / "server/opserve_server/convert/hugging_face_process.py"
     job = json.dumps({"images": photos, "threshold": THRESHOLD, "exporter": exporter}, default=str)
     command = [ROOT / ".venv-reference/bin/python", Path(__file__).with_name("reference_vision.py")]
-    variables = os.environ | {"PYTHONPATH": str(ROOT / ".tools/exporters/timm")}
+    # transformers 5 loads no timm backbone without torchvision, so this is the version that optimum uses.
+    overlays = (str(ROOT / ".tools/exporters" / name) for name in ("optimum", "timm"))
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(overlays)}
     return json.loads(subprocess.check_output(command, input=job, text=True, env=variables))
 
 
