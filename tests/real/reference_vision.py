@@ -14,7 +14,9 @@ timm = runpy.run_path(job["exporter"])["import_timm"]()
 torch.set_grad_enabled(False)
 vit = transformers.pipeline("image-classification", "google/vit-base-patch16-224", device="cpu")
 resnet = timm.create_model("hf-hub:timm/resnet18.a1_in1k", pretrained=True).eval()
-detr = transformers.AutoModelForObjectDetection.from_pretrained("facebook/detr-resnet-50", use_pretrained_backbone=False)
+detr = transformers.AutoModelForObjectDetection.from_pretrained(
+    "facebook/detr-resnet-50", use_pretrained_backbone=False
+)
 processor = transformers.AutoImageProcessor.from_pretrained("facebook/detr-resnet-50", use_fast=False)
 
 

@@ -15,6 +15,7 @@ FORMATS = {
     "wav": ("wav", "pcm_s24le"),
     "flac": ("flac", "flac"),
     "mp3": ("mp3", "libmp3lame"),
+    "vorbis": ("ogg", "vorbis"),
     "opus": ("ogg", "libopus"),
     "m4a": ("ipod", "aac"),
     "webm": ("webm", "libopus"),
@@ -51,7 +52,7 @@ def audio_file(wav, kind, rate=48000, layout="stereo", options=None):
     """A WAV file's sound in another format."""
     container, codec = FORMATS[kind]
     with av.open(io.BytesIO(wav)) as source, av.open(file := io.BytesIO(), "w", container, options or {}) as target:
-        stream = target.add_stream(codec, rate, layout=layout)
+        stream = target.add_stream(codec, rate, {"strict": "experimental"}, layout=layout)
         for frame in [*source.decode(audio=0), None]:
             target.mux(stream.encode(frame))
     return file.getvalue()

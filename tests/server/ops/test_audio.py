@@ -80,9 +80,11 @@ def test_what_is_not_sound_audio_is_a_400_that_names_its_row(whisper, tmp_path):
 
 
 def test_the_limit_on_length_stops_the_decoding(whisper):
-    """The file is damaged at its end, which only a decoder that read on would see."""
-    model, long = whisper(options={"max_audio_s": 1}), audio_file(wav_file(tone(4)), "flac", 16000)
-    for feed in ({"audio": long[:-99] + bytes(99)}, {"samples": [tone(2).tolist()]}):
+    """One file states its length, and is damaged at its start. The other states none, and is damaged at its end."""
+    model, long = whisper(options={"max_audio_s": 1}), wav_file(tone(3))
+    flac, mp3 = audio_file(long, "flac", 16000), audio_file(long, "mp3", 16000, "mono", {"write_xing": "0"})
+    files = flac[:9000] + bytes(8) + flac[9008:], mp3 + np.random.default_rng(0).bytes(20000) + mp3
+    for feed in (*({"audio": file} for file in files), {"samples": [tone(2).tolist()]}):
         with pytest.raises(InvalidArgument, match=r"longer than the limit of 1 s \(max_audio_s\)"):
             model.predict(feed)
     assert model.predict({"audio": wav_file(tone(1))})["duration_s"].tolist() == [1]

@@ -33,6 +33,8 @@ _MAX_RATE = 768_000
 _MP3_BAD_FRAMES = 4
 # A program that writes a WAV to a pipe cannot know its size, and states one about this large, or 0.
 _UNKNOWN_WAV_BYTES = 0x7FFF0000
+# Some writers count the first 8 bytes too, or the header twice.
+_WAV_SLACK_BYTES = 64
 # A stated length can count what an encoder put around the sound.
 _PADDING_S = 0.25
 
@@ -40,11 +42,12 @@ _PADDING_S = 0.25
 def decode(file: bytes, rate: int, check_length: Callable[[float], None], place: str) -> Array:
     """The mean of the file's channels, as float32. `place` names the file in messages. Raises InvalidArgument.
 
-    `check_length` is told how many seconds there are so far, and raises to stop. A header's word is not taken for
-    that, since a stream states no length and an MP3's is often a guess.
+    `check_length` raises to stop. It is told the seconds that the file states, and then those decoded so far, since
+    a file may state too few or none.
     """
     pieces, seconds = [np.empty(0, np.float32)], 0.0
     with _open(file, place) as container:
+        check_length(least_s := _stated_s(file, container) - _PADDING_S)
         try:
             # Files that were joined can change their form part of the way through.
             forms = itertools.groupby(_frames(container), lambda at: (at.sample_rate, at.format.name, at.layout.name))
@@ -60,8 +63,9 @@ def decode(file: bytes, rate: int, check_length: Callable[[float], None], place:
             raise
         except av.FFmpegError as fault:
             raise InvalidArgument(f"{place} is damaged after {seconds:.1f} s: {fault.strerror}") from None
-        if _lacks_sound(file, container, seconds):
-            raise InvalidArgument(f"{place} is cut short or damaged: it holds {seconds:.1f} s, but states more")
+    # FFmpeg reads as much as there is, and passes over the pages of an Ogg file whose checksum is wrong.
+    if seconds < least_s or len(file) + _WAV_SLACK_BYTES < _stated_wav_bytes(file):
+        raise InvalidArgument(f"{place} is cut short or damaged: it holds {seconds:.1f} s, but states more")
     return np.concatenate(pieces)
 
 
@@ -97,12 +101,14 @@ def _mono(frame: av.AudioFrame) -> Array:
     return mean
 
 
-def _lacks_sound(file: bytes, container: av.container.InputContainer, seconds: float) -> bool:
-    """FFmpeg reads as much as there is, and passes over the pages of an Ogg file whose checksum is wrong."""
-    if file.startswith(b"RIFF") and container.format.name == "wav":
-        # Some writers count the first 8 bytes too, or the header twice.
-        return len(file) + 64 < int.from_bytes(file[4:8], "little") < _UNKNOWN_WAV_BYTES
-    stream, kind = container.streams.audio[0], container.format.name
-    # One frame states an MP3's length and its encoder's delay. With no such frame, the length is a guess.
-    is_stated = kind in ("flac", "ogg") or (kind == "mp3" and bool(stream.start_time))
-    return is_stated and seconds + _PADDING_S < (stream.duration or 0) * (stream.time_base or 0)
+def _stated_s(file: bytes, container: av.container.InputContainer) -> float:
+    """The length that the file states, or 0 where FFmpeg's figure is a guess."""
+    stream = container.streams.audio[0]
+    # One frame states an MP3's length and its encoder's delay.
+    is_stated = {"flac": True, "ogg": True, "mp3": stream.start_time, "wav": _stated_wav_bytes(file)}
+    return float((stream.duration or 0) * (stream.time_base or 0)) if is_stated.get(container.format.name) else 0
+
+
+def _stated_wav_bytes(file: bytes) -> int:
+    size = int.from_bytes(file[4:8], "little")
+    return size if file.startswith(b"RIFF") and size < _UNKNOWN_WAV_BYTES else 0

@@ -22,7 +22,17 @@ from opserve_server.base.errors import StartupError
 from opserve_server.base.json_files import read_settings
 from opserve_server.ops.audio.whisper import Job, Whisper, Window
 from opserve_server.ops.audio.whisper_tokens import Task
-from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Neighbours, Op, Setup, Signature, Tensors
+from opserve_server.ops.interface import (
+    Batching,
+    Context,
+    DefaultStep,
+    ModelInfo,
+    Neighbours,
+    Op,
+    Setup,
+    Signature,
+    Tensors,
+)
 from opserve_server.ops.labels.scores import parameter
 from opserve_server.ops.sent_files import file_in
 from opserve_server.runtime.files import tokenizer_in
@@ -93,6 +103,9 @@ class Transcribe(Op):
 
     def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
         return Signature([_AUDIO, _SAMPLES] if self._options.audio_files else [_SAMPLES], _OUTPUTS)
+
+    def describe_batching(self) -> Batching:
+        return Batching(False, "each recording is transcribed by itself")
 
     def run(self, inputs: Tensors, ctx: Context) -> Tensors:
         job, rate = self._job(ctx), self._whisper.mel.sampling_rate

@@ -21,13 +21,13 @@ from opserve_protos.metadata import ModelMetadata
 from opserve_protos.validation import what_it_takes
 from opserve_protos.wording import shown
 from opserve_proxy.dialects.openai.errors import BadParameter
-from opserve_proxy.dialects.openai.fields import Fields
+from opserve_proxy.dialects.openai.fields import Fields, NoOps
 from opserve_proxy.replies import json_reply
 
 _EXAMPLE = "curl -F file=@speech.wav -F model=whisper"
 _MAX_FIELDS, _MAX_FIELD_BYTES = 64, 2**19
 _FORMATS = ("json", "text", "verbose_json", "srt", "vtt")
-_NO_OPS = {"stream": ["false"], "timestamp_granularities": [["segment"]], "user": [...]}
+_NO_OPS: NoOps = {"stream": ["false"], "timestamp_granularities": [["segment"]], "user": [...]}
 
 
 def parse_form(body: bytes, content_type: str) -> dict[str, Any]:
