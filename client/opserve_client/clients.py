@@ -12,6 +12,7 @@ from opserve_client.snapshot import snapshot
 from opserve_protos.errors import ServingError
 from opserve_protos.messages import Response
 from opserve_protos.metadata import ModelMetadata, ServerStatus
+from opserve_protos.v1.inference_pb2 import RolloutRequest
 
 _Result = TypeVar("_Result")
 
@@ -94,6 +95,14 @@ class Client(BaseClient):
     def status(self, *, timeout_s: float | None = None) -> ServerStatus:
         """Whether the server is ready, and the state of each of its models."""
         return _run(self._status(timeout_s))
+
+    def _change_rollout(self, command: RolloutRequest) -> ServerStatus:
+        """For the commands, which call one server."""
+        connection = self._connection(self._draw().endpoints[0])
+        try:
+            return _run(connection.change_rollout(command))
+        finally:
+            _run(connection.close())
 
     def close(self) -> None:
         _run(self._close())

@@ -55,6 +55,9 @@ class Connection(ABC):
     async def status(self, deadline: float | None) -> ServerStatus:
         return ServerStatus._from_proto(await self._call(self._stub.GetStatus, pb.StatusRequest(), deadline))
 
+    async def change_rollout(self, command: pb.RolloutRequest) -> ServerStatus:
+        return ServerStatus._from_proto(await self._call(self._stub.ChangeRollout, command, None))
+
     async def metrics(self, deadline: float | None) -> str:
         return str((await self._call(self._stub.GetMetrics, pb.MetricsRequest(), deadline)).text)
 

@@ -44,6 +44,8 @@ class Request:
     stream: bool = False
     # For a group, the id of each request whose rows it holds.
     member_ids: Sequence[str] = ()
+    # During a rollout, requests with one key go to one version.
+    routing_key: str = ""
 
     def to_wire(self) -> WireBuffers:
         """A serialized PredictRequest."""
@@ -65,6 +67,7 @@ class Request:
             signature_id=self.signature_id,
             timings=self.timings,
             member_ids=self.member_ids,
+            routing_key=self.routing_key,
         )
 
     @classmethod

@@ -1,7 +1,7 @@
 """What a server says about itself and its models."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Literal, Self, TypeVar
 
 from opserve_protos import dtypes
@@ -107,6 +107,28 @@ class ModelMetadata:
 
 
 @dataclass(frozen=True)
+class Outcomes:
+    """One version's latest requests. `median_ms` is of their time in the pipeline."""
+
+    requests: int
+    errors: int
+    median_ms: float
+
+
+@dataclass(frozen=True)
+class CanaryReport:
+    """A canary beside the stable version. Both answered `compared` requests, at a `mean_distance` from 0 to 2."""
+
+    canary_percent: float
+    shadow_percent: float
+    stable: Outcomes
+    canary: Outcomes
+    compared: int
+    mean_distance: float
+    dropped_shadows: int
+
+
+@dataclass(frozen=True)
 class ModelStatus:
     name: str
     version: str
@@ -115,6 +137,8 @@ class ModelStatus:
     optional: bool
     default: bool = False
     note: str = ""
+    label: str = ""
+    canary: CanaryReport | None = None
 
 
 @dataclass(frozen=True)
@@ -125,13 +149,21 @@ class ServerStatus:
     models: tuple[ModelStatus, ...]
 
     def _to_proto(self) -> pb.ServerStatus:
-        models = (_copy(model, pb.ModelStatus, state=model.state.upper()) for model in self.models)
+        models = (
+            _copy(model, pb.ModelStatus, state=model.state.upper(), canary=model.canary and asdict(model.canary))
+            for model in self.models
+        )
         return pb.ServerStatus(ready=self.ready, models=models)
 
     @classmethod
     def _from_proto(cls, message: pb.ServerStatus) -> Self:
-        models = (_copy(model, ModelStatus, state=model.State.Name(model.state).lower()) for model in message.models)
-        return cls(message.ready, tuple(models))
+        return cls(message.ready, tuple(map(_status_from_proto, message.models)))
+
+
+def _status_from_proto(model: pb.ModelStatus) -> ModelStatus:
+    sides = {side: _copy(getattr(model.canary, side), Outcomes) for side in ("stable", "canary")}
+    report = _copy(model.canary, CanaryReport, **sides) if model.HasField("canary") else None
+    return _copy(model, ModelStatus, state=model.State.Name(model.state).lower(), canary=report)
 
 
 def _spec_to_proto(spec: TensorSpec) -> pb.TensorSpec:

@@ -24,55 +24,63 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!opserve_protos/v1/inference.proto\x12\nopserve.v1\"X\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x05\x64type\x18\x02 \x01(\x0e\x32\x14.opserve.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"\xcb\x01\n\x0ePredictRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\"\n\x06inputs\x18\x03 \x03(\x0b\x32\x12.opserve.v1.Tensor\x12\r\n\x05\x66\x65tch\x18\x04 \x03(\t\x12\x17\n\x0fparameters_json\x18\x05 \x01(\t\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12\x14\n\x0csignature_id\x18\x07 \x01(\t\x12\x0f\n\x07timings\x18\x08 \x01(\x08\x12\x12\n\nmember_ids\x18\t \x03(\t\"\"\n\x06Timing\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02ms\x18\x02 \x01(\x01\"\xa7\x01\n\x0fPredictResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12#\n\x07outputs\x18\x03 \x03(\x0b\x32\x12.opserve.v1.Tensor\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12#\n\x07timings\x18\x05 \x03(\x0b\x32\x12.opserve.v1.Timing\x12\x16\n\x0etruncated_rows\x18\x06 \x03(\r\"J\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\"\xff\x01\n\rStreamRequest\x12-\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x1e.opserve.v1.StreamRequest.Call\x12\x0e\n\x06\x63\x61ncel\x18\x02 \x03(\x04\x12\x33\n\x08refusals\x18\x03 \x03(\x0b\x32!.opserve.v1.StreamRequest.Refusal\x1aR\n\x04\x43\x61ll\x12\n\n\x02id\x18\x01 \x01(\x04\x12+\n\x07request\x18\x02 \x01(\x0b\x32\x1a.opserve.v1.PredictRequest\x12\x11\n\ttimeout_s\x18\x03 \x01(\x01\x1a&\n\x07Refusal\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04\x63ode\x18\x02 \x01(\t\"\xb8\x01\n\x0eStreamResponse\x12\x31\n\x07replies\x18\x01 \x03(\x0b\x32 .opserve.v1.StreamResponse.Reply\x1as\n\x05Reply\x12\n\n\x02id\x18\x01 \x01(\x04\x12/\n\x08response\x18\x02 \x01(\x0b\x32\x1b.opserve.v1.PredictResponseH\x00\x12\"\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x11.opserve.v1.ErrorH\x00\x42\t\n\x07outcome\"1\n\x0fMetadataRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\"\xe4\x01\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x05\x64type\x18\x02 \x01(\x0e\x32\x14.opserve.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x14\n\x0cunknown_rank\x18\x04 \x01(\x08\x12\x12\n\nbatch_axis\x18\x05 \x01(\x08\x12\x10\n\x08optional\x18\x06 \x01(\x08\x12\x10\n\x08id_limit\x18\x07 \x01(\x04\x12\x14\n\x0c\x66rom_offsets\x18\x08 \x01(\x08\x12\x0e\n\x06\x62\x61se64\x18\t \x01(\x08\x12\x0e\n\x06labels\x18\n \x03(\t\x12\x10\n\x08nullable\x18\x0b \x01(\x08\"/\n\x04Step\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02op\x18\x02 \x01(\t\x12\r\n\x05\x61\x66ter\x18\x03 \x03(\t\"\xd5\x03\n\rModelMetadata\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12&\n\x06inputs\x18\x03 \x03(\x0b\x32\x16.opserve.v1.TensorSpec\x12\'\n\x07outputs\x18\x04 \x03(\x0b\x32\x16.opserve.v1.TensorSpec\x12\x1a\n\x12undeclared_outputs\x18\x05 \x01(\x08\x12\"\n\x08pipeline\x18\x06 \x03(\x0b\x32\x10.opserve.v1.Step\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\x12\x12\n\nidempotent\x18\x08 \x01(\x08\x12\x14\n\x0csignature_id\x18\t \x01(\t\x12\x19\n\x11max_request_bytes\x18\n \x01(\x04\x12\x14\n\x0cmemory_bytes\x18\x0b \x01(\x04\x12\x11\n\tprecision\x18\x0c \x01(\t\x12\x16\n\x0emerges_callers\x18\r \x01(\x08\x12\x10\n\x08\x62\x61tching\x18\x0e \x01(\t\x12\x0f\n\x07streams\x18\x0f \x01(\x08\x12\r\n\x05slots\x18\x10 \x01(\r\x12\r\n\x05\x63\x61\x63he\x18\x11 \x01(\t\x12\x17\n\x0f\x61llow_token_ids\x18\x12 \x01(\x08\x12\x11\n\tstackable\x18\x13 \x01(\x08\x12\x11\n\tdecoupled\x18\x18 \x01(\x08\"\x0f\n\rStatusRequest\"\xec\x01\n\x0bModelStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12,\n\x05state\x18\x03 \x01(\x0e\x32\x1d.opserve.v1.ModelStatus.State\x12\r\n\x05\x65rror\x18\x04 \x01(\t\x12\x10\n\x08optional\x18\x05 \x01(\x08\x12\x0f\n\x07\x64\x65\x66\x61ult\x18\x06 \x01(\x08\x12\x0c\n\x04note\x18\x07 \x01(\t\"P\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x0b\n\x07LOADING\x10\x01\x12\t\n\x05READY\x10\x02\x12\n\n\x06\x46\x41ILED\x10\x03\x12\x0c\n\x08UNLOADED\x10\x04\"F\n\x0cServerStatus\x12\r\n\x05ready\x18\x01 \x01(\x08\x12\'\n\x06models\x18\x02 \x03(\x0b\x32\x17.opserve.v1.ModelStatus\"\x10\n\x0eMetricsRequest\"\x17\n\x07Metrics\x12\x0c\n\x04text\x18\x01 \x01(\t*\xb7\x02\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x08\n\x04\x42OOL\x10\x01\x12\x08\n\x04INT8\x10\x02\x12\t\n\x05INT16\x10\x03\x12\t\n\x05INT32\x10\x04\x12\t\n\x05INT64\x10\x05\x12\t\n\x05UINT8\x10\x06\x12\n\n\x06UINT16\x10\x07\x12\n\n\x06UINT32\x10\x08\x12\n\n\x06UINT64\x10\t\x12\x0b\n\x07\x46LOAT16\x10\n\x12\x0b\n\x07\x46LOAT32\x10\x0b\x12\x0b\n\x07\x46LOAT64\x10\x0c\x12\x0c\n\x08\x42\x46LOAT16\x10\r\x12\x11\n\rFLOAT8_E4M3FN\x10\x0e\x12\x13\n\x0f\x46LOAT8_E4M3FNUZ\x10\x0f\x12\x0f\n\x0b\x46LOAT8_E5M2\x10\x10\x12\x13\n\x0f\x46LOAT8_E5M2FNUZ\x10\x11\x12\r\n\tCOMPLEX64\x10\x12\x12\x0e\n\nCOMPLEX128\x10\x13\x12\n\n\x06STRING\x10\x14\x32\xae\x03\n\tInference\x12\x42\n\x07Predict\x12\x1a.opserve.v1.PredictRequest\x1a\x1b.opserve.v1.PredictResponse\x12J\n\rPredictStream\x12\x19.opserve.v1.StreamRequest\x1a\x1a.opserve.v1.StreamResponse(\x01\x30\x01\x12I\n\x0cPredictParts\x12\x1a.opserve.v1.PredictRequest\x1a\x1b.opserve.v1.PredictResponse0\x01\x12\x45\n\x0bGetMetadata\x12\x1b.opserve.v1.MetadataRequest\x1a\x19.opserve.v1.ModelMetadata\x12@\n\tGetStatus\x12\x19.opserve.v1.StatusRequest\x1a\x18.opserve.v1.ServerStatus\x12=\n\nGetMetrics\x12\x1a.opserve.v1.MetricsRequest\x1a\x13.opserve.v1.Metricsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!opserve_protos/v1/inference.proto\x12\nopserve.v1\"X\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x05\x64type\x18\x02 \x01(\x0e\x32\x14.opserve.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"\xe0\x01\n\x0ePredictRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\"\n\x06inputs\x18\x03 \x03(\x0b\x32\x12.opserve.v1.Tensor\x12\r\n\x05\x66\x65tch\x18\x04 \x03(\t\x12\x17\n\x0fparameters_json\x18\x05 \x01(\t\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x12\x14\n\x0csignature_id\x18\x07 \x01(\t\x12\x0f\n\x07timings\x18\x08 \x01(\x08\x12\x12\n\nmember_ids\x18\t \x03(\t\x12\x13\n\x0brouting_key\x18\x14 \x01(\t\"\"\n\x06Timing\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02ms\x18\x02 \x01(\x01\"\xa7\x01\n\x0fPredictResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12#\n\x07outputs\x18\x03 \x03(\x0b\x32\x12.opserve.v1.Tensor\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12#\n\x07timings\x18\x05 \x03(\x0b\x32\x12.opserve.v1.Timing\x12\x16\n\x0etruncated_rows\x18\x06 \x03(\r\"J\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x12\n\nrequest_id\x18\x03 \x01(\t\x12\x0e\n\x06reason\x18\x04 \x01(\t\"\xff\x01\n\rStreamRequest\x12-\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x1e.opserve.v1.StreamRequest.Call\x12\x0e\n\x06\x63\x61ncel\x18\x02 \x03(\x04\x12\x33\n\x08refusals\x18\x03 \x03(\x0b\x32!.opserve.v1.StreamRequest.Refusal\x1aR\n\x04\x43\x61ll\x12\n\n\x02id\x18\x01 \x01(\x04\x12+\n\x07request\x18\x02 \x01(\x0b\x32\x1a.opserve.v1.PredictRequest\x12\x11\n\ttimeout_s\x18\x03 \x01(\x01\x1a&\n\x07Refusal\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04\x63ode\x18\x02 \x01(\t\"\xb8\x01\n\x0eStreamResponse\x12\x31\n\x07replies\x18\x01 \x03(\x0b\x32 .opserve.v1.StreamResponse.Reply\x1as\n\x05Reply\x12\n\n\x02id\x18\x01 \x01(\x04\x12/\n\x08response\x18\x02 \x01(\x0b\x32\x1b.opserve.v1.PredictResponseH\x00\x12\"\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x11.opserve.v1.ErrorH\x00\x42\t\n\x07outcome\"1\n\x0fMetadataRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\"\xe4\x01\n\nTensorSpec\x12\x0c\n\x04name\x18\x01 \x01(\t\x12#\n\x05\x64type\x18\x02 \x01(\x0e\x32\x14.opserve.v1.DataType\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x14\n\x0cunknown_rank\x18\x04 \x01(\x08\x12\x12\n\nbatch_axis\x18\x05 \x01(\x08\x12\x10\n\x08optional\x18\x06 \x01(\x08\x12\x10\n\x08id_limit\x18\x07 \x01(\x04\x12\x14\n\x0c\x66rom_offsets\x18\x08 \x01(\x08\x12\x0e\n\x06\x62\x61se64\x18\t \x01(\x08\x12\x0e\n\x06labels\x18\n \x03(\t\x12\x10\n\x08nullable\x18\x0b \x01(\x08\"/\n\x04Step\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02op\x18\x02 \x01(\t\x12\r\n\x05\x61\x66ter\x18\x03 \x03(\t\"\xd5\x03\n\rModelMetadata\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12&\n\x06inputs\x18\x03 \x03(\x0b\x32\x16.opserve.v1.TensorSpec\x12\'\n\x07outputs\x18\x04 \x03(\x0b\x32\x16.opserve.v1.TensorSpec\x12\x1a\n\x12undeclared_outputs\x18\x05 \x01(\x08\x12\"\n\x08pipeline\x18\x06 \x03(\x0b\x32\x10.opserve.v1.Step\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\x12\x12\n\nidempotent\x18\x08 \x01(\x08\x12\x14\n\x0csignature_id\x18\t \x01(\t\x12\x19\n\x11max_request_bytes\x18\n \x01(\x04\x12\x14\n\x0cmemory_bytes\x18\x0b \x01(\x04\x12\x11\n\tprecision\x18\x0c \x01(\t\x12\x16\n\x0emerges_callers\x18\r \x01(\x08\x12\x10\n\x08\x62\x61tching\x18\x0e \x01(\t\x12\x0f\n\x07streams\x18\x0f \x01(\x08\x12\r\n\x05slots\x18\x10 \x01(\r\x12\r\n\x05\x63\x61\x63he\x18\x11 \x01(\t\x12\x17\n\x0f\x61llow_token_ids\x18\x12 \x01(\x08\x12\x11\n\tstackable\x18\x13 \x01(\x08\x12\x11\n\tdecoupled\x18\x18 \x01(\x08\"\x0f\n\rStatusRequest\"\xa5\x02\n\x0bModelStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12,\n\x05state\x18\x03 \x01(\x0e\x32\x1d.opserve.v1.ModelStatus.State\x12\r\n\x05\x65rror\x18\x04 \x01(\t\x12\x10\n\x08optional\x18\x05 \x01(\x08\x12\x0f\n\x07\x64\x65\x66\x61ult\x18\x06 \x01(\x08\x12\x0c\n\x04note\x18\x07 \x01(\t\x12\r\n\x05label\x18\x08 \x01(\t\x12(\n\x06\x63\x61nary\x18\t \x01(\x0b\x32\x18.opserve.v1.CanaryReport\"P\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x0b\n\x07LOADING\x10\x01\x12\t\n\x05READY\x10\x02\x12\n\n\x06\x46\x41ILED\x10\x03\x12\x0c\n\x08UNLOADED\x10\x04\"?\n\x08Outcomes\x12\x10\n\x08requests\x18\x01 \x01(\r\x12\x0e\n\x06\x65rrors\x18\x02 \x01(\r\x12\x11\n\tmedian_ms\x18\x03 \x01(\x01\"\xcc\x01\n\x0c\x43\x61naryReport\x12\x16\n\x0e\x63\x61nary_percent\x18\x01 \x01(\x01\x12\x16\n\x0eshadow_percent\x18\x02 \x01(\x01\x12$\n\x06stable\x18\x03 \x01(\x0b\x32\x14.opserve.v1.Outcomes\x12$\n\x06\x63\x61nary\x18\x04 \x01(\x0b\x32\x14.opserve.v1.Outcomes\x12\x10\n\x08\x63ompared\x18\x05 \x01(\r\x12\x15\n\rmean_distance\x18\x06 \x01(\x01\x12\x17\n\x0f\x64ropped_shadows\x18\x07 \x01(\x04\"\x9b\x02\n\x0eRolloutRequest\x12\x31\n\x06\x61\x63tion\x18\x01 \x01(\x0e\x32!.opserve.v1.RolloutRequest.Action\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\t\x12\x1b\n\x0e\x63\x61nary_percent\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x1b\n\x0eshadow_percent\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05\x66orce\x18\x06 \x01(\x08\"G\n\x06\x41\x63tion\x12\x16\n\x12\x41\x43TION_UNSPECIFIED\x10\x00\x12\n\n\x06\x43\x41NARY\x10\x01\x12\x0b\n\x07PROMOTE\x10\x02\x12\x0c\n\x08ROLLBACK\x10\x03\x42\x11\n\x0f_canary_percentB\x11\n\x0f_shadow_percent\"F\n\x0cServerStatus\x12\r\n\x05ready\x18\x01 \x01(\x08\x12\'\n\x06models\x18\x02 \x03(\x0b\x32\x17.opserve.v1.ModelStatus\"\x10\n\x0eMetricsRequest\"\x17\n\x07Metrics\x12\x0c\n\x04text\x18\x01 \x01(\t*\xb7\x02\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x08\n\x04\x42OOL\x10\x01\x12\x08\n\x04INT8\x10\x02\x12\t\n\x05INT16\x10\x03\x12\t\n\x05INT32\x10\x04\x12\t\n\x05INT64\x10\x05\x12\t\n\x05UINT8\x10\x06\x12\n\n\x06UINT16\x10\x07\x12\n\n\x06UINT32\x10\x08\x12\n\n\x06UINT64\x10\t\x12\x0b\n\x07\x46LOAT16\x10\n\x12\x0b\n\x07\x46LOAT32\x10\x0b\x12\x0b\n\x07\x46LOAT64\x10\x0c\x12\x0c\n\x08\x42\x46LOAT16\x10\r\x12\x11\n\rFLOAT8_E4M3FN\x10\x0e\x12\x13\n\x0f\x46LOAT8_E4M3FNUZ\x10\x0f\x12\x0f\n\x0b\x46LOAT8_E5M2\x10\x10\x12\x13\n\x0f\x46LOAT8_E5M2FNUZ\x10\x11\x12\r\n\tCOMPLEX64\x10\x12\x12\x0e\n\nCOMPLEX128\x10\x13\x12\n\n\x06STRING\x10\x14\x32\xf5\x03\n\tInference\x12\x42\n\x07Predict\x12\x1a.opserve.v1.PredictRequest\x1a\x1b.opserve.v1.PredictResponse\x12J\n\rPredictStream\x12\x19.opserve.v1.StreamRequest\x1a\x1a.opserve.v1.StreamResponse(\x01\x30\x01\x12I\n\x0cPredictParts\x12\x1a.opserve.v1.PredictRequest\x1a\x1b.opserve.v1.PredictResponse0\x01\x12\x45\n\x0bGetMetadata\x12\x1b.opserve.v1.MetadataRequest\x1a\x19.opserve.v1.ModelMetadata\x12@\n\tGetStatus\x12\x19.opserve.v1.StatusRequest\x1a\x18.opserve.v1.ServerStatus\x12=\n\nGetMetrics\x12\x1a.opserve.v1.MetricsRequest\x1a\x13.opserve.v1.Metrics\x12\x45\n\rChangeRollout\x12\x1a.opserve.v1.RolloutRequest\x1a\x18.opserve.v1.ServerStatusb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'opserve_protos.v1.inference_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_DATATYPE']._serialized_start=2247
-  _globals['_DATATYPE']._serialized_end=2558
+  _globals['_DATATYPE']._serialized_start=2883
+  _globals['_DATATYPE']._serialized_end=3194
   _globals['_TENSOR']._serialized_start=49
   _globals['_TENSOR']._serialized_end=137
   _globals['_PREDICTREQUEST']._serialized_start=140
-  _globals['_PREDICTREQUEST']._serialized_end=343
-  _globals['_TIMING']._serialized_start=345
-  _globals['_TIMING']._serialized_end=379
-  _globals['_PREDICTRESPONSE']._serialized_start=382
-  _globals['_PREDICTRESPONSE']._serialized_end=549
-  _globals['_ERROR']._serialized_start=551
-  _globals['_ERROR']._serialized_end=625
-  _globals['_STREAMREQUEST']._serialized_start=628
-  _globals['_STREAMREQUEST']._serialized_end=883
-  _globals['_STREAMREQUEST_CALL']._serialized_start=761
-  _globals['_STREAMREQUEST_CALL']._serialized_end=843
-  _globals['_STREAMREQUEST_REFUSAL']._serialized_start=845
-  _globals['_STREAMREQUEST_REFUSAL']._serialized_end=883
-  _globals['_STREAMRESPONSE']._serialized_start=886
-  _globals['_STREAMRESPONSE']._serialized_end=1070
-  _globals['_STREAMRESPONSE_REPLY']._serialized_start=955
-  _globals['_STREAMRESPONSE_REPLY']._serialized_end=1070
-  _globals['_METADATAREQUEST']._serialized_start=1072
-  _globals['_METADATAREQUEST']._serialized_end=1121
-  _globals['_TENSORSPEC']._serialized_start=1124
-  _globals['_TENSORSPEC']._serialized_end=1352
-  _globals['_STEP']._serialized_start=1354
-  _globals['_STEP']._serialized_end=1401
-  _globals['_MODELMETADATA']._serialized_start=1404
-  _globals['_MODELMETADATA']._serialized_end=1873
-  _globals['_STATUSREQUEST']._serialized_start=1875
-  _globals['_STATUSREQUEST']._serialized_end=1890
-  _globals['_MODELSTATUS']._serialized_start=1893
-  _globals['_MODELSTATUS']._serialized_end=2129
-  _globals['_MODELSTATUS_STATE']._serialized_start=2049
-  _globals['_MODELSTATUS_STATE']._serialized_end=2129
-  _globals['_SERVERSTATUS']._serialized_start=2131
-  _globals['_SERVERSTATUS']._serialized_end=2201
-  _globals['_METRICSREQUEST']._serialized_start=2203
-  _globals['_METRICSREQUEST']._serialized_end=2219
-  _globals['_METRICS']._serialized_start=2221
-  _globals['_METRICS']._serialized_end=2244
-  _globals['_INFERENCE']._serialized_start=2561
-  _globals['_INFERENCE']._serialized_end=2991
+  _globals['_PREDICTREQUEST']._serialized_end=364
+  _globals['_TIMING']._serialized_start=366
+  _globals['_TIMING']._serialized_end=400
+  _globals['_PREDICTRESPONSE']._serialized_start=403
+  _globals['_PREDICTRESPONSE']._serialized_end=570
+  _globals['_ERROR']._serialized_start=572
+  _globals['_ERROR']._serialized_end=646
+  _globals['_STREAMREQUEST']._serialized_start=649
+  _globals['_STREAMREQUEST']._serialized_end=904
+  _globals['_STREAMREQUEST_CALL']._serialized_start=782
+  _globals['_STREAMREQUEST_CALL']._serialized_end=864
+  _globals['_STREAMREQUEST_REFUSAL']._serialized_start=866
+  _globals['_STREAMREQUEST_REFUSAL']._serialized_end=904
+  _globals['_STREAMRESPONSE']._serialized_start=907
+  _globals['_STREAMRESPONSE']._serialized_end=1091
+  _globals['_STREAMRESPONSE_REPLY']._serialized_start=976
+  _globals['_STREAMRESPONSE_REPLY']._serialized_end=1091
+  _globals['_METADATAREQUEST']._serialized_start=1093
+  _globals['_METADATAREQUEST']._serialized_end=1142
+  _globals['_TENSORSPEC']._serialized_start=1145
+  _globals['_TENSORSPEC']._serialized_end=1373
+  _globals['_STEP']._serialized_start=1375
+  _globals['_STEP']._serialized_end=1422
+  _globals['_MODELMETADATA']._serialized_start=1425
+  _globals['_MODELMETADATA']._serialized_end=1894
+  _globals['_STATUSREQUEST']._serialized_start=1896
+  _globals['_STATUSREQUEST']._serialized_end=1911
+  _globals['_MODELSTATUS']._serialized_start=1914
+  _globals['_MODELSTATUS']._serialized_end=2207
+  _globals['_MODELSTATUS_STATE']._serialized_start=2127
+  _globals['_MODELSTATUS_STATE']._serialized_end=2207
+  _globals['_OUTCOMES']._serialized_start=2209
+  _globals['_OUTCOMES']._serialized_end=2272
+  _globals['_CANARYREPORT']._serialized_start=2275
+  _globals['_CANARYREPORT']._serialized_end=2479
+  _globals['_ROLLOUTREQUEST']._serialized_start=2482
+  _globals['_ROLLOUTREQUEST']._serialized_end=2765
+  _globals['_ROLLOUTREQUEST_ACTION']._serialized_start=2656
+  _globals['_ROLLOUTREQUEST_ACTION']._serialized_end=2727
+  _globals['_SERVERSTATUS']._serialized_start=2767
+  _globals['_SERVERSTATUS']._serialized_end=2837
+  _globals['_METRICSREQUEST']._serialized_start=2839
+  _globals['_METRICSREQUEST']._serialized_end=2855
+  _globals['_METRICS']._serialized_start=2857
+  _globals['_METRICS']._serialized_end=2880
+  _globals['_INFERENCE']._serialized_start=3197
+  _globals['_INFERENCE']._serialized_end=3698
 # @@protoc_insertion_point(module_scope)

@@ -119,10 +119,11 @@ class PredictRequest(_message.Message):
     SIGNATURE_ID_FIELD_NUMBER: _builtins.int
     TIMINGS_FIELD_NUMBER: _builtins.int
     MEMBER_IDS_FIELD_NUMBER: _builtins.int
+    ROUTING_KEY_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """May be empty when the server has one model."""
     version: _builtins.str
-    """Empty for the model's default version."""
+    """A number, "stable" or "canary". Empty for the model's default version."""
     parameters_json: _builtins.str
     """A JSON object that the pipeline's ops can read, or empty."""
     request_id: _builtins.str
@@ -131,6 +132,8 @@ class PredictRequest(_message.Message):
     """If set, the request is refused unless ModelMetadata.signature_id still has this value."""
     timings: _builtins.bool
     """Whether to fill PredictResponse.timings."""
+    routing_key: _builtins.str
+    """During a rollout, requests with one key and no version all go to the same version."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensor]:
         """Rows that differ in length are joined along that axis, and come with an INT64 tensor "NAME.lod"
@@ -160,10 +163,11 @@ class PredictRequest(_message.Message):
         signature_id: _builtins.str = ...,
         timings: _builtins.bool = ...,
         member_ids: _abc.Iterable[_builtins.str] | None = ...,
+        routing_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "inputs", b"inputs", "member_ids", b"member_ids", "model", b"model", "parameters_json", b"parameters_json", "request_id", b"request_id", "signature_id", b"signature_id", "timings", b"timings", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "inputs", b"inputs", "member_ids", b"member_ids", "model", b"model", "parameters_json", b"parameters_json", "request_id", b"request_id", "routing_key", b"routing_key", "signature_id", b"signature_id", "timings", b"timings", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -632,6 +636,8 @@ class ModelStatus(_message.Message):
     OPTIONAL_FIELD_NUMBER: _builtins.int
     DEFAULT_FIELD_NUMBER: _builtins.int
     NOTE_FIELD_NUMBER: _builtins.int
+    LABEL_FIELD_NUMBER: _builtins.int
+    CANARY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     version: _builtins.str
     state: Global___ModelStatus.State.ValueType
@@ -643,6 +649,12 @@ class ModelStatus(_message.Message):
     """Whether this version answers the requests that name no version."""
     note: _builtins.str
     """What an operator should know that is not a failure, such as why this version is not the default."""
+    label: _builtins.str
+    """"stable", "canary" or empty."""
+    @_builtins.property
+    def canary(self) -> Global___CanaryReport:
+        """For a canary that is on trial."""
+
     def __init__(
         self,
         *,
@@ -653,14 +665,145 @@ class ModelStatus(_message.Message):
         optional: _builtins.bool = ...,
         default: _builtins.bool = ...,
         note: _builtins.str = ...,
+        label: _builtins.str = ...,
+        canary: Global___CanaryReport | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["default", b"default", "error", b"error", "name", b"name", "note", b"note", "optional", b"optional", "state", b"state", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "default", b"default", "error", b"error", "label", b"label", "name", b"name", "note", b"note", "optional", b"optional", "state", b"state", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ModelStatus: _TypeAlias = ModelStatus  # noqa: Y015
+
+@_typing.final
+class Outcomes(_message.Message):
+    """One version's latest requests."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    ERRORS_FIELD_NUMBER: _builtins.int
+    MEDIAN_MS_FIELD_NUMBER: _builtins.int
+    requests: _builtins.int
+    errors: _builtins.int
+    median_ms: _builtins.float
+    """Of the time in the pipeline."""
+    def __init__(
+        self,
+        *,
+        requests: _builtins.int = ...,
+        errors: _builtins.int = ...,
+        median_ms: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["errors", b"errors", "median_ms", b"median_ms", "requests", b"requests"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Outcomes: _TypeAlias = Outcomes  # noqa: Y015
+
+@_typing.final
+class CanaryReport(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CANARY_PERCENT_FIELD_NUMBER: _builtins.int
+    SHADOW_PERCENT_FIELD_NUMBER: _builtins.int
+    STABLE_FIELD_NUMBER: _builtins.int
+    CANARY_FIELD_NUMBER: _builtins.int
+    COMPARED_FIELD_NUMBER: _builtins.int
+    MEAN_DISTANCE_FIELD_NUMBER: _builtins.int
+    DROPPED_SHADOWS_FIELD_NUMBER: _builtins.int
+    canary_percent: _builtins.float
+    shadow_percent: _builtins.float
+    compared: _builtins.int
+    """How many requests both have answered, and how far apart their outputs were, from 0 to 2."""
+    mean_distance: _builtins.float
+    dropped_shadows: _builtins.int
+    """The shadow requests that gave way to live ones, or were too large."""
+    @_builtins.property
+    def stable(self) -> Global___Outcomes: ...
+    @_builtins.property
+    def canary(self) -> Global___Outcomes: ...
+    def __init__(
+        self,
+        *,
+        canary_percent: _builtins.float = ...,
+        shadow_percent: _builtins.float = ...,
+        stable: Global___Outcomes | None = ...,
+        canary: Global___Outcomes | None = ...,
+        compared: _builtins.int = ...,
+        mean_distance: _builtins.float = ...,
+        dropped_shadows: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "stable", b"stable"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["canary", b"canary", "canary_percent", b"canary_percent", "compared", b"compared", "dropped_shadows", b"dropped_shadows", "mean_distance", b"mean_distance", "shadow_percent", b"shadow_percent", "stable", b"stable"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CanaryReport: _TypeAlias = CanaryReport  # noqa: Y015
+
+@_typing.final
+class RolloutRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Action:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _ActionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[RolloutRequest._Action.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        ACTION_UNSPECIFIED: RolloutRequest._Action.ValueType  # 0
+        CANARY: RolloutRequest._Action.ValueType  # 1
+        PROMOTE: RolloutRequest._Action.ValueType  # 2
+        ROLLBACK: RolloutRequest._Action.ValueType  # 3
+
+    class Action(_Action, metaclass=_ActionEnumTypeWrapper): ...
+    ACTION_UNSPECIFIED: RolloutRequest.Action.ValueType  # 0
+    CANARY: RolloutRequest.Action.ValueType  # 1
+    PROMOTE: RolloutRequest.Action.ValueType  # 2
+    ROLLBACK: RolloutRequest.Action.ValueType  # 3
+
+    ACTION_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    CANARY_PERCENT_FIELD_NUMBER: _builtins.int
+    SHADOW_PERCENT_FIELD_NUMBER: _builtins.int
+    FORCE_FIELD_NUMBER: _builtins.int
+    action: Global___RolloutRequest.Action.ValueType
+    model: _builtins.str
+    version: _builtins.str
+    """Empty for the present canary."""
+    canary_percent: _builtins.float
+    shadow_percent: _builtins.float
+    force: _builtins.bool
+    """Promotes a version that the stable one's callers could not call."""
+    def __init__(
+        self,
+        *,
+        action: Global___RolloutRequest.Action.ValueType = ...,
+        model: _builtins.str = ...,
+        version: _builtins.str = ...,
+        canary_percent: _builtins.float | None = ...,
+        shadow_percent: _builtins.float | None = ...,
+        force: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_canary_percent", b"_canary_percent", "_shadow_percent", b"_shadow_percent", "canary_percent", b"canary_percent", "shadow_percent", b"shadow_percent"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_canary_percent", b"_canary_percent", "_shadow_percent", b"_shadow_percent", "action", b"action", "canary_percent", b"canary_percent", "force", b"force", "model", b"model", "shadow_percent", b"shadow_percent", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__canary_percent: _TypeAlias = _typing.Literal["canary_percent"]  # noqa: Y015
+    _WhichOneofArgType__canary_percent: _TypeAlias = _typing.Literal["_canary_percent", b"_canary_percent"]  # noqa: Y015
+    _WhichOneofReturnType__shadow_percent: _TypeAlias = _typing.Literal["shadow_percent"]  # noqa: Y015
+    _WhichOneofArgType__shadow_percent: _TypeAlias = _typing.Literal["_shadow_percent", b"_shadow_percent"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__canary_percent) -> _WhichOneofReturnType__canary_percent | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__shadow_percent) -> _WhichOneofReturnType__shadow_percent | None: ...
+
+Global___RolloutRequest: _TypeAlias = RolloutRequest  # noqa: Y015
 
 @_typing.final
 class ServerStatus(_message.Message):

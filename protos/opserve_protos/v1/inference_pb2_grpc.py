@@ -67,6 +67,11 @@ class InferenceStub:
                 request_serializer=opserve__protos_dot_v1_dot_inference__pb2.MetricsRequest.SerializeToString,
                 response_deserializer=opserve__protos_dot_v1_dot_inference__pb2.Metrics.FromString,
                 _registered_method=True)
+        self.ChangeRollout = channel.unary_unary(
+                '/opserve.v1.Inference/ChangeRollout',
+                request_serializer=opserve__protos_dot_v1_dot_inference__pb2.RolloutRequest.SerializeToString,
+                response_deserializer=opserve__protos_dot_v1_dot_inference__pb2.ServerStatus.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
@@ -114,6 +119,13 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ChangeRollout(self, request, context):
+        """Moves a model's labels. The reply lists that model's versions.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -146,6 +158,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.GetMetrics,
                     request_deserializer=opserve__protos_dot_v1_dot_inference__pb2.MetricsRequest.FromString,
                     response_serializer=opserve__protos_dot_v1_dot_inference__pb2.Metrics.SerializeToString,
+            ),
+            'ChangeRollout': grpc.unary_unary_rpc_method_handler(
+                    servicer.ChangeRollout,
+                    request_deserializer=opserve__protos_dot_v1_dot_inference__pb2.RolloutRequest.FromString,
+                    response_serializer=opserve__protos_dot_v1_dot_inference__pb2.ServerStatus.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -313,6 +330,33 @@ class Inference:
             '/opserve.v1.Inference/GetMetrics',
             opserve__protos_dot_v1_dot_inference__pb2.MetricsRequest.SerializeToString,
             opserve__protos_dot_v1_dot_inference__pb2.Metrics.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ChangeRollout(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/opserve.v1.Inference/ChangeRollout',
+            opserve__protos_dot_v1_dot_inference__pb2.RolloutRequest.SerializeToString,
+            opserve__protos_dot_v1_dot_inference__pb2.ServerStatus.FromString,
             options,
             channel_credentials,
             insecure,

@@ -46,6 +46,8 @@ class InferenceStub:
     GetMetadata: _grpc.UnaryUnaryMultiCallable[_inference_pb2.MetadataRequest, _inference_pb2.ModelMetadata]
     GetStatus: _grpc.UnaryUnaryMultiCallable[_inference_pb2.StatusRequest, _inference_pb2.ServerStatus]
     GetMetrics: _grpc.UnaryUnaryMultiCallable[_inference_pb2.MetricsRequest, _inference_pb2.Metrics]
+    ChangeRollout: _grpc.UnaryUnaryMultiCallable[_inference_pb2.RolloutRequest, _inference_pb2.ServerStatus]
+    """Moves a model's labels. The reply lists that model's versions."""
 
 @_typing.type_check_only
 class InferenceAsyncStub(InferenceStub):
@@ -65,6 +67,8 @@ class InferenceAsyncStub(InferenceStub):
     GetMetadata: _aio.UnaryUnaryMultiCallable[_inference_pb2.MetadataRequest, _inference_pb2.ModelMetadata]  # type: ignore[assignment]
     GetStatus: _aio.UnaryUnaryMultiCallable[_inference_pb2.StatusRequest, _inference_pb2.ServerStatus]  # type: ignore[assignment]
     GetMetrics: _aio.UnaryUnaryMultiCallable[_inference_pb2.MetricsRequest, _inference_pb2.Metrics]  # type: ignore[assignment]
+    ChangeRollout: _aio.UnaryUnaryMultiCallable[_inference_pb2.RolloutRequest, _inference_pb2.ServerStatus]  # type: ignore[assignment]
+    """Moves a model's labels. The reply lists that model's versions."""
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
     """A failed unary call carries its Error.code in the trailing metadata key "opserve-error", because
@@ -117,5 +121,13 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         request: _inference_pb2.MetricsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.Metrics, _abc.Awaitable[_inference_pb2.Metrics]]: ...
+
+    @_abc_1.abstractmethod
+    def ChangeRollout(
+        self,
+        request: _inference_pb2.RolloutRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.ServerStatus, _abc.Awaitable[_inference_pb2.ServerStatus]]:
+        """Moves a model's labels. The reply lists that model's versions."""
 
 def add_InferenceServicer_to_server(servicer: InferenceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

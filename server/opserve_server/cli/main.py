@@ -19,6 +19,7 @@ from opserve_server.cli.load_table import load_table
 from opserve_server.cli.options import ModelsCommand, config_option, model_options, settings_options
 from opserve_server.cli.predict import predict
 from opserve_server.cli.refresh import refresh
+from opserve_server.cli.rollouts import canary, promote, rollback
 from opserve_server.cli.status import status
 from opserve_server.compat.formats import FORMATS
 
@@ -44,11 +45,8 @@ def main() -> None:
     """
 
 
-main.add_command(convert)
-main.add_command(load_table)
-main.add_command(predict)
-main.add_command(refresh)
-main.add_command(status)
+for command in (canary, convert, load_table, predict, promote, refresh, rollback, status):
+    main.add_command(command)
 
 
 @main.command(cls=ModelsCommand)

@@ -1,11 +1,13 @@
 """The `opserve status` command."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import click
 
 from opserve_client import ModelStatus, NotFound, Unavailable
-from opserve_protos.wording import shown, sized
+from opserve_protos.metadata import CanaryReport
+from opserve_protos.wording import counted, shown, sized
 from opserve_server.cli.remote import QUICK_CALL_S, Remote, remote_options
 
 _HEADINGS = ("MODEL", "VERSION", "STATE", "DEVICE", "PRECISION", "MEMORY", "INPUTS")
@@ -25,15 +27,38 @@ def status(ctx: click.Context, /, **flags: Any) -> None:
     remote = Remote(**flags)
     with remote.client() as client:
         found = client.status(timeout_s=QUICK_CALL_S)
-    rows = [_HEADINGS, *(_row(remote, model) for model in found.models)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     click.echo(f"{remote.server} is {'ready' if found.ready else 'not ready'}")
+    print_models(remote, found.models)
+    ctx.exit(0 if found.ready else 1)
+
+
+def print_models(remote: Remote, models: Sequence[ModelStatus]) -> None:
+    _print_table([_HEADINGS, *(_row(remote, model) for model in models)])
+    for model in models:
+        title = f"model {shown(model.name)}{model.version and f' version {model.version}'}"
+        for text in filter(None, (model.error, model.note)):
+            click.echo(f"{title}: {text}")
+        if model.canary:
+            _print_comparison(title, model.canary)
+
+
+def _print_comparison(title: str, report: CanaryReport) -> None:
+    click.echo(f"{title} answers {report.canary_percent:g}% and shadows {report.shadow_percent:g}% of the rest:")
+    sides = {"stable": report.stable, "canary": report.canary}
+    rows = [
+        (f"  {name}", str(side.requests), str(side.errors), f"{side.median_ms:.2f}") for name, side in sides.items()
+    ]
+    _print_table([("", "REQUESTS", "ERRORS", "MEDIAN MS"), *rows])
+    distance = (
+        f"{report.mean_distance:.3g} over {counted(report.compared, 'request')}" if report.compared else "unknown"
+    )
+    click.echo(f"  distance between outputs: {distance}; {counted(report.dropped_shadows, 'shadow request')} dropped")
+
+
+def _print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-    for model in found.models:
-        for text in filter(None, (model.error, model.note)):
-            click.echo(f"model {shown(model.name)}{model.version and f' version {model.version}'}: {text}")
-    ctx.exit(0 if found.ready else 1)
 
 
 def _row(remote: Remote, model: ModelStatus) -> tuple[str, ...]:
@@ -46,5 +71,10 @@ def _row(remote: Remote, model: ModelStatus) -> tuple[str, ...]:
             except (NotFound, Unavailable):
                 # It has retired or failed since the server listed it.
                 pass
-    cells = (model.name, model.version or "-", model.state, *details)
+    cells = (
+        model.name,
+        f"{model.version} ({model.label})" if model.label else model.version or "-",
+        model.state,
+        *details,
+    )
     return tuple(cell if cell.isprintable() else shown(cell) for cell in cells)

@@ -15,6 +15,7 @@ Count: TypeAlias = Annotated[int, Meta(ge=1)]
 Bytes: TypeAlias = Annotated[int, Meta(ge=1, le=2**60)]
 Port: TypeAlias = Annotated[int, Meta(ge=0, le=65535)]
 Seconds: TypeAlias = Annotated[float, Meta(gt=0, le=1e6)]
+Percent: TypeAlias = Annotated[float, Meta(ge=0, le=100)]
 Shape: TypeAlias = tuple[Annotated[int, Meta(ge=-1)], ...]
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
@@ -135,6 +136,10 @@ class ServerSettings(HttpSettings):
         read=_byte_size,
     )
     pin_model: tuple[str, ...] = _flag((), "NAME", "Under a memory budget, a model that stays loaded. Repeat it.")
+    state_dir: str | None = _flag(
+        None, "DIR", "Where the labels of versions are kept.  [default: ~/.local/state/opserve]", path=True
+    )
+    remote_admin: bool = _flag(False, "", "Beyond loopback, let every caller promote and roll back versions.")
 
 
 def dialect_ports(settings: HttpSettings) -> list[tuple[str, int, str]]:
@@ -162,6 +167,17 @@ class ModelSettings:
         "latest[:N]|all|1,3",
         "Which versions to serve.  [default: latest]",
         read=_version_policy,
+    )
+    canary_percent: Percent | None = _flag(
+        None, "PERCENT", "A new version is a canary, and answers this share.  [default: it takes over at once]"
+    )
+    shadow_percent: Percent | None = _flag(
+        None, "PERCENT", "A new version is a canary, and gets a copy of this share.  [default: 10, for a canary]"
+    )
+    canary_max_error_percent: Percent = _flag(5.0, "PERCENT", "How many more of its requests a canary may fail.")
+    canary_max_latency_ratio: Annotated[float, Meta(ge=1)] = _flag(2.0, "RATIO", "How much slower it may be.")
+    canary_max_distance: Annotated[float, Meta(ge=0, le=2)] | None = _flag(
+        None, "0..2", "How far its outputs may be from the stable version's.  [default: no limit]"
     )
     precision: Literal["fp32", "int8", "fp16"] = _flag("fp32", "fp32|int8|fp16", "int8 is for CPU, and fp16 for GPU.")
     batching: bool = _flag(

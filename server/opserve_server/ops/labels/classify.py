@@ -16,8 +16,8 @@ from opserve_server.base.config.schema import Count
 from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Setup, Signature, Tensors
 from opserve_server.ops.labels.scores import (
     LABEL_TYPES,
-    LabelNames,
     Labeller,
+    LabelNames,
     Probability,
     ScoreOptions,
     labelling_step,

@@ -21,6 +21,13 @@ def breaking_changes(old: ModelMetadata, new: ModelMetadata) -> list[str]:
     return changes
 
 
+def changes_for_canary(stable: ModelMetadata, canary: ModelMetadata) -> list[str]:
+    """Callers read a canary's answers by the stable version's metadata, so its outputs must mean the same too."""
+    changed = (name for name, spec in stable.outputs.items() if canary.outputs.get(name, spec) != spec)
+    outputs = [f"its output {shown(name)} has another type, shape or list of classes" for name in changed]
+    return breaking_changes(stable, canary) + outputs
+
+
 def _takes_all_of(after: TensorSpec, before: TensorSpec) -> bool:
     if after.dtype != before.dtype or (before.optional and not after.optional):
         return False

@@ -10,6 +10,8 @@ from opserve_server.base.config.schema import Config, ModelConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.base.locations import anchored, hub_location
 from opserve_server.base.storage import Stamp, graphs_in, skipped_folders, stamp_of, version_folders
+from opserve_server.serving.rollouts.label_file import label_file, read_labels
+from opserve_server.serving.rollouts.labels import Labels
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class Found:
     stamps: dict[Path, Stamp] = field(default_factory=dict)
     # The folder of each version that has one.
     folders: dict[int, Path] = field(default_factory=dict)
+    labels: Labels = field(default_factory=Labels)
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,16 @@ def find_models(config: Config, formats: Formats) -> Listing:
     return Listing(
         configured | {name: found for name, found in stored.items() if name not in configured}, outage, empty
     )
+
+
+def with_labels(listing: Listing, state_dir: str | None) -> Listing:
+    def labelled(found: Found) -> Found:
+        try:
+            return replace(found, labels=read_labels(label_file(found.model, state_dir)))
+        except StartupError as fault:
+            return Found(found.model, fault=str(fault), refused=True)
+
+    return replace(listing, models={name: labelled(found) for name, found in listing.models.items()})
 
 
 def _may_be_model(path: Path) -> bool:

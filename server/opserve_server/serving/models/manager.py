@@ -27,8 +27,9 @@ from opserve_server.base.config.schema import Config
 from opserve_server.base.errors import StartupError, without_folders
 from opserve_server.base.storage import off_loop
 from opserve_server.serving.metrics import Metrics
-from opserve_server.serving.models.discovery import Found, Listing, find_models
+from opserve_server.serving.models.discovery import Found, Listing, find_models, with_labels
 from opserve_server.serving.models.model import Model
+from opserve_server.serving.models.rollout_commands import carry_out
 from opserve_server.serving.models.version import Host, Version
 from opserve_server.serving.scheduling.queue import Job
 from opserve_server.serving.validation import check_request, check_size
@@ -99,7 +100,8 @@ class ModelManager:
                 _log.exception("failed to look for changed models")
 
     async def list_storage(self) -> Listing:
-        return await off_loop(lambda: find_models(self.config, self._host.formats))
+        config, formats = self.config, self._host.formats
+        return await off_loop(lambda: with_labels(find_models(config, formats), config.server.state_dir))
 
     async def look(self) -> None:
         """Start the loads and retirements that storage now calls for."""
@@ -159,13 +161,29 @@ class ModelManager:
                 return answer
             version = self.find(header.model, header.version)
             rows = check_request(header, version.metadata, version.model)
-            version.scheduler.submit(Job(request, request_id, answer, time.monotonic(), deadline, size, rows, members))
+            self._queue(
+                Job(request, request_id, answer, time.monotonic(), deadline, size, rows, members), header, version
+            )
         except ServingError as error:
             if members > 1 and not isinstance(error, Overloaded):
                 raise SendAlone(error.message) from None
             self.count_refusal(header.model, header.version, error.code, members)
             raise
         return answer
+
+    def _queue(self, job: Job, header: pb.PredictRequest, version: Version) -> None:
+        scheduler, traffic = version.scheduler, self.models[version.model.name].rollout.traffic
+        if traffic and scheduler is traffic.stable and not header.version:
+            traffic.submit(job, header)
+        else:
+            self._host.shadows.give_way(scheduler)
+            scheduler.submit(job)
+
+    async def change_rollout(self, command: pb.RolloutRequest) -> ServerStatus:
+        if not (model := self._named(command.model)):
+            raise self._unknown(command.model)
+        await carry_out(model, command)
+        return ServerStatus(self.status().ready, tuple(model.statuses()))
 
     async def predict(self, request: Request) -> Response:
         """`submit`, for a dialect that has translated its caller's tensors into arrays."""
@@ -195,11 +213,14 @@ class ModelManager:
             raise Unavailable("the server is stopping")
         if model := self._named(name):
             return model.find(number)
+        raise self._unknown(name)
+
+    def _unknown(self, name: str) -> ServingError:
         if not self.models and not self._started:
-            raise Unavailable("the server is starting")
+            return Unavailable("the server is starting")
         if not name:
-            raise InvalidArgument(f"name a model; this server has {listed(self.models)}")
-        raise NotFound(
+            return InvalidArgument(f"name a model; this server has {listed(self.models)}")
+        return NotFound(
             f"unknown model {shown(name)}{suggestion(name, self.models)}; this server has {listed(self.models)}"
         )
 
@@ -229,6 +250,8 @@ class ModelManager:
 
     async def finish_accepted(self) -> None:
         """Wait for the answers to the requests that are here now."""
+        for shadow in self._host.shadows.running.values():
+            shadow.answer.cancel()
         answers = [job.answer for version in self._versions() for job in version.scheduler.unanswered]
         if answers := [*answers, *(answer for model in self.models.values() for answer in model.waiting.answers)]:
             await asyncio.wait(answers)
@@ -250,7 +273,7 @@ class ModelManager:
         self.abandon()
         for model in self.models.values():
             model.retire()
-        await asyncio.gather(*self._host.retiring.values())
+        await asyncio.gather(*self._host.retiring.values(), *self._host.chores)
         await self._host.nodes.close()
 
     def _demand(self) -> float:

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, KeysView, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +15,11 @@ from opserve_protos.wording import listed, shown
 from opserve_server.base.errors import StartupError, cause_of, without_folders
 from opserve_server.serving.models.compatibility import breaking_changes
 from opserve_server.serving.models.discovery import Found
+from opserve_server.serving.models.rollout import Rollout
 from opserve_server.serving.models.version import Host, Version
 from opserve_server.serving.models.version_policy import default_version, versions_to_keep
 from opserve_server.serving.models.waiting_room import WaitingRoom
+from opserve_server.serving.rollouts.labels import CANARY, STABLE
 from opserve_server.serving.workers.memory_budget import NoRoom
 from opserve_server.serving.workers.worker_handle import DiedLoading
 
@@ -47,6 +49,8 @@ class _Slot:
     # When to try again after a worker died loading, and how many have in a row.
     retry_at: float = math.inf
     deaths: int = 0
+    # Whether `latest` has loaded, and waits for a copy to its folder to end.
+    copying: bool = False
 
     @property
     def state(self) -> State:
@@ -73,6 +77,7 @@ class Model:
         # Whether the loads that its first caller began are still under way.
         self._woken = False
         self.waiting = WaitingRoom()
+        self.rollout = Rollout(found.model, found.labels, host, self._reconcile)
         self._reconcile()
         if found.warning:
             _log.warning("model %s: %s", shown(self.name), found.warning)
@@ -96,6 +101,22 @@ class Model:
     @property
     def loading(self) -> bool:
         return any(slot.loading for slot in self._slots.values())
+
+    @property
+    def default(self) -> int | None:
+        return self._default
+
+    @property
+    def stored(self) -> KeysView[int]:
+        return self._found.versions.keys()
+
+    def is_loading(self, number: int) -> bool:
+        return number in self._slots and self._slots[number].state == "loading"
+
+    def load_candidate(self, number: int | None) -> None:
+        """Load a version that is about to get a label, or stop holding one for that."""
+        self.rollout.candidate = number
+        self._reconcile()
 
     @property
     def awaits_first_load(self) -> bool:
@@ -126,6 +147,8 @@ class Model:
         if found.fault and found.fault != self._found.fault:
             _log.error("model %s: %s", shown(self.name), found.fault)
         self._found = found
+        if not found.fault:
+            self.rollout.follow(found.labels)
         if retry:
             self._chosen = set(found.versions)
         for number, slot in list(self._slots.items()):
@@ -148,7 +171,11 @@ class Model:
         self._reconcile()
 
     def find(self, number: str) -> Version:
-        """A version that can answer. `number` is empty for the default."""
+        """A version that can answer. `number` may be a label, or empty for the default."""
+        if number in (STABLE, CANARY):
+            if number == CANARY and self.rollout.canary is None:
+                raise NotFound(f"model {shown(self.name)} has no canary")
+            number = str(self.rollout.canary) if number == CANARY else ""
         for version in self.serving:
             if not version.fault and (number == str(version.number) if number else self._takes_default_calls(version)):
                 return version
@@ -167,10 +194,13 @@ class Model:
 
         def status(number: str, state: State, fault: str, default: bool = False, note: str = "") -> ModelStatus:
             error = fault if in_full else without_folders(fault)
-            return ModelStatus(self.name, number, state, error, self.optional, default, note)
+            label, traffic = self.rollout.label_of(int(number)) if number else "", self.rollout.traffic
+            report = traffic.report() if traffic and label == CANARY else None
+            return ModelStatus(self.name, number, state, error, self.optional, default, note, label, report)
 
         numbers = self._first_choice() if self._dormant else []
-        statuses = [status(str(number), "unloaded", "", number == numbers[-1], self.warning) for number in numbers]
+        default = max(numbers, default=None) if self.rollout.stable is None else self.rollout.stable
+        statuses = [status(str(number), "unloaded", "", number == default, self.warning) for number in numbers]
         for number, slot in sorted(self._slots.items()):
             fault = (slot.serving.fault if slot.serving else "") or slot.fault or self._found.fault
             asleep = slot.serving and slot.serving.scheduler.workers.asleep
@@ -183,17 +213,23 @@ class Model:
         return statuses or [status("", "failed", self._found.fault or why_none, note=self.warning)]
 
     def _first_choice(self) -> list[int]:
-        found = self._found
-        return [] if found.fault else sorted(versions_to_keep(found.model.version_policy, found.versions, {}))
+        return [] if self._found.fault else sorted(self._to_keep(self._found.versions, {}))
+
+    def _to_keep(self, stored: Collection[int], states: Mapping[int, State]) -> set[int]:
+        eligible = [number for number in stored if number not in self.rollout.labels.withdrawn]
+        by_policy = versions_to_keep(self._found.model.version_policy, eligible or stored, states, self._default)
+        return by_policy | {number for number in self.rollout.wanted if number in stored}
 
     def _takes_default_calls(self, version: Version) -> bool:
         """While the default has a fault, another stands in only if the same callers can call it."""
+        if self.rollout.stable is not None:
+            return version.number == self._default
         default = self.serving[0]
         return version is default or not breaking_changes(default.metadata, version.metadata)
 
     def _note(self, number: int, fault: str) -> str:
         slot = self._slots[number]
-        notes = [self._held.get(number), slot.latest.awaiting]
+        notes = [self._held.get(number), slot.latest.awaiting, *self.rollout.notes(number)]
         if slot.serving and number not in self._found.versions and not self._found.fault:
             notes.append("its folder is gone; the copy that loaded earlier serves until another version can")
         elif fault and slot.state == "ready":
@@ -201,16 +237,28 @@ class Model:
         elif fault and self._default not in (None, number):
             notes.append(f"version {self._default} serves in its place")
         if number == (max(self._slots) if self._default is None else self._default):
-            if unloaded := sorted(self._found.versions.keys() - self._slots.keys()):
+            if unloaded := sorted(self.stored - self._slots.keys() - self.rollout.labels.withdrawn.keys()):
                 numbers = ", ".join(map(str, unloaded[-8:]))
                 notes.append(f"--version-policy leaves out the stored version{'s' * (len(unloaded) > 1)} {numbers}")
+            gone = [
+                pair for pair in self.rollout.labels.withdrawn.items() if pair[0] in self.stored - self._slots.keys()
+            ]
+            notes += [f"version {each} is withdrawn: {why}" for each, why in gone[-3:]]
             notes.append(self.warning)
         return "; ".join(filter(None, notes))
 
     def _choose_default(self) -> None:
         loaded = {number: slot.serving for number, slot in self._slots.items() if slot.serving}
-        policy = self._found.model.version_policy
-        stored = [number for number in self._found.versions if not policy.listed or number in policy.listed]
+        if (stable := self.rollout.stable) is not None:
+            # When another server has moved the label, the last default serves until the new one has loaded.
+            self._default, self._held = (
+                self._default if stable not in loaded and self._default in loaded else stable,
+                {},
+            )
+            return
+        policy, barred = self._found.model.version_policy, {self.rollout.candidate, *self.rollout.labels.withdrawn}
+        allowed = [number for number in self.stored if not policy.listed or number in policy.listed]
+        stored = [number for number in allowed if number not in barred or number == self._default] or allowed
 
         def changes(number: int) -> list[str]:
             if number in self._chosen or self._default not in loaded:
@@ -230,10 +278,15 @@ class Model:
 
     def _reconcile(self) -> None:
         found = self._found
+        if not found.fault:
+            self.rollout.find_labelled(found.versions)
         if not found.fault and not self._dormant:
             self._choose_default()
             states = {number: slot.state for number, slot in self._slots.items()}
-            keep = versions_to_keep(found.model.version_policy, found.versions, states, self._default)
+            keep = self._to_keep(found.versions, states)
+            if self._woken:
+                # Its first callers do not wait for a copy, if an older version can answer them.
+                keep |= self._to_keep(self.stored - {n for n, slot in self._slots.items() if slot.copying}, states)
             for number in states.keys() - keep:
                 slot = self._slots.pop(number)
                 self._abandon_load(slot)
@@ -241,22 +294,29 @@ class Model:
                     _log.info("%s is retiring", slot.serving.scheduler.label)
                     self._retire(slot.serving)
             for number in keep - states.keys():
-                slot = self._slots[number] = _Slot(Version(found, number, self._host))
+                slot = self._slots[number] = _Slot(self._new_version(number))
                 slot.loading = asyncio.create_task(self._load(slot))
         loaded = (slot.serving for slot in self._slots.values() if slot.serving)
         self.serving = sorted(loaded, key=lambda version: (version.number != self._default, -version.number))
-        if self._woken and not self.loading:
+        self.rollout.pair({version.number: version for version in self.serving})
+        if self._woken and not any(slot.loading and not slot.copying for slot in self._slots.values()):
             self._woken = False
             self.waiting.let_in()
+        if self.serving and not self.loading and self._default in found.versions:
+            self.rollout.adopt(self.serving[0].number)
+
+    def _new_version(self, number: int) -> Version:
+        trusted = number not in (self.rollout.canary, self.rollout.candidate)
+        return Version(self._found, number, self._host, trusted=trusted)
 
     def _load_anew(self, slot: _Slot) -> None:
-        slot.latest = Version(self._found, slot.latest.number, self._host)
+        slot.latest = self._new_version(slot.latest.number)
         slot.loading = asyncio.create_task(self._load(slot))
 
     async def _load(self, slot: _Slot) -> None:
         version = slot.latest
         try:
-            await self._load_in_turn(version)
+            await self._load_in_turn(slot, version)
         except Exception as fault:
             self._retire(version)
             if isinstance(fault, _StillChanging) and version.number in self._found.versions:
@@ -279,7 +339,7 @@ class Model:
             slot.serving, slot.fault, slot.deaths = version, "", 0
             _log.info("%s is ready", version.scheduler.label)
         version.metrics.loads["failed" if slot.fault else "ok"] += 1
-        slot.loading = None
+        slot.loading, slot.copying = None, False
         self._reconcile()
         self._chosen.discard(version.number)
 
@@ -291,7 +351,7 @@ class Model:
         self._slots, self._dormant, self._woken = {}, True, False
         self.waiting.let_in(Overloaded(f"model {shown(self.name)} cannot load: {fault}; try again later"))
 
-    async def _load_in_turn(self, version: Version) -> None:
+    async def _load_in_turn(self, slot: _Slot, version: Version) -> None:
         await self._host.turns.acquire()
         turn = contextlib.ExitStack()
         turn.callback(self._host.turns.release)
@@ -302,11 +362,15 @@ class Model:
         # One that is to replace another always waits, to show that its worker stays up.
         await asyncio.sleep(settle_s - (0 if self.serving else min(await version.still_for_s(), settle_s)))
         if (self.serving or self._on_demand) and version.number not in self._chosen:
-            await version.until_copied(min(_COPIED_S, self._host.settings.reload_interval))
+            await version.until_copied(min(_COPIED_S, self._host.settings.reload_interval), lambda: self._copying(slot))
         if await version.files_changed():
             raise _StillChanging("its files changed while it loaded")
         if self.serving and (how := version.scheduler.workers.early_exit()):
             raise DiedLoading(f"its worker {how} just after loading")
+
+    def _copying(self, slot: _Slot) -> None:
+        slot.copying = True
+        self._reconcile()
 
     def _abandon_load(self, slot: _Slot) -> None:
         if slot.loading:

@@ -5,6 +5,7 @@ import functools
 import shutil
 import tempfile
 import time
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from opserve_server.base.storage import off_loop, stamp_of, written_times
 from opserve_server.base.worker_protocol import Load
 from opserve_server.serving.metrics import Levels, Metrics
 from opserve_server.serving.models.discovery import Found
+from opserve_server.serving.rollouts.traffic import Shadows
 from opserve_server.serving.scheduling.scheduler import Scheduler
 from opserve_server.serving.workers.nodes import Nodes
 
@@ -36,10 +38,18 @@ class Host:
     # Bounds how many versions load at once.
     turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(max(granted_cores(), 2)))
     retiring: dict["Version", asyncio.Task[None]] = field(default_factory=dict)
+    shadows: Shadows = field(default_factory=Shadows)
+    # Work that the server finishes before it stops.
+    chores: set[asyncio.Task[None]] = field(default_factory=set)
+
+    def in_background(self, work: Coroutine[None, None, None]) -> None:
+        self.chores.add(task := asyncio.create_task(work))
+        task.add_done_callback(self.chores.discard)
 
 
 class Version:
-    def __init__(self, found: Found, number: int, host: Host) -> None:
+    def __init__(self, found: Found, number: int, host: Host, *, trusted: bool = True) -> None:
+        """One that is not yet `trusted` gets a process of its own, where its crash delays no other model."""
         self.model = model = found.versions[number]
         self.native_config, self._stamps, self._formats = found.native_config, found.stamps, host.formats
         self.number, self._folder = number, found.folders.get(number)
@@ -63,7 +73,7 @@ class Version:
             budget_bytes=budget,
             pinned=pinned,
             # These limits, and a GPU's faults, are a whole process's.
-            shared=bool(budget) and not pinned and model.device == "cpu" and not model.memory_limit,
+            shared=bool(budget) and trusted and not pinned and model.device == "cpu" and not model.memory_limit,
         )
         self.scheduler = Scheduler(load, host.nodes, self.metrics)
 
@@ -95,7 +105,7 @@ class Version:
             return 0
         return max(time.time() - written_at, 0)
 
-    async def until_copied(self, quiet_s: float) -> None:
+    async def until_copied(self, quiet_s: float, on_wait: Callable[[], None]) -> None:
         """Wait until nothing in its folder has changed for `quiet_s`. Any file may be the last of a copy."""
         before: dict[Path, float] = {}
         while folder := self._folder:
@@ -109,8 +119,10 @@ class Version:
             if not times or (times == before and not unfinished):
                 break
             before, newest = times, max(unfinished or times, key=times.__getitem__)
-            self.awaiting = f"it may still be being copied: {shown(newest.name)} is new or unfinished"
-            await asyncio.sleep(quiet_s - (0 if unfinished else min(max(time.time() - times[newest], 0), quiet_s)))
+            if wait_s := quiet_s - (0 if unfinished else min(max(time.time() - times[newest], 0), quiet_s)):
+                self.awaiting = f"it may still be being copied: {shown(newest.name)} is new or unfinished"
+                on_wait()
+                await asyncio.sleep(wait_s)
         self.awaiting = ""
 
     def lost_its_copy(self) -> bool:

@@ -8,10 +8,11 @@ from typing import Any
 import grpc
 
 from opserve_common.coalescing_writer import CoalescingWriter
-from opserve_protos.errors import InvalidArgument
+from opserve_protos.errors import InvalidArgument, PermissionDenied
 from opserve_protos.messages import SERVICE, request_id_from
 from opserve_protos.tensors import WireBuffers, extended, nested, take_data
 from opserve_protos.v1 import inference_pb2 as pb
+from opserve_server.base.addresses import is_loopback, numeric_host
 from opserve_server.serving.models.manager import ModelManager
 from opserve_server.serving.rpc.servicer import Context, Servicer, abort, as_serving_error, deadline_after
 from opserve_server.serving.scheduling.streamed_answer import StreamedAnswer
@@ -30,6 +31,7 @@ class InferenceServicer(Servicer):
             "GetMetadata": unary(self.GetMetadata, pb.MetadataRequest.FromString, pb.ModelMetadata.SerializeToString),
             "GetStatus": unary(self.GetStatus, pb.StatusRequest.FromString, pb.ServerStatus.SerializeToString),
             "GetMetrics": unary(self.GetMetrics, pb.MetricsRequest.FromString, pb.Metrics.SerializeToString),
+            "ChangeRollout": unary(self.ChangeRollout, pb.RolloutRequest.FromString, pb.ServerStatus.SerializeToString),
         }
         return {SERVICE: handlers}
 
@@ -76,6 +78,17 @@ class InferenceServicer(Servicer):
 
     async def GetMetrics(self, message: pb.MetricsRequest, context: Context) -> pb.Metrics:
         return pb.Metrics(text=self._manager.metrics_text())
+
+    async def ChangeRollout(self, message: pb.RolloutRequest, context: Context) -> pb.ServerStatus:
+        settings = self._manager.config.server
+        try:
+            if not (settings.remote_admin or is_loopback(numeric_host(settings.host))):
+                raise PermissionDenied(
+                    "this server listens beyond loopback, so it moves labels only with --remote-admin"
+                )
+            return (await self._manager.change_rollout(message))._to_proto()
+        except Exception as failure:
+            await abort(context, failure)
 
 
 class _Stream:

@@ -41,6 +41,8 @@ class Job:
     # How many workers have exited while running it.
     exits: int = 0
     restarted_waits: int = 0
+    # How long its batch took in the pipeline.
+    run_s: float = 0.0
 
     def fail(self, error: ServingError) -> None:
         if not self.answer.done():

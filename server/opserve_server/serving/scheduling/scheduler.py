@@ -265,6 +265,7 @@ class Scheduler:
             elif isinstance(reply, ServingError):
                 job.fail(reply)
             elif not job.answer.done():
+                job.run_s = seconds * requests
                 job.answer.set_result(reply)
 
     def _settle_timeout(self, batch: _Batch) -> None:
