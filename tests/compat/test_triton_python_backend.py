@@ -1,6 +1,9 @@
 """Models for Triton's Python backend on a real server, through Triton's own client."""
 
 import queue
+import shutil
+import sysconfig
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -67,8 +70,10 @@ COUNTER = """
 """
 REVERSE = """
     def execute(self, requests):
-        return [reply(np.array([item[::-1] for item in read(request)], object)) for request in requests]
+        from tokenizers import reverse
+        return [reply(np.array([*map(reverse, read(request))], object)) for request in requests]
 """
+PACKED = 'parameters { key: "EXECUTION_ENV_PATH" value { string_value: "$$TRITON_MODEL_DIRECTORY/env.tar.gz" } }'
 WARMUP = """model_warmup { name: "w" inputs { key: "x" value { data_type: TYPE_INT32 dims: 1 zero_data: true } } }"""
 WARM_CALLER = """
     def execute(self, requests):
@@ -90,7 +95,12 @@ def repository(tmp_path_factory):
     add_python(folder, "caller", CALLER)
     add_python(folder, "other", CALLER)
     add_python(folder, "counter", COUNTER, DECOUPLED + ends())
-    add_python(folder, "reverse", REVERSE, ends("STRING"))
+    # Its environment has a package of a name that the worker has already imported.
+    reverse, environment = add_python(folder, "reverse", REVERSE, ends("STRING") + PACKED), folder.parent / "env"
+    package = Path(sysconfig.get_path("purelib", vars={"base": environment})) / "tokenizers"
+    package.mkdir(parents=True)
+    (package / "__init__.py").write_text("def reverse(item): return item[::-1]")
+    shutil.make_archive(reverse / "env", "gztar", environment)
     add_python(folder, "early", WARM_CALLER, ends() + WARMUP)
     add_model(folder, "negate", ends(), build("(int32[N] x) => (int32[N] y) { y = Neg(x) }"))
     x, y = tensors("input", "INT32", "[-1]", "x"), tensors("output", "INT32", "[-1]", "y")

@@ -126,7 +126,7 @@ def test_a_mistake_in_execute_is_named(model, body, cause):
         ("import no_such_package", None, "No module named 'no_such_package'"),
         ("execute = 1\ndef initialize(self, args): {}['key']", None, "KeyError: 'key' ("),
         ("execute = 1", "max_batch_size: 1", "must list the model's inputs and outputs"),
-        ("execute = 1", 'parameters { key: "EXECUTION_ENV_PATH" value {} }', "install its packages beside opserve"),
+        ("execute = 1", 'parameters { key: "EXECUTION_ENV_PATH" value { string_value: "/no" } }', "at /no"),
         ("execute = 1", 'batch_input { target_name: "n" }', "batch_input is not supported for a model.py"),
         ("def execute(self, requests): 1 / 0", ends() + 'model_warmup { name: "w" }', "ZeroDivisionError"),
         (

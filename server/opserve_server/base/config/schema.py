@@ -162,6 +162,9 @@ class ModelSettings:
     max_length: Count | None = _flag(None, "TOKENS", "The longest text.  [default: the model's limit]")
     truncate: bool = _flag(False, "", "Cut a longer text, and say so in the reply, instead of refusing it.")
     allow_token_ids: bool = _flag(False, "", "Let /v1/embeddings take token ids, which must be this model's own.")
+    python_env: str | None = _flag(
+        None, "DIR", "An environment with the packages that Triton's model.py files import.", path=True
+    )
     version_policy: VersionPolicy = _flag(
         VersionPolicy(latest=1),
         "latest[:N]|all|1,3",

@@ -100,11 +100,6 @@ def check_for_kind(config: pb.ModelConfig, kind: str) -> None:
                 f"{key} is not supported for {_KINDS[kind]}, only for {_KINDS[ONLY_FOR[key][0]]}; remove it"
             )
     if kind == "python":
-        if "EXECUTION_ENV_PATH" in config.parameters:
-            raise StartupError(
-                "the parameter EXECUTION_ENV_PATH is not supported, since a model.py runs on opserve's own Python; "
-                "install its packages beside opserve, and remove the parameter"
-            )
         return
     known = [*(fields_of(Settings) if kind == "generate" else ()), *_TUNING]
     if unknown := config.parameters.keys() - known:

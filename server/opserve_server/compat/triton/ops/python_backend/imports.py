@@ -47,7 +47,9 @@ class Modules:
         self._private.add(name)
 
     def holds(self, entry: object) -> bool:
-        return Path(str(entry)).absolute().is_relative_to(self.folder)
+        """An environment in the folder is for every model of the worker."""
+        path = Path(str(entry)).absolute()
+        return path.is_relative_to(self.folder) and "site-packages" not in path.relative_to(self.folder).parts
 
     def _import(
         self,

@@ -20,6 +20,7 @@ from opserve_server.compat.triton.format.member import Member
 from opserve_server.compat.triton.format.tensors import declared
 from opserve_server.compat.triton.ops.batches import merges, rows_of
 from opserve_server.compat.triton.ops.python_backend.auto_complete import ModelConfig
+from opserve_server.compat.triton.ops.python_backend.environment import use_environment
 from opserve_server.compat.triton.ops.python_backend.imports import Modules
 from opserve_server.compat.triton.ops.python_backend.instance import Instance, Job
 from opserve_server.compat.triton.ops.python_backend.utils_module import NAMES, utils_module
@@ -40,7 +41,8 @@ class PythonModel(Op):
         file = Path(setup.options["source"])
         # It names a missing file, and has the server watch for it.
         setup.files.file(str(file))
-        stamps = {path: stamp_of(path, ()) for path in _data_files(member.folder, file.parent)}
+        environment = use_environment(member, setup)
+        stamps = {path: stamp_of(path, ()) for path in _data_files(member.folder, file.parent, environment)}
         utils = utils_module(setup, file.parent)
         self._instance = instance = Instance(setup.settings, utils.InferenceRequest)
 
@@ -162,10 +164,10 @@ def _arguments(member: Member, device: str) -> dict[str, str]:
     }
 
 
-def _data_files(folder: Path, version: Path) -> Iterator[Path]:
+def _data_files(folder: Path, version: Path, environment: Path | None) -> Iterator[Path]:
     """The files that a model may read: those of its version, and those beside the versions."""
-    for top in (version, *(path for path in folder.iterdir() if not path.name.isdecimal())):
+    for top in (version, *(path for path in folder.iterdir() if not path.name.isdecimal() and path != environment)):
         for path in top.rglob("*") if top.is_dir() else [top]:
             hidden = any(part.startswith((".", "__pycache__")) for part in path.relative_to(folder).parts)
-            if path.is_file() and not hidden and path.suffix != ".log":
+            if path.is_file() and not hidden and path.suffix != ".log" and environment not in path.parents:
                 yield path
