@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'opserve_protos/paddle/model_files.proto\x12\x14opserve.paddle_files\"\x85\x02\n\x0bServingConf\x12<\n\x08\x66\x65\x65\x64_var\x18\x01 \x03(\x0b\x32*.opserve.paddle_files.ServingConf.Variable\x12=\n\tfetch_var\x18\x02 \x03(\x0b\x32*.opserve.paddle_files.ServingConf.Variable\x1ay\n\x08Variable\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nalias_name\x18\x02 \x01(\t\x12\x15\n\ris_lod_tensor\x18\x03 \x01(\x08\x12\x11\n\tfeed_type\x18\x04 \x01(\x05\x12\x12\n\nfetch_type\x18\x05 \x01(\x05\x12\r\n\x05shape\x18\x06 \x03(\x03\"\xd7\x05\n\x07Program\x12\x33\n\x06\x62locks\x18\x01 \x03(\x0b\x32#.opserve.paddle_files.Program.Block\x1a}\n\x05\x42lock\x12\x39\n\tvariables\x18\x03 \x03(\x0b\x32&.opserve.paddle_files.Program.Variable\x12\x39\n\toperators\x18\x04 \x03(\x0b\x32&.opserve.paddle_files.Program.Operator\x1a\xeb\x01\n\x08Variable\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x39\n\x04type\x18\x02 \x01(\x0b\x32+.opserve.paddle_files.Program.Variable.Type\x12\x0e\n\x06stored\x18\x03 \x01(\x08\x1a\x85\x01\n\x04Type\x12@\n\x05\x64\x65nse\x18\x03 \x01(\x0b\x32\x31.opserve.paddle_files.Program.Variable.Type.Dense\x1a;\n\x05\x44\x65nse\x12\x32\n\x06header\x18\x01 \x01(\x0b\x32\".opserve.paddle_files.TensorHeader\x1a\xa9\x02\n\x08Operator\x12>\n\x06inputs\x18\x01 \x03(\x0b\x32..opserve.paddle_files.Program.Operator.Operand\x12?\n\x07outputs\x18\x02 \x03(\x0b\x32..opserve.paddle_files.Program.Operator.Operand\x12\x0c\n\x04type\x18\x03 \x01(\t\x12\x44\n\nattributes\x18\x04 \x03(\x0b\x32\x30.opserve.paddle_files.Program.Operator.Attribute\x1a\x1c\n\x07Operand\x12\x11\n\tvariables\x18\x02 \x03(\t\x1a*\n\tAttribute\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07integer\x18\x03 \x01(\x05\"3\n\x0cTensorHeader\x12\x14\n\x0c\x65lement_type\x18\x01 \x01(\x05\x12\r\n\x05shape\x18\x02 \x03(\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'opserve_protos/paddle/model_files.proto\x12\x14opserve.paddle_files\"\x85\x02\n\x0bServingConf\x12<\n\x08\x66\x65\x65\x64_var\x18\x01 \x03(\x0b\x32*.opserve.paddle_files.ServingConf.Variable\x12=\n\tfetch_var\x18\x02 \x03(\x0b\x32*.opserve.paddle_files.ServingConf.Variable\x1ay\n\x08Variable\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nalias_name\x18\x02 \x01(\t\x12\x15\n\ris_lod_tensor\x18\x03 \x01(\x08\x12\x11\n\tfeed_type\x18\x04 \x01(\x05\x12\x12\n\nfetch_type\x18\x05 \x01(\x05\x12\r\n\x05shape\x18\x06 \x03(\x03\"\xe5\x06\n\x07Program\x12\x33\n\x06\x62locks\x18\x01 \x03(\x0b\x32#.opserve.paddle_files.Program.Block\x1a}\n\x05\x42lock\x12\x39\n\tvariables\x18\x03 \x03(\x0b\x32&.opserve.paddle_files.Program.Variable\x12\x39\n\toperators\x18\x04 \x03(\x0b\x32&.opserve.paddle_files.Program.Operator\x1a\x82\x02\n\x08Variable\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x39\n\x04type\x18\x02 \x01(\x0b\x32+.opserve.paddle_files.Program.Variable.Type\x12\x0e\n\x06stored\x18\x03 \x01(\x08\x1a\x9c\x01\n\x04Type\x12@\n\x05\x64\x65nse\x18\x03 \x01(\x0b\x32\x31.opserve.paddle_files.Program.Variable.Type.Dense\x1aR\n\x05\x44\x65nse\x12\x32\n\x06header\x18\x01 \x01(\x0b\x32\".opserve.paddle_files.TensorHeader\x12\x15\n\roffset_levels\x18\x02 \x01(\x05\x1a\xa0\x03\n\x08Operator\x12>\n\x06inputs\x18\x01 \x03(\x0b\x32..opserve.paddle_files.Program.Operator.Operand\x12?\n\x07outputs\x18\x02 \x03(\x0b\x32..opserve.paddle_files.Program.Operator.Operand\x12\x0c\n\x04type\x18\x03 \x01(\t\x12\x44\n\nattributes\x18\x04 \x03(\x0b\x32\x30.opserve.paddle_files.Program.Operator.Attribute\x1a*\n\x07Operand\x12\x0c\n\x04slot\x18\x01 \x01(\t\x12\x11\n\tvariables\x18\x02 \x03(\t\x1a\x92\x01\n\tAttribute\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\x07integer\x18\x03 \x01(\x05H\x00\x12\x0e\n\x04real\x18\x04 \x01(\x02H\x00\x12\x0e\n\x04text\x18\x05 \x01(\tH\x00\x12\x0e\n\x04\x66lag\x18\n \x01(\x08H\x00\x12\x16\n\x0clong_integer\x18\r \x01(\x03H\x00\x12\x13\n\tlong_real\x18\x13 \x01(\x01H\x00\x42\x07\n\x05value\"3\n\x0cTensorHeader\x12\x14\n\x0c\x65lement_type\x18\x01 \x01(\x05\x12\r\n\x05shape\x18\x02 \x03(\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,21 +36,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SERVINGCONF_VARIABLE']._serialized_start=206
   _globals['_SERVINGCONF_VARIABLE']._serialized_end=327
   _globals['_PROGRAM']._serialized_start=330
-  _globals['_PROGRAM']._serialized_end=1057
+  _globals['_PROGRAM']._serialized_end=1199
   _globals['_PROGRAM_BLOCK']._serialized_start=394
   _globals['_PROGRAM_BLOCK']._serialized_end=519
   _globals['_PROGRAM_VARIABLE']._serialized_start=522
-  _globals['_PROGRAM_VARIABLE']._serialized_end=757
+  _globals['_PROGRAM_VARIABLE']._serialized_end=780
   _globals['_PROGRAM_VARIABLE_TYPE']._serialized_start=624
-  _globals['_PROGRAM_VARIABLE_TYPE']._serialized_end=757
+  _globals['_PROGRAM_VARIABLE_TYPE']._serialized_end=780
   _globals['_PROGRAM_VARIABLE_TYPE_DENSE']._serialized_start=698
-  _globals['_PROGRAM_VARIABLE_TYPE_DENSE']._serialized_end=757
-  _globals['_PROGRAM_OPERATOR']._serialized_start=760
-  _globals['_PROGRAM_OPERATOR']._serialized_end=1057
-  _globals['_PROGRAM_OPERATOR_OPERAND']._serialized_start=985
-  _globals['_PROGRAM_OPERATOR_OPERAND']._serialized_end=1013
-  _globals['_PROGRAM_OPERATOR_ATTRIBUTE']._serialized_start=1015
-  _globals['_PROGRAM_OPERATOR_ATTRIBUTE']._serialized_end=1057
-  _globals['_TENSORHEADER']._serialized_start=1059
-  _globals['_TENSORHEADER']._serialized_end=1110
+  _globals['_PROGRAM_VARIABLE_TYPE_DENSE']._serialized_end=780
+  _globals['_PROGRAM_OPERATOR']._serialized_start=783
+  _globals['_PROGRAM_OPERATOR']._serialized_end=1199
+  _globals['_PROGRAM_OPERATOR_OPERAND']._serialized_start=1008
+  _globals['_PROGRAM_OPERATOR_OPERAND']._serialized_end=1050
+  _globals['_PROGRAM_OPERATOR_ATTRIBUTE']._serialized_start=1053
+  _globals['_PROGRAM_OPERATOR_ATTRIBUTE']._serialized_end=1199
+  _globals['_TENSORHEADER']._serialized_start=1201
+  _globals['_TENSORHEADER']._serialized_end=1252
 # @@protoc_insertion_point(module_scope)

@@ -120,16 +120,19 @@ class Program(_message.Message):
                 DESCRIPTOR: _descriptor.Descriptor
 
                 HEADER_FIELD_NUMBER: _builtins.int
+                OFFSET_LEVELS_FIELD_NUMBER: _builtins.int
+                offset_levels: _builtins.int
                 @_builtins.property
                 def header(self) -> Global___TensorHeader: ...
                 def __init__(
                     self,
                     *,
                     header: Global___TensorHeader | None = ...,
+                    offset_levels: _builtins.int = ...,
                 ) -> None: ...
                 _HasFieldArgType: _TypeAlias = _typing.Literal["header", b"header"]  # noqa: Y015
                 def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-                _ClearFieldArgType: _TypeAlias = _typing.Literal["header", b"header"]  # noqa: Y015
+                _ClearFieldArgType: _TypeAlias = _typing.Literal["header", b"header", "offset_levels", b"offset_levels"]  # noqa: Y015
                 def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
                 def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -175,17 +178,20 @@ class Program(_message.Message):
         class Operand(_message.Message):
             DESCRIPTOR: _descriptor.Descriptor
 
+            SLOT_FIELD_NUMBER: _builtins.int
             VARIABLES_FIELD_NUMBER: _builtins.int
+            slot: _builtins.str
             @_builtins.property
             def variables(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
             def __init__(
                 self,
                 *,
+                slot: _builtins.str = ...,
                 variables: _abc.Iterable[_builtins.str] | None = ...,
             ) -> None: ...
             _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
             def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-            _ClearFieldArgType: _TypeAlias = _typing.Literal["variables", b"variables"]  # noqa: Y015
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["slot", b"slot", "variables", b"variables"]  # noqa: Y015
             def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
             def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -195,19 +201,36 @@ class Program(_message.Message):
 
             NAME_FIELD_NUMBER: _builtins.int
             INTEGER_FIELD_NUMBER: _builtins.int
+            REAL_FIELD_NUMBER: _builtins.int
+            TEXT_FIELD_NUMBER: _builtins.int
+            FLAG_FIELD_NUMBER: _builtins.int
+            LONG_INTEGER_FIELD_NUMBER: _builtins.int
+            LONG_REAL_FIELD_NUMBER: _builtins.int
             name: _builtins.str
             integer: _builtins.int
+            real: _builtins.float
+            text: _builtins.str
+            flag: _builtins.bool
+            long_integer: _builtins.int
+            long_real: _builtins.float
             def __init__(
                 self,
                 *,
                 name: _builtins.str = ...,
                 integer: _builtins.int = ...,
+                real: _builtins.float = ...,
+                text: _builtins.str = ...,
+                flag: _builtins.bool = ...,
+                long_integer: _builtins.int = ...,
+                long_real: _builtins.float = ...,
             ) -> None: ...
-            _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+            _HasFieldArgType: _TypeAlias = _typing.Literal["flag", b"flag", "integer", b"integer", "long_integer", b"long_integer", "long_real", b"long_real", "real", b"real", "text", b"text", "value", b"value"]  # noqa: Y015
             def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-            _ClearFieldArgType: _TypeAlias = _typing.Literal["integer", b"integer", "name", b"name"]  # noqa: Y015
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["flag", b"flag", "integer", b"integer", "long_integer", b"long_integer", "long_real", b"long_real", "name", b"name", "real", b"real", "text", b"text", "value", b"value"]  # noqa: Y015
             def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-            def WhichOneof(self, oneof_group: _Never) -> None: ...
+            _WhichOneofReturnType_value: _TypeAlias = _typing.Literal["integer", "real", "text", "flag", "long_integer", "long_real"]  # noqa: Y015
+            _WhichOneofArgType_value: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+            def WhichOneof(self, oneof_group: _WhichOneofArgType_value) -> _WhichOneofReturnType_value | None: ...
 
         INPUTS_FIELD_NUMBER: _builtins.int
         OUTPUTS_FIELD_NUMBER: _builtins.int

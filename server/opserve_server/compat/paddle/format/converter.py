@@ -21,6 +21,8 @@ from opserve_server.convert.staging import staged
 _log = logging.getLogger(__name__)
 _TIMEOUT_S = 1800
 _MAX_REASON_CHARS = 300
+# Names its entries in the cache. Raise the number when it would write another graph.
+_REWRITER = "lod-1"
 # Weights and training state, which a converted folder has no use for.
 _PADDLE_ONLY = (".pdmodel", ".pdiparams", ".pdiparams.info", ".pdparams", ".pdopt")
 
@@ -30,7 +32,8 @@ def convert(program: Path, into: Path, on_read: Callable[[Path], None]) -> None:
     try:
         with tempfile.TemporaryDirectory(dir=into.parent) as work:
             packed = pack(program, Path(work), on_read)
-            entry = CacheEntry(_converter_for(program), (packed.program, packed.weights))
+            converter = _REWRITER if packed.reads_offsets else _converter_for(program)
+            entry = CacheEntry(converter, (packed.program, packed.weights))
             if not entry.restore(into):
                 _log.info("converting %s to ONNX", program)
                 _run_converter(packed, Path(work), program).rename(into)
@@ -80,10 +83,11 @@ def _run_converter(packed: Packed, work: Path, program: Path) -> Path:
     result = work / "converted"
     result.mkdir()
     job = json.dumps([str(packed.program), str(packed.weights), packed.inputs, packed.outputs])
+    module = "lod.rewriter" if packed.reads_offsets else "format.converter_process"
     try:
         # It stays in our process group, and so ends with the worker.
         child = subprocess.run(
-            [sys.executable, "-P", "-m", "opserve_server.compat.paddle.format.converter_process", job],
+            [sys.executable, "-P", "-m", f"opserve_server.compat.paddle.{module}", job],
             cwd=result,
             env=os.environ | {"TMPDIR": str(work)},
             stdin=subprocess.DEVNULL,
@@ -95,9 +99,11 @@ def _run_converter(packed: Packed, work: Path, program: Path) -> Path:
         )
     except subprocess.TimeoutExpired:
         raise StartupError(f"cannot convert {program} to ONNX: it took over {_TIMEOUT_S} s") from None
-    _log.debug("paddle2onnx said:\n%s", child.stdout)
+    _log.debug("the converter said:\n%s", child.stdout)
     if child.returncode:
-        raise StartupError(f"cannot convert {program} to ONNX: {_reason(child.stdout, child.returncode)}")
+        last_line = child.stdout.strip().rpartition("\n")[2]
+        reason = last_line if packed.reads_offsets and last_line else _reason(child.stdout, child.returncode)
+        raise StartupError(f"cannot convert {program} to ONNX: {reason}")
     return result
 
 

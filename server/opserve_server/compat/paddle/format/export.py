@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import shutil
 import struct
 from collections.abc import Callable, Collection, Iterator
@@ -11,14 +12,20 @@ from typing import BinaryIO
 
 from google.protobuf.message import DecodeError
 
+from opserve_protos import dtypes
 from opserve_protos.paddle.model_files_pb2 import Program, TensorHeader
 from opserve_protos.wording import counted, listed, shown
 from opserve_server.base.errors import StartupError
 from opserve_server.base.storage import graphs_in
 
 # By Paddle's number for the element type.
-_ELEMENT_BYTES = {0: 1, 1: 2, 2: 4, 3: 8, 4: 2, 5: 4, 6: 8, 20: 1, 21: 1, 22: 2, 23: 8, 24: 16}
+ELEMENT_TYPES = {
+    **dict(enumerate(("bool", "int16", "int32", "int64", "float16", "float32", "float64"))),
+    **dict(enumerate(("uint8", "int8", "bfloat16", "complex64", "complex128"), 20)),
+}
 _MAX_HEADER_BYTES = 1024
+# paddle2onnx has none of these, and Paddle 3 has dropped most. sequence_mask takes lengths, not offsets.
+_READS_OFFSETS = re.compile(r"sequence_(?!mask)\w+|gru|lstmp?|crf_decoding|lod_reset")
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,8 @@ class Packed:
     # The names of the program's inputs and outputs, in order. A .json program's survive conversion, and are not read.
     inputs: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
+    # Whether it takes sequences with offsets (LoD), and has operators that read them.
+    reads_offsets: bool = False
 
 
 def programs_among(names: Collection[str]) -> list[str]:
@@ -68,9 +77,7 @@ def pack(program_file: Path, into: Path, on_read: Callable[[Path], None]) -> Pac
     on_read(program_file)
     shutil.copyfile(program_file, program_copy)
     program = Program() if is_json else _parse(program_copy.read_bytes(), program_file)
-    stored = (variable for block in program.blocks for variable in block.variables if variable.stored)
-    # Paddle packs weights in the order of their names.
-    shapes = dict(sorted((var.name, list(var.type.dense.header.shape)) for var in stored if var.type.HasField("dense")))
+    shapes = weight_shapes(program)
 
     with weights_copy.open("w+b") as packed:
         found = []
@@ -78,10 +85,30 @@ def pack(program_file: Path, into: Path, on_read: Callable[[Path], None]) -> Pac
             start = packed.tell()
             with file.open("rb") as source:
                 shutil.copyfileobj(source, packed)
-            found += [(file, shape) for shape in _stored_shapes(packed, start, file)]
+            if not (stored := stored_tensors(packed, start)):
+                raise StartupError(
+                    f"{file} ({packed.seek(0, os.SEEK_END) - start} bytes) is not a whole file of Paddle weights; "
+                    "it may be cut short, encrypted, or a Git LFS pointer"
+                )
+            found += [(file, list(header.shape)) for header, _ in stored]
     if not is_json:
         _check_weights(program_file, shapes, found)
-    return Packed(program_copy, weights_copy, _ports(program, "feed"), _ports(program, "fetch"))
+    return Packed(program_copy, weights_copy, _ports(program, "feed"), _ports(program, "fetch"), _reads_offsets(program))
+
+
+def weight_shapes(program: Program) -> dict[str, list[int]]:
+    """In the order of their names, in which Paddle packs them."""
+    stored = (variable for block in program.blocks for variable in block.variables if variable.stored)
+    return dict(sorted((var.name, list(var.type.dense.header.shape)) for var in stored if var.type.HasField("dense")))
+
+
+def _reads_offsets(program: Program) -> bool:
+    fed = _ports(program, "feed")
+    return any(
+        variable.name in fed and variable.type.dense.offset_levels
+        for block in program.blocks[:1]
+        for variable in block.variables
+    ) and any(_READS_OFFSETS.fullmatch(operator.type) for block in program.blocks for operator in block.operators)
 
 
 def _parse(data: bytes, file: Path) -> Program:
@@ -131,8 +158,11 @@ def _weight_files(program_file: Path, weights: list[str], on_read: Callable[[Pat
         yield folder / name
 
 
-def _stored_shapes(packed: BinaryIO, start: int, file: Path) -> list[list[int]]:
-    """Walks the weights from `start` to the end. The converter would take values that are missing for zeros."""
+def stored_tensors(packed: BinaryIO, start: int) -> list[tuple[TensorHeader, int]]:
+    """Each weight from `start` to the end, and where its values begin.
+
+    Empty unless all are whole, since the converter would take values that are missing for zeros.
+    """
 
     def number(layout: str) -> int:
         return int(struct.unpack(layout, packed.read(struct.calcsize(layout)))[0])
@@ -142,7 +172,7 @@ def _stored_shapes(packed: BinaryIO, start: int, file: Path) -> list[list[int]]:
             raise ValueError
         packed.seek(size, os.SEEK_CUR)
 
-    end, shapes = packed.tell(), []
+    end, tensors = packed.seek(0, os.SEEK_END), []
     packed.seek(start)
     try:
         while packed.tell() < end:
@@ -150,16 +180,11 @@ def _stored_shapes(packed: BinaryIO, start: int, file: Path) -> list[list[int]]:
             for _ in range(number("<4xQ")):
                 skip(number("<Q"))
             header = TensorHeader.FromString(packed.read(min(number("<4xI"), _MAX_HEADER_BYTES)))
-            skip(math.prod(header.shape) * _ELEMENT_BYTES[header.element_type])
-            shapes.append(list(header.shape))
+            tensors.append((header, packed.tell()))
+            skip(math.prod(header.shape) * dtypes.TO_NUMPY[ELEMENT_TYPES[header.element_type]].itemsize)
     except (struct.error, DecodeError, KeyError, ValueError):
-        shapes = []
-    if not shapes:
-        raise StartupError(
-            f"{file} ({end - start} bytes) is not a whole file of Paddle weights; it may be cut short, "
-            "encrypted, or a Git LFS pointer"
-        )
-    return shapes
+        return []
+    return tensors
 
 
 def _check_weights(program_file: Path, declared: dict[str, list[int]], found: list[tuple[Path, list[int]]]) -> None:

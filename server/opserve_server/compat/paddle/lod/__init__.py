@@ -1,0 +1,1 @@
+"""Rewrites Paddle programs over sequences with offsets (LoD) as ONNX graphs, in a child process."""

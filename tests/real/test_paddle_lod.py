@@ -1,0 +1,121 @@
+"""Paddle models over sequences with offsets, against what Paddle Inference computes. They need no paddle extra."""
+
+import itertools
+import json
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from opserve.testing import LocalPipeline
+from opserve_protos.errors import InvalidArgument
+from opserve_server.base.errors import StartupError
+from tests.real.test_paddle_clients import GENERAL_CLIENTS, Served, as_arrays, run
+from tests.support.servers import ROOT
+
+pytestmark = pytest.mark.real
+LAC = ROOT / ".tools/lac/LAC"
+SOURCES = {"sentiment": "sentiment", "options": "options"} | {
+    name: str(LAC / name / "model") for name in ("lac_model", "seg_model", "rank_model")
+}
+
+
+@pytest.fixture(scope="module")
+def exports(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lod")
+    script = Path(__file__).with_name("paddle_lod_exports.py")
+    subprocess.run([ROOT / ".tools/paddle-2/bin/python", script, folder, LAC], check=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
+        yield folder
+
+
+@pytest.fixture(scope="module")
+def expected(exports):
+    return json.loads((exports / "expected.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def sentiment(exports):
+    with LocalPipeline(exports, source="sentiment") as model:
+        yield model
+
+
+def samples(record):
+    columns = record["sequences"] | record["dense"]
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def offsets(record):
+    return np.cumsum([0, *map(len, next(iter(record["sequences"].values())))]).tolist()
+
+
+def assert_paddles(result, names, outputs):
+    for name, values in zip(names, outputs, strict=True):
+        assert np.shape(result[name]) == np.shape(values), name
+        np.testing.assert_allclose(result[name], values, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_a_batch_gives_paddles_answers_and_so_does_each_part_of_it(exports, expected, name):
+    record, feed = expected[name], samples(expected[name])
+    spans = list(itertools.pairwise(offsets(record)))
+    with LocalPipeline(exports, source=SOURCES[name]) as model:
+        names, result = list(model.metadata.outputs), model.predict(feed)
+        assert_paddles(result, names, record["outputs"])
+        per_step = {name for name, values in zip(names, record["outputs"], strict=True) if len(values) != len(feed)}
+        assert {key: result[key].tolist() for key in result.keys() - names} == {
+            f"{name}.lod": offsets(record) for name in per_step
+        }
+        # Rows of one length need no offsets, and run as one batch.
+        for rows in ([1], [2], [0, 4] if name.endswith("_model") else [0, 3]):
+            parts = [
+                [values[slice(*spans[row])] if name in per_step else values[row] for row in rows]
+                for name, values in zip(names, record["outputs"], strict=True)
+            ]
+            assert_paddles(model.predict([feed[row] for row in rows]), names, parts)
+
+
+def test_an_empty_sequence_gives_paddles_answer(sentiment, expected):
+    assert_paddles(sentiment.predict(samples(expected["empty"])), sentiment.metadata.outputs, expected["empty"]["outputs"])
+
+
+def test_an_empty_sentence_has_no_tags(exports, expected):
+    with LocalPipeline(exports, source=SOURCES["seg_model"]) as model:
+        tags, lod = model.predict([{"words": []}, samples(expected["seg_model"])[0]]).values()
+    assert (tags.tolist(), lod.tolist()) == (expected["seg_model"]["outputs"][0][:10], [0, 0, 10])
+
+
+@pytest.mark.parametrize(
+    ("feed", "cause"),
+    [
+        ({"words": [1, 40]}, r"words\[1\] is 40; expected an id from 0 to 39"),
+        ({"words": [-1, 2], "words.lod": [0, 2]}, r"words\[0\] is -1"),
+        ({"words": [1, 2], "words.lod": [0, 3]}, "runs from 0 to 3; expected from 0 to 2"),
+        ({"words": [1, 2], "words.lod": [0, 2, 1, 2]}, "falls from 2 to 1"),
+    ],
+)
+def test_ids_and_offsets_are_checked_before_the_run(sentiment, feed, cause):
+    with pytest.raises(InvalidArgument, match=cause):
+        sentiment.predict(feed)
+    assert not sentiment.steps
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("unsupported", 'uses 1 operator .*: "sequence_concat"'), ("across_rows", '"softmax" has axis 0')],
+)
+def test_what_cannot_be_rewritten_is_named(exports, name, cause):
+    with pytest.raises(StartupError, match=cause):
+        LocalPipeline(exports, source=name)
+
+
+def test_paddle_servings_clients_send_sequences_as_its_imdb_example_does(serve, exports, expected, tmp_path):
+    record = expected["sentiment"]
+    served = Served(serve("--brpc-port", 0, "--model", exports / "sentiment"), tmp_path / "serving_client_conf.prototxt")
+    served.config.write_text((exports / "sentiment/serving_server_conf.prototxt").read_text())
+    feed = {"words": [[id] for row in record["sequences"]["words"] for id in row], "words.lod": offsets(record)}
+    calls = [served.call(client, feed, {"words": "int64"}, fetch=["cnn"], batch=True) for client in GENERAL_CLIENTS]
+    for result in run(tmp_path, *calls):
+        assert_paddles(as_arrays(result), ["cnn"], record["outputs"][1:2])
