@@ -31,13 +31,33 @@ TAGGER = build(
     "(int64[N, L] input_ids) => (float[N, L, 2] out) { out = Gather(words, input_ids) }",
     words=np.float32([[0, 9] if token == "world" else [9, 0] for token in VOCABULARY]),
 )
+# Its start logit is high at "hello", and its end logit at "world".
+READER = build(
+    "(int64[N, L] input_ids, int64[N, L] token_type_ids) => (float[N, L] tmp_0, float[N, L] tmp_1)"
+    "{ tmp_0 = Gather(starts, input_ids)  tmp_1 = Gather(ends, input_ids) }",
+    starts=np.float32([9 * (token == "hello") for token in VOCABULARY]),
+    ends=np.float32([9 * (token == "world") for token in VOCABULARY]),
+)
 IMPORTS = "from opserve_server.simple_server import *\n"
 MORE = """
 import os
 from opserve_server.simple_server import *
 app.register("/cls", "export", "export/vocab.txt", CustomModelHandler, MultiClassificationPostHandler)
 app.register("ner", "tagger", "export", TokenClsModelHandler, None, device_id=[-1])
-open("importer", "w").write(str(os.getpid()))
+app.register("qa", "reader", "export", QAModelHandler, None)
+open("importer", "a").write(f"{os.getpid()}\\n")
+
+class Windows(BasePostHandler):
+    @classmethod
+    def process(cls, data, parameters):
+        found = []
+        windows = zip(data["logits"], data["logits_1"], data["data"]["offset_mapping"])
+        for starts, ends, offsets in windows:
+            first, last = starts.index(max(starts)), ends.index(max(ends))
+            found.append(data["data"]["context"][offsets[first][0] : offsets[last][1]])
+        return {"answers": found, "pid": os.getpid(), "pad": len(starts)}
+
+app.register("qa/windows", "reader", "export", QAModelHandler, Windows)
 """
 
 
@@ -64,8 +84,9 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("simple")
     save_export(folder / "export")
     save(TAGGER, folder / "tagger/model.onnx")
+    save(READER, folder / "reader/model.onnx")
     (folder / "tagger/label.txt").write_text("O\nB-PLACE\n")
-    (folder / "server.py").write_text(code_blocks("docs/simple-server.md", "python")[0] + MORE)
+    (folder / "server.py").write_text("".join(code_blocks("docs/simple-server.md", "python")) + MORE)
     server = Server("serve", *FREE_PORTS, "--app", "server:app", "--proxy-processes", 1, cwd=folder)
     server.folder = folder
     try:
@@ -82,7 +103,7 @@ def call(server, name, text, pair=None, **parameters):
 def test_the_example_in_the_docs_runs_outside_the_server_process(server):
     reply = run_block(["sh", "-c"], code_blocks("docs/simple-server.md", "sh")[0], server)
     assert json.loads(reply) == {"result": above([["hello", "world"], ["你", "好"]])}
-    assert int((server.folder / "importer").read_text()) != server.process.pid
+    assert int((server.folder / "importer").read_text().split()[0]) != server.process.pid
 
 
 def test_a_thousand_calls_of_a_multi_label_classifier_give_one_answer(server, background):
@@ -129,6 +150,37 @@ def test_a_token_classifier_gives_spans_with_no_padding(server):
 def test_a_text_may_come_split_into_words(server):
     assert call(server, "ner", [["a", "world"], ["world"]], is_split_into_words=True).result["starts"] == [[2], [0]]
     assert call(server, ROUTE, ["x", "y"], is_split_into_words=True, max_seq_len=9.0).result == above(["xy"])
+
+
+def post(server, name, data, **parameters):
+    return server.request("POST", f"/{name}", json.dumps({"data": data, "parameters": parameters}))
+
+
+def test_the_handlers_in_the_docs_take_their_own_data_and_give_their_own_result(server):
+    rows = softmax([logits(["hello"], ["a", "b"]), logits(["你", "好"], ["x"])], 1)
+    result = post(server, "match", [{"query": "hello", "title": "a b"}, {"query": "你好", "title": "x"}]).result
+    assert result == {"similar": pytest.approx(rows[:, 1].tolist(), abs=1e-5)}
+    assert "Pairs.process failed: KeyError: 'title'" in post(server, "match", [{"query": "a"}]).error(500)
+    assert "a text is 7" in post(server, "match", [{"query": 7, "title": "a"}]).error(400)
+    assert 'the body lacks "data"' in server.request("POST", "/match", "{}").error(400)
+    assert "takes POST" in server.get("/match").error(405)
+
+
+def test_a_post_handler_gets_each_window_of_a_context_in_a_worker(server):
+    data = {"question": "a", "context": "x y z, Hello  world! x"}
+    result = post(server, "qa/windows", data, max_seq_len=8, doc_stride=2).result
+    assert result.pop("pid") in [worker.pid for worker in server.workers()]
+    assert result == {"answers": ["", "Hello  world", "Hello  world"], "pad": 8}
+    assert 'data lacks "context"' in post(server, "qa/windows", {"question": "a"}).error(400)
+    assert "leaves none of 5" in post(server, "qa/windows", data | {"question": "a b"}, max_seq_len=5).error(400)
+    assert "doc_stride is 0" in post(server, "qa/windows", data, doc_stride=0).error(400)
+
+
+def test_question_answering_with_no_post_handler_gives_the_answers(server):
+    data = {"question": ["a", "b c"], "context": ["x Hello  world y", "x " * 20 + "hello world"]}
+    result = post(server, "qa", data, max_seq_len=16, doc_stride=4, batch_size=2).result
+    assert len(result.pop("scores")) == 2
+    assert result == {"answers": [["Hello  world"], ["hello world"]], "starts": [[2], [40]], "ends": [[14], [51]]}
 
 
 def test_any_text_model_has_the_route_and_gives_its_outputs(zoo):
@@ -209,9 +261,8 @@ def test_a_registration_is_the_model_that_a_file_would_give(load_app, tmp_path):
         ("os._exit(3)", "exited with status 3"),
         (
             "class Mine(BasePostHandler): ...\napp.register('m', 'export', 'export', CustomModelHandler, Mine)",
-            '"m": the post handler "server.Mine" is not supported',
+            'the handler "Mine" has no process method',
         ),
-        ("app.register('m', 'export', 'export', QAModelHandler, None)", '"QAModelHandler" is not supported'),
         ("app.register('m', '.', 'ernie-3.0', CustomModelHandler, None)", '"ernie-3.0" needs a vocabulary'),
         ("app.register('m', 'export', 'ernie-m', ERNIEMHandler, None)", "needs a tokenizer.json"),
     ],

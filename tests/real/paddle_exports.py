@@ -120,9 +120,9 @@ def per_word():
     return {"words": words}, {"scores": static.nn.fc(static.nn.embedding(words, [WORDS, WIDTH]), 2)}
 
 
-def bag_of_words():
-    inputs, outputs = per_word()
-    return inputs, {"total": static.nn.sequence_pool(outputs["scores"], "sum")}
+def gamma():
+    x = static.data("x", [-1, 3], "float32")
+    return {"x": x}, {"y": paddle.lgamma(paddle.digamma(static.nn.fc(x, 3)))}
 
 
 def probabilities():
@@ -142,7 +142,7 @@ def main(root):
     export_serving(root / "per_word", per_word, {"words": [[4], [7], [9]]})
     scores = json.loads((root / "per_word.expected").read_text())["outputs"]["scores"]
     export_serving(root / "probabilities", probabilities, {"x": scores})
-    export_serving(root / "bag_of_words", bag_of_words, None)
+    export_serving(root / "gamma_pdmodel", gamma, None)
 
 
 if __name__ == "__main__":

@@ -65,7 +65,9 @@ def options():
     """The settings that the examples leave at their defaults, and a dense input beside the sequence."""
     words, x = embedded(padding_idx=3)
     dense = static.data("dense", [-1, SIZE], "float32")
-    pooled = {how: static.nn.sequence_pool(x, how, pad_value=0.5) for how in ("average", "sqrt", "first", "last", "max")}
+    pooled = {
+        how: static.nn.sequence_pool(x, how, pad_value=0.5) for how in ("average", "sqrt", "first", "last", "max")
+    }
     transitions = {"Emission": static.nn.fc(x, 4), "Transition": weight(6, 4)}
     return {"words": words, "dense": dense}, pooled | {
         "even_window": static.nn.sequence_conv(x, 2, 4),

@@ -107,6 +107,21 @@ def test_the_pipeline_client(uci, price, tmp_path):
     assert "never unpickled" in refusal["err_msg"]
 
 
+def test_paddle_servings_own_pipeline_runs_with_its_import_changed(serve, fit_a_line_converted, tmp_path):
+    example = FIT_A_LINE.with_name("simple_web_service")
+    script = (example / "web_service.py").read_text()
+    (tmp_path / "web_service.py").write_text(
+        script.replace("paddle_serving_server.web_service", "opserve_server.paddle_serving")
+    )
+    (tmp_path / "uci_housing_model").symlink_to(fit_a_line_converted)
+    server = serve("--brpc-port", 0, "--app", f"web_service.py {example}/config_cpu.yml", cwd=tmp_path)
+    served, row = Served(server, tmp_path), ", ".join(map(str, ROW))
+    answer, failure = run(tmp_path, *(served.call("pipeline", {"x": x}, {}) for x in (f"{row}; {row}", "1, 2")))
+    assert answer == {"key": ["price"], "value": [str(np.float32([[PRICE], [PRICE]]))]}
+    assert failure["err_no"] == 10000
+    assert "UciOp.preprocess failed: ValueError: cannot reshape" in failure["err_msg"]
+
+
 def test_curl(uci, price):
     def curl(path, body):
         command = ["curl", "--silent", "--noproxy", "*", "-d", json.dumps(body), f"http://{uci.server.http}{path}"]

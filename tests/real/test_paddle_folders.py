@@ -37,7 +37,7 @@ def exports(fit_a_line, tmp_path_factory):
 @pytest.fixture(scope="module", params=["3.12", pytest.param("3.11", marks=pytest.mark.release)])
 def server(request, exports):
     """Every export, each under its folder's name, on one converter. `server.options` start another on its cache."""
-    models = {name: {"source": name, "optional": True} for name in (*LAYOUTS, "bag_of_words", "gamma_json")}
+    models = {name: {"source": name, "optional": True} for name in (*LAYOUTS, "gamma_pdmodel", "gamma_json")}
     models["probabilities"] = {"source": "probabilities", "pipeline": [{"op": "infer"}, {"op": "classify"}]}
     env = {"XDG_CACHE_HOME": str(exports / f"cache-{request.param}")}
     command = CONVERTERS[request.param]
@@ -137,7 +137,7 @@ def test_two_serving_folders_chain(server, serve, exports):
 
 
 def test_an_operator_that_cannot_be_converted_is_named(server):
-    assert '1 operator that it uses: "sequence_pool"' in server.predict("bag_of_words", {"words": [1]}).error(503)
+    assert '2 operators that it uses: "digamma", "lgamma"' in server.predict("gamma_pdmodel", {"x": [1]}).error(503)
 
 
 def test_a_converted_folder_needs_no_converter_and_a_paddle_one_says_what_it_needs(

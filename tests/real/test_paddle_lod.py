@@ -2,7 +2,9 @@
 
 import itertools
 import json
+import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ from opserve.testing import LocalPipeline
 from opserve_protos.errors import InvalidArgument
 from opserve_server.base.errors import StartupError
 from tests.real.test_paddle_clients import GENERAL_CLIENTS, Served, as_arrays, run
+from tests.support.docs import code_blocks, run_block
 from tests.support.servers import ROOT
 
 pytestmark = pytest.mark.real
@@ -78,7 +81,9 @@ def test_a_batch_gives_paddles_answers_and_so_does_each_part_of_it(exports, expe
 
 
 def test_an_empty_sequence_gives_paddles_answer(sentiment, expected):
-    assert_paddles(sentiment.predict(samples(expected["empty"])), sentiment.metadata.outputs, expected["empty"]["outputs"])
+    assert_paddles(
+        sentiment.predict(samples(expected["empty"])), sentiment.metadata.outputs, expected["empty"]["outputs"]
+    )
 
 
 def test_an_empty_sentence_has_no_tags(exports, expected):
@@ -113,9 +118,24 @@ def test_what_cannot_be_rewritten_is_named(exports, name, cause):
 
 def test_paddle_servings_clients_send_sequences_as_its_imdb_example_does(serve, exports, expected, tmp_path):
     record = expected["sentiment"]
-    served = Served(serve("--brpc-port", 0, "--model", exports / "sentiment"), tmp_path / "serving_client_conf.prototxt")
+    served = Served(
+        serve("--brpc-port", 0, "--model", exports / "sentiment"), tmp_path / "serving_client_conf.prototxt"
+    )
     served.config.write_text((exports / "sentiment/serving_server_conf.prototxt").read_text())
     feed = {"words": [[id] for row in record["sequences"]["words"] for id in row], "words.lod": offsets(record)}
     calls = [served.call(client, feed, {"words": "int64"}, fetch=["cnn"], batch=True) for client in GENERAL_CLIENTS]
     for result in run(tmp_path, *calls):
         assert_paddles(as_arrays(result), ["cnn"], record["outputs"][1:2])
+
+
+def test_the_web_service_in_the_docs_serves_a_model_over_sequences(launch, exports, expected, tmp_path):
+    page, words = "docs/paddle-services.md", [f"w{number}" for number in range(40)]
+    shutil.copytree(exports / "sentiment", tmp_path / "imdb_model")
+    (tmp_path / "imdb.vocab").write_text("\n".join(words))
+    (tmp_path / "service.py").write_text(code_blocks(page, "python")[0])
+    start, curl = code_blocks(page, "sh")
+    server = launch(*start.split()[1:], command=[sys.executable], cwd=tmp_path, env={"OPSERVE_PORT": "0"}).ready()
+    assert len(json.loads(run_block(["sh", "-c"], curl, server))["result"]["positive"]) == 2
+    feed = [{"words": " ".join(words[id] for id in row)} for row in expected["sentiment"]["sequences"]["words"]]
+    positive = np.array(expected["sentiment"]["outputs"][4])[:, 1]
+    assert_paddles(server.predict("imdb", feed, ["bilstm"]).result, ["positive"], [positive])

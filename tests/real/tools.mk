@@ -15,6 +15,7 @@ APT = $(if $(filter $(words $(1)),$(shell dpkg-query --show --showformat '$${db:
 
 .PHONY: real-tools release-tools
 real-tools: $(EXPORTERS) $(TOOLS)/.debian $(TOOLS)/.extras $(KSERVE)/.installed $(PADDLE_CLIENT)/.installed
+real-tools: $(TOOLS)/lac/.installed
 real-tools: $(REFERENCE)/.installed $(EXPORTED)
 release-tools: real-tools $(TOOLS)/.debian-release $(TOOLS)/.conda-release $(EXPORTED_FOR_RELEASE)
 
@@ -61,6 +62,11 @@ $(PADDLE_CLIENT)/.installed: requirements/paddle-client.txt tests/real/paddle_cl
 	for name in ssl crypto; do ln -sf ../../openssl-1.0/lib/lib$$name.so.1.0.0 $(PADDLE_CLIENT)/lib/lib$$name.so.10; done
 	$(CC) -shared -fPIC -Wl,--version-script=tests/real/paddle_client/dl_sym.map \
 		-o $(PADDLE_CLIENT)/lib/dl_sym.so tests/real/paddle_client/dl_sym.c
+	@touch $@
+
+# Baidu's LAC, for its models over sequences. Its setup.py needs an old setuptools.
+$(TOOLS)/lac/.installed: $(TOOLS)/.conda
+	$(PADDLE_CLIENT)/bin/pip install --quiet --no-deps --no-build-isolation --upgrade --target $(@D) lac==2.1.2
 	@touch $@
 
 # A link to the environment that `opserve convert` makes, which has torch and transformers.

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto
 from google.protobuf.message import DecodeError, Message
@@ -46,7 +46,7 @@ def _fill(message: Message, document: dict[str, Any], prefix: str) -> None:
         if (value := document.get(field.name, document.get(field.json_name))) is None:
             continue
         place, current = prefix + field.name, getattr(message, field.name)
-        kind = FieldDescriptorProto.Type.Name(field.type).removeprefix("TYPE_").lower()
+        kind = FieldDescriptorProto.Type.Name(cast(Any, field.type)).removeprefix("TYPE_").lower()
         if kind == "message":
             for index, item in enumerate(_tensors(value, place)):
                 _fill(current.add(), item, f"{place}[{index}].")

@@ -2,7 +2,10 @@
 
 from typing import Any
 
+from google.protobuf.json_format import MessageToDict
+
 from opserve_common.paddle import array_text
+from opserve_common.paddle.relay import PIPELINE
 from opserve_common.paddle.tensors import outputs_of, read_tensor, to_inputs
 from opserve_protos import errors
 from opserve_protos.messages import Request, Response
@@ -26,16 +29,26 @@ def read_request(message: pb.Request, model: ModelMetadata, request_id: str) -> 
         raise errors.InvalidArgument(
             f"the request has {counted(len(message.key), 'key')} but {counted(len(message.value), 'value')}"
         )
+    if PIPELINE.serves(model):
+        return PIPELINE.request(model, message.SerializeToString(), request_id)
     pairs = zip(message.key, message.value, strict=True)
     named = [(key, _read_value(key, text, model)) for key, text in pairs if key != _PROFILE_KEY]
     named += (pair for tensor in message.tensors for pair in read_tensor(tensor.name, tensor))
     return Request(model.name, "", to_inputs(named, model), request_id=request_id)
 
 
+def reply_bytes(outcome: Response | errors.ServingError) -> bytes:
+    """A serialized Response."""
+    own = PIPELINE.reply_in(outcome) if isinstance(outcome, Response) else None
+    return pb.Response(**reply_fields(outcome)).SerializeToString() if own is None else own
+
+
 def reply_fields(outcome: Response | errors.ServingError) -> dict[str, Any]:
     """The fields of a Response message, which are also its JSON."""
     fields: dict[str, Any] = {"err_no": 0, "err_msg": "", "key": [], "value": [], "tensors": []}
     if isinstance(outcome, Response):
+        if (own := PIPELINE.reply_in(outcome)) is not None:
+            return fields | MessageToDict(pb.Response.FromString(own), preserving_proto_field_name=True)
         outputs = outputs_of(outcome)
         return fields | {"key": list(outputs), "value": list(map(array_text.write, outputs.values()))}
     return fields | {"err_no": _ERROR_NUMBERS.get(outcome.code, _OTHER_ERROR_NUMBER), "err_msg": outcome.message}

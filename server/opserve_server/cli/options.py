@@ -44,7 +44,7 @@ _MODEL_HELP = (
     "several. With several values, each model runs on the outputs of the one before."
 )
 _NAME_HELP = "The model's name in URLs; one for each --model.  [default: its file's or folder's]"
-_APP_HELP = "A SimpleServer application, such as server:app."
+_APP_HELP = "A SimpleServer application, such as server:app, or a Paddle Serving script with its arguments."
 
 
 def model_options(command: _Command) -> _Command:
@@ -53,7 +53,7 @@ def model_options(command: _Command) -> _Command:
         click.option(
             "--model", type=_Chain(), multiple=True, metavar="PATH...", envvar="OPSERVE_MODEL", help=_MODEL_HELP
         ),
-        click.option("--app", metavar="MODULE:NAME", envvar="OPSERVE_APP", help=_APP_HELP),
+        click.option("--app", metavar="MODULE:NAME|FILE.py", envvar="OPSERVE_APP", help=_APP_HELP),
         config_option,
     ):
         command = option(command)

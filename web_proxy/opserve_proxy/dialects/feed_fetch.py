@@ -11,6 +11,7 @@ from opserve_client.feed import feed_to_tensors, fetch_to_names
 from opserve_client.groups import GroupCall, row_ranges
 from opserve_client.routing import Router
 from opserve_common.json_text import json_line, json_tensor
+from opserve_common.paddle.relay import WEB_SERVICE
 from opserve_protos import messages
 from opserve_protos.errors import InvalidArgument, ServingError
 from opserve_protos.messages import Request
@@ -45,10 +46,10 @@ def blueprint(upstream: Upstream) -> Blueprint:
     async def prediction(name: str) -> Response:
         if members := g.members:
             return await _answer_group(upstream.router, name, members)
-        request_id = g.request_id
+        body, request_id = g.body, g.request_id
         try:
             allow_only("POST")
-            document, size = await read_object(g.body, _EXAMPLE, ["feed"])
+            document, size = await read_object(body, _EXAMPLE, ["feed"])
             if "feed" in document:
                 _check_keys(document)
         except (MethodNotAllowed, InvalidArgument):
@@ -58,13 +59,15 @@ def blueprint(upstream: Upstream) -> Blueprint:
             return await paddle.answer_without_feed(upstream, name, document, _check_keys)
 
         async def translate(model: ModelMetadata) -> Request:
+            if WEB_SERVICE.serves(model):
+                return WEB_SERVICE.request(model, body, request_id)
             inputs = await off_loop_if_large(size, feed_to_tensors, document["feed"], model)
             fetch = fetch_to_names(document.get("fetch"))
             parameters, timings = document.get("parameters") or {}, bool(document.get("timings"))
             return Request(name, "", inputs, fetch, parameters, request_id, timings=timings)
 
         response = await upstream.router.predict(name, _version(document.get("version")), translate, g.deadline)
-        return await model_reply(response, lambda answer: json_reply(_result(answer)))
+        return await model_reply(response, lambda answer: json_reply(WEB_SERVICE.json_in(answer) or _result(answer)))
 
     @routes.route("/<path:name>/metadata", methods=ANY_METHOD)
     async def metadata(name: str) -> Response:

@@ -52,8 +52,8 @@ async def answer_without_feed(upstream: Upstream, name: str, document: dict[str,
     if "key" in document or "tensors" in document:
         g.error_body = pipeline.reply_fields
         message = await off_loop_if_large(len(g.body), from_json, pipeline_pb2.Request, document)
-        read = functools.partial(pipeline.read_request, message)
-        return await _predict(upstream, name, read, lambda response: json_reply(pipeline.reply_fields(response)))
+        as_pipeline = functools.partial(pipeline.read_request, message)
+        return await _predict(upstream, name, as_pipeline, lambda response: json_reply(pipeline.reply_fields(response)))
 
     # The body of release 0.2 is one sample, and its reply has no batch axis.
     unbatched = set[str]()

@@ -10,6 +10,7 @@ from flask import Blueprint, Response, g, request
 from werkzeug import exceptions
 
 from opserve_common.json_text import json_tensor
+from opserve_common.paddle.relay import SIMPLE_SERVER
 from opserve_common.values import to_array
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument, NotFound, ServingError
@@ -26,6 +27,7 @@ from opserve_proxy.upstream import Upstream, quick_deadline
 _EXAMPLE = '{"data": {"text": ["a", "b"]}, "parameters": {"max_seq_len": 128}}'
 _CLASSES = ("label_ids", "scores")
 _SPANS = ("spans", "labels", "scores", "starts", "ends")
+_ANSWERS = ("answers", "scores", "starts", "ends")
 # With any of these, `classify` may give a row any number of labels.
 _WIDENING = ("activation", "top_k", "threshold")
 
@@ -45,7 +47,8 @@ def blueprint(upstream: Upstream) -> Blueprint:
                     raise
         elif name:
             with contextlib.suppress(ServingError):
-                if _text_input(await upstream.router.metadata(name, "", quick_deadline())):
+                model = await upstream.router.metadata(name, "", quick_deadline())
+                if _text_input(model) or SIMPLE_SERVER.serves(model):
                     raise exceptions.MethodNotAllowed(["POST"])
         raise exceptions.NotFound
 
@@ -59,14 +62,24 @@ async def _answer(upstream: Upstream, name: str) -> Response:
         nonlocal as_lists
         # From here on, the application counts a refusal as this model's.
         g.model = name
+        if SIMPLE_SERVER.serves(model):
+            await off_loop_if_large(len(body), _read_body, body)
+            return SIMPLE_SERVER.request(model, body, request_id)
         inputs, given = await off_loop_if_large(len(body), _read, body, model)
         as_lists = "label_counts" in model.outputs or any(given.get(key) is not None for key in _WIDENING)
-        fetch = next((names for names in (_CLASSES, _SPANS) if model.outputs.keys() >= set(names)), ())
-        return Request(name, "", inputs, fetch, _parameters(given, multi_label=as_lists), request_id)
+        fetch = next((names for names in (_CLASSES, _SPANS, _ANSWERS) if model.outputs.keys() >= set(names)), ())
+        parameters = _parameters(given, multi_label=as_lists)
+        if fetch == _ANSWERS:
+            # The worker would take it for a misspelt max_answer_len.
+            parameters.pop("max_seq_len", None)
+        return Request(name, "", inputs, fetch, parameters, request_id)
 
     response = await upstream.router.predict(name, "", translate, g.deadline)
     cut = {"truncated_rows": response.truncated_rows} if response.truncated_rows else {}
-    return await model_reply(response, lambda _: json_reply({"result": _result(response.outputs, as_lists)} | cut))
+    own = SIMPLE_SERVER.json_in(response)
+    return await model_reply(
+        response, lambda _: json_reply(own or {"result": _result(response.outputs, as_lists)} | cut)
+    )
 
 
 def _text_input(model: ModelMetadata) -> TensorSpec | None:
@@ -82,11 +95,12 @@ def _read(body: bytes, model: ModelMetadata) -> tuple[dict[str, Array], dict[str
             f"this route takes one text for each row; try POST /<model>/prediction, since {what_it_takes(model)}"
             f"{text_hint(model)}"
         )
-    document = _read_object(parse_object(body, _EXAMPLE), "the body", ["data", "parameters"])
-    specs = {"text": text} | ({"text_pair": model.inputs["text_pair"]} if "text_pair" in model.inputs else {})
-    data, parameters = _read_object(document["data"], "data", list(specs)), document.get("parameters", {})
-    if not isinstance(parameters, dict):
-        raise InvalidArgument(f"parameters is {shown(parameters)}; expected an object")
+    data, parameters = _read_body(body)
+    if model.inputs.keys() >= {"question", "context"} and not (isinstance(data, dict) and "text" in data):
+        specs = {key: model.inputs[key] for key in ("question", "context")}
+    else:
+        specs = {"text": text} | ({"text_pair": model.inputs["text_pair"]} if "text_pair" in model.inputs else {})
+    data = _read_object(data, "data", list(specs))
     if not isinstance(is_split := parameters.get("is_split_into_words"), bool | None):
         raise InvalidArgument(f"parameters.is_split_into_words is {shown(is_split)}; expected true or false")
     if is_split:
@@ -94,6 +108,14 @@ def _read(body: bytes, model: ModelMetadata) -> tuple[dict[str, Array], dict[str
     columns = {key: _texts(value, specs[key], f"data.{key}") for key, value in data.items()}
     check_rows(columns, "in data, ")
     return {specs[key].name: column for key, column in columns.items()}, parameters
+
+
+def _read_body(body: bytes) -> tuple[Any, dict[str, Any]]:
+    """Its data and its parameters."""
+    document = _read_object(parse_object(body, _EXAMPLE), "the body", ["data", "parameters"])
+    if not isinstance(parameters := document.get("parameters", {}), dict):
+        raise InvalidArgument(f"parameters is {shown(parameters)}; expected an object")
+    return document["data"], parameters
 
 
 def _read_object(value: Any, place: str, keys: list[str]) -> dict[str, Any]:
@@ -139,7 +161,7 @@ def _result(outputs: Mapping[str, Array], as_lists: bool) -> dict[str, Any]:
         # By class, not by score. The padding's id is -1.
         places = [np.argsort(row)[np.sum(row < 0) :] if as_lists else 0 for row in ids]
         return {"label": _picked("label_ids", ids, places), "confidence": _picked("scores", scores, places)}
-    if outputs.keys() == set(_SPANS):
+    if outputs.keys() in (set(_SPANS), set(_ANSWERS)):
         return {name: _picked(name, rows, list(outputs["starts"] >= 0)) for name, rows in outputs.items()}
     return {name: _by_row(outputs, name) for name in outputs if not name.endswith(OFFSETS)}
 

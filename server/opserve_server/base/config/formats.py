@@ -1,7 +1,7 @@
 """The interface behind which the core meets other systems' files. Its own form is an ONNX file and a ModelConfig."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -21,6 +21,14 @@ class FolderConfig:
     warning: str = ""
     # The format's own reading of its file, for its dialect to show to callers.
     native: object = None
+
+
+@dataclass(frozen=True)
+class App:
+    """What the program that --app names asks for, as a YAML file would have it."""
+
+    models: dict[str, dict[str, Any]]
+    server: dict[str, Any] = field(default_factory=dict)
 
 
 class ModelFormat:
@@ -43,9 +51,9 @@ class ModelFormat:
 
     # The server calls these.
 
-    def read_app(self, target: str, tokenizer: str | None) -> dict[str, dict[str, Any]]:
-        """The models of the program that --app names, as a YAML file would have them under `models:`."""
-        return {}
+    def read_app(self, target: str, tokenizer: str | None) -> App | None:
+        """None if the value of --app is not in this format's form."""
+        return None
 
     def read_folder(self, folder: Path, defaults: ModelConfig, overrides: Mapping[str, Any]) -> FolderConfig | None:
         """The folder's own settings lie over `defaults`, and under `overrides`."""

@@ -41,7 +41,9 @@ def load_config(
     if file is None and not sources and not app and "model_repository" not in own:
         file = BUILTIN_DIR / "default.yaml"
     server, shared, models = _read_file(file) if file else ({}, {}, [])
-    models += _read_app(app, shared, overrides.get("tokenizer"), app_formats) if app else []
+    if app:
+        asked, registered = _read_app(app, shared, overrides.get("tokenizer"), app_formats)
+        server, models = asked | server, models + registered
     given = [
         ModelConfig(name=default_name(source), source=source, chain=tuple(chain), base_dir=Path.cwd(), **shared)
         for source, *chain in ([values] if isinstance(values, str) else values for values in sources)
@@ -105,11 +107,14 @@ def _read_file(file: Path) -> tuple[dict[str, Any], dict[str, Any], list[ModelCo
     return server, shared, models
 
 
-def _read_app(target: str, shared: Mapping[str, Any], tokenizer: str | None, formats: Formats) -> list[ModelConfig]:
+def _read_app(
+    target: str, shared: Mapping[str, Any], tokenizer: str | None, formats: Formats
+) -> tuple[dict[str, Any], list[ModelConfig]]:
+    """Its settings for the server, and its models."""
     try:
-        if not (entries := [entry for format in formats for entry in format.read_app(target, tokenizer).items()]):
+        if not (app := next(filter(None, (format.read_app(target, tokenizer) for format in formats)), None)):
             raise StartupError("no model format reads such an application")
-        return [_read_model(name, entry, shared, Path.cwd()) for name, entry in entries]
+        return app.server, [_read_model(name, entry, shared, Path.cwd()) for name, entry in app.models.items()]
     except StartupError as fault:
         raise StartupError(f"{target}: {fault}") from None
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import numpy as np
 from msgspec import Meta
 
+from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import TensorSpec
@@ -65,6 +66,10 @@ class Answer(Op):
     def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
         if TOKEN_OFFSETS.name not in incoming:
             raise StartupError(f"it needs the windows of a question_reader step, but gets {listed(incoming)}")
+        floats = [name for name, spec in incoming.items() if dtypes.is_float(spec.dtype)]
+        # Paddle's exports name their outputs after the last operator, so only their order tells them apart.
+        if self._logits == SPAN_LOGITS and len(floats) == 2 and incoming.keys().isdisjoint(SPAN_LOGITS):
+            self._logits = floats[0], floats[1]
         logits = [incoming.get(name) or TensorSpec(name, "float32", (-1, -1)) for name in self._logits]
         takes = [replace(spec, shape=(-1, -1)) for spec in logits]
         return Signature([*takes, CONTEXT, SOURCE_ROWS, TOKEN_OFFSETS], [*logits, *_OUTPUTS])

@@ -93,7 +93,7 @@ class QuestionReader(PairReader):
         """How many of the context's tokens fit in a window."""
         return self._window(ctx) - self._special - question_length
 
-    def _starts(self, row: int, question_length: int, context_length: int, ctx: Context) -> range:
+    def _starts(self, row: int, question_length: int, context_length: int, ctx: Context) -> Sequence[int]:
         """The token of the context at which each window starts."""
         room, overlap = self._room(question_length, ctx), parameter(self._options, "doc_stride", ctx)
         if context_length <= room:
@@ -105,7 +105,9 @@ class QuestionReader(PairReader):
                 f"{self._window(ctx)} for the context, but windows overlap by {overlap}; shorten the question, "
                 "or lower the parameter doc_stride"
             )
-        return range(0, context_length - overlap, room - overlap)
+        starts = range(0, context_length - overlap, room - overlap)
+        # If padding would change the model's answers, the last window moves back, so that it is as long as the rest.
+        return [*starts[:-1], context_length - room] if self._pad_id is None and not self._fixed_length else starts
 
 
 def _offsets(tokens: Sequence[Token], whole_words: bool) -> Array:

@@ -93,7 +93,9 @@ def pack(program_file: Path, into: Path, on_read: Callable[[Path], None]) -> Pac
             found += [(file, list(header.shape)) for header, _ in stored]
     if not is_json:
         _check_weights(program_file, shapes, found)
-    return Packed(program_copy, weights_copy, _ports(program, "feed"), _ports(program, "fetch"), _reads_offsets(program))
+    return Packed(
+        program_copy, weights_copy, _ports(program, "feed"), _ports(program, "fetch"), _reads_offsets(program)
+    )
 
 
 def weight_shapes(program: Program) -> dict[str, list[int]]:

@@ -43,6 +43,13 @@ def read_settings(folder: Path, inputs: Shapes, outputs: Shapes) -> dict[str, di
     }
 
 
+def variables_by_alias(folder: Path) -> tuple[dict[str, ServingConf.Variable], dict[str, ServingConf.Variable]]:
+    """The feed_var blocks, and the fetch_var blocks. There are none without a prototxt."""
+    conf = _read(folder / SERVING_CONF) if (folder / SERVING_CONF).is_file() else ServingConf()
+    feeds, fetches = ({each.alias_name or each.name: each for each in side} for side in (conf.feed_var, conf.fetch_var))
+    return feeds, fetches
+
+
 def _read(file: Path) -> ServingConf:
     try:
         conf = text_format.Parse(file.read_text("utf-8-sig"), ServingConf())

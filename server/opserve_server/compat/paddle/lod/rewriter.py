@@ -38,8 +38,8 @@ def rewrite(program: Program, weights: dict[str, Array], inputs: list[str], outp
 
     def described(name: str) -> onnx.ValueInfoProto:
         value, dtype = values[name], np.dtype(values[name].dtype)
-        first = {"steps": ["rows", None], "rows": ["rows"], "weight": [*value.shape[:1]]}[value.kind]
-        shape = [*first, *(None if size < 0 else size for size in value.shape[1:])]
+        first: dict[str, list[str | int | None]] = {"steps": ["rows", None], "rows": ["rows"]}
+        shape = [*first.get(value.kind, value.shape[:1]), *(None if size < 0 else size for size in value.shape[1:])]
         return onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(dtype), shape)
 
     takes = [described(name) for name in inputs]

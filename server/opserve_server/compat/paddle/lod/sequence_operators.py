@@ -1,6 +1,6 @@
 """The operators that read offsets. In the graph they work along axis 1 of [rows, length, ...]."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import onnx
@@ -84,7 +84,9 @@ def _activations(call: Call, **defaults: str) -> list[str]:
     return [_ACTIVATIONS.get(name) or call.refuse(f"the activation {shown(name)}") for name in names]
 
 
-def _recurrent(call: Call, kind: str, gates: Array, weight: Array, bias: Array, *rest: object, **options: object) -> str:
+def _recurrent(
+    call: Call, kind: str, gates: Array, weight: Array, bias: Array, *rest: object, **options: object
+) -> str:
     """Paddle's input is already multiplied by its weights. So ONNX's are only `gates`, which sorts the columns."""
     steps, bias = _Steps(call, "Input"), gates @ bias
     states = call.add(
@@ -156,7 +158,7 @@ def _viterbi(call: Call) -> str:
     return steps.cut(call.add("Transpose", path, perm=[1, 0, 2]))
 
 
-def _body(nodes: Nodes, inputs: dict[str, int], outputs: dict[str, int]) -> onnx.GraphProto:
+def _body(nodes: Nodes, inputs: Mapping[str, int], outputs: Mapping[str, int]) -> onnx.GraphProto:
     ends = (
         [onnx.helper.make_tensor_value_info(name, dtype, [None, None]) for name, dtype in side.items()]
         for side in (inputs, outputs)

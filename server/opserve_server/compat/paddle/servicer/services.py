@@ -63,10 +63,9 @@ class PaddleServicer(Servicer):
             message = self._read(pipeline_pb2.Request, data, "")
             request_id = request_id_from(str(message.logid or ""))
             translate = functools.partial(pipeline.read_request, message, request_id=request_id)
-            fields = await self._predict(message.name, translate, len(data), deadline, pipeline.reply_fields)
+            return await self._predict(message.name, translate, len(data), deadline, pipeline.reply_bytes)
         except Exception as failure:
-            fields = pipeline.reply_fields(as_serving_error(failure, request_id))
-        return pipeline_pb2.Response(**fields).SerializeToString()
+            return pipeline.reply_bytes(as_serving_error(failure, request_id))
 
     def _read(self, kind: type[_Message], data: bytes, model: str) -> _Message:
         self.check_size(len(data), model)

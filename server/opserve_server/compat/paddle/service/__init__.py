@@ -1,0 +1,1 @@
+"""Runs the script of a Python service, and reads its settings."""
