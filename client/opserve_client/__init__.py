@@ -2,6 +2,7 @@
 
 from opserve_client.base import Prediction
 from opserve_client.clients import AsyncClient, Client
+from opserve_client.sequences import AsyncSequence, Sequence
 from opserve_client.transport import Tls
 from opserve_protos.errors import (
     DeadlineExceeded,
@@ -9,6 +10,7 @@ from opserve_protos.errors import (
     InvalidArgument,
     NotFound,
     Overloaded,
+    SequenceLost,
     ServingError,
     TextTooLong,
     TooLarge,
@@ -20,6 +22,7 @@ from opserve_protos.metadata import ModelMetadata, ModelStatus, ServerStatus, Te
 
 __all__ = [
     "AsyncClient",
+    "AsyncSequence",
     "Client",
     "DeadlineExceeded",
     "Internal",
@@ -29,6 +32,8 @@ __all__ = [
     "NotFound",
     "Overloaded",
     "Prediction",
+    "Sequence",
+    "SequenceLost",
     "ServerStatus",
     "ServingError",
     "TensorSpec",

@@ -4,10 +4,10 @@ import contextlib
 import math
 import random
 import time
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 from opserve_client.connections import Connection
 from opserve_client.feed import feed_to_tensors, fetch_to_names
@@ -20,6 +20,7 @@ from opserve_protos.errors import Unavailable
 from opserve_protos.messages import Request, Response, request_id_from
 from opserve_protos.metadata import ModelMetadata, ServerStatus
 
+_Result = TypeVar("_Result")
 Feed: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 Names: TypeAlias = str | Sequence[str] | None
 
@@ -171,14 +172,15 @@ class BaseClient:
         parameters: Mapping[str, Any] | None,
         timeout_s: float | None,
         timings: bool,
+        priority: int,
     ) -> Prediction | tuple[Prediction, str]:
         variant, deadline, response = self._draw(), self._deadline(timeout_s), None
         router = self._router(variant)
-        if not (parameters or timings):
+        if not (parameters or timings or priority):
             member = CallMember(router, feed, self._fetched(fetch), batch, request_id_from(str(log_id or "")), deadline)
             response = await self._in_group(member)
         if response is None:
-            translate = self._translator(feed, fetch, batch, parameters, log_id, timings)
+            translate = self._translator(feed, fetch, batch, parameters, log_id, timings=timings, priority=priority)
             response = await router.predict(self._model, self._version, translate, deadline)
         return (Prediction(response), variant.tag) if need_variant_tag else Prediction(response)
 
@@ -205,12 +207,14 @@ class BaseClient:
         batch: bool,
         parameters: Mapping[str, Any] | None,
         log_id: int = 0,
-        timings: bool = False,
+        **fields: Any,
     ) -> Translate:
+        """`fields` are more of the Request's."""
+
         async def translate(model: ModelMetadata) -> Request:
             inputs = feed_to_tensors(feed, model, full_rank=batch)
             names = self._fetched(fetch)
-            return Request(model.name, "", inputs, names, dict(parameters or {}), str(log_id or ""), timings=timings)
+            return Request(model.name, "", inputs, names, dict(parameters or {}), str(log_id or ""), **fields)
 
         return translate
 
@@ -225,3 +229,14 @@ class BaseClient:
         for variant in self._variants:
             if variant.router:
                 await variant.router.close()
+
+
+def run_blocking(call: Awaitable[_Result]) -> _Result:
+    """Finish a coroutine that awaits only BlockingConnections, which block when they are resumed."""
+    steps = call.__await__()
+    try:
+        while True:
+            next(steps)
+    except StopIteration as finished:
+        result: _Result = finished.value
+        return result

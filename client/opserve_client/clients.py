@@ -1,20 +1,19 @@
 """`Client` and `AsyncClient`: two faces of `BaseClient`."""
 
 import functools
-from collections.abc import AsyncGenerator, Awaitable, Coroutine, Generator, Mapping
-from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
+from collections.abc import AsyncGenerator, Coroutine, Generator, Mapping
+from typing import Any, Literal, Self, TypedDict, Unpack, overload
 
-from opserve_client.base import BaseClient, Feed, Names, Prediction, Variant
+from opserve_client.base import BaseClient, Feed, Names, Prediction, Variant, run_blocking
 from opserve_client.connections import BlockingConnection, Connection, StreamingConnection, YieldingConnection
 from opserve_client.groups import CallMember, Gatherer, answer_calls, deadline_key
 from opserve_client.hedging import race_on_loop, race_on_thread
+from opserve_client.sequences import AsyncSequence, Sequence
 from opserve_client.snapshot import snapshot
 from opserve_protos.errors import ServingError
-from opserve_protos.messages import Response
+from opserve_protos.messages import Response, SequenceId
 from opserve_protos.metadata import ModelMetadata, ServerStatus
 from opserve_protos.v1.inference_pb2 import RolloutRequest
-
-_Result = TypeVar("_Result")
 
 
 class _Options(TypedDict, total=False):
@@ -22,6 +21,7 @@ class _Options(TypedDict, total=False):
     parameters: Mapping[str, Any] | None
     timeout_s: float | None
     timings: bool
+    priority: int
 
 
 class Client(BaseClient):
@@ -64,14 +64,18 @@ class Client(BaseClient):
         parameters: Mapping[str, Any] | None = None,
         timeout_s: float | None = None,
         timings: bool = False,
+        priority: int = 0,
     ) -> Prediction | tuple[Prediction, str]:
         """Run the model on one sample or a list of them, and return the outputs in `fetch`, or all.
 
         A sample maps each input's name to one row, or to several at the input's full rank.
         `batch=True` insists on full rank. Outputs keep their batch axis. With `need_variant_tag`, the
         tag of the variant that answered comes second. A `log_id` becomes the request's id.
+        Where the model has `priority_levels`, a `priority` of 1 goes first.
         """
-        return _run(self._predict(feed, fetch, batch, need_variant_tag, log_id, parameters, timeout_s, timings))
+        return run_blocking(
+            self._predict(feed, fetch, batch, need_variant_tag, log_id, parameters, timeout_s, timings, priority)
+        )
 
     def stream(
         self,
@@ -88,24 +92,28 @@ class Client(BaseClient):
         """
         return _iterate(self._stream(snapshot(feed), snapshot(fetch), batch, snapshot(parameters), timeout_s))
 
+    def sequence(self, sequence_id: SequenceId | None = None) -> Sequence:
+        """Begin a run of calls that share the state of a stateful model. By default its id is a random number."""
+        return Sequence(self, sequence_id)
+
     def metadata(self, *, timeout_s: float | None = None) -> ModelMetadata:
         """The model's inputs, outputs, pipeline and device."""
-        return _run(self._metadata(timeout_s))
+        return run_blocking(self._metadata(timeout_s))
 
     def status(self, *, timeout_s: float | None = None) -> ServerStatus:
         """Whether the server is ready, and the state of each of its models."""
-        return _run(self._status(timeout_s))
+        return run_blocking(self._status(timeout_s))
 
     def _change_rollout(self, command: RolloutRequest) -> ServerStatus:
         """For the commands, which call one server."""
         connection = self._connection(self._draw().endpoints[0])
         try:
-            return _run(connection.change_rollout(command))
+            return run_blocking(connection.change_rollout(command))
         finally:
-            _run(connection.close())
+            run_blocking(connection.close())
 
     def close(self) -> None:
-        _run(self._close())
+        run_blocking(self._close())
 
     # Paddle Serving's name for it.
     release = close
@@ -165,11 +173,12 @@ class AsyncClient(BaseClient):
         parameters: Mapping[str, Any] | None = None,
         timeout_s: float | None = None,
         timings: bool = False,
+        priority: int = 0,
     ) -> Coroutine[Any, Any, Prediction | tuple[Prediction, str]]:
         """See `Client.predict`. The arguments are copied now, so the caller may change them before it awaits."""
         # Not `async def`, whose body would run only once the caller had moved on.
         feed, fetch, parameters = snapshot(feed), snapshot(fetch), snapshot(parameters)
-        return self._predict(feed, fetch, batch, need_variant_tag, log_id, parameters, timeout_s, timings)
+        return self._predict(feed, fetch, batch, need_variant_tag, log_id, parameters, timeout_s, timings, priority)
 
     def stream(
         self,
@@ -182,6 +191,10 @@ class AsyncClient(BaseClient):
     ) -> AsyncGenerator[Prediction, None]:
         """See `Client.stream`."""
         return self._stream(snapshot(feed), snapshot(fetch), batch, snapshot(parameters), timeout_s)
+
+    def sequence(self, sequence_id: SequenceId | None = None) -> AsyncSequence:
+        """See `Client.sequence`."""
+        return AsyncSequence(self, sequence_id)
 
     async def metadata(self, *, timeout_s: float | None = None) -> ModelMetadata:
         return await self._metadata(timeout_s)
@@ -201,18 +214,7 @@ class AsyncClient(BaseClient):
 
 def _iterate(parts: AsyncGenerator[Prediction, None]) -> Generator[Prediction, None, None]:
     try:
-        while (part := _run(anext(parts, None))) is not None:
+        while (part := run_blocking(anext(parts, None))) is not None:
             yield part
     finally:
-        _run(parts.aclose())
-
-
-def _run(call: Awaitable[_Result]) -> _Result:
-    """Finish a coroutine that awaits only BlockingConnections, which block when they are resumed."""
-    steps = call.__await__()
-    try:
-        while True:
-            next(steps)
-    except StopIteration as finished:
-        result: _Result = finished.value
-        return result
+        run_blocking(parts.aclose())

@@ -13,7 +13,7 @@ import grpc
 from opserve_client.stream import SharedStream
 from opserve_client.transport import Dialer, deadline_passed, error_from_rpc
 from opserve_protos.errors import ServingError, Unavailable
-from opserve_protos.messages import SERVICE
+from opserve_protos.messages import SERVICE, SequenceId, SequenceStep
 from opserve_protos.metadata import ModelMetadata, ServerStatus
 from opserve_protos.tensors import WireBuffers
 from opserve_protos.v1 import inference_pb2 as pb
@@ -60,6 +60,10 @@ class Connection(ABC):
 
     async def metrics(self, deadline: float | None) -> str:
         return str((await self._call(self._stub.GetMetrics, pb.MetricsRequest(), deadline)).text)
+
+    async def end_sequence(self, model: str, sequence_id: SequenceId, deadline: float | None) -> None:
+        request = pb.EndSequenceRequest(model=model, sequence=SequenceStep(sequence_id).to_proto())
+        await self._call(self._stub.EndSequence, request, deadline)
 
     async def _call(self, method: Any, request: Any, deadline: float | None) -> Any:
         try:

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from opserve_client.balancing import Pace, draw_order
 from opserve_client.connections import Connection
 from opserve_client.hedging import Race
-from opserve_protos.errors import DeadlineExceeded, InvalidArgument, Overloaded, TooLarge, Unavailable
-from opserve_protos.messages import Request, Response
+from opserve_protos.errors import DeadlineExceeded, InvalidArgument, Overloaded, SequenceLost, TooLarge, Unavailable
+from opserve_protos.messages import Request, Response, SequenceId
 from opserve_protos.metadata import ModelMetadata, ServerStatus
 from opserve_protos.tensors import size_of
 from opserve_protos.wording import shown
@@ -88,6 +88,20 @@ class Router:
             if not unready:
                 raise
             return unready[0]
+
+    async def pinned(self, model: str, version: str, deadline: float | None) -> "Router":
+        """A router to just one server that has the model, for calls that share state there."""
+
+        async def on(server: _Server) -> Router:
+            router = Router([server.connection])
+            await router.metadata(model, version, deadline)
+            return router
+
+        return await self._hedged(on)
+
+    async def end_sequence(self, model: str, sequence_id: SequenceId, deadline: float | None) -> None:
+        for server in self._servers:
+            await server.connection.end_sequence(model, sequence_id, deadline)
 
     def is_stackable(self, model: str, version: str) -> bool:
         """Whether a server is known to take groups of requests for the model."""
@@ -173,6 +187,8 @@ class _Call:
         if known := server.models.get((self.model, self.version)):
             try:
                 return await self._send(server.connection, known)
+            except SequenceLost:
+                raise
             except InvalidArgument:
                 current = await _describe(server, self.model, self.version, self.deadline)
                 if current.signature_id == known.signature_id:

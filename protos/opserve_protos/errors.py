@@ -41,6 +41,12 @@ class SendAlone(InvalidArgument):
     reason = "SEND_ALONE"
 
 
+class SequenceLost(InvalidArgument):
+    """The request continues a sequence whose state the server does not have. It did not run."""
+
+    reason = "SEQUENCE_LOST"
+
+
 class Unauthenticated(ServingError):
     code, http_status, grpc_status = "UNAUTHENTICATED", 401, "UNAUTHENTICATED"
 
@@ -106,7 +112,7 @@ class DeadlineExceeded(ServingError):
 
 
 KINDS = {kind.code: kind for kind in ServingError.__subclasses__()}
-_BY_REASON = {kind.reason: kind for kind in (TextTooLong, SendAlone)}
+_BY_REASON = {kind.reason: kind for kind in (TextTooLong, SequenceLost, SendAlone)}
 
 # Trailing metadata of a failed unary call.
 CODE_TRAILER = "opserve-error"

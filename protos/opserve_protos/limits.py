@@ -6,6 +6,7 @@ MAX_ELEMENTS = 2**28
 # Each string becomes a Python object in every process that it crosses.
 MAX_STRINGS = 2**18
 MAX_NAMES = 1024
+MAX_SEQUENCE_ID_CHARS = 128
 MAX_PARAMETERS_BYTES = 2**20
 # Protobuf cannot hold a message of 2 GiB.
 MAX_MESSAGE_BYTES = 2**31 - 2**24

@@ -6,7 +6,7 @@ import random
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import msgspec
 
@@ -15,6 +15,9 @@ from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.tensors import WireBuffers, array_data, decode_tensors, encode_tensors, tensor_header
 from opserve_protos.v1 import inference_pb2 as pb
+from opserve_protos.wording import shown
+
+SequenceId: TypeAlias = int | str
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 _REQUEST_ID = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
@@ -26,6 +29,42 @@ os.register_at_fork(after_in_child=_IDS.seed)
 def request_id_from(offered: str) -> str:
     """The caller's own id if it is safe in a header and a log line, otherwise a new one."""
     return offered if offered and _REQUEST_ID.fullmatch(offered) else _IDS.randbytes(8).hex()
+
+
+@dataclass(frozen=True, slots=True)
+class SequenceStep:
+    """A request's place in a sequence, whose steps share the state of a stateful model."""
+
+    id: SequenceId
+    start: bool = False
+    end: bool = False
+    # Counts from 1, or is 0 if the caller does not count its steps.
+    number: int = 0
+
+    def __post_init__(self) -> None:
+        is_text = type(self.id) is str and len(self.id) <= limits.MAX_SEQUENCE_ID_CHARS and self.id.isprintable()
+        if not self.id or not (is_text or _is_uint64(self.id)):
+            raise InvalidArgument(
+                f"the sequence's id is {shown(self.id)}; expected a whole number from 1 to 2^64 - 1, "
+                f"or a text of 1 to {limits.MAX_SEQUENCE_ID_CHARS} printable characters"
+            )
+
+    def to_proto(self) -> pb.SequenceStep:
+        message = pb.SequenceStep(start=self.start, end=self.end, number=self.number)
+        setattr(message, "string_id" if isinstance(self.id, str) else "integer_id", self.id)
+        return message
+
+    @classmethod
+    def of(cls, request: pb.PredictRequest | pb.EndSequenceRequest) -> Self | None:
+        """Raises InvalidArgument."""
+        if not request.HasField("sequence"):
+            return None
+        step = request.sequence
+        return cls(step.string_id or step.integer_id, step.start, step.end, step.number)
+
+
+def _is_uint64(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**64
 
 
 @dataclass(slots=True)
@@ -46,6 +85,9 @@ class Request:
     member_ids: Sequence[str] = ()
     # During a rollout, requests with one key go to one version.
     routing_key: str = ""
+    sequence: SequenceStep | None = None
+    # 1 is the highest, and 0 is the model's default.
+    priority: int = 0
 
     def to_wire(self) -> WireBuffers:
         """A serialized PredictRequest."""
@@ -58,6 +100,8 @@ class Request:
         return message, list(map(array_data, self.inputs.values()))
 
     def _header(self) -> pb.PredictRequest:
+        if not _is_uint64(self.priority):
+            raise InvalidArgument(f"priority is {shown(self.priority)}; expected a whole number, with 1 the highest")
         return pb.PredictRequest(
             model=self.model,
             version=self.version,
@@ -68,6 +112,8 @@ class Request:
             timings=self.timings,
             member_ids=self.member_ids,
             routing_key=self.routing_key,
+            sequence=self.sequence.to_proto() if self.sequence else None,
+            priority=self.priority,
         )
 
     @classmethod
@@ -92,6 +138,7 @@ class Request:
             message.timings,
             stream,
             message.member_ids[:],
+            sequence=SequenceStep.of(message),
         )
 
 

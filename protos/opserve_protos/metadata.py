@@ -93,6 +93,7 @@ class ModelMetadata:
     allow_token_ids: bool = False
     stackable: bool = False
     decoupled: bool = False
+    stateful: bool = False
 
     def _to_proto(self) -> pb.ModelMetadata:
         inputs, outputs = (map(_spec_to_proto, specs.values()) for specs in (self.inputs, self.outputs))

@@ -10,7 +10,7 @@ import numpy as np
 from opserve_client.feed import feed_to_tensors, fetch_to_names
 from opserve_protos.dtypes import FROM_NUMPY
 from opserve_protos.errors import ServingError
-from opserve_protos.messages import Request
+from opserve_protos.messages import Request, SequenceStep
 from opserve_protos.ragged import check_offsets
 from opserve_server.base.config.parsing import parse
 from opserve_server.base.config.schema import ModelConfig
@@ -45,11 +45,17 @@ class LocalPipeline:
         self.steps: list[tuple[str, Tensors]] = []
         self.pipeline.trace = lambda name, tensors: self.steps.append((name, tensors))
 
-    def predict(self, feed: Any, fetch: Any = None, parameters: dict[str, Any] | None = None) -> Tensors:
+    def predict(
+        self,
+        feed: Any,
+        fetch: Any = None,
+        parameters: dict[str, Any] | None = None,
+        sequence: SequenceStep | None = None,
+    ) -> Tensors:
         """Takes what the client's `predict` does, and raises the error that a caller would get."""
         self.steps = []
         inputs = feed_to_tensors(feed, self.metadata)
-        request = Request(self.metadata.name, "", inputs, fetch_to_names(fetch), parameters or {})
+        request = Request(self.metadata.name, "", inputs, fetch_to_names(fetch), parameters or {}, sequence=sequence)
         message, data = request.to_parts()
         check_request(message, self.metadata, self._config)
         request = Request.from_parts(message, data, "local", None, False)

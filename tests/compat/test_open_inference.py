@@ -288,9 +288,10 @@ def test_errors_have_tritons_statuses_and_its_words_for_a_missing_model(api, cli
         (lambda: client.get_model_metadata("nobody"), "404 NOT_FOUND", "^Request for unknown model"),
         (lambda: client.infer("house", inputs_for(api, x=X[:, :2])), "400 INVALID_ARGUMENT", r"expects \[-1, 13\]"),
         (lambda: client.infer("house", x, timeout=1), "504 DEADLINE_EXCEEDED", "timeout passed"),
-        (lambda: client.infer("house", x, sequence_id=4), "501 UNIMPLEMENTED", "no sequence batching"),
-        (lambda: client.infer("house", [shared]), "501 UNIMPLEMENTED", "no shared memory"),
-        (lambda: client.get_system_shared_memory_status(), "501 UNIMPLEMENTED", "no shared memory"),
+        (lambda: client.infer("house", x, sequence_id=-4), "400 INVALID_ARGUMENT", "the sequence's id is -4"),
+        (lambda: client.get_cuda_shared_memory_status(), "501 UNIMPLEMENTED", "no CUDA shared memory"),
+        (lambda: client.infer("house", [shared]), "501 UNIMPLEMENTED", "--allow-client-shm"),
+        (lambda: client.get_system_shared_memory_status(), "501 UNIMPLEMENTED", "--allow-client-shm"),
         (lambda: client.get_trace_settings("house"), "501 UNIMPLEMENTED", "no trace settings"),
         (lambda: client.unload_model("house"), "400 INVALID_ARGUMENT", "--model-control-mode explicit"),
     ]:
@@ -376,11 +377,11 @@ def test_any_malformed_binary_body_gets_a_400(zoo):
 @pytest.mark.parametrize(
     ("more", "status", "cause"),
     [
-        ({"parameters": {"sequence_start": True}}, 501, "leave out sequence_start"),
+        ({"parameters": {"sequence_start": True}}, 400, "the sequence's id is 0"),
         ({"parameters": {"priority": "high"}}, 400, '"priority" of the request is "high"'),
         ({"parameters": {"content_type": "pd"}}, 400, '"content_type" of the request is "pd"'),
         ({"inputs": [JSON_X | {"parameters": {"content_type": "base64"}}]}, 400, 'of input "x" is "base64"'),
-        ({"inputs": [JSON_X | {"parameters": {"shared_memory_offset": 4}}]}, 501, "no shared memory"),
+        ({"inputs": [JSON_X | {"parameters": {"shared_memory_offset": 4}}]}, 400, "in shared memory, and has data too"),
         ({"outputs": [{"name": "y", "parameters": {"top_k": 1}}]}, 400, 'output "y" has the unknown parameter "top_k"'),
     ],
 )

@@ -1,5 +1,6 @@
 """A Triton repository on a real server, through Triton's own client."""
 
+import json
 import re
 import sys
 import time
@@ -164,8 +165,21 @@ def test_a_load_cannot_leave_the_repository_or_upload_to_it(api, server, reposit
             assert re.match("Request for unknown model|there is nothing at", failure_of(client.load_model, name))
         files = {"file:1/model.onnx": house().SerializeToString()}
         assert "no uploaded files" in failure_of(client.load_model, "new", config="{}", files=files)
-        assert "edit config.pbtxt" in failure_of(client.load_model, "simple", config="{}")
+        for config, key in [
+            ('{"backend": "python", "default_model_filename": "other.py"}', "backend"),
+            ('{"model_operations": {"op_library_filename": ["1/ops.so"]}}', "model_operations"),
+            ('{"output": [{"name": "OUTPUT0", "label_filename": "config.pbtxt"}]}', "label_filename"),
+        ]:
+            assert f"may not change {key}" in failure_of(client.load_model, "simple", config=config)
     assert list(index_of(server)) == ["house", "native", "simple", "twice"]
+
+
+def test_a_load_may_bring_a_configuration_which_lasts_until_the_next_load(server):
+    with connect(triton_http, server) as client:
+        client.load_model("simple", config=json.dumps(client.get_model_config("simple") | {"max_batch_size": 1}))
+        assert "at most 1" in failure_of(client.infer, "simple", inputs_for(triton_http, INPUT0=A, INPUT1=B))
+        client.load_model("simple")
+        assert client.get_model_config("simple")["max_batch_size"] == 8
 
 
 def test_polling_reloads_a_model_whose_configuration_or_labels_change(serve, tmp_path):

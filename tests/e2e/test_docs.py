@@ -32,7 +32,9 @@ def test_the_op_in_the_docs_is_the_example_and_works(serve):
 @pytest.mark.parametrize("schema", [ServerSettings, ProxySettings, ModelConfig])
 def test_every_setting_is_documented(schema):
     page = (ROOT / "docs/configuration.md").read_text()
-    assert [key for key in fields_of(schema).keys() - {"base_dir", "name"} if f"`{key}`" not in page] == []
+    assert [
+        key for key in fields_of(schema).keys() - {"base_dir", "repositories", "name"} if f"`{key}`" not in page
+    ] == []
 
 
 def test_the_documented_error_table_is_the_real_one():

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import random
 import time
 from collections.abc import Collection
@@ -121,8 +122,13 @@ class Upstream:
                 return await connection.open_inference(method, message, quick_deadline())
         return await last.open_inference(method, message, quick_deadline())
 
+    async def ask_one(self, key: str, method: str, message: Message, deadline: float | None) -> Any:
+        """Call a method once, on the server that every proxy chooses for `key` (rendezvous hashing)."""
+        connection = max(self.connections, key=lambda each: hashlib.sha256(f"{each.endpoint} {key}".encode()).digest())
+        return await connection.open_inference(method, message, deadline)
+
     async def tell_all(self, method: str, message: Message, deadline: float | None) -> None:
-        """Call such a method on every server. Once all have answered, raises the first failure."""
+        """Call a method on every server. Once all have answered, raises the first failure."""
         calls = (connection.open_inference(method, message, deadline) for connection in self.connections)
         for answer in await asyncio.gather(*calls, return_exceptions=True):
             if isinstance(answer, BaseException):

@@ -7,19 +7,20 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
 
 from opserve_common.open_inference.classification import best_classes
 from opserve_common.open_inference.datatypes import FROM_DATATYPE
-from opserve_common.open_inference.service import NO_SHARED_MEMORY
+from opserve_common.open_inference.placements import PLACEMENT_PARAMETERS, whole_number
 from opserve_protos import dtypes, limits
 from opserve_protos.dtypes import Array
-from opserve_protos.errors import InvalidArgument, TooLarge, Unimplemented
-from opserve_protos.messages import Request, Response
+from opserve_protos.errors import InvalidArgument, TooLarge
+from opserve_protos.messages import Request, Response, SequenceStep
 from opserve_protos.metadata import ModelMetadata, TensorSpec
 from opserve_protos.tensors import array_from_bytes
+from opserve_protos.v1 import open_inference_pb2 as pb
 from opserve_protos.validation import check_shape_limits
 from opserve_protos.wording import counted, listed, shown
 
@@ -28,13 +29,13 @@ Parameters: TypeAlias = Mapping[str, Any]
 Values: TypeAlias = Callable[[str], Array]
 
 # These are for the server, so ops do not see them.
-_SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
+SEQUENCE_PARAMETERS = ("sequence_id", "sequence_start", "sequence_end")
 _OWN_PARAMETERS = (
     *("binary_data_output", "priority", "timeout", "triton_enable_empty_final_response", "content_type"),
-    *_SEQUENCE_PARAMETERS,
+    *SEQUENCE_PARAMETERS,
 )
-_INPUT_PARAMETERS = ("binary_data_size", "content_type")
-_OUTPUT_PARAMETERS = ("binary_data", "classification", "content_type")
+_INPUT_PARAMETERS = ("binary_data_size", "content_type", *PLACEMENT_PARAMETERS)
+_OUTPUT_PARAMETERS = ("binary_data", "classification", "content_type", *PLACEMENT_PARAMETERS)
 # MLServer's names for a tensor that is just what its datatype says.
 _PLAIN_CONTENT = ("np", "str")
 _LONGEST_TIMEOUT_US = 10**13
@@ -50,16 +51,23 @@ class Input:
     data: bytes | memoryview | Values | None
 
 
+class Parts(NamedTuple):
+    """What a transport finds in a call."""
+
+    parameters: Parameters
+    inputs: Sequence[Input]
+    # Those asked for, with their parameters.
+    outputs: Sequence[tuple[str, Parameters]]
+
+
 class Call:
-    """`outputs` are those asked for, with their parameters. Raises a ServingError for a call that is unsound."""
+    """Takes the Parts of a call. Raises a ServingError if they are unsound."""
 
     def __init__(self, parameters: Parameters, inputs: Sequence[Input], outputs: Sequence[tuple[str, Parameters]]):
-        for key in filter(parameters.get, _SEQUENCE_PARAMETERS):
-            raise Unimplemented(f"opserve has no sequence batching; leave out {key}, and send state as an input")
         _check_content_type(parameters, "the request")
-        # It would change only the order of the answers.
-        _whole_number(parameters, "priority", "the request")
-        self._timeout_us = _whole_number(parameters, "timeout", "the request")
+        self._sequence = sequence_step(parameters)
+        self._priority = whole_number(parameters, "priority", "the request")
+        self._timeout_us = whole_number(parameters, "timeout", "the request")
         self._parameters = {key: value for key, value in parameters.items() if key not in _OWN_PARAMETERS}
         size = len(msgspec.json.encode(self._parameters)) if self._parameters else 0
         if size > limits.MAX_PARAMETERS_BYTES:
@@ -70,8 +78,8 @@ class Call:
             _check_parameters(given, _OUTPUT_PARAMETERS, f"output {shown(name)}")
             if name in self._classes:
                 raise InvalidArgument(f"output {shown(name)} is asked for twice")
-            self._classes[name] = _whole_number(given, "classification", f"output {shown(name)}")
-        self._inputs = _arrays(inputs)
+            self._classes[name] = whole_number(given, "classification", f"output {shown(name)}")
+        self._inputs = input_arrays(inputs)
 
     @property
     def classifies(self) -> bool:
@@ -84,7 +92,11 @@ class Call:
         return min(time.monotonic() + self._timeout_us / 1e6, transports or math.inf)
 
     def request(self, model: str, version: str, request_id: str, deadline: float | None = None) -> Request:
-        return Request(model, version, self._inputs, tuple(self._classes), self._parameters, request_id, "", deadline)
+        request = Request(
+            model, version, self._inputs, tuple(self._classes), self._parameters, request_id, "", deadline
+        )
+        request.sequence, request.priority = self._sequence, self._priority
+        return request
 
     def classified(self, response: Response, model: ModelMetadata) -> Response:
         """Changes `response`: each output that the call classifies becomes its best classes."""
@@ -96,6 +108,24 @@ class Call:
         return response
 
 
+def sequence_step(parameters: Parameters) -> SequenceStep | None:
+    """Raises InvalidArgument."""
+    if not any(map(parameters.get, SEQUENCE_PARAMETERS)):
+        return None
+    start, end = (switch(parameters, key, False) for key in ("sequence_start", "sequence_end"))
+    return SequenceStep(parameters.get("sequence_id", 0), start, end)
+
+
+def switch(parameters: Parameters, key: str, default: bool) -> bool:
+    if not isinstance(value := parameters.get(key, default), bool):
+        raise InvalidArgument(f"parameter {shown(key)} is {shown(value)}; expected true or false")
+    return value
+
+
+def plain_parameters(parameters: Mapping[str, pb.Parameter]) -> dict[str, Any]:
+    return {key: getattr(given, kind) for key, given in parameters.items() if (kind := given.WhichOneof("value"))}
+
+
 def reply_parameters(response: Response) -> dict[str, str]:
     """A parameter cannot be a list, so the rows' numbers are joined by commas."""
     return {"truncated_rows": ",".join(map(str, response.truncated_rows))} if response.truncated_rows else {}
@@ -103,8 +133,6 @@ def reply_parameters(response: Response) -> dict[str, str]:
 
 def _check_parameters(parameters: Parameters, known: Sequence[str], owner: str) -> None:
     for key in parameters:
-        if key.startswith("shared_memory_"):
-            raise Unimplemented(NO_SHARED_MEMORY)
         if key not in known:
             raise InvalidArgument(f"{owner} has the unknown parameter {shown(key)}; its parameters are {listed(known)}")
     _check_content_type(parameters, owner)
@@ -117,14 +145,7 @@ def _check_content_type(parameters: Parameters, owner: str) -> None:
         )
 
 
-def _whole_number(parameters: Parameters, key: str, owner: str) -> int:
-    value = parameters.get(key, 0)
-    if type(value) is not int or value < 0:
-        raise InvalidArgument(f"parameter {shown(key)} of {owner} is {shown(value)}; expected a whole number")
-    return value
-
-
-def _arrays(inputs: Sequence[Input]) -> dict[str, Array]:
+def input_arrays(inputs: Sequence[Input]) -> dict[str, Array]:
     arrays, strings = {}, 0
     for tensor in inputs:
         _check_parameters(tensor.parameters, _INPUT_PARAMETERS, f"input {shown(tensor.name)}")

@@ -120,6 +120,8 @@ class PredictRequest(_message.Message):
     TIMINGS_FIELD_NUMBER: _builtins.int
     MEMBER_IDS_FIELD_NUMBER: _builtins.int
     ROUTING_KEY_FIELD_NUMBER: _builtins.int
+    SEQUENCE_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """May be empty when the server has one model."""
     version: _builtins.str
@@ -134,6 +136,8 @@ class PredictRequest(_message.Message):
     """Whether to fill PredictResponse.timings."""
     routing_key: _builtins.str
     """During a rollout, requests with one key and no version all go to the same version."""
+    priority: _builtins.int
+    """1 is the highest. Zero, or a level that the model lacks, is the model's default."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensor]:
         """Rows that differ in length are joined along that axis, and come with an INT64 tensor "NAME.lod"
@@ -151,6 +155,10 @@ class PredictRequest(_message.Message):
         only some of them, the error's reason is SEND_ALONE: nothing is counted, and each must be sent by itself.
         """
 
+    @_builtins.property
+    def sequence(self) -> Global___SequenceStep:
+        """A model that is `stateful` needs it."""
+
     def __init__(
         self,
         *,
@@ -164,14 +172,95 @@ class PredictRequest(_message.Message):
         timings: _builtins.bool = ...,
         member_ids: _abc.Iterable[_builtins.str] | None = ...,
         routing_key: _builtins.str = ...,
+        sequence: Global___SequenceStep | None = ...,
+        priority: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sequence", b"sequence"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "inputs", b"inputs", "member_ids", b"member_ids", "model", b"model", "parameters_json", b"parameters_json", "request_id", b"request_id", "routing_key", b"routing_key", "signature_id", b"signature_id", "timings", b"timings", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "inputs", b"inputs", "member_ids", b"member_ids", "model", b"model", "parameters_json", b"parameters_json", "priority", b"priority", "request_id", b"request_id", "routing_key", b"routing_key", "sequence", b"sequence", "signature_id", b"signature_id", "timings", b"timings", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PredictRequest: _TypeAlias = PredictRequest  # noqa: Y015
+
+@_typing.final
+class SequenceStep(_message.Message):
+    """Makes a request one step of a sequence. The steps run in the order in which they reach the server, each at most once,
+    on one worker of one version. After a step has failed, the later ones get an error with the reason SEQUENCE_LOST.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INTEGER_ID_FIELD_NUMBER: _builtins.int
+    STRING_ID_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    integer_id: _builtins.int
+    string_id: _builtins.str
+    start: _builtins.bool
+    """The first step. It ends any open sequence with the same id."""
+    end: _builtins.bool
+    number: _builtins.int
+    """If not zero, the step's place, counting from 1. The server then notices a step that is missing or comes twice."""
+    def __init__(
+        self,
+        *,
+        integer_id: _builtins.int = ...,
+        string_id: _builtins.str = ...,
+        start: _builtins.bool = ...,
+        end: _builtins.bool = ...,
+        number: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "integer_id", b"integer_id", "string_id", b"string_id"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "id", b"id", "integer_id", b"integer_id", "number", b"number", "start", b"start", "string_id", b"string_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_id: _TypeAlias = _typing.Literal["integer_id", "string_id"]  # noqa: Y015
+    _WhichOneofArgType_id: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_id) -> _WhichOneofReturnType_id | None: ...
+
+Global___SequenceStep: _TypeAlias = SequenceStep  # noqa: Y015
+
+@_typing.final
+class EndSequenceRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    SEQUENCE_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    @_builtins.property
+    def sequence(self) -> Global___SequenceStep:
+        """Only its id is read."""
+
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        sequence: Global___SequenceStep | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["sequence", b"sequence"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "sequence", b"sequence"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EndSequenceRequest: _TypeAlias = EndSequenceRequest  # noqa: Y015
+
+@_typing.final
+class EndSequenceResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EndSequenceResponse: _TypeAlias = EndSequenceResponse  # noqa: Y015
 
 @_typing.final
 class Timing(_message.Message):
@@ -522,6 +611,7 @@ class ModelMetadata(_message.Message):
     ALLOW_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     STACKABLE_FIELD_NUMBER: _builtins.int
     DECOUPLED_FIELD_NUMBER: _builtins.int
+    STATEFUL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     version: _builtins.str
     undeclared_outputs: _builtins.bool
@@ -551,6 +641,8 @@ class ModelMetadata(_message.Message):
     """Whether each row of every output depends on that row of the inputs alone, so that requests can go as a group."""
     decoupled: _builtins.bool
     """Whether its answer is any number of parts, which only a caller that streams can get."""
+    stateful: _builtins.bool
+    """Whether it keeps state between the steps of a sequence, so that every request must be such a step."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TensorSpec]: ...
     @_builtins.property
@@ -580,10 +672,11 @@ class ModelMetadata(_message.Message):
         allow_token_ids: _builtins.bool = ...,
         stackable: _builtins.bool = ...,
         decoupled: _builtins.bool = ...,
+        stateful: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_token_ids", b"allow_token_ids", "batching", b"batching", "cache", b"cache", "decoupled", b"decoupled", "device", b"device", "idempotent", b"idempotent", "inputs", b"inputs", "max_request_bytes", b"max_request_bytes", "memory_bytes", b"memory_bytes", "merges_callers", b"merges_callers", "name", b"name", "outputs", b"outputs", "pipeline", b"pipeline", "precision", b"precision", "signature_id", b"signature_id", "slots", b"slots", "stackable", b"stackable", "streams", b"streams", "undeclared_outputs", b"undeclared_outputs", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allow_token_ids", b"allow_token_ids", "batching", b"batching", "cache", b"cache", "decoupled", b"decoupled", "device", b"device", "idempotent", b"idempotent", "inputs", b"inputs", "max_request_bytes", b"max_request_bytes", "memory_bytes", b"memory_bytes", "merges_callers", b"merges_callers", "name", b"name", "outputs", b"outputs", "pipeline", b"pipeline", "precision", b"precision", "signature_id", b"signature_id", "slots", b"slots", "stackable", b"stackable", "stateful", b"stateful", "streams", b"streams", "undeclared_outputs", b"undeclared_outputs", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -52,6 +52,11 @@ class InferenceStub:
                 request_serializer=opserve__protos_dot_v1_dot_inference__pb2.PredictRequest.SerializeToString,
                 response_deserializer=opserve__protos_dot_v1_dot_inference__pb2.PredictResponse.FromString,
                 _registered_method=True)
+        self.EndSequence = channel.unary_unary(
+                '/opserve.v1.Inference/EndSequence',
+                request_serializer=opserve__protos_dot_v1_dot_inference__pb2.EndSequenceRequest.SerializeToString,
+                response_deserializer=opserve__protos_dot_v1_dot_inference__pb2.EndSequenceResponse.FromString,
+                _registered_method=True)
         self.GetMetadata = channel.unary_unary(
                 '/opserve.v1.Inference/GetMetadata',
                 request_serializer=opserve__protos_dot_v1_dot_inference__pb2.MetadataRequest.SerializeToString,
@@ -101,6 +106,13 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def EndSequence(self, request, context):
+        """Drops a sequence's state without running a step. Steps that the server has accepted still run.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetMetadata(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -143,6 +155,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.PredictParts,
                     request_deserializer=opserve__protos_dot_v1_dot_inference__pb2.PredictRequest.FromString,
                     response_serializer=opserve__protos_dot_v1_dot_inference__pb2.PredictResponse.SerializeToString,
+            ),
+            'EndSequence': grpc.unary_unary_rpc_method_handler(
+                    servicer.EndSequence,
+                    request_deserializer=opserve__protos_dot_v1_dot_inference__pb2.EndSequenceRequest.FromString,
+                    response_serializer=opserve__protos_dot_v1_dot_inference__pb2.EndSequenceResponse.SerializeToString,
             ),
             'GetMetadata': grpc.unary_unary_rpc_method_handler(
                     servicer.GetMetadata,
@@ -249,6 +266,33 @@ class Inference:
             '/opserve.v1.Inference/PredictParts',
             opserve__protos_dot_v1_dot_inference__pb2.PredictRequest.SerializeToString,
             opserve__protos_dot_v1_dot_inference__pb2.PredictResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EndSequence(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/opserve.v1.Inference/EndSequence',
+            opserve__protos_dot_v1_dot_inference__pb2.EndSequenceRequest.SerializeToString,
+            opserve__protos_dot_v1_dot_inference__pb2.EndSequenceResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -43,6 +43,8 @@ class InferenceStub:
     """
     PredictParts: _grpc.UnaryStreamMultiCallable[_inference_pb2.PredictRequest, _inference_pb2.PredictResponse]
     """One prediction, in the parts that its pipeline yields. One that does not stream gives one part."""
+    EndSequence: _grpc.UnaryUnaryMultiCallable[_inference_pb2.EndSequenceRequest, _inference_pb2.EndSequenceResponse]
+    """Drops a sequence's state without running a step. Steps that the server has accepted still run."""
     GetMetadata: _grpc.UnaryUnaryMultiCallable[_inference_pb2.MetadataRequest, _inference_pb2.ModelMetadata]
     GetStatus: _grpc.UnaryUnaryMultiCallable[_inference_pb2.StatusRequest, _inference_pb2.ServerStatus]
     GetMetrics: _grpc.UnaryUnaryMultiCallable[_inference_pb2.MetricsRequest, _inference_pb2.Metrics]
@@ -64,6 +66,8 @@ class InferenceAsyncStub(InferenceStub):
     """
     PredictParts: _aio.UnaryStreamMultiCallable[_inference_pb2.PredictRequest, _inference_pb2.PredictResponse]  # type: ignore[assignment]
     """One prediction, in the parts that its pipeline yields. One that does not stream gives one part."""
+    EndSequence: _aio.UnaryUnaryMultiCallable[_inference_pb2.EndSequenceRequest, _inference_pb2.EndSequenceResponse]  # type: ignore[assignment]
+    """Drops a sequence's state without running a step. Steps that the server has accepted still run."""
     GetMetadata: _aio.UnaryUnaryMultiCallable[_inference_pb2.MetadataRequest, _inference_pb2.ModelMetadata]  # type: ignore[assignment]
     GetStatus: _aio.UnaryUnaryMultiCallable[_inference_pb2.StatusRequest, _inference_pb2.ServerStatus]  # type: ignore[assignment]
     GetMetrics: _aio.UnaryUnaryMultiCallable[_inference_pb2.MetricsRequest, _inference_pb2.Metrics]  # type: ignore[assignment]
@@ -100,6 +104,14 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.PredictResponse], _abc.AsyncIterator[_inference_pb2.PredictResponse]]:
         """One prediction, in the parts that its pipeline yields. One that does not stream gives one part."""
+
+    @_abc_1.abstractmethod
+    def EndSequence(
+        self,
+        request: _inference_pb2.EndSequenceRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.EndSequenceResponse, _abc.Awaitable[_inference_pb2.EndSequenceResponse]]:
+        """Drops a sequence's state without running a step. Steps that the server has accepted still run."""
 
     @_abc_1.abstractmethod
     def GetMetadata(

@@ -5,7 +5,7 @@ import concurrent.futures
 import re
 import stat
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
@@ -54,6 +54,21 @@ def generates(source: Path) -> bool:
 def graphs_among(names: Iterable[str]) -> list[str]:
     # macOS leaves a hidden "._model.onnx" beside each file that it copies or zips.
     return sorted(name for name in names if name.lower().endswith(".onnx") and Path(name).name[0] != ".")
+
+
+def model_folder(repositories: Iterable[Path], name: str) -> Path | None:
+    """The folder of the model with this name. Raises OSError, or StartupError if several repositories have one."""
+    folders = [folder for repository in repositories for folder in repository.iterdir() if folder.name == name]
+    return only_folder([folder for folder in folders if folder.is_dir()])
+
+
+def only_folder(folders: Sequence[Path]) -> Path | None:
+    if len(folders) > 1:
+        places = " and ".join(str(folder.parent) for folder in folders)
+        raise StartupError(
+            f"more than one repository has a model of this name ({places}); rename or remove all but one"
+        )
+    return folders[0] if folders else None
 
 
 def version_folders(folder: Path) -> dict[int, Path]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from opserve_protos.errors import ServingError, TooLarge
+from opserve_protos.messages import SequenceId
 from opserve_protos.metadata import ModelMetadata
 from opserve_protos.tensors import WireBuffers
 from opserve_server.base.config.formats import Formats
@@ -147,6 +148,13 @@ class Done:
     # The rows in each run of a model.
     batch_rows: list[int]
     reading: Reading | None = None
+
+
+@dataclass(slots=True)
+class Forget:
+    """Drop the state of a sequence. None of its steps is running."""
+
+    sequence_id: SequenceId
 
 
 @dataclass(slots=True)

@@ -10,7 +10,7 @@ from opserve_common.examples import example_body
 from opserve_common.logs import start_logging
 from opserve_protos.dtypes import FROM_NUMPY, Array
 from opserve_protos.errors import InvalidArgument, ServingError, TooLarge, Unimplemented
-from opserve_protos.messages import Request
+from opserve_protos.messages import Request, SequenceStep
 from opserve_protos.metadata import Step, TensorSpec
 from opserve_protos.wording import counted, shown, sized
 from opserve_server.base.config.schema import Config, ModelConfig
@@ -58,7 +58,7 @@ def _trace(config: ModelConfig, feed: Any) -> list[tuple[str, str]]:
 
     with LocalPipeline(config) as model:
         try:
-            model.predict(feed)
+            model.predict(feed, sequence=SequenceStep(1, start=True, end=True) if model.metadata.stateful else None)
             verdict = "request", "it was answered"
         except (InvalidArgument, TooLarge, Unimplemented) as refusal:
             verdict = "refused", str(refusal)

@@ -58,9 +58,6 @@ def translate(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
     if arguments and arguments[0] in _VERBS:
         raise StartupError(f"there is no {shown(arguments[0])}; {_VERBS[arguments[0]]}")
     groups = _grouped(arguments[1:] if arguments and arguments[0] == "start" else arguments)
-    # click would keep the last, and say nothing.
-    if [flag for flag, *_ in groups].count("--model-repository") > 1:
-        raise StartupError("--model-repository is given twice; link the models' folders into one repository")
     translated, notes, gpu_ids, devices = [], [], [], []
     for flag, *values in groups:
         if why := next((why for pattern, why in _REFUSED.items() if re.fullmatch(pattern, flag)), None):

@@ -1,6 +1,7 @@
 """What an op is written against. The names here are public; this package's modules are private."""
 
 from opserve_protos.errors import InvalidArgument, Unavailable
+from opserve_protos.messages import SequenceStep
 from opserve_protos.metadata import TensorSpec
 from opserve_server.base.errors import StartupError
 from opserve_server.ops.interface import (
@@ -28,6 +29,7 @@ __all__ = [
     "ModelInfo",
     "Neighbours",
     "Op",
+    "SequenceStep",
     "Setup",
     "Signature",
     "StartupError",

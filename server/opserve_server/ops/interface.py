@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
 
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument, Unavailable
+from opserve_protos.messages import SequenceStep
 from opserve_protos.metadata import TensorSpec
 from opserve_server.base.config.schema import ModelConfig, StepConfig
 from opserve_server.base.op_metrics import OpMetrics
@@ -90,6 +91,10 @@ class Context:
     # Restarts the clock of `timeout_s`. Any thread may call it.
     report_progress: Callable[[], None] = lambda: None
     truncated_rows: set[int] = field(default_factory=set)
+    # The `id` of the request's sequence, and whether this is its `start` or its `end`.
+    sequence: SequenceStep | None = None
+    # For a stateful op: its own for the whole of the sequence, and empty at the start.
+    state: dict[str, Any] = field(default_factory=dict)
 
     @property
     def cancelled(self) -> bool:
@@ -191,6 +196,8 @@ class Op:
 
     # Set it to False if running one request twice would do harm. Such a request is never retried.
     idempotent: ClassVar[bool] = True
+    # It keeps `ctx.state` between the requests of a sequence. They then reach it one at a time, in order, and once.
+    stateful: ClassVar[bool] = False
     # Set it to True if the op returns more or fewer rows than it gets. Otherwise that is a 500.
     changes_rows: ClassVar[bool] = False
     # Each row of each output depends only on that row of the inputs, and not on the request id. It has the same

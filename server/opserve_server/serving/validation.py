@@ -25,6 +25,11 @@ def check_request(request: pb.PredictRequest, model: ModelMetadata, config: Mode
         raise InvalidArgument(f"the inputs of model {shown(model.name)} have changed; {what_it_takes(model)}")
     if len(request.member_ids) > 1 and not model.stackable:
         raise InvalidArgument(f"model {shown(model.name)} takes no groups of requests")
+    if model.stateful and not request.HasField("sequence"):
+        raise InvalidArgument(
+            f"model {shown(model.name)} is stateful, so a request must be a step of a sequence; "
+            "use the client's sequence(), or give sequence_id and sequence_start under /v2"
+        )
     joined = joined_names(headers, model.inputs)
     check_input_names(headers, model, "the request", has_offsets=bool(joined))
     counts, limited = {}, False

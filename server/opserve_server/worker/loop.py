@@ -23,6 +23,7 @@ from opserve_server.base.worker_protocol import (
     Answer,
     Call,
     Done,
+    Forget,
     Pause,
     Progress,
     Run,
@@ -139,9 +140,11 @@ class WorkerLoop:
 
     def _receive_batch(self) -> Run | None:
         with self._listening:
-            while isinstance(message := self._channel.receive(), Stop | Pause | Answer):
+            while isinstance(message := self._channel.receive(), Stop | Pause | Answer | Forget):
                 if isinstance(message, Answer):
                     self.models.deliver(message)
+                elif isinstance(message, Forget):
+                    self._pipeline.forget(message.sequence_id)
                 elif isinstance(message, Stop):
                     self._stop(message.slot)
                     self._channel.send(message)

@@ -36,7 +36,8 @@ HONOURED = (
     *("default_model_filename", "model_warmup", "ensemble_scheduling.step", "parameters", "runtime"),
     *("instance_group.name", "instance_group.kind", "instance_group.gpus"),
     *("dynamic_batching.max_queue_delay_microseconds", "dynamic_batching.preserve_ordering"),
-    "dynamic_batching.default_queue_policy",
+    *("dynamic_batching.default_queue_policy", "dynamic_batching.priority_queue_policy", "sequence_batching"),
+    *("dynamic_batching.priority_levels", "dynamic_batching.default_priority_level"),
     *ONLY_FOR,
 )
 X_IN, Y_OUT = tensors("input", "FP32", "[13]", "x"), tensors("output", "FP32", "[1]", "y")
@@ -130,7 +131,7 @@ def test_a_flag_overrides_the_file_and_a_folder_given_as_a_model_is_read_too(rep
 def test_what_is_ignored_is_named(repository):
     config = """
         instance_group [{ count: 3 kind: KIND_CPU }, { kind: KIND_GPU rate_limiter { priority: 1 } }]
-        dynamic_batching { priority_levels: 2 default_queue_policy { timeout_action: DELAY } }
+        dynamic_batching { preferred_batch_size: 2 }
         optimization { graph: {level: 1} execution_accelerators { cpu_execution_accelerator: [{ name: "openvino" }] } }
         parameters { key: "intra_op_thread_count" value: { string_value: "1" } }
         parameters: [{ key: "execution_mode", value: { string_value: "0" } }]
@@ -140,7 +141,7 @@ def test_what_is_ignored_is_named(repository):
     add_house(repository, config)
     assert set(find(repository, "house").warning.partition(": ")[2].split(", ")) == {
         *("instance_group.count", "instance_group.rate_limiter.priority", "instance_group after its first device"),
-        *("dynamic_batching.priority_levels", "dynamic_batching.default_queue_policy.timeout_action", "optimization"),
+        *("dynamic_batching.preferred_batch_size", "optimization"),
         *("parameters.execution_mode", "parameters.intra_op_thread_count", "response_cache"),
     }
 
@@ -152,14 +153,13 @@ def test_what_is_ignored_is_named(repository):
         ('platform: "tensorrt_plan"', "the ONNX file that the plan was built from"),
         ('backend: "python"', "1/model.py"),
         ('platform: "pytorch_libtorch"', "export the model to ONNX"),
-        ("sequence_batching { }", "sequence_batching is not supported"),
         ("model_transaction_policy { decoupled: true }", "decoupled is not supported"),
         ('input { name: "x" allow_ragged_batch: true }', "must list the model's inputs and outputs"),
         ('cc_model_filenames { key: "7.5" value: "other.onnx" }', "cc_model_filenames is not supported"),
         ('runtime: "model.py"', 'runtime is "model.py"'),
         ("instance_group { passive: true }", "passive is not supported"),
         ('instance_group { rate_limiter { resources { name: "R" count: 1 } } }', "resources is not supported"),
-        ("dynamic_batching { priority_queue_policy { key: 1 value { max_queue_size: 1 } } }", "policy is not supp"),
+        ("dynamic_batching { priority_queue_policy { key: 2 value { max_queue_size: 1 } } }", "priority_levels is 1"),
         ('parameters { key: "gpu_mem_limit" value { string_value: "9" } }', "use --memory-limit"),
         ('parameters { key: "beam_size" value { string_value: "2" } }', 'parameters has "beam_size"'),
         (
@@ -330,7 +330,7 @@ def test_an_ensemble_follows_the_newest_version_of_a_step_with_no_configuration(
     ("config", "cause"),
     [
         (ensemble(["a"], ["y"], SUM.replace("simple", "nobody")), 'step "nobody": the repository has no such model'),
-        (ensemble(["a"], ["y"], SUM.replace("simple", "../models/simple")), "expected a name within"),
+        (ensemble(["a"], ["y"], SUM.replace("simple", "../models/simple")), "the repository has no such model"),
         (ensemble(["a"], ["y"], SUM.replace("simple", "whole")), "cycle: whole -> whole"),
         (ensemble(["a"], ["y"], SUM.replace("simple", "script")), 'its config.pbtxt: backend "pytorch"'),
         (ensemble(["a"], ["y"], SUM.replace("-1", "3")), "has no version 3"),

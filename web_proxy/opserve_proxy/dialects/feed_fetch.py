@@ -26,7 +26,7 @@ from opserve_proxy.replies import json_reply, model_reply
 from opserve_proxy.routes import ANY_METHOD, allow_only
 from opserve_proxy.upstream import Upstream, quick_deadline
 
-_KEYS = ("feed", "fetch", "parameters", "version", "timings")
+_KEYS = ("feed", "fetch", "parameters", "version", "timings", "priority")
 _EXAMPLE = '{"feed": [{"x": [1, 2]}], "fetch": ["y"]}'
 
 
@@ -64,7 +64,8 @@ def blueprint(upstream: Upstream) -> Blueprint:
             inputs = await off_loop_if_large(size, feed_to_tensors, document["feed"], model)
             fetch = fetch_to_names(document.get("fetch"))
             parameters, timings = document.get("parameters") or {}, bool(document.get("timings"))
-            return Request(name, "", inputs, fetch, parameters, request_id, timings=timings)
+            priority = 0 if document.get("priority") is None else document["priority"]
+            return Request(name, "", inputs, fetch, parameters, request_id, timings=timings, priority=priority)
 
         response = await upstream.router.predict(name, _version(document.get("version")), translate, g.deadline)
         return await model_reply(response, lambda answer: json_reply(WEB_SERVICE.json_in(answer) or _result(answer)))

@@ -56,6 +56,7 @@ def _prediction(model: ModelMetadata) -> dict[str, Any]:
         parameters={"description": "For the pipeline's ops.", "type": "object"},
         version={"description": _VERSION, "type": ["integer", "string"]},
         timings={"description": "Whether to send `timings_ms`.", "type": "boolean"},
+        priority={"description": "1 goes first, if the model has priority levels.", "type": "integer", "minimum": 0},
     )
     timings = {"type": "object", "additionalProperties": {"type": "number"}}
     cut = {"description": "The rows whose text was cut, if any.", "type": "array", "items": {"type": "integer"}}

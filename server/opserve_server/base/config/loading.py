@@ -59,6 +59,8 @@ def load_config(
     check_access(settings)
     _check_names([model.name for model in models])
     models = [dataclasses.replace(model, **overrides) for model in models]
+    for model in models:
+        check_priorities(model, f"model {shown(model.name)}: ")
     return Config(settings, tuple(models), ModelSettings(**shared | overrides), overrides)
 
 
@@ -78,6 +80,13 @@ def check_name(name: str) -> None:
         )
     if not name.isprintable() or {"", ".", ".."} & set(parts):
         raise StartupError(f"a model cannot be named {shown(name)}, which is not a path in a URL")
+
+
+def check_priorities(model: ModelConfig, where: str = "") -> None:
+    levels = [("default_priority_level", model.default_priority_level)]
+    for key, level in levels + [("a queue policy's level", policy.level) for policy in model.queue_policies]:
+        if level and level > model.priority_levels:
+            raise StartupError(f"{where}{key} is {level}, but priority_levels is {model.priority_levels}")
 
 
 def _read_file(file: Path) -> tuple[dict[str, Any], dict[str, Any], list[ModelConfig]]:
@@ -123,7 +132,8 @@ def _read_model(name: str, entry: object, shared: Mapping[str, Any], base_dir: P
     where = f"models.{name}"
     own = as_mapping(entry, where)
     inherited = {key: value for key, value in shared.items() if own.get(key) is None}
-    model = dataclasses.replace(parse(ModelConfig, own, where, name=name, base_dir=base_dir), **inherited)
+    model = parse(ModelConfig, own, where, name=name, base_dir=base_dir, repositories=())
+    model = dataclasses.replace(model, **inherited)
     if model.source is None and not model.pipeline:
         raise StartupError(f'{where} needs a "source", or a "pipeline"')
     if model.chain and model.pipeline:
@@ -156,7 +166,11 @@ def _setting(field: "dataclasses.Field[Any]", value: object, where: str, base_di
         return read_origins(setting, where)
     if field.name == "allowed_host":
         return read_host_names(setting, where)
-    return anchored(setting, base_dir) if field.metadata.get("path") else setting
+    if not field.metadata.get("path"):
+        return setting
+    if isinstance(setting, tuple):
+        return tuple(dict.fromkeys(anchored(each, base_dir) for each in setting))
+    return anchored(setting, base_dir)
 
 
 def _only(schema: type, settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -121,7 +121,9 @@ class ServerSettings(HttpSettings):
     replicas: str | None = _flag(None, "N|MIN:MAX", "How many replicas each model has on Ray.  [default: 1]")
     no_proxy: bool = _flag(False, "", "Run the gRPC half alone.")
     thread: Count | None = _flag(None, "N", "CPU threads for inference, over all models.  [default: the cores granted]")
-    model_repository: str | None = _flag(None, "DIR", "Serve every DIR/NAME/VERSION/model.onnx.", path=True)
+    model_repository: tuple[str, ...] = _flag(
+        (), "DIR", "Serve each DIR/NAME/VERSION/model.onnx. Repeat it.", path=True
+    )
     reload_interval: Annotated[float, Meta(ge=0, le=1e6)] = _flag(
         10.0, "SECONDS", "How often to look for new and changed models; 0 is never."
     )
@@ -140,6 +142,8 @@ class ServerSettings(HttpSettings):
         None, "DIR", "Where the labels of versions are kept.  [default: ~/.local/state/opserve]", path=True
     )
     remote_admin: bool = _flag(False, "", "Beyond loopback, let every caller promote and roll back versions.")
+    allow_model_uploads: bool = _flag(False, "", "Let a load call bring its own files, and so run any code here.")
+    allow_client_shm: bool = _flag(False, "", "Let callers pass tensors in this machine's shared memory.")
 
 
 def dialect_ports(settings: HttpSettings) -> list[tuple[str, int, str]]:
@@ -204,6 +208,10 @@ class ModelSettings:
     max_queue_size: Count = _flag(4096, "REQUESTS", "How many requests may wait for a model.")
     max_queue_bytes: Bytes = _flag(256 * 2**20, "BYTES", "How much their tensors may take.", read=_byte_size)
     max_queue_wait_s: Seconds = _flag(30.0, "SECONDS", "How long one may wait.")
+    priority_levels: Count = _flag(1, "N", "How many priorities the queue tells apart. Priority 1 goes first.")
+    default_priority_level: Count | None = _flag(None, "N", "For a request that has none.  [default: the lowest]")
+    max_open_sequences: Count = _flag(1024, "N", "How many sequences a worker of a stateful model holds at once.")
+    max_sequence_idle_s: Seconds = _flag(60.0, "SECONDS", "How long a sequence may go without a request.")
     memory_limit: Bytes | None = _flag(
         None, "BYTES", "What a model's weights and running requests may take.  [default: no limit]", read=_byte_size
     )
@@ -220,6 +228,17 @@ class TensorConfig:
     check_ids: bool = True
     # Whether a float input's values may be missing. The model gets NaN for them.
     optional: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class QueuePolicy:
+    """The bounds on the requests of one priority or, with no `level`, of each priority that has no policy."""
+
+    level: Count | None = None
+    max_queue_size: Count | None = None
+    timeout_s: Seconds | None = None
+    # A request that has waited for `timeout_s` fails, or goes behind the others of its priority.
+    timeout_action: Literal["reject", "delay"] = "reject"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -249,6 +268,9 @@ class ModelConfig(ModelSettings):
     # How many of an embedding's values to keep.
     dimensions: Count | None = None
     pipeline: tuple[StepConfig, ...] | None = None
+    queue_policies: tuple[QueuePolicy, ...] = ()
+    # Where to look for another model that this one names. It is not a key of the file.
+    repositories: tuple[Path, ...] = ()
 
 
 @dataclass(frozen=True)

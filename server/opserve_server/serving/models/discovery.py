@@ -1,5 +1,6 @@
 """Finds the models and versions that storage holds. It blocks, so it runs off the event loop."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from opserve_server.base.config.loading import check_name
 from opserve_server.base.config.schema import Config, ModelConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.base.locations import anchored, hub_location
-from opserve_server.base.storage import Stamp, graphs_in, skipped_folders, stamp_of, version_folders
+from opserve_server.base.storage import Stamp, graphs_in, only_folder, skipped_folders, stamp_of, version_folders
 from opserve_server.serving.rollouts.label_file import label_file, read_labels
 from opserve_server.serving.rollouts.labels import Labels
 
@@ -43,15 +44,18 @@ class Listing:
 
 def find_models(config: Config, formats: Formats) -> Listing:
     configured = {model.name: _find_configured(model, config, formats) for model in config.models}
-    if not (repository := config.server.model_repository):
+    if not (repositories := config.server.model_repository):
         return Listing(configured)
-    try:
-        folders = sorted(path for path in Path(repository).iterdir() if _may_be_model(path))
-    except OSError as fault:
-        return Listing(configured, f"cannot read the model repository {repository}: {fault.strerror}")
-    stored = {folder.name: _find_stored(folder, config, formats) for folder in folders}
+    folders: dict[str, list[Path]] = {}
+    for repository in repositories:
+        try:
+            for folder in filter(_may_be_model, Path(repository).iterdir()):
+                folders.setdefault(folder.name, []).append(folder)
+        except OSError as fault:
+            return Listing(configured, f"cannot read the model repository {repository}: {fault.strerror}")
+    stored = {name: find_stored(folders[name], config, formats) for name in sorted(folders)}
     empty = not any(found.versions or found.refused for found in stored.values())
-    outage = f"the model repository {repository} has no NAME/VERSION folder" if empty else ""
+    outage = f"the model repository {' and '.join(repositories)} has no NAME/VERSION folder" if empty else ""
     return Listing(
         configured | {name: found for name, found in stored.items() if name not in configured}, outage, empty
     )
@@ -93,8 +97,16 @@ def _find_configured(model: ModelConfig, config: Config, formats: Formats) -> Fo
         return Found(model, fault=str(failure))
 
 
-def _find_stored(folder: Path, config: Config, formats: Formats) -> Found:
-    model = ModelConfig(name=folder.name, base_dir=folder, optional=True, **vars(config.shared))
+def find_stored(folders: Sequence[Path], config: Config, formats: Formats) -> Found:
+    """The model of a repository. `folders` are all that have its name."""
+    folder, repositories = folders[0], tuple(map(Path, config.server.model_repository))
+    model = ModelConfig(
+        name=folder.name, base_dir=folder, optional=True, repositories=repositories, **vars(config.shared)
+    )
+    try:
+        only_folder(folders)
+    except StartupError as fault:
+        return Found(model, fault=str(fault), refused=True)
     try:
         check_name(model.name)
         return _read_folder(folder, model, config, formats)

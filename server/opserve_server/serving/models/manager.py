@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import time
 from collections.abc import Iterable, Iterator
@@ -17,7 +18,7 @@ from opserve_protos.errors import (
     ServingError,
     Unavailable,
 )
-from opserve_protos.messages import Request, Response
+from opserve_protos.messages import Request, Response, SequenceId, SequenceStep
 from opserve_protos.metadata import ServerStatus
 from opserve_protos.tensors import WireBuffers, size_of
 from opserve_protos.v1 import inference_pb2 as pb
@@ -44,7 +45,7 @@ _BYTES_PER_JSON_BYTE = 24
 
 class ModelManager:
     def __init__(self, config: Config, formats: Formats, nodes: Nodes, scratch: Path) -> None:
-        self.config = config
+        self.config, self.formats, self.scratch = config, formats, scratch
         self.metrics = Metrics()
         self._host = Host(config.server, formats, nodes, self.metrics, scratch)
         self.models: dict[str, Model] = {}
@@ -152,19 +153,25 @@ class ModelManager:
         Raises a ServingError, or returns a future for the serialized reply. Cancel the future to drop the request.
         """
         request, members = [header.SerializeToString(), *data], len(header.member_ids) or 1
+        step = None
         try:
+            step = SequenceStep.of(header)
             check_size(header, request, self.config.server.max_body_size)
             size = size_of(data) + _BYTES_PER_JSON_BYTE * len(header.parameters_json)
             answer = answer or asyncio.Future()
             if model := self._awaiting_load(header.model):
-                model.wait(answer, deadline, size, lambda: self.submit(header, data, request_id, deadline, answer))
+                proceed = functools.partial(self.submit, header, data, request_id, deadline, answer)
+                model.wait(answer, deadline, size, model.waiting.as_step(step.id, answer, proceed) if step else proceed)
                 return answer
-            version = self.find(header.model, header.version)
+            if step and step.start:
+                self.end_sequence(header.model, step.id)
+            version = self.find(header.model, header.version, step)
             rows = check_request(header, version.metadata, version.model)
-            self._queue(
-                Job(request, request_id, answer, time.monotonic(), deadline, size, rows, members), header, version
-            )
+            job = Job(request, request_id, answer, time.monotonic(), deadline, size, rows, members)
+            job.priority, job.step = header.priority, step
+            self._queue(job, header, version)
         except ServingError as error:
+            self._lose_sequence(header.model, step, error)
             if members > 1 and not isinstance(error, Overloaded):
                 raise SendAlone(error.message) from None
             self.count_refusal(header.model, header.version, error.code, members)
@@ -172,7 +179,9 @@ class ModelManager:
         return answer
 
     def _queue(self, job: Job, header: pb.PredictRequest, version: Version) -> None:
-        scheduler, traffic = version.scheduler, self.models[version.model.name].rollout.traffic
+        # A rollout shares out whole sequences, by their first steps.
+        settled = job.step and not job.step.start and version.metadata.stateful
+        scheduler, traffic = version.scheduler, None if settled else self.models[version.model.name].rollout.traffic
         if traffic and scheduler is traffic.stable and not header.version:
             traffic.submit(job, header)
         else:
@@ -207,10 +216,33 @@ class ModelManager:
             self.count_refusal(name, number, error.code)
             raise
 
-    def find(self, name: str, number: str) -> Version:
-        """A version that can answer. `name` may be empty if there is one model, and `number` for the default."""
+    @contextlib.contextmanager
+    def losing_sequence(self, name: str, step: SequenceStep | None) -> Iterator[None]:
+        """For a dialect to translate a step in. The steps after it may be on their way, and must not run without it."""
+        try:
+            yield
+        except ServingError as error:
+            self._lose_sequence(name, step, error)
+            raise
+
+    def end_sequence(self, name: str, sequence_id: SequenceId, cause: str = "") -> None:
+        """The steps that it has still run. Any later one is refused with `cause`."""
+        if version := self._holding(name, sequence_id):
+            version.scheduler.sequences.close(sequence_id, cause)
+
+    def find(self, name: str, number: str, step: SequenceStep | None = None) -> Version:
+        """A version that can answer. `name` may be empty if there is one model, and `number` for the default.
+
+        A `step` that continues a sequence gets the version on which that started, even if it is retiring.
+        """
         if self._closed:
             raise Unavailable("the server is stopping")
+        if step and not step.start and (version := self._holding(name, step.id)):
+            if number.isdecimal() and number != str(version.number):
+                raise InvalidArgument(
+                    f"sequence {shown(step.id)} started on {version.scheduler.label}, not {shown(number)}"
+                )
+            return version
         if model := self._named(name):
             return model.find(number)
         raise self._unknown(name)
@@ -224,13 +256,15 @@ class ModelManager:
             f"unknown model {shown(name)}{suggestion(name, self.models)}; this server has {listed(self.models)}"
         )
 
-    async def find_or_load(self, name: str, number: str, deadline: float | None = None) -> Version:
+    async def find_or_load(
+        self, name: str, number: str, deadline: float | None = None, step: SequenceStep | None = None
+    ) -> Version:
         """`find`, after the first load of a model that loads on demand."""
         if model := self._awaiting_load(name):
             loaded: asyncio.Future[None] = asyncio.Future()
             model.wait(loaded, deadline, 0, lambda: loaded.set_result(None))
             await loaded
-        return self.find(name, number)
+        return self.find(name, number, step)
 
     def status(self) -> ServerStatus:
         models = self.models.values()
@@ -291,6 +325,18 @@ class ModelManager:
     def _forget_retired(self) -> None:
         present = ((status.name, number) for status in self.status().models for number in (status.version, ""))
         self.metrics.forget_all_but(present)
+
+    def _lose_sequence(self, name: str, step: SequenceStep | None, error: ServingError) -> None:
+        if step:
+            self.end_sequence(name, step.id, f"an earlier step was refused ({error})")
+            if model := self._awaiting_load(name):
+                model.waiting.lose_sequence(step.id)
+
+    def _holding(self, name: str, sequence_id: SequenceId) -> Version | None:
+        model = self._named(name)
+        name = model.name if model else name
+        versions = (*(model.serving if model else ()), *self._host.retiring)
+        return next((v for v in versions if v.model.name == name and v.scheduler.sequences.knows(sequence_id)), None)
 
     def _named(self, name: str) -> Model | None:
         return next(iter(self.models.values())) if not name and len(self.models) == 1 else self.models.get(name)

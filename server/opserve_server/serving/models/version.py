@@ -134,8 +134,7 @@ class Version:
         return Levels(not self.fault, len(queue), queue.bytes, len(workers.in_service), memory_bytes)
 
     async def retire(self) -> None:
-        """Wait for the requests that it has, then release everything."""
-        while self.scheduler.unanswered:
-            await asyncio.wait([job.answer for job in self.scheduler.unanswered])
+        """Wait for the requests and the sequences that it has, then release everything."""
+        await self.scheduler.drained()
         await self.scheduler.workers.stop()
         await off_loop(lambda: shutil.rmtree(self._private_dir, ignore_errors=True))

@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from opserve_protos.errors import DeadlineExceeded, Overloaded, ServingError
+from opserve_protos.errors import DeadlineExceeded, Overloaded, SequenceLost, ServingError
+from opserve_protos.messages import SequenceId
 from opserve_protos.wording import counted, shown, sized
 from opserve_server.base.config.schema import ModelConfig
 
@@ -17,6 +18,8 @@ class WaitingRoom:
         # In order of arrival: each caller's answer, and what to do for it once the load has ended.
         self.answers: dict[asyncio.Future[Any], Callable[[], object]] = {}
         self._bytes = 0
+        # The answers of each sequence's steps. None stands for one that was refused.
+        self._steps: dict[SequenceId, list[asyncio.Future[Any] | None]] = {}
 
     def admit(
         self,
@@ -48,9 +51,26 @@ class WaitingRoom:
 
         answer.add_done_callback(leave)
 
+    def as_step(
+        self, sequence_id: SequenceId, answer: asyncio.Future[Any], proceed: Callable[[], object]
+    ) -> Callable[[], object]:
+        """`proceed`, unless a step of the same sequence has failed here, where the scheduler could not see it."""
+        steps = self._steps.setdefault(sequence_id, [])
+        steps.append(answer)
+
+        def if_whole() -> object:
+            if any(step is None or step.done() for step in steps):
+                raise SequenceLost(f"a step of sequence {shown(sequence_id)} failed while its model loaded")
+            return proceed()
+
+        return if_whole
+
+    def lose_sequence(self, sequence_id: SequenceId) -> None:
+        self._steps.get(sequence_id, []).append(None)
+
     def let_in(self, error: ServingError | None = None) -> None:
         """Go on with every caller, in order and before any later one; or answer each with `error`."""
-        answers, self.answers = self.answers, {}
+        answers, self.answers, self._steps = self.answers, {}, {}
         for answer, proceed in answers.items():
             try:
                 if error:

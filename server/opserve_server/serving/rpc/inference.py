@@ -9,7 +9,7 @@ import grpc
 
 from opserve_common.coalescing_writer import CoalescingWriter
 from opserve_protos.errors import InvalidArgument, PermissionDenied
-from opserve_protos.messages import SERVICE, request_id_from
+from opserve_protos.messages import SERVICE, SequenceStep, request_id_from
 from opserve_protos.tensors import WireBuffers, extended, nested, take_data
 from opserve_protos.v1 import inference_pb2 as pb
 from opserve_server.base.addresses import is_loopback, numeric_host
@@ -28,6 +28,7 @@ class InferenceServicer(Servicer):
             "Predict": unary(self.Predict, pb.PredictRequest.FromString),
             "PredictStream": grpc.stream_stream_rpc_method_handler(self.PredictStream, pb.StreamRequest.FromString),
             "PredictParts": grpc.unary_stream_rpc_method_handler(self.PredictParts, pb.PredictRequest.FromString),
+            "EndSequence": unary(self.EndSequence, pb.EndSequenceRequest.FromString),
             "GetMetadata": unary(self.GetMetadata, pb.MetadataRequest.FromString, pb.ModelMetadata.SerializeToString),
             "GetStatus": unary(self.GetStatus, pb.StatusRequest.FromString, pb.ServerStatus.SerializeToString),
             "GetMetrics": unary(self.GetMetrics, pb.MetricsRequest.FromString, pb.Metrics.SerializeToString),
@@ -65,6 +66,15 @@ class InferenceServicer(Servicer):
                 yield b"".join(part)
         except Exception as failure:
             await abort(context, failure, request_id)
+
+    async def EndSequence(self, message: pb.EndSequenceRequest, context: Context) -> bytes:
+        try:
+            if not (step := SequenceStep.of(message)):
+                raise InvalidArgument("the request names no sequence")
+            self._manager.end_sequence(message.model, step.id)
+        except Exception as failure:
+            await abort(context, failure)
+        return pb.EndSequenceResponse().SerializeToString()
 
     async def GetMetadata(self, message: pb.MetadataRequest, context: Context) -> pb.ModelMetadata:
         try:

@@ -2,14 +2,17 @@
 
 import asyncio
 import math
-from collections import OrderedDict
+from collections import Counter, OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from opserve_protos.errors import Overloaded, SendAlone, ServingError
+from opserve_protos.messages import SequenceStep
 from opserve_protos.tensors import WireBuffers
 from opserve_protos.wording import counted, shown, sized
-from opserve_server.base.config.schema import ModelConfig
+from opserve_server.base.config.schema import ModelConfig, QueuePolicy
 from opserve_server.serving.scheduling.retry_policy import Isolation
+from opserve_server.serving.workers.worker_handle import WorkerHandle
 
 MAX_BATCH_REQUESTS = 256
 # A batch is held whole in the worker's memory.
@@ -20,6 +23,7 @@ _BATCH_S = 0.1
 _SHARED_FROM_S = 0.002
 # Enough for one request that hangs in a batch, and then alone.
 _MAX_RESTARTED_WAITS = 6
+_NO_POLICY = QueuePolicy()
 
 
 @dataclass(eq=False, slots=True)
@@ -37,6 +41,13 @@ class Job:
     rows: int = 0
     # How many callers' requests it holds. Bounds and metrics count each of them.
     members: int = 1
+    # As its caller gave it: 1 is the highest, and 0 is the model's default.
+    priority: int = 0
+    step: SequenceStep | None = None
+    # The only worker that may run it, if that matters.
+    worker: WorkerHandle | None = None
+    # Whether it has waited so long that the others of its priority go first.
+    delayed: bool = False
     isolation: Isolation = Isolation.NONE
     # How many workers have exited while running it.
     exits: int = 0
@@ -64,11 +75,16 @@ def is_backlog(waiting: int, seconds_per_request: float | None) -> bool:
 
 
 class Queue:
+    """Its line is in order of priority, and then of arrival. A job that is held counts, but is not in line yet."""
+
     def __init__(self, model: ModelConfig) -> None:
         self._model = model
-        # Each job, with when its wait began and how many requests had been taken by then.
-        self._waiting: OrderedDict[Job, tuple[float, int]] = OrderedDict()
+        self._policies = {policy.level: policy for policy in model.queue_policies}
+        # By `_rank`: each job, with when its wait began and how many requests had been taken by then.
+        self._lanes: dict[tuple[int, bool], OrderedDict[Job, tuple[float, int]]] = {}
+        self._held: set[Job] = set()
         self._retries: OrderedDict[Job, None] = OrderedDict()
+        self._by_level: Counter[int] = Counter()
         self._requests = self._rows = self._taken = self.bytes = 0
         # How many requests the model got through in the longest wait allowed, once a wait has run out.
         self._served_in_time: int | None = None
@@ -77,22 +93,48 @@ class Queue:
         """In callers' requests."""
         return self._requests + len(self._retries)
 
-    def admit(self, job: Job) -> None:
+    @property
+    def in_line(self) -> int:
+        return len(self) - len(self._held)
+
+    def displace(self, job: Job) -> Iterator[tuple[Job, Overloaded]]:
+        """If the queue is full, make room for `job` by removing the newest requests of a lower priority."""
+        model = self._model
+        while self._requests >= model.max_queue_size or self.bytes + job.size > model.max_queue_bytes:
+            if not self._lanes or (last := max(self._lanes))[0] <= self._level(job):
+                return
+            self.discard(other := next(reversed(self._lanes[last])))
+            yield other, self._full("given the request's place to one of a higher priority")
+
+    def admit(self, job: Job, *, held: bool = False) -> None:
         """Raises Overloaded, or SendAlone for a group that fits only in part. An empty queue takes any one request."""
-        model, length = self._model, self._requests
+        model, length, level = self._model, self._requests, self._level(job)
         if not length:
             self._served_in_time = None
-        elif length >= model.max_queue_size:
+        room = model.max_queue_size - length
+        if room <= 0:
             raise self._full(f"{counted(length, 'request')} waiting (max_queue_size)")
-        elif self.bytes + job.size // job.members > model.max_queue_bytes:
+        if self._served_in_time is not None:
+            ahead = sum(count for other, count in self._by_level.items() if other <= level)
+            if (room := min(room, self._served_in_time - ahead)) <= 0:
+                raise self._full(f"more waiting than it can run in {model.max_queue_wait_s:g} s (max_queue_wait_s)")
+        if (most := self._policy(level).max_queue_size) and (room := min(room, most - self._by_level[level])) <= 0:
+            raise self._full(f"{counted(most, 'request')} of priority {level} waiting (max_queue_size)")
+        if length and self.bytes + job.size // job.members > model.max_queue_bytes:
             raise self._full(f"{sized(self.bytes)} waiting, of {sized(model.max_queue_bytes)} (max_queue_bytes)")
-        elif self._served_in_time is not None and length >= self._served_in_time:
-            raise self._full(f"more waiting than it can run in {model.max_queue_wait_s:g} s (max_queue_wait_s)")
-        most = min(model.max_queue_size, self._served_in_time or model.max_queue_size)
-        if job.members > 1 and (length + job.members > most or self.bytes + job.size > model.max_queue_bytes):
+        if job.members > 1 and (job.members > room or self.bytes + job.size > model.max_queue_bytes):
             raise SendAlone("the queue has room for only a part of the group")
-        self._waiting[job] = job.arrived_at, self._taken
         self._count(job, 1)
+        if held:
+            self._held.add(job)
+        else:
+            self._line_up(job, (job.arrived_at, self._taken))
+
+    def let_in(self, job: Job, now: float) -> None:
+        """If the job is held, it joins the line, and its wait begins."""
+        if job in self._held:
+            self._held.remove(job)
+            self._line_up(job, (now, self._taken))
 
     def retry(self, job: Job, isolation: Isolation) -> None:
         """It goes first, and no bound applies, since it has been accepted."""
@@ -100,25 +142,27 @@ class Queue:
         self._retries[job] = None
 
     def discard(self, job: Job) -> None:
-        if self._waiting.pop(job, None):
+        if self._leave_line(job) or job in self._held:
+            self._held.discard(job)
             self._count(job, -1)
         self._retries.pop(job, None)
 
-    def first(self) -> Job:
-        return next(iter(self._retries or self._waiting))
+    def first(self, worker: WorkerHandle | None = None) -> Job | None:
+        """The job that `worker` would run next."""
+        return next(iter(self._retries or self._line(worker)), None)
 
     def fills_a_batch(self, rows: int) -> bool:
         """Whether this many rows are waiting, or as many bytes as a batch or half of the queue can hold."""
         most_bytes = min(_MAX_BATCH_BYTES, self._model.max_queue_bytes / 2)
         return bool(self._retries) or self._rows >= rows or self.bytes >= most_bytes
 
-    def take(self, most: int) -> list[Job]:
+    def take(self, most: int, worker: WorkerHandle | None = None) -> list[Job]:
         """The next batch: one request that runs again, or jobs until they hold `most` requests."""
         if self._retries:
             return [self._retries.popitem(last=False)[0]]
         jobs: list[Job] = []
         requests = size = 0
-        for job in self._waiting:
+        for job in self._line(worker):
             if jobs and (requests >= most or size + job.size > _MAX_BATCH_BYTES):
                 break
             jobs.append(job)
@@ -129,14 +173,20 @@ class Queue:
         return jobs
 
     def next_expiry(self) -> float | None:
-        return next(iter(self._waiting.values()))[0] + self._model.max_queue_wait_s if self._waiting else None
+        return min(map(self._expiry, self._lanes), default=None)
 
     def expire(self, now: float) -> list[tuple[Job, Overloaded]]:
-        """Remove the requests that have waited too long."""
+        """Remove the requests that have waited too long, or delay them if their policy says so."""
         expired = []
-        while (expiry := self.next_expiry()) is not None and expiry <= now:
-            job, (_, taken_before) = next(iter(self._waiting.items()))
-            self._served_in_time = max(self._taken - taken_before, 1)
+        while self._lanes and self._expiry(rank := min(self._lanes, key=self._expiry)) <= now:
+            (job, wait), policy = next(iter(self._lanes[rank].items())), self._policy(rank[0])
+            if policy.timeout_s and policy.timeout_action == "delay" and not job.delayed:
+                self._leave_line(job)
+                job.delayed = True
+                self._line_up(job, wait)
+                continue
+            if job.delayed or not policy.timeout_s:
+                self._served_in_time = max(self._taken - wait[1], 1)
             self.discard(job)
             expired.append((job, self._full(f"kept the request waiting for {now - job.arrived_at:.1f} s")))
         return expired
@@ -144,15 +194,48 @@ class Queue:
     def restart_waits(self, now: float) -> None:
         """A fault caused the waits so far, so they say nothing about the load."""
         self._served_in_time = None
-        for job in self._waiting:
-            # One fault can be reported twice in a moment: as a timeout, and as its worker's exit.
-            if job.restarted_waits < _MAX_RESTARTED_WAITS:
-                job.restarted_waits, self._waiting[job] = job.restarted_waits + 1, (now, self._taken)
+        for lane in self._lanes.values():
+            for job in lane:
+                # One fault can be reported twice in a moment: as a timeout, and as its worker's exit.
+                if job.restarted_waits < _MAX_RESTARTED_WAITS:
+                    job.restarted_waits, lane[job] = job.restarted_waits + 1, (now, self._taken)
+
+    def _level(self, job: Job) -> int:
+        levels = self._model.priority_levels
+        return job.priority if 0 < job.priority <= levels else min(self._model.default_priority_level or levels, levels)
+
+    def _policy(self, level: int) -> QueuePolicy:
+        return self._policies.get(level) or self._policies.get(None) or _NO_POLICY
+
+    def _rank(self, job: Job) -> tuple[int, bool]:
+        return self._level(job), job.delayed
+
+    def _line(self, worker: WorkerHandle | None) -> Iterator[Job]:
+        return (job for rank in sorted(self._lanes) for job in self._lanes[rank] if job.worker in (None, worker))
+
+    def _line_up(self, job: Job, wait: tuple[float, int]) -> None:
+        self._lanes.setdefault(self._rank(job), OrderedDict())[job] = wait
+
+    def _leave_line(self, job: Job) -> bool:
+        if not (lane := self._lanes.get(rank := self._rank(job))) or job not in lane:
+            return False
+        del lane[job]
+        if not lane:
+            del self._lanes[rank]
+        return True
+
+    def _expiry(self, rank: tuple[int, bool]) -> float:
+        """When the wait of a lane's oldest job runs out."""
+        (level, delayed), (began, _) = rank, next(iter(self._lanes[rank].values()))
+        return began + ((not delayed and self._policy(level).timeout_s) or self._model.max_queue_wait_s)
 
     def _count(self, job: Job, sign: int) -> None:
         self._requests += sign * job.members
         self._rows += sign * max(job.rows, 1)
         self.bytes += sign * job.size
+        self._by_level[level := self._level(job)] += sign * job.members
+        if not self._by_level[level]:
+            del self._by_level[level]
 
     def _full(self, how: str) -> Overloaded:
         return Overloaded(f"model {shown(self._model.name)} is overloaded: it has {how}; try again later")

@@ -67,7 +67,7 @@ def after_timeout(attempt: Attempt, *, acknowledged_promptly: bool) -> Isolation
     """A worker that is slow to acknowledge the Stop was frozen, perhaps by a request in another slot."""
     if not acknowledged_promptly and not attempt.alone and attempt.repeatable:
         return Isolation.WORKER
-    return Isolation.BATCH if attempt.isolation is Isolation.NONE else Failure.TIMED_OUT
+    return Isolation.BATCH if attempt.isolation is Isolation.NONE and attempt.repeatable else Failure.TIMED_OUT
 
 
 def after_out_of_memory(attempt: Attempt) -> Isolation | Failure:

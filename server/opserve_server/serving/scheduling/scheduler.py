@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import logging
+import math
 import time
 from dataclasses import dataclass
 
@@ -25,6 +26,7 @@ from opserve_server.serving.metrics import VersionMetrics
 from opserve_server.serving.scheduling import retry_policy
 from opserve_server.serving.scheduling.queue import MAX_BATCH_REQUESTS, Job, Queue, batch_size, is_backlog
 from opserve_server.serving.scheduling.retry_policy import Attempt, Failure, Isolation
+from opserve_server.serving.scheduling.sequences import Sequences
 from opserve_server.serving.scheduling.streamed_answer import StreamedAnswer
 from opserve_server.serving.workers.nodes import Nodes
 from opserve_server.serving.workers.worker_group import WorkerGroup
@@ -37,6 +39,7 @@ _STOP_S, _PROMPT_S = 1.0, 0.2
 _CATCH_UP_S = 2.0
 # A caller whose deadline passes hangs up at about the moment when the server would have answered.
 _DEADLINE_SLACK_S = 0.05
+_DRAIN_POLL_S = 0.05
 
 
 @dataclass(eq=False, slots=True)
@@ -74,6 +77,7 @@ class Scheduler:
         self.label = f"model {shown(load.model.name)} version {load.version}"
         self.queue = Queue(load.model)
         self.workers = WorkerGroup(load, nodes, self.label, metrics, self)
+        self.sequences = Sequences(load.model, self.queue, self.workers, self._dispatch_soon)
         # In order of arrival.
         self.unanswered: dict[Job, None] = {}
         self._running: dict[_Batch, asyncio.Task[None]] = {}
@@ -81,26 +85,38 @@ class Scheduler:
         self._loop = asyncio.get_running_loop()
         self._dispatch_due = False
         self._expiry_timer: asyncio.TimerHandle | None = None
+        self._expires_at = math.inf
         self._gathering_timer: asyncio.TimerHandle | None = None
 
     def submit(self, job: Job) -> None:
         """Raises a ServingError if the job is refused. Otherwise its `answer` will be set."""
         if job.size > (self._model.memory_limit or job.size):
             raise self._error(Failure.OUT_OF_MEMORY, f"for its {sized(job.size)} of tensors")
-        self.queue.admit(job)
+        for other, error in self.queue.displace(job):
+            other.fail(error)
+        if job.step and self.workers.loaded.metadata.stateful:
+            self.sequences.admit(job, job.step)
+        else:
+            self.queue.admit(job)
         self.unanswered[job] = None
         timer = None
         if job.deadline is not None:
             timer = self._loop.call_later(job.deadline - job.arrived_at, self._miss_deadline, job)
         job.answer.add_done_callback(functools.partial(self._close, job, timer))
-        # Not at once, so that requests which came in one message can leave in one batch.
-        if not self._dispatch_due:
-            self._dispatch_due = True
-            self._loop.call_soon(self._dispatch)
+        self._dispatch_soon()
 
     def fail_all(self, error: ServingError) -> None:
         for job in self.unanswered:
             job.fail(error)
+        self.sequences.close_all(error.message)
+
+    async def drained(self) -> None:
+        """Returns when it has no request to answer, and no open sequence."""
+        while not self.is_idle():
+            if self.unanswered:
+                await asyncio.wait([job.answer for job in self.unanswered])
+            else:
+                await asyncio.sleep(_DRAIN_POLL_S)
 
     def demand(self) -> float:
         """How many nodes' worth of work it has."""
@@ -113,13 +129,22 @@ class Scheduler:
     def workers_changed(self) -> None:
         if fault := self.workers.fault:
             self.fail_all(Unavailable(f"model {shown(self._model.name)} failed: {without_folders(fault)}"))
+        self.sequences.workers_changed()
         self._dispatch()
 
     def restart_waits(self) -> None:
         self.queue.restart_waits(time.monotonic())
+        self.sequences.workers_changed()
+        self._dispatch_soon()
+
+    def _dispatch_soon(self) -> None:
+        """Not at once, so that requests which came together can leave in one batch."""
+        if not self._dispatch_due:
+            self._dispatch_due = True
+            self._loop.call_soon(self._dispatch)
 
     def is_idle(self) -> bool:
-        return not self.unanswered
+        return not self.unanswered and not self.sequences.any_open
 
     def refuse_queued(self, cause: str) -> None:
         for job in list(self.unanswered):
@@ -130,47 +155,48 @@ class Scheduler:
         self._dispatch_due = False
         if self.queue and not self.workers.in_service:
             self.workers.wake()
-        while self.queue:
-            free = {worker: self._free_slots(worker) for worker in self.workers.in_service}
+        while self.queue.in_line:
+            firsts = {worker: job for worker in self.workers.in_service if (job := self.queue.first(worker))}
+            free = {worker: self._free_slots(worker, first) for worker, first in firsts.items()}
             if not any(free.values()):
                 break
             worker = max(free, key=free.__getitem__)
-            if not (most := self._batch_size(worker, sum(free.values()))):
+            if not (most := self._batch_size(worker, firsts[worker], sum(free.values()))):
                 break
-            if jobs := [job for job in self.queue.take(most) if not job.answer.done()]:
+            if jobs := [job for job in self.queue.take(most, worker) if not job.answer.done()]:
                 self._start(worker, jobs)
-        if self._expiry_timer is None and (expiry := self.queue.next_expiry()) is not None:
+        if (expiry := self.queue.next_expiry()) is not None and expiry < self._expires_at:
+            if self._expiry_timer:
+                self._expiry_timer.cancel()
+            self._expires_at = expiry
             self._expiry_timer = self._loop.call_later(expiry - time.monotonic(), self._expire)
 
-    def _free_slots(self, worker: WorkerHandle) -> int:
+    def _free_slots(self, worker: WorkerHandle, first: Job) -> int:
         """How many batches the worker could start now, with the request that is first in the queue."""
         if worker.busy_slots:
             oldest = next(batch for batch in self._running if batch.worker is worker)
-            if any(job.isolation is Isolation.WORKER for job in (self.queue.first(), *oldest.jobs[:1])):
+            if any(job.isolation is Isolation.WORKER for job in (first, *oldest.jobs[:1])):
                 return 0
         capacity, cores = worker.loaded.capacity, worker.node.cores
         if (free := capacity.free_slots(worker.busy_slots, cores.idle)) > 0:
             return free
         # One more batch waits in the worker, which starts it with no round trip. No other model may need the cores.
         if capacity.batches and worker.busy_slots == capacity.slots and not cores.wanted_by_others(self._dispatch):
-            return int(
-                self.queue.first().isolation is Isolation.NONE
-                and is_backlog(len(self.queue), self._seconds_per_request)
-            )
+            return int(first.isolation is Isolation.NONE and is_backlog(self.queue.in_line, self._seconds_per_request))
         cores.call_when_idle(self._dispatch)
         return 0
 
-    def _batch_size(self, worker: WorkerHandle, free_slots: int) -> int:
+    def _batch_size(self, worker: WorkerHandle, first: Job, free_slots: int) -> int:
         """0 if the requests are to wait for more."""
         model = self._model
         if not worker.loaded.capacity.batches:
             return 1
         if not model.max_wait_ms or not worker.loaded.metadata.merges_callers:
-            return batch_size(len(self.queue), free_slots, self._seconds_per_request)
+            return batch_size(self.queue.in_line, free_slots, self._seconds_per_request)
         # Waiting for a full batch must not be what overloads the queue.
         full = min(model.max_batch_size or MAX_BATCH_REQUESTS, model.max_queue_size)
         wait_s = min(model.max_wait_ms / 1000, model.max_queue_wait_s / 2)
-        left_s = self.queue.first().arrived_at + wait_s - time.monotonic()
+        left_s = first.arrived_at + wait_s - time.monotonic()
         if left_s <= 0 or self.queue.fills_a_batch(full):
             return full
         if self._gathering_timer:
@@ -188,7 +214,7 @@ class Scheduler:
         waiting = worker.busy_slots >= worker.loaded.capacity.slots
         isolation = lone if len(jobs) == 1 and jobs[0].members == 1 and not waiting else Isolation.NONE
         batch = _Batch(worker, worker.take_slot(), jobs, now, now, isolation, waiting)
-        wide = 2 * (cores.busy + len(self.queue) // len(self.workers.in_service) + len(jobs) - 1) <= cores.count
+        wide = 2 * (cores.busy + self.queue.in_line // len(self.workers.in_service) + len(jobs) - 1) <= cores.count
         try:
             worker.send(Run(batch.slot, [_call_for(job, now) for job in jobs], wide))
         except (OSError, MemoryError) as fault:
@@ -198,11 +224,12 @@ class Scheduler:
                 job.fail(error)
             worker.free_slot(batch.slot)
         else:
+            self.sequences.started(jobs)
             self._running[batch] = self._loop.create_task(self._run(batch))
 
     async def _run(self, batch: _Batch) -> None:
         """Follow a batch until its slot is free."""
-        worker, timeout_s = batch.worker, self._model.timeout_s
+        worker, jobs, timeout_s = batch.worker, batch.jobs, self._model.timeout_s
         due_at: float | None = batch.started_at + timeout_s
         while not isinstance(message := await worker.receive(batch.slot, due_at), Done | WorkerExit):
             if message is None and not batch.overdue:
@@ -229,6 +256,7 @@ class Scheduler:
         else:
             self._finish(batch, message)
         del self._running[batch]
+        self.sequences.stopped(jobs)
         worker.free_slot(batch.slot)
         self._kill_if_spent(worker)
         self._dispatch()
@@ -298,6 +326,8 @@ class Scheduler:
                 return TooLarge(f"the request needs more memory {where} than {allowed}; send fewer or smaller rows")
             case Failure.STREAM_BROKEN:
                 return Internal(f"the worker of {label} {cause} after the stream had begun; send the request again")
+            case Failure.NOT_IDEMPOTENT if self.workers.loaded.metadata.stateful:
+                return Internal(f"the worker of {label} {cause}, and the sequence's state was lost with it")
             case Failure.NOT_IDEMPOTENT:
                 return Internal(
                     f"the worker of {label} {cause} while it ran the request, which may or may not have taken "
@@ -314,6 +344,9 @@ class Scheduler:
     def _close(self, job: Job, timer: asyncio.TimerHandle | None, answer: asyncio.Future[WireBuffers]) -> None:
         """Runs once for each job, however it ended."""
         del self.unanswered[job]
+        if job.step:
+            self.sequences.answered(job)
+            self._dispatch_soon()
         if timer:
             timer.cancel()
         now = time.monotonic()
@@ -339,12 +372,13 @@ class Scheduler:
         job.fail(DeadlineExceeded(f"the request's timeout passed before {self.label} answered"))
 
     def _expire(self) -> None:
-        self._expiry_timer, now, timeout_s = None, time.monotonic(), self._model.timeout_s
+        now, timeout_s = time.monotonic(), self._model.timeout_s
         # A batch that is past half of its time may be hanging, and then the load has not caused the waits.
         hanging = timeout_s / 2 < min((now - batch.moved_at for batch in self._running), default=0) < timeout_s
         if hanging or self.workers.waking:
             self._expiry_timer = self._loop.call_later(_PROMPT_S, self._expire)
             return
+        self._expires_at = math.inf
         for job, error in self.queue.expire(now):
             job.fail(error)
         self._dispatch()

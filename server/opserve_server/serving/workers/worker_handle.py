@@ -19,6 +19,7 @@ from opserve_server.base.worker_protocol import (
     Answer,
     Ask,
     Done,
+    Forget,
     Load,
     Loaded,
     LoadFailed,
@@ -134,7 +135,7 @@ class WorkerHandle:
         if self.busy_slots < self.loaded.capacity.cores:
             self.node.cores.release()
 
-    def send(self, message: Load | Run | Pause | Stop | Answer) -> None:
+    def send(self, message: Load | Run | Pause | Stop | Answer | Forget) -> None:
         self._channel.send(message, message.slot if isinstance(message, Run) else None)
 
     async def receive(self, slot: int, due_at: float | None) -> Progress | Done | Stop | WorkerExit | None:

@@ -9,8 +9,16 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from opserve_protos.dtypes import Array
-from opserve_protos.errors import DeadlineExceeded, Internal, InvalidArgument, SendAlone, ServingError, error_from_code
-from opserve_protos.messages import Request
+from opserve_protos.errors import (
+    DeadlineExceeded,
+    Internal,
+    InvalidArgument,
+    SendAlone,
+    SequenceLost,
+    ServingError,
+    error_from_code,
+)
+from opserve_protos.messages import Request, SequenceId, SequenceStep
 from opserve_protos.ragged import OFFSETS, joined_names
 from opserve_protos.wording import listed, shown
 from opserve_server.base.errors import DeviceLost, describe, without_folders
@@ -57,6 +65,11 @@ class _RequestState:
     is_part: bool = False
     # Tensors from users' ops that look misspelt, until a later op reads them.
     unread: dict[str, Internal] = field(default_factory=dict)
+    # What each stateful op keeps for its sequence.
+    kept: dict[Stage, dict[str, Any]] | None = None
+
+    def ctx_for(self, stage: Stage) -> Context:
+        return replace(self.ctx, state=self.kept[stage]) if self.kept and stage in self.kept else self.ctx
 
 
 class Pipeline:
@@ -67,6 +80,8 @@ class Pipeline:
         self.wiring = wiring
         self.device = device
         self.idempotent = all(stage.op.idempotent for stage in stages)
+        self.stateful = any(stage.op.stateful for stage in stages)
+        self._sequences: dict[SequenceId, dict[Stage, dict[str, Any]]] = {}
         self.batching = {stage.name: said for stage in stages if (said := stage.op.describe_batching())}
         self.slots = max((said.slots for said in self.batching.values()), default=0)
         # The index of the last step that can stream. Any before it run whole.
@@ -97,13 +112,23 @@ class Pipeline:
         for request in requests:
             fetch = self._fetched(request)
             ctx = Context(
-                request.request_id, request.parameters, fetch, request.deadline, stop, batch_rows, wide, progress
+                request.request_id,
+                request.parameters,
+                fetch,
+                request.deadline,
+                stop,
+                batch_rows,
+                wide,
+                progress,
+                sequence=request.sequence,
             )
             states.append(_begin(request.inputs, ctx))
             if not self._ragged_inputs.issuperset(joined_names(request.inputs, self.wiring.inputs)):
                 states[-1].error = Unbatch("")
             if request.parameters and self._parameters:
                 states[-1].error = misspelt_parameter(request.parameters, self._parameters) or states[-1].error
+            if self.stateful and request.sequence:
+                self._resume(states[-1], request.sequence)
         if self._streaming is not None and requests and requests[0].stream:
             return [self._stream(states[0], self._streaming, seconds, report)], seconds, batch_rows
         self._run_stages(states, seconds)
@@ -113,12 +138,22 @@ class Pipeline:
                 outcomes[place] = SendAlone("the answer does not split into its members' rows")
         return outcomes, seconds, batch_rows
 
+    def forget(self, sequence_id: SequenceId) -> None:
+        self._sequences.pop(sequence_id, None)
+
     def close(self) -> None:
         for stage in reversed(self.stages):
             try:
                 stage.op.close()
             except Exception:
                 _log.exception("step %s failed to close", shown(stage.name))
+
+    def _resume(self, state: _RequestState, step: SequenceStep) -> None:
+        if step.start:
+            self._sequences[step.id] = {stage: {} for stage in self.stages if stage.op.stateful}
+        state.kept = self._sequences.pop(step.id, None) if step.end else self._sequences.get(step.id)
+        if state.kept is None:
+            state.error = SequenceLost(f"sequence {shown(step.id)} is not open; start it again from its first step")
 
     def _fetched(self, request: Request) -> tuple[str, ...]:
         """An output's offsets come with it, whether or not they are named."""
@@ -149,7 +184,9 @@ class Pipeline:
                 if state.unread and stage is self.stages[-1]:
                     raise state.unread.popitem()[1]
                 inputs = _inputs_of(stage, state)
-                arguments.append((WatchedTensors(inputs, state.unread) if state.unread else inputs, state.ctx))
+                arguments.append(
+                    (WatchedTensors(inputs, state.unread) if state.unread else inputs, state.ctx_for(stage))
+                )
                 entering.append((state, inputs))
             except (ServingError, MemoryError) as error:
                 _fail(state, stage, error)
@@ -201,6 +238,8 @@ class Pipeline:
             return state.error or _outputs(state.results[self.stages[-1]], state.ctx)
         joined = [self.wiring.inputs[name] for name in joined_names(state.inputs, self.wiring.inputs)]
         try:
+            if self.stateful:
+                raise InvalidArgument(state.error.message or "a step of a sequence cannot have ragged rows")
             if not joined and not self.idempotent:
                 raise state.error
             split = split_rows(state.inputs, self.wiring.inputs, {stage.op.first_position_id for stage in self.stages})
@@ -239,7 +278,7 @@ def _begin(inputs: Tensors, ctx: Context) -> _RequestState:
 
 def _parts(stage: Stage, state: _RequestState) -> Generator[Tensors, None, None]:
     if state.error is None:
-        yield from stage.op.stream(_inputs_of(stage, state), state.ctx)
+        yield from stage.op.stream(_inputs_of(stage, state), state.ctx_for(stage))
 
 
 def _inputs_of(stage: Stage, state: _RequestState) -> dict[str, Array]:
@@ -276,7 +315,7 @@ def _call(stage: Stage, arguments: Sequence[tuple[Tensors, Context]]) -> Sequenc
             raise ValueError(f"run_many gave {len(results)} results for {len(arguments)} requests")
     # Not just Exception: sys.exit() in an op would end this thread, and leave its callers waiting.
     except BaseException as failure:
-        if len(arguments) == 1 or not stage.op.idempotent:
+        if len(arguments) == 1 or not stage.op.idempotent or stage.op.stateful:
             return [failure] * len(arguments)
         return [result for alone in arguments for result in _call(stage, [alone])]
     return results

@@ -3,6 +3,7 @@
 import functools
 import math
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -12,7 +13,7 @@ import orjson
 from flask import Response
 
 from opserve_common.json_text import json_tensor
-from opserve_common.open_inference.calls import Call, Input, reply_parameters
+from opserve_common.open_inference.calls import Call, Input, Parts, reply_parameters, switch
 from opserve_common.open_inference.datatypes import NUMPY_TO_DATATYPE, TO_DATATYPE
 from opserve_common.values import to_array
 from opserve_protos import dtypes, messages
@@ -74,7 +75,7 @@ def json_length(header: str | None, body: bytes) -> int | None:
     return int(header)
 
 
-def read_call(body: bytes, length: int | None) -> tuple[Call, Framing]:
+def read_parts(body: bytes, length: int | None) -> tuple[Parts, Framing]:
     """`length` is the size of the JSON, if the caller gave it."""
     document = _read_json(body[:length])
     check_tensor_counts(document.inputs, document.outputs or ())
@@ -89,12 +90,11 @@ def read_call(body: bytes, length: int | None) -> tuple[Call, Framing]:
             given.data = functools.partial(_values, tensor)
         inputs.append(given)
     outputs = [(output.name, output.parameters or {}) for output in document.outputs or ()]
-    call = Call(document.parameters or {}, inputs, outputs)
     if rest:
         raise InvalidArgument(f"the body has {counted(len(rest), 'byte')} after its last binary_data_size")
-    by_default = _switch(document.parameters or {}, "binary_data_output", False)
-    binary = {name: _switch(parameters, "binary_data", by_default) for name, parameters in outputs}
-    return call, Framing(document.id, binary, by_default)
+    by_default = switch(document.parameters or {}, "binary_data_output", False)
+    binary = {name: switch(parameters, "binary_data", by_default) for name, parameters in outputs}
+    return Parts(document.parameters or {}, inputs, outputs), Framing(document.id, binary, by_default)
 
 
 def read_bare_call(body: bytes, model: ModelMetadata) -> tuple[Call, Framing]:
@@ -117,8 +117,11 @@ def read_bare_call(body: bytes, model: ModelMetadata) -> tuple[Call, Framing]:
     return Call({}, [Input(spec.name, TO_DATATYPE[spec.dtype], shape, {}, body)], ()), Framing(None, {}, True)
 
 
-def write_reply(response: messages.Response, framing: Framing, encoding: str | None) -> Response:
-    tensors, buffers = [], []
+def write_reply(
+    response: messages.Response, framing: Framing, encoding: str | None, placed: Sequence[dict[str, Any]] = ()
+) -> Response:
+    """`placed` describes the outputs that lie in shared memory."""
+    tensors, buffers = list(placed), []
     for name, array in response.outputs.items():
         tensor: dict[str, Any] = {"name": name, "datatype": NUMPY_TO_DATATYPE[array.dtype], "shape": array.shape}
         if framing.binary.get(name, framing.binary_by_default):
@@ -169,9 +172,3 @@ def _checked_size(tensor: _Input, size: object, left: int, length: int | None) -
 
 def _values(tensor: _Input, dtype: str) -> Array:
     return to_array(tensor.data, TensorSpec(tensor.name, dtype, None), f"input {shown(tensor.name)}: data")
-
-
-def _switch(parameters: dict[str, Any], key: str, default: bool) -> bool:
-    if not isinstance(value := parameters.get(key, default), bool):
-        raise InvalidArgument(f"parameter {shown(key)} is {shown(value)}; expected true or false")
-    return value

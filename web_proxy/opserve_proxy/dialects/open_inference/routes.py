@@ -6,18 +6,20 @@ from typing import Any
 from flask import Blueprint, Response, g, request
 from werkzeug.exceptions import MethodNotAllowed
 
+from opserve_common.base64_text import from_base64
 from opserve_common.open_inference import service
-from opserve_common.open_inference.calls import Call
+from opserve_common.open_inference.calls import Call, plain_parameters
 from opserve_common.open_inference.documents import as_document
+from opserve_common.open_inference.placements import whole_number
 from opserve_protos.errors import InvalidArgument, NotFound, ServingError, Unimplemented
 from opserve_protos.messages import Request
 from opserve_protos.metadata import ModelMetadata
 from opserve_protos.v1 import open_inference_pb2 as pb
 from opserve_protos.wording import shown
 from opserve_proxy.access import open_to_all, own_pages_only
-from opserve_proxy.bodies import off_loop_if_large, parse_object
+from opserve_proxy.bodies import check_keys, off_loop_if_large, parse_object
 from opserve_proxy.dialect import Dialect, Environ, path_of
-from opserve_proxy.dialects.open_inference import framing
+from opserve_proxy.dialects.open_inference import forwarding, framing
 from opserve_proxy.health import ready_status
 from opserve_proxy.replies import json_reply
 from opserve_proxy.routes import ANY_METHOD, allow_only
@@ -27,8 +29,7 @@ _MODEL_PATH = re.compile(
     r"(.+?)(?:/versions/([^/]+))?(?:/(infer|ready|config|stats|generate|generate_stream|trace/setting))?", re.DOTALL
 )
 _LACKING = {
-    "systemsharedmemory": service.NO_SHARED_MEMORY,
-    "cudasharedmemory": service.NO_SHARED_MEMORY,
+    "cudasharedmemory": service.NO_CUDA_MEMORY,
     "trace": service.NO_TRACING,
     "logging": service.NO_LOG_SETTINGS,
 }
@@ -82,7 +83,7 @@ def blueprint(upstream: Upstream) -> Blueprint:
     @routes.route("/repository/index", methods=ANY_METHOD)
     async def index() -> Response:
         allow_only("POST")
-        only_ready = _option("ready", bool, '{"ready": true}')
+        only_ready = _option(g.body, "ready", bool, '{"ready": true}')
         entries = (await upstream.ask_any("RepositoryIndex", pb.IndexRequest(ready=only_ready))).models
         return json_reply([{key: value for key, value in as_document(entry).items() if value} for entry in entries])
 
@@ -90,9 +91,23 @@ def blueprint(upstream: Upstream) -> Blueprint:
     @own_pages_only
     async def control(target: str, verb: str) -> Response:
         allow_only("POST")
-        keys = _option("parameters", dict, '{"parameters": {}}')
-        message = pb.ControlRequest(model_name=target, parameters=dict.fromkeys(keys, pb.ControlRequest.Value()))
+        message = await off_loop_if_large(len(g.body), _control_request, target, g.body)
         await upstream.tell_all(f"RepositoryModel{verb.title()}", message, g.deadline)
+        return json_reply({})
+
+    @routes.route("/systemsharedmemory/<any(status, unregister):verb>", methods=ANY_METHOD)
+    @routes.route("/systemsharedmemory/region/<path:name>/<any(status, register, unregister):verb>", methods=ANY_METHOD)
+    @own_pages_only
+    async def shared_memory(verb: str, name: str = "") -> Response:
+        allow_only("GET" if verb == "status" else "POST")
+        method, region = (
+            f"SystemSharedMemory{verb.title()}",
+            _region(name, g.body) if verb == "register" else pb.Region(name=name),
+        )
+        if verb == "status":
+            regions = (await upstream.ask_any(method, region)).regions
+            return json_reply([as_document(regions[each]) for each in sorted(regions)])
+        await upstream.tell_all(method, region, g.deadline)
         return json_reply({})
 
     @routes.route("/<path:path>", methods=ANY_METHOD)
@@ -110,6 +125,7 @@ def blueprint(upstream: Upstream) -> Blueprint:
 async def _infer(upstream: Upstream, name: str, version: str) -> Response:
     body, request_id = g.body, g.request_id
     call: Call
+    read: Call | pb.InferRequest | None = None
     wanted: framing.Framing
     try:
         allow_only("POST")
@@ -117,11 +133,17 @@ async def _infer(upstream: Upstream, name: str, version: str) -> Response:
         if length != 0:
             # Binary numbers are not copied, so only JSON and strings take time.
             work = length if length and b'"BYTES"' not in body[:length] else len(body)
-            call, wanted = await off_loop_if_large(work, framing.read_call, body, length)
-            g.deadline = call.deadline(g.deadline)
+            read, wanted = await off_loop_if_large(work, _read, body, length, name, version, request_id)
     except (MethodNotAllowed, InvalidArgument):
         await upstream.router.metadata(name, version, quick_deadline())
         raise
+    encoding = (
+        request.accept_encodings.best_match(framing.ENCODINGS) if "HTTP_ACCEPT_ENCODING" in request.environ else None
+    )
+    if isinstance(read, pb.InferRequest):
+        return await _forward(upstream, read, wanted, encoding)
+    if read:
+        call, g.deadline = read, read.deadline(g.deadline)
     answering: ModelMetadata
 
     async def translate(model: ModelMetadata) -> Request:
@@ -132,9 +154,6 @@ async def _infer(upstream: Upstream, name: str, version: str) -> Response:
         return call.request(name, version, request_id)
 
     response = await upstream.router.predict(name, version, translate, g.deadline)
-    encoding = (
-        request.accept_encodings.best_match(framing.ENCODINGS) if "HTTP_ACCEPT_ENCODING" in request.environ else None
-    )
 
     def reply() -> Response:
         return framing.write_reply(call.classified(response, answering), wanted, encoding)
@@ -142,9 +161,56 @@ async def _infer(upstream: Upstream, name: str, version: str) -> Response:
     return await off_loop_if_large(sum(array.nbytes for array in response.outputs.values()), reply)
 
 
-def _option(key: str, kind: type, example: str) -> Any:
+def _read(
+    body: bytes, length: int | None, name: str, version: str, request_id: str
+) -> tuple[Call | pb.InferRequest, framing.Framing]:
+    parts, wanted = framing.read_parts(body, length)
+    if forwarding.needs_forwarding(parts):
+        return forwarding.infer_request(parts, name, version, request_id), wanted
+    return Call(*parts), wanted
+
+
+async def _forward(
+    upstream: Upstream, message: pb.InferRequest, wanted: framing.Framing, encoding: str | None
+) -> Response:
+    key = plain_parameters(message.parameters).get("sequence_id") or message.id
+    answer = await upstream.ask_one(f"{message.model_name} {key}", "ModelInfer", message, g.deadline)
+
+    def reply() -> Response:
+        response, placed = forwarding.read_response(answer, message.id)
+        return framing.write_reply(response, wanted, encoding, placed)
+
+    return await off_loop_if_large(answer.ByteSize(), reply)
+
+
+def _control_request(name: str, body: bytes) -> pb.ControlRequest:
+    """The server judges the parameters. One that is not a text reaches it with no value."""
+    message = pb.ControlRequest(model_name=name)
+    for key, value in _option(body, "parameters", dict, '{"parameters": {}}').items():
+        try:
+            parameter = message.parameters[key]
+            if isinstance(value, str) and key.startswith("file:"):
+                parameter.bytes_param = from_base64(value)
+            elif isinstance(value, str):
+                parameter.string_param = value
+        except ValueError:
+            raise InvalidArgument(f"parameter {shown(key)} must be UTF-8 text, and a file must be in base64") from None
+    return message
+
+
+def _region(name: str, body: bytes) -> pb.Region:
+    example = '{"key": "/inputs", "offset": 0, "byte_size": 64}'
+    check_keys(document := parse_object(body, example), ("key", "offset", "byte_size"), "the body", example)
+    try:
+        offset, byte_size = (whole_number(document, key, "the region") for key in ("offset", "byte_size"))
+        return pb.Region(name=name, key=document["key"], offset=offset, byte_size=byte_size)
+    except (KeyError, TypeError, ValueError):
+        raise InvalidArgument(f"the body does not describe a region; expected one like {example}") from None
+
+
+def _option(body: bytes, key: str, kind: type, example: str) -> Any:
     """The one key of a body that may be empty."""
-    value = parse_object(g.body, example).get(key) if g.body.strip() else None
+    value = parse_object(body, example).get(key) if body.strip() else None
     if not isinstance(value, kind | None):
         raise InvalidArgument(f"{key} is {shown(value)}; expected a body like {example}")
     return kind() if value is None else value

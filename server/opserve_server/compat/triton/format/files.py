@@ -53,6 +53,10 @@ def find_op_library(name: str, version: Path) -> str:
     )
 
 
+def read_state_data(folder: Path, name: str) -> bytes:
+    return _bounded(_existing(folder / "initial_state", name, "data_file"), _MAX_DATA_BYTES).read_bytes()
+
+
 def inside(folder: Path, name: str, key: str) -> Path:
     """The path that a setting names, which cannot lead out of `folder`."""
     path = PurePosixPath(name)

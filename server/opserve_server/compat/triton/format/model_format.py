@@ -9,6 +9,7 @@ from typing import Any
 from opserve_protos.v1 import model_config_pb2 as pb
 from opserve_protos.wording import shown
 from opserve_server.base.config.formats import FolderConfig, ModelFormat
+from opserve_server.base.config.loading import check_priorities
 from opserve_server.base.config.schema import ModelConfig, StepConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.base.locations import BUILTIN_DIR
@@ -36,7 +37,8 @@ class TritonFormat(ModelFormat):
                 )
             settings = model_settings(config)
             read = _ensemble if config.ensemble_scheduling.step else _model
-            versions = read(folder, config, replace(defaults, **settings))
+            check_priorities(model := replace(defaults, **settings))
+            versions = read(folder, config, model)
         except StartupError as fault:
             raise StartupError(f"{folder / CONFIG_FILE}: {fault}") from None
         versions = {number: replace(version, **overrides) for number, version in versions.items()}
@@ -63,7 +65,7 @@ def _model(folder: Path, config: pb.ModelConfig, model: ModelConfig) -> dict[int
 
 def _ensemble(folder: Path, config: pb.ModelConfig, model: ModelConfig) -> dict[int, ModelConfig]:
     # Nested ensembles multiply.
-    members = list(itertools.islice(steps.ensemble_members(folder, config), _MAX_STEPS + 1))
+    members = list(itertools.islice(steps.ensemble_members(folder, config, model.repositories), _MAX_STEPS + 1))
     if len(members) > _MAX_STEPS:
         raise StartupError(f"the ensemble has too many steps; the limit is {_MAX_STEPS}")
     own = [model_settings(member.config) for member in members]
@@ -73,6 +75,10 @@ def _ensemble(folder: Path, config: pb.ModelConfig, model: ModelConfig) -> dict[
     model = _with_pipeline(model, steps.ensemble_pipeline(folder, config, members))
     if limits := [settings["max_batch_size"] for settings in own if "max_batch_size" in settings]:
         model = replace(model, max_batch_size=min(limits))
+    if stateful := [settings for settings in own if "max_sequence_idle_s" in settings]:
+        for key in ("max_sequence_idle_s", "max_open_sequences", "max_request_rows"):
+            if limits := [settings[key] for settings in stateful if key in settings]:
+                model = replace(model, **{key: min(limits)})
     # Its version folder is empty, and git does not keep such a folder.
     return dict.fromkeys(version_folders(folder) or [1], model)
 

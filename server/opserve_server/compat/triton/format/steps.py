@@ -1,6 +1,6 @@
 """A Triton model, or an ensemble of them, as a pipeline."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from opserve_protos.v1 import model_config_pb2 as pb
 from opserve_protos.wording import listed, numbered, shown, suggestion
 from opserve_server.base.config.schema import StepConfig, VersionPolicy
 from opserve_server.base.errors import StartupError
-from opserve_server.base.storage import generates, graphs_in, version_folders
+from opserve_server.base.storage import generates, graphs_in, model_folder, version_folders
 from opserve_server.compat.triton.format.files import (
     CONFIG_FILE,
     find_op_library,
@@ -18,6 +18,7 @@ from opserve_server.compat.triton.format.files import (
     read_warmup_data,
 )
 from opserve_server.compat.triton.format.member import Member
+from opserve_server.compat.triton.format.sequences import sequence_options
 from opserve_server.compat.triton.format.settings import version_policy
 from opserve_server.compat.triton.format.support import check_for_kind, check_supported
 from opserve_server.compat.triton.format.tensors import Declared, declared
@@ -26,6 +27,11 @@ _INFER = "opserve_server.compat.triton.ops.mapped_infer:MappedInfer"
 _RAGGED = "opserve_server.compat.triton.ops.ragged_infer:RaggedInfer"
 PYTHON_OP = "opserve_server.compat.triton.ops.python_backend.op:PythonModel"
 _GENERATE = "opserve_server.compat.triton.ops.mapped_generate:MappedGenerate"
+# What each op becomes under sequence_batching.
+_SEQUENCED = {
+    _INFER: "opserve_server.compat.triton.ops.sequenced:SequencedInfer",
+    PYTHON_OP: "opserve_server.compat.triton.ops.sequenced:SequencedPython",
+}
 
 
 def read_member(folder: Path, config: pb.ModelConfig) -> Member:
@@ -48,7 +54,12 @@ def model_step(member: Member) -> StepConfig:
     check_for_kind(config, kind)
     is_ragged = config.batch_input or config.batch_output or any(tensor.allow_ragged_batch for tensor in config.input)
     ops = {"python": PYTHON_OP, "generate": _GENERATE, "infer": _RAGGED if is_ragged else _INFER}
-    return StepConfig(op=ops[kind], name=kind, options=options)
+    if not config.HasField("sequence_batching"):
+        return StepConfig(op=ops[kind], name=kind, options=options)
+    if ops[kind] not in _SEQUENCED:
+        raise StartupError("sequence_batching is not supported for a model that generates, or has ragged batches")
+    options |= sequence_options(member, all_listed=kind == "python")
+    return StepConfig(op=_SEQUENCED[ops[kind]], name=kind, options=options)
 
 
 def _source(config: pb.ModelConfig, version: Path) -> Path:
@@ -64,7 +75,9 @@ def _source(config: pb.ModelConfig, version: Path) -> Path:
     return version / "model.onnx" if (version / "model.onnx").is_dir() else version
 
 
-def ensemble_members(folder: Path, config: pb.ModelConfig, outer: tuple[str, ...] = ()) -> Iterator[Member]:
+def ensemble_members(
+    folder: Path, config: pb.ModelConfig, repositories: Sequence[Path], outer: tuple[str, ...] = ()
+) -> Iterator[Member]:
     """The ensemble's models, with those of any ensemble in it. `outer` names the ensembles around it."""
     outer = (*outer, folder.name)
     check_for_kind(config, "ensemble")
@@ -74,7 +87,7 @@ def ensemble_members(folder: Path, config: pb.ModelConfig, outer: tuple[str, ...
         if step.model_name in outer:
             raise StartupError(f"ensembles form a cycle: {' -> '.join((*outer, step.model_name))}")
         try:
-            yield from _members_of_step(step, index, folder.parent, outer)
+            yield from _members_of_step(step, index, repositories or [folder.parent], outer)
         except StartupError as fault:
             raise StartupError(f"step {shown(step.model_name)}: {fault}") from None
 
@@ -113,9 +126,10 @@ def ensemble_pipeline(folder: Path, config: pb.ModelConfig, members: list[Member
     return (*steps, StepConfig(op="response", name="response", options={"outputs": tuple(outputs)}))
 
 
-def _members_of_step(step: pb.Ensemble.Step, index: int, repository: Path, outer: tuple[str, ...]) -> Iterator[Member]:
-    folder = inside(repository, step.model_name, "model_name")
-    if folder.parent != repository or not folder.is_dir():
+def _members_of_step(
+    step: pb.Ensemble.Step, index: int, repositories: Sequence[Path], outer: tuple[str, ...]
+) -> Iterator[Member]:
+    if not (folder := model_folder(repositories, step.model_name)):
         raise StartupError("the repository has no such model")
     try:
         config = read_config(folder)
@@ -144,7 +158,7 @@ def _members_of_step(step: pb.Ensemble.Step, index: int, repository: Path, outer
         kept = {own: name for own, name in (tensors or {}).items() if name not in omitted}
         return {own: outside.get(name, f"{step.model_name}#{index}/{name}") for own, name in kept.items()}
 
-    for member in ensemble_members(folder, config, outer):
+    for member in ensemble_members(folder, config, repositories, outer):
         yield replace(member, input_map=renamed(member.input_map), output_map=renamed(member.output_map))
 
 

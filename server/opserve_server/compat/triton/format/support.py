@@ -7,13 +7,16 @@ from opserve_protos.v1 import model_config_pb2 as pb
 from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.base.config.parsing import fields_of
 from opserve_server.base.errors import StartupError
+from opserve_server.compat.triton.format.sequences import has_one_slot
 from opserve_server.generation.settings import Settings
 
 # These change how fast Triton answers, or what it reports, and never what it answers.
 HINTS = (
     *("instance_group.count", "instance_group.host_policy", "instance_group.rate_limiter.priority"),
-    *("dynamic_batching.preferred_batch_size", "dynamic_batching.priority_levels"),
-    *("dynamic_batching.default_priority_level", "ensemble_scheduling.max_inflight_requests"),
+    *("dynamic_batching.preferred_batch_size", "ensemble_scheduling.max_inflight_requests"),
+    *("sequence_batching.direct.max_queue_delay_microseconds", "sequence_batching.direct.minimum_slot_utilization"),
+    *("sequence_batching.oldest.preferred_batch_size", "sequence_batching.state.use_growable_memory"),
+    "sequence_batching.state.use_same_buffer_for_input_output",
     *("optimization", "response_cache", "metric_tags", "model_metrics"),
 )
 # The `parameters` with which Triton tunes ONNX Runtime.
@@ -27,19 +30,18 @@ _PRECISIONS = ("precision_mode", "precision", "trt_fp16_enable", "trt_bf16_enabl
 _TENSORRT = "it is for TensorRT alone; remove it"
 # These would change an answer or a guarantee.
 REFUSED = {
-    "sequence_batching": "opserve keeps no state between requests; pass the state as an input and an output",
+    "sequence_batching.iterative_sequence": "opserve runs each request once; loop in the model, or in its caller",
     "input.is_shape_tensor": _TENSORRT,
     "output.is_shape_tensor": _TENSORRT,
     "input.is_non_linear_format_io": _TENSORRT,
     "output.is_non_linear_format_io": _TENSORRT,
     "model_repository_agents.agents": "opserve runs no agent; check or decrypt the files before you copy them in",
-    "ensemble_scheduling.step.model_namespace": "opserve has one repository; remove it",
+    "ensemble_scheduling.step.model_namespace": "the repositories share one set of names; remove it",
     "cc_model_filenames": "opserve runs one file on every GPU; name that file in default_model_filename",
     "instance_group.passive": "opserve sends requests to whatever it loads; remove the group",
     "instance_group.profile": _TENSORRT,
     "instance_group.secondary_devices": _TENSORRT,
     "instance_group.rate_limiter.resources": "models do not take turns on a resource; remove it, and set --thread",
-    "dynamic_batching.priority_queue_policy": "a model has one queue; give its limits in default_queue_policy",
 }
 # The kinds of model that honour each of these. For any other, it is refused.
 ONLY_FOR = {
@@ -118,8 +120,8 @@ def ignored_settings(config: pb.ModelConfig, generates: bool) -> list[str]:
     groups = config.instance_group
     if len({(group.kind, gpu) for group in groups for gpu in group.gpus or [0]}) > 1:
         ignored.append("instance_group after its first device")
-    if config.dynamic_batching.default_queue_policy.timeout_action:
-        ignored.append("dynamic_batching.default_queue_policy.timeout_action")
+    if has_one_slot(config) and config.max_batch_size > 1:
+        ignored.append("sequence_batching.direct's slots after the first (use oldest, and keep state by the id)")
     if config.model_warmup and (generates or config.ensemble_scheduling.step):
         ignored.append(f"model_warmup of {'a model that generates' if generates else 'an ensemble'}")
     return ignored

@@ -51,7 +51,9 @@ def config_of(version: Version) -> config_pb.ModelConfig:
         config.version_policy.all.SetInParent()
     if not config.HasField("ensemble_scheduling"):
         config.backend = "python" if config.platform == "python" else _BACKEND
-        if model.merges_callers and config.max_batch_size:
+        if model.stateful:
+            config.sequence_batching.max_sequence_idle_microseconds = round(settings.max_sequence_idle_s * 1e6)
+        elif model.merges_callers and config.max_batch_size:
             config.dynamic_batching.max_queue_delay_microseconds = round(settings.max_wait_ms * 1000)
         _, on_gpu, gpu = model.device.partition("gpu:")
         del config.instance_group[:]

@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
-from opserve_common.open_inference.calls import Call, Input, reply_parameters
+from opserve_common.open_inference.calls import Call, Input, plain_parameters, reply_parameters
 from opserve_common.open_inference.datatypes import NUMPY_TO_DATATYPE
+from opserve_common.open_inference.placements import BYTE_SIZE, OFFSET, REGION, placement_of
 from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
@@ -16,6 +16,7 @@ from opserve_protos.tensors import array_data, text_or_bytes
 from opserve_protos.v1 import open_inference_pb2 as pb
 from opserve_protos.validation import check_tensor_counts
 from opserve_protos.wording import counted, shown
+from opserve_server.compat.triton.servicer.shared_memory import Destination, SharedMemory
 
 # The field of Contents that holds each dtype, and the field's own type.
 _CONTENTS = {
@@ -30,47 +31,54 @@ _CONTENTS = {
 }
 
 
-def read_call(message: pb.InferRequest) -> Call:
+def read_call(message: pb.InferRequest, memory: SharedMemory) -> tuple[Call, dict[str, Destination]]:
+    """The call, and where each output that goes to shared memory belongs."""
     check_tensor_counts(message.inputs, message.outputs)
     raw = message.raw_input_contents
-    for tensor in message.inputs if raw else ():
-        if tensor.contents.ListFields():
+    inputs, sent, placed = [], [], []
+    for tensor in message.inputs:
+        parameters, values = plain_parameters(tensor.parameters), functools.partial(_values, tensor)
+        inputs.append(given := Input(tensor.name, tensor.datatype, tensor.shape, parameters, values))
+        placement = placement_of(parameters, f"input {shown(tensor.name)}") if parameters else None
+        if (raw or placement) and tensor.contents.ListFields():
+            other = "shared memory" if placement else "raw_input_contents"
             # Triton's own words, which one of its example clients looks for.
             raise InvalidArgument(
-                f"contents field must not be specified when using raw_input_contents for '{tensor.name}' "
-                f"for model '{message.model_name}'"
+                f"contents field must not be specified when using {other} "
+                f"for '{tensor.name}' for model '{message.model_name}'"
             )
-    if raw and len(raw) != len(message.inputs):
-        raise InvalidArgument(
-            f"the request has {counted(len(message.inputs), 'input')} but {len(raw)} raw_input_contents"
-        )
-    inputs = [
-        Input(
-            tensor.name,
-            tensor.datatype,
-            tensor.shape,
-            _plain(tensor.parameters),
-            raw[index] if raw else functools.partial(_values, tensor),
-        )
-        for index, tensor in enumerate(message.inputs)
-    ]
-    outputs = [(output.name, _plain(output.parameters)) for output in message.outputs]
-    return Call(_plain(message.parameters), inputs, outputs)
+        if placement:
+            placed.append((given, placement))
+        else:
+            sent.append(given)
+    if raw and len(raw) != len(sent):
+        raise InvalidArgument(f"the request has {counted(len(sent), 'input')} but {len(raw)} raw_input_contents")
+    for given, data in zip(sent, raw, strict=False):
+        given.data = data
+    for (given, _), data in zip(placed, memory.read([placement for _, placement in placed]), strict=True):
+        given.data = data
+    outputs = [(output.name, plain_parameters(output.parameters)) for output in message.outputs]
+    placements = ((name, placement_of(parameters, f"output {shown(name)}")) for name, parameters in outputs)
+    destinations = {name: memory.reserve(placement) for name, placement in placements if placement}
+    return Call(plain_parameters(message.parameters), inputs, outputs), destinations
 
 
-def write_response(response: Response, call_id: str) -> pb.InferResponse:
+def write_response(response: Response, call_id: str, destinations: Mapping[str, Destination]) -> pb.InferResponse:
     """Always raw, since Triton's client reads nothing else."""
     message = pb.InferResponse(model_name=response.model, model_version=response.version, id=call_id)
     for key, value in reply_parameters(response).items():
         message.parameters[key].string_param = value
     for name, array in response.outputs.items():
-        message.outputs.add(name=name, datatype=NUMPY_TO_DATATYPE[array.dtype], shape=array.shape)
-        message.raw_output_contents.append(bytes(array_data(array)))
+        tensor = message.outputs.add(name=name, datatype=NUMPY_TO_DATATYPE[array.dtype], shape=array.shape)
+        data = array_data(array)
+        if destination := destinations.get(name):
+            destination.write(data)
+            tensor.parameters[REGION].string_param = destination.placement.region
+            tensor.parameters[OFFSET].int64_param = destination.placement.offset
+            tensor.parameters[BYTE_SIZE].int64_param = len(data)
+        # Clients find an output's contents by its place in the list, so none is left out.
+        message.raw_output_contents.append(b"" if destination else bytes(data))
     return message
-
-
-def _plain(parameters: Mapping[str, pb.Parameter]) -> dict[str, Any]:
-    return {key: getattr(given, kind) for key, given in parameters.items() if (kind := given.WhichOneof("value"))}
 
 
 def _values(tensor: pb.Tensor, dtype: str) -> Array:

@@ -4,19 +4,22 @@ import asyncio
 import contextlib
 import functools
 import importlib.metadata
+import weakref
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import grpc
 
 from opserve_common.open_inference import service
-from opserve_protos.errors import ServingError, Unimplemented
-from opserve_protos.messages import Response, request_id_from
+from opserve_common.open_inference.calls import plain_parameters, sequence_step
+from opserve_protos.errors import InvalidArgument, ServingError, Unimplemented
+from opserve_protos.messages import Response, SequenceStep, request_id_from
 from opserve_protos.v1 import open_inference_pb2 as pb
 from opserve_protos.v1.inference_pb2 import PredictResponse
-from opserve_protos.wording import shown
 from opserve_server.compat.triton.servicer.descriptions import config_of, metadata_of, statistics_of
+from opserve_server.compat.triton.servicer.load_request import LoadRequest
 from opserve_server.compat.triton.servicer.messages import read_call, write_response
+from opserve_server.compat.triton.servicer.shared_memory import SharedMemory
 from opserve_server.compat.triton.servicer.streams import answer_stream
 from opserve_server.serving.models.control import Control
 from opserve_server.serving.models.manager import ModelManager
@@ -25,16 +28,12 @@ from opserve_server.serving.scheduling.streamed_answer import StreamedAnswer
 
 _EXTENSIONS = (
     *("binary_tensor_data", "classification", "model_configuration", "model_repository", "parameters"),
-    "statistics",
+    *("schedule_policy", "sequence", "statistics"),
 )
 _LACKING = {
     "TraceSetting": service.NO_TRACING,
     "LogSettings": service.NO_LOG_SETTINGS,
-    **{
-        f"{kind}SharedMemory{verb}": service.NO_SHARED_MEMORY
-        for kind in ("System", "Cuda")
-        for verb in ("Status", "Register", "Unregister")
-    },
+    **{f"CudaSharedMemory{verb}": service.NO_CUDA_MEMORY for verb in ("Status", "Register", "Unregister")},
 }
 _WANTS_END = "triton_enable_empty_final_response"
 _STATES = {"ready": "READY", "loading": "LOADING", "failed": "UNAVAILABLE", "unloaded": "READY"}
@@ -48,6 +47,8 @@ class OpenInferenceServicer(Servicer):
     def __init__(self, manager: ModelManager, stopping: asyncio.Event) -> None:
         super().__init__(manager, stopping)
         self._control = Control(manager)
+        self._memory = SharedMemory(manager.config.server)
+        self._turns: weakref.WeakValueDictionary[object, asyncio.Lock] = weakref.WeakValueDictionary()
         self._release = importlib.metadata.version("opserve")
 
     def services(self) -> dict[str, dict[str, Any]]:
@@ -71,7 +72,8 @@ class OpenInferenceServicer(Servicer):
         return pb.Readiness(ready=self._manager.status().ready)
 
     async def ServerMetadata(self, message: pb.Nothing, context: Context) -> pb.ServerMetadata:
-        return pb.ServerMetadata(name="opserve", version=self._release, extensions=_EXTENSIONS)
+        extensions = [*_EXTENSIONS, *(["system_shared_memory"] if self._memory.allowed else [])]
+        return pb.ServerMetadata(name="opserve", version=self._release, extensions=extensions)
 
     async def ModelReady(self, message: pb.ModelName, context: Context) -> pb.Readiness:
         try:
@@ -107,16 +109,27 @@ class OpenInferenceServicer(Servicer):
         return pb.Index(models=sorted(entries, key=lambda entry: entry.name))
 
     async def RepositoryModelLoad(self, message: pb.ControlRequest, context: Context) -> pb.Nothing:
-        for key in sorted(message.parameters, reverse=True):
-            if key.startswith("file:"):
-                raise Unimplemented("opserve takes no uploaded files; copy them into the repository, then load")
-            raise Unimplemented(f"the load parameter {shown(key)} is not supported; edit config.pbtxt, then load")
-        await self._control.load(message.model_name)
+        if message.parameters:
+            own = LoadRequest(message.parameters, allow_uploads=self._manager.config.server.allow_model_uploads)
+            await self._control.load(message.model_name, own.fill)
+        else:
+            await self._control.load(message.model_name)
         return pb.Nothing()
 
     async def RepositoryModelUnload(self, message: pb.ControlRequest, context: Context) -> pb.Nothing:
         """`unload_dependents` has nothing to do: an ensemble holds its own copy of each step."""
         await self._control.unload(message.model_name)
+        return pb.Nothing()
+
+    async def SystemSharedMemoryStatus(self, message: pb.Region, context: Context) -> pb.Regions:
+        return self._memory.status(message.name)
+
+    async def SystemSharedMemoryRegister(self, message: pb.Region, context: Context) -> pb.Nothing:
+        self._memory.register(message)
+        return pb.Nothing()
+
+    async def SystemSharedMemoryUnregister(self, message: pb.Region, context: Context) -> pb.Nothing:
+        self._memory.unregister(message.name)
         return pb.Nothing()
 
     async def ModelInfer(self, message: pb.InferRequest, context: Context) -> pb.InferResponse:
@@ -157,14 +170,20 @@ class OpenInferenceServicer(Servicer):
         name, number, request_id = message.model_name, message.model_version, request_id_from(message.id)
         try:
             with self._manager.counting_refusals(name, number):
-                model, call = (await self._manager.find_or_load(name, number, deadline)).metadata, read_call(message)
+                step = sequence_step(plain_parameters(message.parameters))
+                with self._manager.losing_sequence(name, step):
+                    async with self._turn_of(name, step):
+                        model = (await self._manager.find_or_load(name, number, deadline, step)).metadata
+                    call, destinations = read_call(message, self._memory)
+                    if destinations and model.decoupled:
+                        raise InvalidArgument("a decoupled model's replies would overwrite each other in shared memory")
             request = call.request(name, number, request_id, call.deadline(deadline))
 
             async def written(response: Response) -> pb.InferResponse:
                 if call.classifies:
                     # Sorting a large output would hold up every other call.
                     response = await asyncio.to_thread(call.classified, response, model)
-                return write_response(response, message.id)
+                return write_response(response, message.id, destinations)
 
             if not (on_stream and model.decoupled):
                 whole = await written(await self._manager.predict(request))
@@ -181,6 +200,10 @@ class OpenInferenceServicer(Servicer):
                 yield _marked(pb.InferResponse(model_name=model.name, model_version=model.version, id=message.id), True)
         except Exception as failure:
             raise as_serving_error(failure, request_id) from None
+
+    def _turn_of(self, name: str, step: SequenceStep | None) -> contextlib.AbstractAsyncContextManager[None]:
+        """Keeps a step from overtaking one that waits for its model to load."""
+        return self._turns.setdefault((name, step.id), asyncio.Lock()) if step else contextlib.nullcontext()
 
 
 def _marked(response: pb.InferResponse, final: bool) -> pb.InferResponse:

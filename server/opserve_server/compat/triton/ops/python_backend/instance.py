@@ -24,7 +24,7 @@ from opserve_server.compat.triton.ops.python_backend.messages import (
     as_outcome,
     as_tensors,
 )
-from opserve_server.compat.triton.ops.python_backend.utils_module import COMPLETE_FINAL
+from opserve_server.compat.triton.ops.python_backend.utils_module import COMPLETE_FINAL, SEQUENCE_END, SEQUENCE_START
 from opserve_server.ops.interface import Context, Tensors
 
 _POLL_S = 0.1
@@ -185,12 +185,13 @@ class Instance:
             self._moved_at = None
 
     def _request(self, job: Job) -> InferenceRequest:
-        job.started, ctx = True, job.ctx
+        job.started, ctx, step = True, job.ctx, job.ctx.sequence
         request = self._request_class(
             ctx.request_id,
-            0,
+            step.id if step else 0,
             as_tensors(job.inputs),
             job.wanted,
+            flags=SEQUENCE_START * step.start + SEQUENCE_END * step.end if step else 0,
             timeout=0 if ctx.deadline is None else max(round((ctx.deadline - time.monotonic()) * 1e6), 1),
             parameters=ctx.parameters,
         )

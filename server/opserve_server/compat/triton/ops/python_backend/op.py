@@ -148,7 +148,7 @@ def _completed(member: Member, model_class: Any, device: str) -> Member:
         return replace(member, config=config)
     model_class.auto_complete_config(ModelConfig(config))
     inputs, outputs = (declared(config, role, member.folder) for role in ("input", "output"))
-    return replace(member, config=config, inputs=inputs, outputs=outputs)
+    return replace(member, config=config, inputs={**member.inputs, **inputs}, outputs={**member.outputs, **outputs})
 
 
 def _arguments(member: Member, device: str) -> dict[str, str]:
