@@ -273,6 +273,15 @@ def test_tensors_travel_in_shared_memory_beside_others_that_do_not(api, client, 
     assert "not registered" in failure_of(infer_in_region, api, client)
 
 
+def test_a_step_whose_output_does_not_fit_its_region_cannot_be_tried_again(api, client, region):
+    add(client, 30, 1, start=True)
+    output = api.InferRequestedOutput("OUTPUT")
+    output.set_shared_memory("region", 2)
+    inputs = inputs_for(api, INPUT=np.int32([[1]]))
+    assert "takes 4 bytes" in failure_of(client.infer, "total", inputs, outputs=[output], sequence_id=30)
+    assert "is not open" in failure_of(add, client, 30, 1)
+
+
 def test_nothing_outside_a_region_is_read_or_written_even_if_it_shrinks(api, client, region, tmp_path):
     before = region.read_bytes()
     for placements, cause in [

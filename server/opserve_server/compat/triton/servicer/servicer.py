@@ -180,10 +180,12 @@ class OpenInferenceServicer(Servicer):
             request = call.request(name, number, request_id, call.deadline(deadline))
 
             async def written(response: Response) -> pb.InferResponse:
-                if call.classifies:
-                    # Sorting a large output would hold up every other call.
-                    response = await asyncio.to_thread(call.classified, response, model)
-                return write_response(response, message.id, destinations)
+                # The step has run, so a caller who tried it again after an error here would have it count twice.
+                with self._manager.losing_sequence(name, step):
+                    if call.classifies:
+                        # Sorting a large output would hold up every other call.
+                        response = await asyncio.to_thread(call.classified, response, model)
+                    return write_response(response, message.id, destinations)
 
             if not (on_stream and model.decoupled):
                 whole = await written(await self._manager.predict(request))
