@@ -9,12 +9,15 @@ PROTOC = $(BIN)/python -m grpc_tools.protoc -I protos --plugin=$(BIN)/protoc-gen
 	$(BIN)/python -m grpc_tools.protoc -I protos --plugin=$(BIN)/protoc-gen-mypy_grpc \
 	--grpc_python_out=$(1) --mypy_grpc_out=$(1) $$(grep -l '^service ' $(PROTOS))
 
+# Has opserve ask for the client by its version, in place of its folder.
+PIN_CLIENT := CLIENT_VERSION_SPEC='==$(shell sed -n 's/^version = "\(.*\)"/\1/p' client/pyproject.toml)'
+
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 # The tests start hundreds of Python processes, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-faults test-real test-release soak bench bench-ray bench-shards lint format protos lock
+.PHONY: serve test test-faults test-real test-release soak bench bench-ray bench-shards lint format protos lock wheels
 
 serve: $(VENV)/.serve
 	@exec $(BIN)/opserve serve $(ARGS)
@@ -70,10 +73,13 @@ lock: $(VENV)/.dev
 	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
 		pyproject.toml --group dev --output-file $(LOCK) $(ARGS)
 
-$(VENV)/.serve: pyproject.toml $(LOCK)
+wheels: $(VENV)/.serve
+	$(PIN_CLIENT) $(BIN)/pip wheel --quiet --no-deps --wheel-dir dist ./client .
+
+$(VENV)/.serve: pyproject.toml client/pyproject.toml $(LOCK)
 	@echo "Installing opserve into $(VENV)"
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --constraint $(LOCK) --editable .
+	$(PIN_CLIENT) $(BIN)/pip install --quiet --constraint $(LOCK) --editable ./client --editable .
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.serve

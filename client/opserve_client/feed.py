@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from opserve_common.values import to_array
 from opserve_protos import limits, ragged
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import ModelMetadata, TensorSpec, shapes_agree
 from opserve_protos.ragged import joined_names
 from opserve_protos.validation import check_input_names, check_rows, text_hint, what_it_takes
+from opserve_protos.values import to_array
 from opserve_protos.wording import counted, listed, shown
 
 

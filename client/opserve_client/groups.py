@@ -13,11 +13,11 @@ import numpy as np
 
 from opserve_client.feed import feed_to_tensors
 from opserve_client.routing import Router
-from opserve_common.values import to_array
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import SendAlone, ServingError, TooLarge
 from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import ModelMetadata
+from opserve_protos.values import to_array
 
 _Member = TypeVar("_Member")
 _Result = TypeVar("_Result")

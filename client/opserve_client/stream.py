@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 
 from opserve_client.transport import deadline_passed
-from opserve_common.coalescing_writer import CoalescingWriter
+from opserve_protos.coalescing_writer import CoalescingWriter
 from opserve_protos.errors import ServingError, Unavailable, error_from_code
 from opserve_protos.tensors import WireBuffers, extended, nested
 from opserve_protos.v1 import inference_pb2 as pb

@@ -7,9 +7,9 @@ from typing import Any
 
 import grpc
 
-from opserve_common.api_keys import read_api_key
-from opserve_common.certificates import File, read_tls
 from opserve_protos import errors
+from opserve_protos.callers import read_api_key
+from opserve_protos.certificates import File, read_tls
 from opserve_protos.limits import FLOW_CONTROL
 
 _CHANNEL_OPTIONS: dict[str, Any] = {

@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
-import msgspec
-
 from opserve_protos import limits
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
@@ -182,6 +180,9 @@ def _encode_parameters(parameters: dict[str, Any]) -> str:
 def _decode_parameters(text: str) -> dict[str, Any]:
     if not text:
         return {}
+    # Only a worker gets here, and the client installs without it.
+    import msgspec
+
     try:
         parameters = msgspec.json.decode(text, type=dict[str, Any])
         if not _nests_too_deep(parameters):

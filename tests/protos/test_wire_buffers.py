@@ -5,7 +5,7 @@ import asyncio
 import numpy as np
 import pytest
 
-from opserve_common.coalescing_writer import CoalescingWriter
+from opserve_protos.coalescing_writer import CoalescingWriter
 from opserve_protos.limits import STREAM_PACK_BYTES
 from opserve_protos.messages import Request, Response
 from opserve_protos.tensors import extended, nested, size_of

@@ -1,8 +1,11 @@
 """opserve as users get it: a wheel, a git URL, or a clone and the README."""
 
+import importlib.metadata
 import json
+import os
 import subprocess
 import sys
+import tomllib
 
 import numpy as np
 import pytest
@@ -18,13 +21,64 @@ import sys, google.protobuf, opserve_client
 with opserve_client.Client(sys.argv[1]) as client:
     print(google.protobuf.__version__[0], *client.predict({"measurements": [6.3, 3.3, 6.0, 2.5]})["species"])
 """
+CALL_ALONE = """
+import asyncio, sys
+from opserve_client import AsyncClient, Client, Unimplemented
+
+async def main():
+    async with AsyncClient(sys.argv[1], "echo") as client:
+        return await client.predict({"float16": [2.5]})
+
+with Client(sys.argv[1], "echo") as client:
+    for result in (client.predict({"float32": [1.5]}), asyncio.run(main())):
+        print(*(array.ravel() for array in result.values()))
+    try:
+        client.predict({"bfloat16": [1.5]})
+    except Unimplemented as error:
+        print(error)
+"""
 
 
 @pytest.fixture(scope="module")
-def wheel(repository, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    subprocess.run([*UV, "build", "--out-dir", folder, repository], check=True)
-    return next(folder.glob("*.whl"))
+def wheels(repository, tmp_path_factory):
+    """opserve's and the client's, as `make wheels` builds them."""
+    folder = tmp_path_factory.mktemp("wheels")
+    version = tomllib.loads((repository / "client/pyproject.toml").read_text())["project"]["version"]
+    env = os.environ | {"CLIENT_VERSION_SPEC": f"=={version}"}
+    for project in (repository, repository / "client"):
+        subprocess.run([*UV, "build", "--wheel", "--out-dir", folder, project], env=env, check=True)
+    return sorted(folder.glob("*.whl"))
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_the_client_installs_alone(zoo, repository, wheels, tmp_path, origin):
+    python = tmp_path / "bin/python"
+    package = wheels[1] if origin == "wheel" else f"opserve-client @ git+{repository.as_uri()}#subdirectory=client"
+    subprocess.run([*UV, "venv", "--python", sys.executable, tmp_path], check=True)
+    subprocess.run([*UV, "pip", "install", "--python", python, package], check=True)
+    installed = {path.name.partition("-")[0] for path in tmp_path.glob("lib/*/site-packages/*.dist-info")}
+    # The last is grpcio's own.
+    assert installed == {"opserve_client", "grpcio", "numpy", "protobuf", "typing_extensions"}
+    printed = subprocess.check_output([python, "-I", "-c", CALL_ALONE, zoo.grpc], text=True).splitlines()
+    assert printed == [
+        "[1.5]",
+        "[2.5]",
+        "NumPy has no bfloat16 of its own; run `pip install ml_dtypes` where the client runs",
+    ]
+
+
+@pytest.mark.parametrize("origin", ["folder", pytest.param("git", marks=pytest.mark.release)])
+def test_pip_takes_the_client_from_the_same_repository(repository, origin):
+    package = repository if origin == "folder" else f"opserve @ git+{repository.as_uri()}"
+    command = [sys.executable, "-m", "pip", "install", "--quiet", "--dry-run", "--report", "-", package]
+    planned = json.loads(subprocess.check_output(command))["install"]
+    [url] = [each["download_info"]["url"] for each in planned if each["metadata"]["name"] == "opserve-client"]
+    assert url.startswith("file://")
+
+
+def test_the_wheel_asks_for_a_client_that_no_public_index_can_hold(wheels):
+    [opserve] = importlib.metadata.distributions(path=[str(wheels[0])])
+    assert "opserve-client==0.1.0+repo" in opserve.requires
 
 
 @pytest.mark.parametrize(
@@ -37,12 +91,12 @@ def wheel(repository, tmp_path_factory):
         ),
     ],
 )
-def test_an_installed_opserve_serves(launch, repository, wheel, tmp_path, python, protobuf, origin):
+def test_an_installed_opserve_serves(launch, repository, wheels, tmp_path, python, protobuf, origin):
     scripts = tmp_path / "environment/bin"
-    package = wheel if origin == "wheel" else f"opserve @ git+{repository.as_uri()}"
+    packages = wheels if origin == "wheel" else [f"opserve @ git+{repository.as_uri()}"]
     subprocess.run([*UV, "venv", "--python", PYTHONS[python], scripts.parent], check=True)
     subprocess.run(
-        [*UV, "pip", "install", "--python", scripts / "python", package, f"protobuf=={protobuf}.*"], check=True
+        [*UV, "pip", "install", "--python", scripts / "python", *packages, f"protobuf=={protobuf}.*"], check=True
     )
 
     installed = {"command": [scripts / "opserve", "serve", *FREE_PORTS], "cwd": tmp_path}

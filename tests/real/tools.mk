@@ -46,8 +46,9 @@ $(TOOLS)/.extras: pyproject.toml requirements/paddle.txt requirements/paddle-2.t
 	$(BIN)/uv venv --quiet --clear --python 3.11 $(TOOLS)/extras-3.11
 	$(BIN)/uv venv --quiet --clear --python $(TOOLS)/3.12/bin/python $(TOOLS)/extras-3.12
 	$(BIN)/uv pip install --quiet --python $(TOOLS)/paddle-2 --requirement requirements/paddle-2.txt
-	for minor in 3.11 3.12; do $(BIN)/uv pip install --quiet --python $(TOOLS)/extras-$$minor \
-		--constraint $(LOCK) --constraint requirements/paddle.txt --editable '.[mpi,paddle,ray,redis]' || exit; done
+	for minor in 3.11 3.12; do $(PIN_CLIENT) $(BIN)/uv pip install --quiet --python $(TOOLS)/extras-$$minor \
+		--constraint $(LOCK) --constraint requirements/paddle.txt --editable ./client \
+		--editable '.[mpi,paddle,ray,redis]' || exit; done
 	@touch $@
 
 # KServe's client, which cannot share a process with Triton's and needs older libraries.

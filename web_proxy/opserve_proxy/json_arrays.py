@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import simdjson
 
-from opserve_common.values import EXACT_FLOATS
 from opserve_protos import limits
+from opserve_protos.values import EXACT_FLOATS
 
 # An object at a time is slower than the ordinary parser, so a document of many is left to that.
 _MAX_CONTAINERS = 4096

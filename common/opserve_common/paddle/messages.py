@@ -8,10 +8,10 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto
 from google.protobuf.message import DecodeError, Message
 
 from opserve_common.base64_text import from_base64
-from opserve_common.values import to_array
 from opserve_protos import limits
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import TensorSpec
+from opserve_protos.values import to_array
 from opserve_protos.wording import shown
 
 _Message = TypeVar("_Message", bound=Message)

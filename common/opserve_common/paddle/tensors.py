@@ -7,7 +7,6 @@ import numpy as np
 
 from opserve_common.json_text import check_is_text
 from opserve_common.paddle.npy import read_npy
-from opserve_common.values import to_array
 from opserve_protos import dtypes, limits
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
@@ -16,6 +15,7 @@ from opserve_protos.metadata import ModelMetadata, TensorSpec, shapes_agree
 from opserve_protos.paddle import general_model_pb2, pipeline_pb2
 from opserve_protos.ragged import OFFSETS, joined_names, step_shape
 from opserve_protos.validation import check_input_names, check_shape_limits
+from opserve_protos.values import to_array
 from opserve_protos.wording import counted, listed, shown
 
 Tensor: TypeAlias = general_model_pb2.Tensor | pipeline_pb2.Tensor

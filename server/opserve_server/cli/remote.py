@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from opserve_client import Client, ServingError, Tls, Unauthenticated
-from opserve_common.certificates import read_tls
+from opserve_protos.certificates import read_tls
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 # For calls that run no model, and so should answer at once.

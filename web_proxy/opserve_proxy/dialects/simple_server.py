@@ -11,13 +11,13 @@ from werkzeug import exceptions
 
 from opserve_common.json_text import json_tensor
 from opserve_common.paddle.relay import SIMPLE_SERVER
-from opserve_common.values import to_array
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument, NotFound, ServingError
 from opserve_protos.messages import Request
 from opserve_protos.metadata import ModelMetadata, TensorSpec
 from opserve_protos.ragged import OFFSETS
 from opserve_protos.validation import TEXT_INPUTS, check_rows, text_hint, what_it_takes
+from opserve_protos.values import to_array
 from opserve_protos.wording import shown
 from opserve_proxy.bodies import check_keys, off_loop_if_large, parse_object
 from opserve_proxy.dialect import Dialect

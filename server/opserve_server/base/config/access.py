@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TypeVar
 
-from opserve_common.certificates import Identity, read_tls
+from opserve_protos.certificates import Identity, read_tls
 from opserve_protos.wording import shown
 from opserve_server.base.addresses import is_loopback, numeric_host
 from opserve_server.base.config.schema import HttpSettings, ProxySettings, dialect_ports, flag_name

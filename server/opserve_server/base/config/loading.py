@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from opserve_common.api_keys import read_api_key
+from opserve_protos.callers import read_api_key
 from opserve_protos.limits import RESERVED_NAMES
 from opserve_protos.wording import counted, listed, shown
 from opserve_server.base.config.access import check_access, read_host_names, read_origins

@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from opserve_common.coalescing_writer import CoalescingWriter
+from opserve_protos.coalescing_writer import CoalescingWriter
 from opserve_protos.errors import InvalidArgument, PermissionDenied
 from opserve_protos.messages import SERVICE, SequenceStep, request_id_from
 from opserve_protos.tensors import WireBuffers, extended, nested, take_data

@@ -15,13 +15,13 @@ from flask import Response
 from opserve_common.json_text import json_tensor
 from opserve_common.open_inference.calls import Call, Input, Parts, reply_parameters, switch
 from opserve_common.open_inference.datatypes import NUMPY_TO_DATATYPE, TO_DATATYPE
-from opserve_common.values import to_array
 from opserve_protos import dtypes, messages
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import ModelMetadata, TensorSpec
 from opserve_protos.tensors import array_data
 from opserve_protos.validation import check_tensor_counts, what_it_takes
+from opserve_protos.values import to_array
 from opserve_protos.wording import counted, shown, suggestion
 from opserve_proxy.bodies import parse_object
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from opserve_common.json_text import json_tensor
-from opserve_common.values import to_array
 from opserve_common.vectors import shortened
 from opserve_protos import dtypes, ragged
 from opserve_protos.dtypes import Array
 from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import ModelMetadata
 from opserve_protos.validation import TEXT_INPUTS, text_hint, what_it_takes
+from opserve_protos.values import to_array
 from opserve_protos.wording import listed, shown
 from opserve_proxy.dialects.openai.errors import BadParameter
 from opserve_proxy.dialects.openai.fields import Fields

@@ -4,11 +4,11 @@ import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
-from opserve_common.values import to_array
 from opserve_protos import limits
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import TensorSpec
+from opserve_protos.values import to_array
 from opserve_protos.wording import listed, shown, suggestion
 from opserve_proxy.dialects.openai.errors import BadParameter, UnsupportedParameter
 

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from opserve_protos import dtypes, limits
@@ -134,7 +133,7 @@ def _convert_whole(array: Array, spec: TensorSpec) -> Array | None:
 @functools.cache
 def _range(dtype: str, id_limit: int | None) -> tuple[float, float]:
     if dtypes.is_float(dtype):
-        most = float(ml_dtypes.finfo(dtype).max)
+        most = float(dtypes.float_limits(dtype).max)
         return -most, most
     bounds = np.iinfo(dtype)
     return (0, min(id_limit - 1, bounds.max)) if id_limit else (bounds.min, bounds.max)
@@ -167,7 +166,7 @@ def _to_float(element: Any, spec: TensorSpec) -> float:
 def _rounds_to_itself(element: float, high: float, dtype: str) -> bool:
     """Past the largest finite value lie its own short spelling and, in most types, infinity."""
     if abs(element) != math.inf:
-        return abs(element) - min(abs(element), int(high)) < high * float(ml_dtypes.finfo(dtype).eps) / 4
+        return abs(element) - min(abs(element), int(high)) < high * float(dtypes.float_limits(dtype).eps) / 4
     return bool(np.isinf(np.array(element, dtype)))
 
 
