@@ -184,7 +184,8 @@ def test_an_ops_fault_is_named(load, method, error, cause):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        (config(op={"server_endpoints": ["127.0.0.1:1"]}), "op.low.server_endpoints is not supported.*model_config"),
+        (config(op={"server_endpoints": ["127.0.0.1:1"]}), "op.low has server_endpoints, and so needs a client_config"),
+        (config(op={"client_type": "pipeline_grpc"}), 'client_type is "pipeline_grpc"'),
         (config(op={"use_encryption_model": True}), "use_encryption_model is not supported"),
         (config(model={"device_type": 4}), "device_type 4 is not supported"),
         (config(model={"fetch_lst": []}), r'"fetch_lst" in op.low.local_service_conf \(did you mean "fetch_list"'),
@@ -192,7 +193,7 @@ def test_an_ops_fault_is_named(load, method, error, cause):
         (config(model={"model_config": "other"}), "there is no model at .*other"),
         (config(http_port="web"), 'config.yml: http_port is "web"'),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_what_a_configuration_cannot_have_is_refused_by_name(load, settings, cause):
     with pytest.raises(StartupError, match=cause):

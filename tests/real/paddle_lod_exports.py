@@ -80,6 +80,10 @@ def options():
         "weights": static.nn.sequence_softmax(static.nn.fc(x, 1)),
         "dropped": functional.dropout(x, 0.25, training=False, mode="downscale_in_infer"),
         "mixed": paddle.scale(static.nn.fc([pooled["max"], dense], 3), 2.0, 1.0, bias_after_scale=False),
+        "arithmetic": paddle.maximum(paddle.exp(x) / (paddle.sqrt(paddle.abs(x)) + 1), paddle.minimum(x, x * x - x)),
+        "curves": paddle.assign(paddle.log(functional.sigmoid(functional.softsign(functional.relu(dense))))),
+        "old_product": operator("matmul", {"X": x, "Y": weight(2, SIZE)}, "Out", 2, transpose_Y=True, alpha=0.5),
+        "new_lookup": static.nn.fc(functional.embedding(words, weight(WORDS, SIZE)), 2),
         "product": paddle.matmul(dense, weight(2, SIZE), transpose_y=True),
     }
 

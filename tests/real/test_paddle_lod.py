@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -15,13 +16,34 @@ from opserve_protos.errors import InvalidArgument
 from opserve_server.base.errors import StartupError
 from tests.real.test_paddle_clients import GENERAL_CLIENTS, Served, as_arrays, run
 from tests.support.docs import code_blocks, run_block
-from tests.support.servers import ROOT
+from tests.support.servers import FREE_PORTS, ROOT, Server
 
 pytestmark = pytest.mark.real
 LAC = ROOT / ".tools/lac/LAC"
 SOURCES = {"sentiment": "sentiment", "options": "options"} | {
     name: str(LAC / name / "model") for name in ("lac_model", "seg_model", "rank_model")
 }
+REMOTE_PIPELINE = """
+import json, sys
+import numpy as np
+from opserve_server.paddle_serving import Op, WebService
+
+class Cnn(Op):
+    def preprocess(self, input_dicts, data_id, log_id):
+        ids = json.loads(input_dicts["@DAGExecutor"]["words"])
+        return {"words": np.reshape(ids, (-1, 1)), "words.lod": np.array([0, len(ids)])}, False, None, ""
+
+    def postprocess(self, input_dicts, fetch_dict, data_id, log_id):
+        return {"scores": str(fetch_dict["cnn"].tolist())}, None, ""
+
+class Service(WebService):
+    def get_pipeline_response(self, read_op):
+        return Cnn("cnn", [read_op], client_config=sys.argv[1], server_endpoints=sys.argv[2:], fetch_list=["cnn"])
+
+service = Service("imdb")
+service.prepare_pipeline_config(yml_dict={})
+service.run_service()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -116,12 +138,39 @@ def test_what_cannot_be_rewritten_is_named(exports, name, cause):
         LocalPipeline(exports, source=name)
 
 
-def test_paddle_servings_clients_send_sequences_as_its_imdb_example_does(serve, exports, expected, tmp_path):
+@pytest.fixture(scope="module")
+def served(exports):
+    config = exports / "imdb_client/serving_client_conf.prototxt"
+    config.parent.mkdir()
+    shutil.copy(exports / "sentiment/serving_server_conf.prototxt", config)
+    server = Server("serve", *FREE_PORTS, "--brpc-port", 0, "--model", exports / "sentiment")
+    try:
+        yield Served(server.ready(), config)
+    finally:
+        server.stop()
+
+
+def test_a_pipeline_op_calls_its_model_on_whichever_server_is_up(served, serve, expected, tmp_path):
+    (tmp_path / "service.py").write_text(REMOTE_PIPELINE)
+    # Bound and not listening, so that it refuses connections.
+    with socket.socket() as down:
+        down.bind(("127.0.0.1", 0))
+        endpoints = f"127.0.0.1:{down.getsockname()[1]} {served.server.http}"
+        server = serve("--app", f"service.py {served.config.parent} {endpoints}", cwd=tmp_path)
+
+        def call(ids):
+            return server.post("imdb", json.dumps({"key": ["words"], "value": [json.dumps(ids)]})).json
+
+        for ids, scores in zip(
+            *expected["sentiment"]["sequences"].values(), expected["sentiment"]["outputs"][1], strict=True
+        ):
+            np.testing.assert_allclose(json.loads(call(ids)["value"][0]), [scores], atol=1e-5)
+        assert call([40])["err_no"] == 5000
+        assert "answered 400: words[0][0] is 40; expected an id from 0 to 39" in call([40])["err_msg"]
+
+
+def test_paddle_servings_clients_send_sequences_as_its_imdb_example_does(served, expected, tmp_path):
     record = expected["sentiment"]
-    served = Served(
-        serve("--brpc-port", 0, "--model", exports / "sentiment"), tmp_path / "serving_client_conf.prototxt"
-    )
-    served.config.write_text((exports / "sentiment/serving_server_conf.prototxt").read_text())
     feed = {"words": [[id] for row in record["sequences"]["words"] for id in row], "words.lod": offsets(record)}
     calls = [served.call(client, feed, {"words": "int64"}, fetch=["cnn"], batch=True) for client in GENERAL_CLIENTS]
     for result in run(tmp_path, *calls):

@@ -37,22 +37,28 @@ def read_request(message: pb.Request, model: ModelMetadata, request_id: str) -> 
 def write_response(response: Response) -> bytes:
     message = pb.Response()
     output = message.outputs.add(engine_name=ENGINE_NAME)
-    for fields in output_tensors(response):
-        plain: dict[str, Any] = {
-            key: value.tolist() if isinstance(value, np.ndarray) else value for key, value in fields.items()
-        }
-        output.tensor.add(**plain)
+    output.tensor.extend(map(to_tensor, output_tensors(response)))
     return message.SerializeToString()
 
 
+def to_tensor(fields: dict[str, Any]) -> pb.Tensor:
+    plain: dict[str, Any] = {
+        key: value.tolist() if isinstance(value, np.ndarray) else value for key, value in fields.items()
+    }
+    return pb.Tensor(**plain)
+
+
+def tensor_fields(name: str, array: Array) -> dict[str, Any]:
+    """The fields of a Tensor message. Its values are a flat array, or bytes."""
+    return {"name": name, "alias_name": name, "shape": array.shape} | _typed_values(name, array)
+
+
 def output_tensors(response: Response) -> Iterator[dict[str, Any]]:
-    """The fields of each output's Tensor message. Its values are a flat array, or bytes."""
     outputs = outputs_of(response)
     for name, array in outputs.items():
         if name.endswith(OFFSETS) and name.removesuffix(OFFSETS) in outputs:
             continue
-        fields = {"name": name, "alias_name": name, "shape": array.shape} | _typed_values(name, array)
-        yield fields | ({"lod": outputs[name + OFFSETS]} if name + OFFSETS in outputs else {})
+        yield tensor_fields(name, array) | ({"lod": outputs[name + OFFSETS]} if name + OFFSETS in outputs else {})
 
 
 def _input_name(tensor: pb.Tensor, model: ModelMetadata) -> str:

@@ -13,7 +13,6 @@ from opserve_protos.wording import listed, shown
 from opserve_server.base.errors import StartupError
 from opserve_server.paddle_serving import host
 from opserve_server.paddle_serving.channel import ChannelData, ChannelDataErrcode
-from opserve_server.paddle_serving.local_predict import LocalPredictor
 
 _NUMBERS = itertools.count()
 # Paddle's name for both ends of a pipeline, and so the key of the request in the first op's `input_dicts`.
@@ -24,7 +23,7 @@ class Op:
     """One request at a time passes through `preprocess`, `process` and `postprocess`, so they may share state."""
 
     # Set before `init_op`, if the op has a model.
-    client: LocalPredictor
+    client: Any
     with_serving = False
     concurrency_idx = 0
     _fetch_names: Sequence[str] = ()

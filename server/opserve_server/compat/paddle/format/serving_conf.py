@@ -43,9 +43,9 @@ def read_settings(folder: Path, inputs: Shapes, outputs: Shapes) -> dict[str, di
     }
 
 
-def variables_by_alias(folder: Path) -> tuple[dict[str, ServingConf.Variable], dict[str, ServingConf.Variable]]:
-    """The feed_var blocks, and the fetch_var blocks. There are none without a prototxt."""
-    conf = _read(folder / SERVING_CONF) if (folder / SERVING_CONF).is_file() else ServingConf()
+def variables_by_alias(file: Path) -> tuple[dict[str, ServingConf.Variable], dict[str, ServingConf.Variable]]:
+    """The feed_var blocks, and the fetch_var blocks. There are none if the file is missing."""
+    conf = _read(file) if file.is_file() else ServingConf()
     feeds, fetches = ({each.alias_name or each.name: each for each in side} for side in (conf.feed_var, conf.fetch_var))
     return feeds, fetches
 
@@ -54,11 +54,11 @@ def _read(file: Path) -> ServingConf:
     try:
         conf = text_format.Parse(file.read_text("utf-8-sig"), ServingConf())
     except UnicodeDecodeError as fault:
-        raise StartupError(f"{SERVING_CONF} is not UTF-8 text (at byte {fault.start})") from None
+        raise StartupError(f"{file.name} is not UTF-8 text (at byte {fault.start})") from None
     except text_format.ParseError as fault:
-        raise StartupError(f"{SERVING_CONF}, at line {fault}") from None
+        raise StartupError(f"{file.name}, at line {fault}") from None
     if not (conf.feed_var and conf.fetch_var):
-        raise StartupError(f"{SERVING_CONF} needs a feed_var and a fetch_var; it may be cut short")
+        raise StartupError(f"{file.name} needs a feed_var and a fetch_var; it may be cut short")
     return conf
 
 

@@ -15,8 +15,9 @@ from opserve_protos.errors import DeadlineExceeded
 from opserve_protos.paddle import pipeline_pb2
 from opserve_protos.wording import listed, shown
 from opserve_server.compat.hosting import users_code
+from opserve_server.compat.paddle.ops.remote import RemoteClient
 from opserve_server.compat.paddle.service.settings import Plan, PlannedOp
-from opserve_server.ops import Context, StartupError
+from opserve_server.ops import Context, Setup, StartupError
 from opserve_server.paddle_serving import ChannelData, ChannelDataErrcode, ChannelDataType, LocalPredictor, Op
 
 # What each method returns.
@@ -43,14 +44,14 @@ class _ReturnedError(Exception):
 class Dag:
     """Several requests may be in it at once, each in a different op."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, setup: Setup) -> None:
         self._plan, self._data_ids = plan, itertools.count()
         ops = [plan.request_op, *(planned.op for planned in plan.ops), plan.response_op]
         self._locks = {op: threading.Lock() for op in ops}
         self._readers = Counter(earlier for op in ops for earlier in op.get_input_ops())
         for planned in plan.ops:
-            if planned.folder:
-                _give_model(planned, planned.folder)
+            if planned.folder or planned.endpoints:
+                _give_model(planned, setup)
         for op in ops:
             op.init_op()
 
@@ -80,10 +81,16 @@ class Dag:
             return last.pack_response_package(data).SerializeToString()
 
 
-def _give_model(planned: PlannedOp, folder: str) -> None:
+def _give_model(planned: PlannedOp, setup: Setup) -> None:
     op = planned.op
-    op.client, op.with_serving, op._fetch_names = LocalPredictor(), True, planned.fetch
-    op.client.load_model_config(folder)
+    op.with_serving, op._fetch_names = True, planned.fetch
+    if planned.folder:
+        op.client = LocalPredictor()
+        op.client.load_model_config(planned.folder)
+    else:
+        # Well before timeout_s, at which the server would take the worker to be stuck.
+        timeout_s = planned.timeout_s or setup.settings.timeout_s / 2
+        op.client = RemoteClient(planned.endpoints, setup.files.file(planned.client_config), timeout_s)
     if unknown := [name for name in planned.fetch if name not in op.client.fetch_names_]:
         raise StartupError(
             f"the fetch_list of op {shown(op.name)} has {listed(unknown)}, "

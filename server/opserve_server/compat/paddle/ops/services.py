@@ -13,7 +13,7 @@ from opserve_protos.errors import InvalidArgument
 from opserve_protos.paddle import pipeline_pb2
 from opserve_server.base.errors import describe, without_folders
 from opserve_server.compat.hosting import HostedModel, read_body, users_code
-from opserve_server.compat.paddle.format.serving_conf import variables_by_alias
+from opserve_server.compat.paddle.format.serving_conf import SERVING_CONF, variables_by_alias
 from opserve_server.compat.paddle.ops.dag import Dag
 from opserve_server.compat.paddle.service.script import run_script
 from opserve_server.compat.paddle.service.settings import pipeline_plan
@@ -30,7 +30,7 @@ class _ServingModel(HostedModel):
         super().__init__(setup, source)
         self.feed_vars: Mapping[str, Any]
         self.fetch_vars: Mapping[str, Any]
-        self.feed_vars, self.fetch_vars = variables_by_alias(self.folder)
+        self.feed_vars, self.fetch_vars = variables_by_alias(self.folder / SERVING_CONF)
 
 
 class _ServiceOp(Op):
@@ -87,7 +87,7 @@ class PipelineOp(_ServiceOp):
         with self._loading(setup) as server:
             if not isinstance(server, PipelineServer):
                 raise StartupError(_CHANGED_KIND)
-            self._dag = Dag(pipeline_plan(server, setup.files.file))
+            self._dag = Dag(pipeline_plan(server, setup.files.file), setup)
 
     def run(self, inputs: Tensors, ctx: Context) -> Tensors:
         request = from_bytes(pipeline_pb2.Request, PIPELINE.message_in(inputs))

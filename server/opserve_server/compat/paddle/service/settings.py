@@ -6,7 +6,9 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
 
 from opserve_protos.wording import listed, shown
 from opserve_server.base.config.parsing import as_mapping, check_keys, fields_of, parse
@@ -22,11 +24,10 @@ _IDLE_DAG = (
     *("is_thread_op", "retry", "client_type", "channel_size", "channel_recv_frist_arrive"),
     *("use_profile", "tracer", "enable_prometheus", "prometheus_port"),
 )
-_IDLE_OP = ("concurrency", "batch_size", "auto_batching_timeout", "client_type", "client_config")
-_IN_WORKER = "put its folder under local_service_conf.model_config, and the worker runs it"
+_IDLE_OP = ("concurrency", "batch_size", "auto_batching_timeout")
+_CLIENT_CONF = "serving_client_conf.prototxt"
 _REFUSED = {
-    "server_endpoints": f"an op cannot call a model on another server; {_IN_WORKER}",
-    "local_service_handler": f"an op cannot start a server for its model; {_IN_WORKER}",
+    "local_service_handler": "put the model's folder under local_service_conf.model_config, and the worker runs it",
     "jump_to_ops": "to skip a model, return is_skip_process from preprocess",
     "use_encryption_model": "decrypt the model first",
     "encryption_key": "decrypt the model first",
@@ -58,6 +59,10 @@ class _OpSection:
     timeout: float = -1
     retry: Count = 1
     fetch_list: tuple[str, ...] = ()
+    server_endpoints: tuple[Annotated[str, Meta(pattern=r"^[^/\s]+:\d+$")], ...] = ()
+    client_config: str | None = None
+    # Not pipeline_grpc, which is for a call to another pipeline.
+    client_type: Literal["brpc", "grpc", "local_predictor"] = "brpc"
     local_service_conf: dict[str, Any] = field(default_factory=dict)
 
 
@@ -67,6 +72,9 @@ class PlannedOp:
     folder: str | None
     fetch: tuple[str, ...]
     timeout_s: float | None
+    # For a model on other servers: where they are, and its prototxt.
+    endpoints: tuple[str, ...] = ()
+    client_config: str = ""
 
 
 @dataclass(frozen=True)
@@ -103,6 +111,10 @@ def pipeline_plan(server: PipelineServer, locate: Callable[[str], Path] = Path) 
                 _Model, section.local_service_conf, (*TUNING, "client_type"), f"op.{op.name}.local_service_conf"
             )
             timeout_s = section.timeout * section.retry / 1000 if section.timeout > 0 else None
+            if section.server_endpoints:
+                remote = section.server_endpoints, _client_config(section.client_config, op.name)
+                planned.append(PlannedOp(op, None, section.fetch_list, timeout_s, *remote))
+                continue
             folder = model.model_config and _absolute(model.model_config)
             planned.append(PlannedOp(op, folder, model.fetch_list or section.fetch_list, timeout_s))
             models += [model] if folder else []
@@ -116,6 +128,12 @@ def pipeline_plan(server: PipelineServer, locate: Callable[[str], Path] = Path) 
 def _absolute(path: str) -> str:
     """Paths are relative to the working folder, as they are in Paddle Serving."""
     return os.path.abspath(path)  # noqa: PTH100  (Path's keeps "..")
+
+
+def _client_config(path: str | None, op: str) -> str:
+    if not path:
+        raise StartupError(f"op.{op} has server_endpoints, and so needs a client_config, the path of a {_CLIENT_CONF}")
+    return _absolute(path if path.endswith(".prototxt") else f"{path}/{_CLIENT_CONF}")
 
 
 def _section(schema: Any, given: Mapping[str, Any], idle: tuple[str, ...], where: str) -> Any:
