@@ -206,6 +206,7 @@ def test_a_web_service_with_no_methods_of_its_own_stacks_its_samples(load):
     for body, cause in [
         ({"feed": [{"x": [1, 2, 3]}]}, r"shape \[1, 3\]"),
         ({"feed": [{"x": [1, 2]}], "fetch": ["gone"]}, '"gone"'),
+        ({"feed": [{"x": [1, 2]}], "fetch": 7}, '"7"'),
         ({"feed": [{"w": [1, 2]}]}, 'unknown input "w"'),
         ({"feed": []}, "expected an object of inputs"),
     ]:

@@ -54,4 +54,4 @@ def _plain(value: Any) -> Any:
 
 
 # The bodies of POST /<name>/prediction and of POST /<name>, and PipelineService's messages.
-WEB_SERVICE, SIMPLE_SERVER, PIPELINE = Relay("web_service"), Relay("simple_server"), Relay("pipeline")
+RELAYS = WEB_SERVICE, SIMPLE_SERVER, PIPELINE = Relay("web_service"), Relay("simple_server"), Relay("pipeline")

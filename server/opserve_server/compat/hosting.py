@@ -17,13 +17,14 @@ from opserve_protos.validation import check_fetch, check_row_counts
 from opserve_protos.wording import shown
 from opserve_server.base.config.schema import StepConfig
 from opserve_server.base.errors import DeviceLost, describe, without_folders
-from opserve_server.ops import Context, Setup
+from opserve_server.ops import Batching, Context, Setup
 from opserve_server.runtime.session import StopSignal
 from opserve_server.worker.main import describe_model
 from opserve_server.worker.pipeline.builder import build_pipeline
 
 # A service's code calls its model with no context, and may do so while it loads.
 _REQUEST = ContextVar[Context | None]("request", default=None)
+ALONE = Batching(False, "the service's own code handles each request")
 
 
 class HostedModel:

@@ -68,7 +68,11 @@ class LocalPredictor:
 
         Like Paddle, this skips keys that the model lacks: a service often feeds and fetches more than its model has.
         """
-        model, asked = self._model, [fetch] if isinstance(fetch, str) else list(fetch or ())
+        # A WebService passes on whatever its caller sent as `fetch`.
+        model, asked = (
+            self._model,
+            [] if fetch is None else [*map(str, fetch if isinstance(fetch, list | tuple) else [fetch])],
+        )
         known = [name for name in asked if name in model.metadata.outputs]
         samples = [feed] if isinstance(feed, Mapping) else feed
         if isinstance(samples, list) and len(samples) == 1 and isinstance(samples[0], Mapping):

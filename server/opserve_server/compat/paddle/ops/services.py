@@ -12,12 +12,12 @@ from opserve_common.paddle.relay import PIPELINE, WEB_SERVICE, Relay
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.paddle import pipeline_pb2
 from opserve_server.base.errors import describe, without_folders
-from opserve_server.compat.hosting import HostedModel, read_body, users_code
+from opserve_server.compat.hosting import ALONE, HostedModel, read_body, users_code
 from opserve_server.compat.paddle.format.serving_conf import SERVING_CONF, variables_by_alias
 from opserve_server.compat.paddle.ops.dag import Dag
 from opserve_server.compat.paddle.service.script import run_script
 from opserve_server.compat.paddle.service.settings import pipeline_plan
-from opserve_server.ops import Context, Op, Setup, Signature, StartupError, Tensors, TensorSpec
+from opserve_server.ops import Batching, Context, Op, Setup, Signature, StartupError, Tensors, TensorSpec
 from opserve_server.paddle_serving import PipelineServer, WebService, host
 
 # These services were written for NumPy 1, and reply with the text of its values: 0.5, not np.float32(0.5).
@@ -51,6 +51,9 @@ class _ServiceOp(Op):
             yield run_script(setup.options["argv"], setup.files.file)
         finally:
             host.open_model = None
+
+    def describe_batching(self) -> Batching:
+        return ALONE
 
     def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
         return Signature([self._relay.takes], [self._relay.gives])

@@ -8,10 +8,10 @@ import numpy as np
 from opserve_common.paddle.relay import SIMPLE_SERVER
 from opserve_protos.dtypes import Array
 from opserve_protos.wording import shown
-from opserve_server.compat.hosting import HostedModel, read_body, users_code
+from opserve_server.compat.hosting import ALONE, HostedModel, read_body, users_code
 from opserve_server.compat.simple_server.import_app import find_app
 from opserve_server.compat.simple_server.ops.tokenizer import Tokenizer
-from opserve_server.ops import Context, Op, Setup, Signature, StartupError, Tensors, TensorSpec
+from opserve_server.ops import Batching, Context, Op, Setup, Signature, StartupError, Tensors, TensorSpec
 
 
 class Handlers(Op):
@@ -26,6 +26,9 @@ class Handlers(Op):
         self._tokenizer = Tokenizer(setup.files.tokenizer(setup.settings.tokenizer or ""))
         # PaddleNLP runs one request at a time, so handlers may keep state.
         self._lock = threading.Lock()
+
+    def describe_batching(self) -> Batching:
+        return ALONE
 
     def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
         return Signature([SIMPLE_SERVER.takes], [SIMPLE_SERVER.gives])
