@@ -87,6 +87,8 @@ def _value(spec: TensorSpec, model: ModelMetadata) -> Any:
     elements: list[Any]
     if spec.base64:
         elements = [_tone() if spec.name == "audio" else _image()]
+    elif spec.labels:
+        elements = [spec.labels[0] if spec.dtype == "string" else float(spec.labels[0])]
     elif spec.dtype == "string":
         elements = [json.dumps(_CHAT) if model.slots and spec.name == "messages" else _TEXT]
     elif spec.dtype == "bool":

@@ -144,6 +144,8 @@ def _element_converter(spec: TensorSpec) -> Callable[[Any], Any]:
         return functools.partial(_to_float, spec=spec)
     if dtypes.is_integer(spec.dtype):
         return functools.partial(_to_integer, spec=spec)
+    if spec.nullable and spec.dtype == "string":
+        return _to_cell
     return {"string": _to_base64 if spec.base64 else _to_string, "bool": _to_bool}.get(spec.dtype, _to_complex)
 
 
@@ -188,6 +190,13 @@ def _to_string(element: Any) -> str:
         return (element.encode() if isinstance(element, str) else element).decode()
     except UnicodeError:
         raise _Misfit("valid UTF-8") from None
+
+
+def _to_cell(element: Any) -> str:
+    """A table's column of strings. pandas gives a missing one as NaN, and a file's reader may make a number of one."""
+    if element is None or (type(element) is float and math.isnan(element)):
+        return ""
+    return str(element) if type(element) in (int, float, bool) else _to_string(element)
 
 
 def _to_base64(element: Any) -> str:

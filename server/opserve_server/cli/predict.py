@@ -22,6 +22,7 @@ from opserve_protos.validation import check_fetch
 from opserve_protos.wording import counted, shown
 from opserve_server.cli.remote import QUICK_CALL_S, CannotRun, Remote, remote_options
 from opserve_server.cli.rows.columns import Columns
+from opserve_server.cli.rows.csv_writer import CsvWriter
 from opserve_server.cli.rows.readers import READERS, Row
 
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
@@ -49,6 +50,7 @@ def _json(text: str, kind: Any = dict | list) -> Any:
 @click.option("--version", metavar="N", help="The model's version.  [default: the server's choice]")
 @click.option("--timeout-s", type=click.FloatRange(0, min_open=True), metavar="SECONDS", help="For each request.")
 @click.option("--format", "kind", type=click.Choice(list(READERS)), help="The file's format.  [default: by its name]")
+@click.option("--csv", "as_csv", is_flag=True, help="Write CSV, with the file's own columns beside the answers.")
 @click.option("--input", "inputs", multiple=True, metavar="NAME=COLUMN,...", help="An input's columns. Repeat it.")
 @click.option("--keep", multiple=True, metavar="COLUMN", help="A column to copy into each result. Repeat it.")
 @click.option("--decimal", type=click.Choice([".", ","]), help="A CSV file's decimal mark, where that is in doubt.")
@@ -69,6 +71,7 @@ def predict(
     version: str | None,
     timeout_s: float | None,
     kind: str | None,
+    as_csv: bool,
     inputs: tuple[str, ...],
     keep: tuple[str, ...],
     decimal: str | None,
@@ -86,11 +89,12 @@ def predict(
       opserve predict bert --file texts.jsonl --fetch pooled_output > vectors.jsonl
       opserve predict bert --file reviews.csv --input words=review --keep id
       opserve predict whisper-tiny --file speech.mp3
+      opserve predict churn --file customers.csv --csv > scored.csv
     """
     if (feed is None) == (file is None):
         raise click.UsageError("give either --feed or --file")
-    if file is None and (kind or inputs or keep or decimal):
-        raise click.UsageError("--format, --input, --keep and --decimal are for a --file")
+    if file is None and (kind or as_csv or inputs or keep or decimal):
+        raise click.UsageError("--format, --csv, --input, --keep and --decimal are for a --file")
     if truncate:
         parameters = {**(parameters or {}), "truncate": True}
     # The client closes first, which ends the calls that the threads are waiting for.
@@ -100,18 +104,24 @@ def predict(
             check_fetch(fetch, metadata.outputs)
         call = partial(client.predict, fetch=fetch, parameters=parameters, timeout_s=timeout_s)
         if file and not kind and (name := _file_input(metadata, file.name)):
-            if inputs or keep or decimal:
-                raise click.UsageError("--input, --keep and --decimal are for a file of rows")
+            if as_csv or inputs or keep or decimal:
+                raise click.UsageError("--csv, --input, --keep and --decimal are for a file of rows")
             feed, file = {name: file.read()}, None
         if file is None:
-            succeeded = _write(_answer(call, Row(0, feed)))
+            row = Row(0, feed)
+            _write_json(row, answer := _answer(call, row))
+            succeeded = "result" in answer
         else:
             if not (kind := kind or _FORMATS.get(Path(file.name).suffix.lower())):
                 raise CannotRun(f"cannot tell the format of {shown(file.name)}; pass --format jsonl or --format csv")
             lines = io.TextIOWrapper(file, "utf-8-sig", "surrogateescape")
             rows = READERS[kind](lines, Columns(metadata, inputs, keep, decimal))
             answers = _in_order(rows, lambda row: threads.submit(_answer, call, row), _READ_AHEAD * concurrency)
-            succeeded = _write_all(answers, file)
+            if as_csv:
+                with contextlib.closing(CsvWriter(metadata, fetch, keep, decimal)) as writer:
+                    succeeded = _write_all(answers, file, writer.write)
+            else:
+                succeeded = _write_all(answers, file, _write_json)
     ctx.exit(0 if succeeded else 1)
 
 
@@ -156,12 +166,11 @@ def _in_order(
         yield row, answer.result()
 
 
-def _write(answer: _Answer) -> bool:
+def _write_json(row: Row, answer: _Answer) -> None:
     click.echo(json_line(answer), nl=False)
-    return "result" in answer
 
 
-def _write_all(answers: Iterator[tuple[Row, _Answer]], file: BinaryIO) -> bool:
+def _write_all(answers: Iterator[tuple[Row, _Answer]], file: BinaryIO, write: Callable[[Row, _Answer], None]) -> bool:
     """Whether every row succeeded."""
     count, cut, failed, first_fault = 0, 0, 0, ""
     size_bytes = os.fstat(file.fileno()).st_size if file.seekable() else 0
@@ -176,7 +185,8 @@ def _write_all(answers: Iterator[tuple[Row, _Answer]], file: BinaryIO) -> bool:
         for row, answer in answers:
             count += 1
             cut += "truncated_rows" in answer
-            if not _write(answer):
+            write(row, answer)
+            if "error" in answer:
                 failed += 1
                 first_fault = first_fault or f"; the first, on line {row.line}: {answer['error']['message']}"
             bar.update(file.tell() - bar.pos if size_bytes else 1)

@@ -4,6 +4,7 @@ from opserve_server.base.config.formats import Formats
 from opserve_server.compat.hugging_face import HuggingFaceFormat
 from opserve_server.compat.paddle.format.model_format import PaddleFormat
 from opserve_server.compat.simple_server.format import SimpleServerFormat
+from opserve_server.compat.tabular import TabularFormat
 from opserve_server.compat.triton.format.model_format import TritonFormat
 
-FORMATS: Formats = (HuggingFaceFormat(), PaddleFormat(), TritonFormat(), SimpleServerFormat())
+FORMATS: Formats = (HuggingFaceFormat(), PaddleFormat(), TritonFormat(), SimpleServerFormat(), TabularFormat())

@@ -12,6 +12,8 @@ from opserve_server.ops.interface import ModelInfo, Op
 from opserve_server.ops.labels.classify import Classify
 from opserve_server.ops.passthrough import Copy, Reader, Response, TextResponse
 from opserve_server.ops.tables.kv_lookup import KvLookup
+from opserve_server.ops.tabular.table_answers import TableAnswers
+from opserve_server.ops.tabular.table_reader import TableReader
 from opserve_server.ops.text.answer import Answer
 from opserve_server.ops.text.id_reader import IdReader
 from opserve_server.ops.text.pool import Pool
@@ -29,6 +31,7 @@ BUILT_IN: dict[str, type[Op] | str] = {
     "question_reader": QuestionReader,
     "hypothesis_reader": HypothesisReader,
     "id_reader": IdReader,
+    "table_reader": TableReader,
     "kv_lookup": KvLookup,
     "copy": Copy,
     "infer": Infer,
@@ -41,6 +44,7 @@ BUILT_IN: dict[str, type[Op] | str] = {
     "zero_shot": ZeroShot,
     "rerank": Rerank,
     "pool": Pool,
+    "table_answers": TableAnswers,
     "response": Response,
     "text_response": TextResponse,
 }

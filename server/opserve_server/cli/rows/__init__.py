@@ -1,1 +1,1 @@
-"""Reads the files that `opserve predict` takes, a row at a time."""
+"""Reads and writes the files of `opserve predict`, a row at a time."""

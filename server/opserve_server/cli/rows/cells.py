@@ -1,6 +1,7 @@
 """Reads CSV cells as a value of an input's type."""
 
 import contextlib
+import functools
 import math
 import re
 import unicodedata
@@ -15,6 +16,9 @@ from opserve_protos.metadata import TensorSpec
 from opserve_protos.wording import shown
 
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
+# How R, databases, Python and Excel write a missing value. pandas reads all of these as one.
+_MISSING = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", "NaN", "nan"}
+_composed = functools.partial(unicodedata.normalize, "NFC")
 
 
 def read_cells(cells: list[tuple[str, str]], spec: TensorSpec, decimal: str | None, separator: str) -> Any:
@@ -25,7 +29,7 @@ def read_cells(cells: list[tuple[str, str]], spec: TensorSpec, decimal: str | No
         try:
             if len(cells) == 1 and _is_list(text, spec):
                 return msgspec.json.decode(text, type=list)
-            values.append(text if spec.dtype == "string" else _value(text, spec, decimal, separator))
+            values.append(_string(text, spec) if spec.dtype == "string" else _value(text, spec, decimal, separator))
         except (ValueError, RecursionError) as fault:
             is_json = isinstance(fault, msgspec.DecodeError | RecursionError)
             cause = "; expected a list in JSON, such as [1, 2]" if is_json else fault
@@ -40,11 +44,19 @@ def _is_list(text: str, spec: TensorSpec) -> bool:
     return text.startswith("[") or (several and bool(re.search(r"[\s,]", text)))
 
 
+def _string(text: str, spec: TensorSpec) -> str:
+    if not spec.labels or text in spec.labels:
+        return text
+    # A category keeps the spaces that its training file had around it, and its way to compose an accent.
+    alike = [label for label in spec.labels if _composed(label.strip()) == _composed(text)]
+    return alike[0] if len(alike) == 1 else "" if text in _MISSING else text
+
+
 def _value(text: str, spec: TensorSpec, decimal: str | None, separator: str) -> float | None:
     """Raises ValueError, whose text follows the cell's."""
-    text = unicodedata.normalize("NFKC", text).lower().replace("\N{MINUS SIGN}", "-")
-    if spec.nullable and not text:
+    if spec.nullable and text in _MISSING:
         return None
+    text = unicodedata.normalize("NFKC", text).lower().replace("\N{MINUS SIGN}", "-")
     if spec.dtype == "bool":
         if text not in _TRUTHS:
             raise ValueError("; expected true or false")

@@ -63,7 +63,8 @@ class Columns:
 
 
 def _folded(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+    """LightGBM stores a space in a column's name as an underscore."""
+    return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())
 
 
 def _indexes(column: str, names: Sequence[str]) -> list[int]:

@@ -32,6 +32,9 @@ class Row:
     kept: dict[str, Any] = field(default_factory=dict)
     # Why it has no feed.
     fault: str = ""
+    # All that the file has for it, each after its column's name.
+    cells: list[tuple[str, Any]] = field(default_factory=list)
+    separator: str = ","
 
 
 def json_rows(lines: Iterable[str], columns: Columns) -> Iterator[Row]:
@@ -44,7 +47,9 @@ def json_rows(lines: Iterable[str], columns: Columns) -> Iterator[Row]:
         row = Row(number, fault=_encoding_fault(text))
         try:
             if not row.fault:
-                row.feed, row.kept = _read_object(msgspec.json.decode(text), columns)
+                record = msgspec.json.decode(text)
+                row.cells = list(record.items()) if isinstance(record, dict) else []
+                row.feed, row.kept = _read_object(record, columns)
         except (msgspec.DecodeError, RecursionError) as fault:
             bare = re.search(r"[:,\[]\s*(NaN|-?Infinity)\s*[,\]}]", text)
             hint = 'write "NaN" and "Infinity" in quotes' if bare else _OBJECTS
@@ -96,7 +101,8 @@ def csv_rows(lines: Iterable[str], columns: Columns) -> Iterator[Row]:
         if not fault and (len(cells) < width or "".join(cells[width:]).strip()):
             hint = f"; put a cell that holds {shown(separator)} in quotes" if len(cells) > width else ""
             fault = f"the row has {counted(len(cells), 'cell')}, but the header has {width}{hint}"
-        row = Row(number, fault=fault)
+        own = list(itertools.zip_longest(names[:width], cells[:width], fillvalue=""))
+        row = Row(number, fault=fault, cells=own, separator=separator)
         if not fault:
             if len(names) > 1 and re.fullmatch(r"(grand |sub)?totals?:?", cells[0].strip().lower()):
                 click.echo(f"Note: line {number} looks like a row of totals, and is sent like any other", err=True)

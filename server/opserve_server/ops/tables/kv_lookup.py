@@ -40,12 +40,11 @@ class KvLookup(Feeder):
             raise StartupError('"ids" is empty; list the inputs that hold ids')
         self._find_model(options, setup)
         self._fed = {spec.name: spec for spec in self._specs.values()}
-        self._table: LocalTable | RedisTable
         if options.redis:
             # Imported here, since it needs an extra.
             from opserve_server.ops.tables.redis_table import RedisTable
 
-            self._table = RedisTable(options.redis, options.table, options.timeout_s)
+            self._table: LocalTable | RedisTable = RedisTable(options.redis, options.table, options.timeout_s)
         else:
             self._table = LocalTable(setup.files.file(options.table))
         # The ids whose last axis, of size 1, gives way to the rows' own.
