@@ -33,7 +33,9 @@ _MAX_TABULAR_ERROR = 1e-5
 )
 @click.option("--trust-pickle", is_flag=True, help="Load SOURCE, a .joblib or .pkl file, which runs the code in it.")
 @click.option("--sample", type=Path, metavar="FILE", help="For a tabular model: a CSV file of rows to compare it on.")
-def convert(source: str, out: Path, quantize: str | None, precision: str, trust_pickle: bool, sample: Path | None) -> None:
+def convert(
+    source: str, out: Path, quantize: str | None, precision: str, trust_pickle: bool, sample: Path | None
+) -> None:
     """Convert the model at SOURCE to ONNX, into the new folder OUT, which then needs no converter to serve.
 
     SOURCE is hf:OWNER/REPO or a folder that transformers saved. The first such conversion installs the exporters

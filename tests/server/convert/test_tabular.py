@@ -11,6 +11,7 @@ from opserve_server.base.errors import StartupError
 from opserve_server.cli.compare_export import compare_tensors
 
 pytestmark = pytest.mark.slow
+ROLES = ("input", "output")
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +41,6 @@ def converted(tmp_path):
         served.__exit__()
 
 
-ROLES = ("input", "output")
 MODELS = [
     *("logistic", "forest", "regression forest", "gradient boosting", "histograms", "ordinal", "target", "search"),
     *("svc", "mlp", "pca", "log target", "xgboost", "xgboost regression", "xgboost sparse", "xgboost dart"),

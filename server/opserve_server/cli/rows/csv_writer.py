@@ -60,7 +60,9 @@ class CsvWriter:
         self._own, self._separator = list(self._keep or (name for name, _ in row.cells)), row.separator
         # Semicolons come from the places whose spreadsheets read a point as setting thousands apart.
         self._decimal = self._decimal or ("," if row.separator == ";" else ".")
-        names = [f"{name}.{label}" if labels else name for name, labels in self._labels.items() for label in labels or [""]]
+        names = [
+            f"{name}.{label}" if labels else name for name, labels in self._labels.items() for label in labels or [""]
+        ]
         names = [f"result.{name}" if name in self._own else name for name in (*names, "truncated", "error")]
         # Excel reads a file as UTF-8 only if it starts with this.
         click.echo("\N{BYTE ORDER MARK}".encode(), nl=False)

@@ -77,7 +77,9 @@ def _xgboost(graph: Graph, model: Any, columns: list[Column]) -> str:
     columns, encodings = list(columns), stored.get("cats", {}).get("enc")
     for index in (index for index, kind in enumerate(learner["feature_types"]) if kind == "c"):
         if not encodings:
-            raise StartupError("it does not hold its categories' names; train it on a DataFrame with XGBoost 3.1 or later")
+            raise StartupError(
+                "it does not hold its categories' names; train it on a DataFrame with XGBoost 3.1 or later"
+            )
         # XGBoost means to refuse an unseen category, but takes some for their neighbour in the alphabet.
         columns[index] = _coded(graph, columns[index], _xgboost_categories(encodings[index]), closed=True)
     values = at_float32(graph, graph.matrix(columns))
@@ -98,7 +100,9 @@ def _xgboost_categories(encoding: dict[str, Any]) -> list[Any]:
     try:
         return [text[start:stop].decode() for start, stop in itertools.pairwise(encoding["offsets"])]
     except UnicodeDecodeError:
-        raise StartupError("XGBoost has stored its categories' names cut short; use ASCII names, or an encoder") from None
+        raise StartupError(
+            "XGBoost has stored its categories' names cut short; use ASCII names, or an encoder"
+        ) from None
 
 
 def _xgboost_tree(tree: dict[str, Any]) -> Tree:
@@ -139,7 +143,9 @@ def _lightgbm(graph: Graph, model: Any, columns: list[Column]) -> str:
     values = graph.node("Where", graph.node("LessOrEqual", graph.node("Abs", values), _ZERO), zeros, values)
     weights = in_turn(len(trees), stored["num_tree_per_iteration"])
     slope = next((float(option.removeprefix("sigmoid:")) for option in options if option.startswith("sigmoid:")), 1)
-    scores = boosted(graph, values, columns, trees, slope * weights / (weights.sum(0) if stored["average_output"] else 1))
+    scores = boosted(
+        graph, values, columns, trees, slope * weights / (weights.sum(0) if stored["average_output"] else 1)
+    )
     return graph.node("Mul", scores, graph.node("Abs", scores)) if "sqrt" in options else linked(graph, scores, link)
 
 

@@ -55,7 +55,9 @@ def export(model: Any, sample: Any, out: Path, answers_file: Path) -> None:
         tensors["label"] = graph.node("Gather", classes, best)
     named = bool(names) or any(each.is_string for each in graph.inputs)
     if named and len(columns) > limits.MAX_NAMES:
-        raise StartupError(f"it has {len(columns)} named columns, and the limit is {limits.MAX_NAMES}; fit it on an array")
+        raise StartupError(
+            f"it has {len(columns)} named columns, and the limit is {limits.MAX_NAMES}; fit it on an array"
+        )
     schema = TableSchema(columns=columns, named=named, library=library(model), classes=tuple(map(str, classes)))
     out.mkdir()
     onnx.save(graph.model({name: (tensors[name], like) for name, like in answers.items()}), out / "model.onnx")
@@ -140,7 +142,9 @@ def _numbers(column: Input, random: np.random.Generator) -> list[float]:
     """Each hint, the numbers next to it at both precisions, and others from the hints' range."""
     if not (hints := np.unique(column.hints)).size:
         return [*random.lognormal(size=32).tolist(), 1.0]
-    near = [np.nextafter(hints.astype(kind), kind(way)) for kind in (np.float32, np.float64) for way in (-np.inf, np.inf)]
+    near = [
+        np.nextafter(hints.astype(kind), kind(way)) for kind in (np.float32, np.float64) for way in (-np.inf, np.inf)
+    ]
     between = random.uniform(hints.min() - 1, hints.max() + 1, 2 * len(hints))
     return [*np.concatenate([hints, *near, between]).tolist(), 0.0]
 

@@ -142,7 +142,9 @@ def _impute(graph: Graph, step: Any, columns: list[Column]) -> list[Column]:
         if marker is None:
             missing = graph.node("IsNaN", values)
         else:
-            missing = graph.node("Equal", values, origin.numbers([marker]) if isinstance(marker, str) else float(marker))
+            missing = graph.node(
+                "Equal", values, origin.numbers([marker]) if isinstance(marker, str) else float(marker)
+            )
             origin.hints += [] if isinstance(marker, str) else [marker]
         indicators.append(missing)
         if isinstance(fill, str):
