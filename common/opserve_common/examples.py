@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from opserve_common.paddle.relay import RELAYS
 from opserve_protos import dtypes
 from opserve_protos.metadata import ModelMetadata, TensorSpec
 from opserve_protos.validation import TEXT_INPUTS
@@ -42,9 +43,9 @@ _PAIRS: dict[str, dict[str, Any]] = {
 
 
 def example_body(model: ModelMetadata) -> dict[str, Any] | None:
-    """A feed/fetch body, or None if the model's inputs are too large to write out."""
+    """A feed/fetch body, or None if the model's inputs are too large to write out, or only its own code knows them."""
     specs = _inputs_to_send(model)
-    if sum(math.prod(_shape(spec)) for spec in specs) > _MAX_VALUES:
+    if sum(math.prod(_shape(spec)) for spec in specs) > _MAX_VALUES or any(each.serves(model) for each in RELAYS):
         return None
     fetch, parameters = _what_to_ask(model)
     feed = {spec.name: _value(spec, model) for spec in specs}

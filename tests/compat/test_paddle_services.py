@@ -275,6 +275,7 @@ def test_python_starts_a_pipeline_on_its_own_port_with_its_code_in_a_worker_that
         reply = call("1,2").json
         answer = dict(zip(reply.pop("key"), reply.pop("value"), strict=True))
         assert (reply, answer["first"]) == ({"err_no": 0, "err_msg": "", "tensors": []}, "[24.0]")
+        assert "/houses/metadata" in server.log
         assert [int(answer["pid"])] == [worker.pid for worker in server.workers()]
         assert (call("refuse").status, call("refuse").json["err_no"]) == (200, 7001)
         assert (call("1").status, call("1").json["err_no"]) == (500, 10000)

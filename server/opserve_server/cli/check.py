@@ -92,7 +92,7 @@ async def _try_a_request(manager: ModelManager, version: Version) -> tuple[str, 
     if not model.idempotent:
         return "request", "none was sent, since an op is not idempotent"
     if (body := example_body(model)) is None:
-        return "request", "none was sent, since its inputs are too large to make up"
+        return "request", "none was sent, since its inputs are too large to make up, or only its own code knows them"
     try:
         inputs, fetch = feed_to_tensors(body["feed"], model), tuple(body.get("fetch", ()))
         await manager.predict(Request(model.name, model.version, inputs, fetch, body.get("parameters", {}), "check"))

@@ -13,12 +13,12 @@ import numpy as np
 
 from opserve_common.paddle.general_model import tensor_fields, to_tensor
 from opserve_common.paddle.tensors import NUMERIC_TYPES, read_tensor
-from opserve_common.values import to_array
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import DeadlineExceeded, Internal, InvalidArgument, Unavailable
 from opserve_protos.metadata import TensorSpec
 from opserve_protos.paddle import general_model_pb2 as pb
 from opserve_protos.ragged import OFFSETS
+from opserve_protos.values import to_array
 from opserve_protos.wording import listed, shown
 from opserve_server.compat.paddle.format.serving_conf import variables_by_alias
 
