@@ -16,8 +16,8 @@ from opserve_protos.metadata import TensorSpec
 from opserve_protos.wording import shown
 
 _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
-# How R, databases, Python and Excel write a missing value. pandas reads all of these as one.
-_MISSING = {"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "None", "NaN", "nan"}
+# How R, databases and Python write a missing value. Excel's #N/A is a formula that failed, and is not one.
+_MISSING = {"", "NA", "N/A", "n/a", "<NA>", "NULL", "null", "None", "NaN", "nan"}
 _composed = functools.partial(unicodedata.normalize, "NFC")
 
 
