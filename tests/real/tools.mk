@@ -7,7 +7,7 @@ KSERVE := .venv-kserve
 EXPORTERS := $(TOOLS)/exporters/installed
 PADDLE_CLIENT := $(TOOLS)/paddle-client
 EXPORTED := $(addprefix $(EXPORTS)/,smollm2 t5-small sst2 ner resnet)
-EXPORTED_FOR_RELEASE := $(addprefix $(EXPORTS)/,smollm2-int4 flan-t5-small ms-marco e5 squad mnli vit resnet18 detr)
+EXPORTED_FOR_RELEASE := $(addprefix $(EXPORTS)/,distilgpt2 xlm-roberta smollm2-int4 flan-t5-small ms-marco e5 squad mnli vit resnet18 detr)
 CONDA := micromamba create --quiet --yes --channel conda-forge --prefix $(CURDIR)/$(TOOLS)
 # Installs those of the Debian packages $(1) that are missing.
 APT = $(if $(filter $(words $(1)),$(shell dpkg-query --show --showformat '$${db:Status-Status}\n' $(1) 2>&1 | grep -cx installed)),true,\
@@ -94,6 +94,8 @@ CONVERT_resnet := hf:microsoft/resnet-50
 CONVERT_vit := hf:google/vit-base-patch16-224
 CONVERT_resnet18 := hf:timm/resnet18.a1_in1k
 CONVERT_detr := hf:facebook/detr-resnet-50
+CONVERT_distilgpt2 := hf:distilbert/distilgpt2
+CONVERT_xlm-roberta := hf:FacebookAI/xlm-roberta-base
 CONVERT_t5-small := hf:google-t5/t5-small
 CONVERT_t5-small-int8 := $(CONVERT_t5-small) --quantize int8
 CONVERT_flan-t5-small := hf:google/flan-t5-small

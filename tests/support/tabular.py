@@ -16,7 +16,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import GridSearchCV
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.svm import SVC
+from sklearn.svm import SVC, LinearSVC
 from sklearn.tree import DecisionTreeRegressor
 from xgboost import XGBClassifier, XGBRegressor
 
@@ -73,6 +73,7 @@ def fitted(name):
         "target": (prepared(Ridge(), preprocessing.TargetEncoder(target_type="continuous")), "numbers"),
         "search": (GridSearchCV(prepared(Ridge()), {"ridge__alpha": [1]}, cv=2), "numbers"),
         "svc": (prepared([preprocessing.MinMaxScaler(clip=True), SVC()]), "names"),
+        "linear svc": (prepared(LinearSVC()), "names"),
         "mlp": (prepared([preprocessing.RobustScaler(), MLPClassifier(4, max_iter=9, random_state=0)]), "truths"),
         "pca": (prepared([VarianceThreshold(0.03), PCA(3), LogisticRegression()]), "codes"),
         "log target": (TransformedTargetRegressor(prepared(Ridge()), func=np.log1p, inverse_func=np.expm1), "numbers"),

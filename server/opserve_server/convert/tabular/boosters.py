@@ -97,12 +97,10 @@ def _xgboost_categories(encoding: dict[str, Any]) -> list[Any]:
     if "offsets" not in encoding:
         return list(encoding["values"])
     text = bytes(value % 256 for value in encoding["values"])
-    try:
-        return [text[start:stop].decode() for start, stop in itertools.pairwise(encoding["offsets"])]
-    except UnicodeDecodeError:
-        raise StartupError(
-            "XGBoost has stored its categories' names cut short; use ASCII names, or an encoder"
-        ) from None
+    # XGBoost counts characters where it stores bytes, and so cuts the names in the wrong places.
+    if not text.isascii():
+        raise StartupError("XGBoost garbles the names of categories that are not ASCII; put an encoder before it")
+    return [text[start:stop].decode() for start, stop in itertools.pairwise(encoding["offsets"])]
 
 
 def _xgboost_tree(tree: dict[str, Any]) -> Tree:

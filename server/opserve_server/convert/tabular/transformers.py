@@ -6,10 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import onnxruntime
 import pandas as pd
 import skl2onnx
+from onnx import TensorProto
 from scipy import sparse
-from skl2onnx.common.data_types import DoubleTensorType
+from skl2onnx.common.data_types import DoubleTensorType, FloatTensorType
 from sklearn import compose, impute, pipeline, preprocessing
 from sklearn.base import is_classifier
 from sklearn.feature_selection import SelectorMixin
@@ -66,13 +68,18 @@ def with_skl2onnx(graph: Graph, step: Any, columns: Sequence[Column]) -> list[st
     if not hasattr(step, "n_features_in_"):
         raise StartupError(f"opserve cannot convert {type(step).__name__}, which is not a fitted step over numbers")
     options = {id(step): {"zipmap": False}} if is_classifier(step) and hasattr(type(step), "predict_proba") else None
-    types = [("input", DoubleTensorType([None, len(columns)]))]
-    try:
-        model = skl2onnx.convert_sklearn(step, initial_types=types, options=options, target_opset=OPSETS)
-    except Exception as fault:
-        cause = " ".join(describe(fault).split()).split(". ")[0][:200]
-        raise StartupError(f"opserve cannot convert {type(step).__name__}; skl2onnx says {cause}") from None
-    return graph.inline(model, graph.matrix(columns))
+    values = graph.matrix(columns)
+    # Some of skl2onnx's graphs, and some of ONNX Runtime's kernels, exist only at float32.
+    for kind, element in ((DoubleTensorType, TensorProto.DOUBLE), (FloatTensorType, TensorProto.FLOAT)):
+        try:
+            types = [("input", kind([None, len(columns)]))]
+            model = skl2onnx.convert_sklearn(step, initial_types=types, options=options, target_opset=OPSETS)
+            onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+        except Exception as fault:
+            cause = " ".join(describe(fault).split()).split(". ")[0][:200]
+        else:
+            return graph.inline(model, graph.node("Cast", values, to=element))
+    raise StartupError(f"opserve cannot convert {type(step).__name__}; skl2onnx says {cause}")
 
 
 def apply_function(graph: Graph, function: Any, values: str) -> str:
