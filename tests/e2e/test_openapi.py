@@ -36,12 +36,12 @@ def example_for(*inputs, outputs=()):
 
 def test_each_model_has_a_path_whose_example_works_and_fits_the_schemas(zoo, document):
     posts = {path: item["post"] for path, item in document["paths"].items() if "post" in item}
-    assert set(map(unquote, posts)) == {f"/{name}/prediction" for name, _ in zoo.statuses()}
+    assert set(map(unquote, posts)) == {f"/{name}/prediction" for name, _ in zoo.statuses()} | {"/v1/embeddings"}
     for path, operation in posts.items():
         example = content(operation["requestBody"])["example"]
         validator(document, operation["requestBody"]).validate(example)
         reply = zoo.request("POST", path, json.dumps(example))
-        assert reply.result, path
+        assert reply.status == 200, path
         validator(document, operation["responses"]["200"]).validate(reply.json)
 
 

@@ -1,7 +1,7 @@
 """The OpenAPI 3.1 document for some models."""
 
 import importlib.metadata
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 from urllib.parse import quote
 
@@ -10,6 +10,7 @@ import msgspec
 from opserve_common.examples import example_body
 from opserve_protos import errors
 from opserve_protos.metadata import ModelMetadata, ServerStatus, TensorSpec
+from opserve_proxy.openapi.tasks import ROUTES, Route
 from opserve_proxy.openapi.tensors import SHARED, Schema, result_schema, sample_schema
 
 _REF = "#/components/schemas/{name}"
@@ -20,11 +21,14 @@ _REQUEST_ID = {"X-Request-Id": {"description": "Finds the request in the log.", 
 _MODEL_VERSION = {"X-Model-Version": {"description": "The version that answered.", "required": True, "schema": _STRING}}
 
 
-def document(models: Iterable[ModelMetadata]) -> dict[str, Any]:
+def document(models: Sequence[ModelMetadata]) -> dict[str, Any]:
     paths = {}
     for model in models:
         paths[f"/{quote(model.name)}/prediction"] = {"post": _prediction(model)}
         paths[f"/{quote(model.name)}/metadata"] = {"get": _metadata(model)}
+    for route in ROUTES:
+        if able := [model for model in models if route.suits(model)]:
+            paths[route.path] = {"post": _task(route, able)}
     paths["/health/live"] = {"get": _health("live", "Whether the proxy runs", _object(live={"const": True}))}
     paths["/health/ready"] = {"get": _health("ready", "Whether the models can answer", _ref("ServerStatus"))}
     return {
@@ -69,6 +73,23 @@ def _prediction(model: ModelMetadata) -> dict[str, Any]:
         "tags": [model.name],
         "requestBody": {"required": True, "content": {"application/json": content}},
         "responses": _replies("The outputs.", reply, _MODEL_VERSION),
+    }
+
+
+def _task(route: Route, models: Sequence[ModelMetadata]) -> dict[str, Any]:
+    """`models` are those that suit the route."""
+    names = [model.name for model in models]
+    properties = {"model": _STRING | {"enum": names}} | route.fields
+    body = {"type": "object", "properties": properties, "required": list(route.example)}
+    content = {"schema": body, "example": {"model": names[0]} | route.example}
+    answer = _reply("The answer.", route.reply, _MODEL_VERSION)
+    answer["content"] |= {kind: {} for kind in route.other_replies}
+    return {
+        "operationId": route.path[1:].replace("/", "_"),
+        "summary": route.summary,
+        "tags": names,
+        "requestBody": {"required": True, "content": {route.body_type: content}},
+        "responses": {"200": answer, "default": _reply("An error, in this protocol's shape.", route.error, {})},
     }
 
 

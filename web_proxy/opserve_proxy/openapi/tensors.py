@@ -12,6 +12,7 @@ from opserve_protos.ragged import OFFSETS
 
 Schema: TypeAlias = dict[str, Any]
 
+_MAX_EXAMPLES = 20
 _FLOAT = {"$ref": "#/components/schemas/Float"}
 _OFFSETS = {"$ref": "#/components/schemas/Offsets"}
 SHARED: dict[str, Schema] = {
@@ -47,7 +48,12 @@ def _input(spec: TensorSpec) -> Schema:
     element = _element(spec)
     if spec.id_limit:
         element = {"type": "integer", "minimum": 0, "maximum": spec.id_limit - 1}
-    if spec.nullable:
+    if spec.labels and spec.dtype == "string":
+        element = element | {"examples": list(spec.labels[:_MAX_EXAMPLES])}
+    if spec.nullable and spec.dtype == "string":
+        # A number or a boolean is read as its text.
+        element = element | {"type": ["string", "number", "boolean", "null"]}
+    elif spec.nullable:
         element = {"anyOf": [element, {"type": "null"}]}
     one = spec.shape[1:] if spec.batch_axis else spec.shape
     shapes = [one, (-1, *one)] if spec.batch_axis else [one]
