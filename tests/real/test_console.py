@@ -135,7 +135,7 @@ def test_an_error_is_shown_beside_the_field_that_it_names(console):
         ("id", "1.5", "id is 1.5; expected an integer"),
         ("id.flags", "[true]", "id.flags has 1 value"),
         ("id.flags", "", "id.flags needs a value"),
-        ("id", "[1,", "id cannot be read. Write it like [1, 2]"),
+        ("id", "[1,", "id cannot be read. Write it like 1,"),
         ("parameters", "[1]", "Write parameters as names and values"),
     ]:
         before = field(page, name).input_value()

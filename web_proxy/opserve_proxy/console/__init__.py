@@ -20,8 +20,8 @@ from opserve_proxy.upstream import Upstream, quick_deadline
 _PREFIX = "/v1/console"
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; media-src data:; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     # With these the browser refuses to parse any string as HTML, so a name or an output can only be text.
     "require-trusted-types-for 'script'; trusted-types 'none'"
 )

@@ -3,7 +3,7 @@
 import { call, events } from "./api.js";
 import { conversationView } from "./conversation.js";
 import { fill, html } from "./dom.js";
-import { jsonField, Mistake, objectIn, textField } from "./fields.js";
+import { jsonField, Mistake, objectIn, schemaField, textField } from "./fields.js";
 import { counted, duration, json } from "./format.js";
 import { CUT_ANSWER, failureNote } from "./results.js";
 import { chatSnippets, snippetsView } from "./snippets.js";
@@ -14,6 +14,7 @@ export function chatView(model, example) {
   const message = textField("Message", "Enter sends", example, true);
   const system = textField("System prompt", "optional", null, true);
   const settings = jsonField("Settings", "OpenAI’s", '{"temperature": 0.7}', '{"max_tokens": 100}');
+  const schema = schemaField();
   const input = message.control;
   const conversation = conversationView();
   const send = html("button", { class: "primary" }, "Send");
@@ -35,6 +36,9 @@ export function chatView(model, example) {
     const clash = Object.keys(fixed).find((key) => key in chosen && chosen[key] !== fixed[key]);
     if (clash) throw new Mistake(settings, `The chat streams one answer from this model, so it cannot take ${clash}.`);
     const opening = system.control.value ? [{ role: "system", content: system.control.value }] : [];
+    if (schema.read()) {
+      chosen.response_format = { type: "json_schema", json_schema: { name: "answer", schema: objectIn(schema) } };
+    }
     return { ...chosen, model, messages: [...opening, ...messages, ...turns], stream: true };
   }
 
@@ -48,7 +52,7 @@ export function chatView(model, example) {
   }
 
   function edited() {
-    for (const field of [message, system, settings]) field.showError(null);
+    for (const field of [message, system, schema, settings]) field.showError(null);
     fill(refusal);
     snippets.update();
   }
@@ -78,6 +82,7 @@ export function chatView(model, example) {
   function refuse(failure) {
     if (failure instanceof Mistake) return failure.field.showError(failure.message);
     if (failure.status !== 400) return fill(refusal, failureNote(failure)).scrollIntoView({ block: "center" });
+    if (schema.control.value.trim() && /schema/i.test(failure.message)) return schema.showError(failure.message);
     if (!/"messages"|prompt/.test(failure.message)) return settings.showError(failure.message);
     message.showError(failure.message, history.length > 0 && html("small", {}, "New chat drops the earlier messages."));
   }
@@ -94,6 +99,9 @@ export function chatView(model, example) {
         const text = choices[0]?.delta.content ?? "";
         said.content += text;
         answer.write(text);
+        for (const { function: called } of choices[0]?.delta.tool_calls ?? []) {
+          answer.write(`${called.name ? `\n→ ${called.name} ` : ""}${called.arguments ?? ""}`);
+        }
         if (choices[0]?.finish_reason === "length") answer.mark(CUT_ANSWER);
         tokens = usage?.completion_tokens ?? tokens;
       }
@@ -119,7 +127,8 @@ export function chatView(model, example) {
     message.element,
     html("div", { class: "actions" }, send, restart, outcome),
   );
-  const options = html("div", { class: "card options", oninput: edited }, system.element, settings.element);
+  const boxes = [system, schema, settings].map((field) => field.element);
+  const options = html("div", { class: "card options", oninput: edited }, boxes);
   return {
     element: html("div", { class: "halves" }, form, options, snippets.element),
     leave: () => running?.abort(),

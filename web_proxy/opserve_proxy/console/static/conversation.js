@@ -31,6 +31,7 @@ export function conversationView() {
       const answer = html("div", { class: "assistant" }, text);
       log.append(html("div", { class: "user" }, html("p", {}, question)), answer);
       toEnd();
+      log.scrollIntoView({ block: "nearest" });
       return {
         write: (piece) => following(() => text.append(piece)),
         mark: (words) => following(() => answer.append(html("p", { class: "notice" }, words))),

@@ -47,21 +47,40 @@ export function textField(name, hint, text, optional) {
   return field(name, hint, control, () => (optional && !control.value ? null : JSON.stringify(control.value)));
 }
 
+/** One value of a table's column. `choices` are suggested. An empty cell is missing, if the column allows that. */
+export function cellField({ name, dtype, optional, nullable, labels: choices }, example) {
+  const options = choices.map((value) => html("option", { value }));
+  const list = html("datalist", { id: newId() }, options);
+  const control = html("input", { class: "cell", list: list.id, value: example, autocomplete: "off" });
+  function read() {
+    const typed = control.value.trim();
+    if (!typed && (optional || nullable)) return optional ? null : "null";
+    if (dtype === "string") return JSON.stringify(control.value);
+    return jsonIn(self, typed, dtype === "bool" ? "true" : dtype.includes("int") ? "1" : "1.5", true);
+  }
+  const self = field(name, nullable ? `${dtype}, or empty` : dtype, control, read, [control, list]);
+  return self;
+}
+
 /** `like` is a value of the kind that the field takes. */
 export function jsonField(name, hint, text, like, required = false) {
   const control = html("textarea", { rows: 1, spellcheck: "false", autocapitalize: "off" }, text);
-  const self = field(name, hint, control, () => {
-    const typed = control.value.trim();
-    if (!typed && required) throw new Mistake(self, `${name} needs a value, written like ${like}.`);
-    try {
-      if (typed) JSON.parse(typed);
-    } catch {
-      throw new Mistake(self, `${name} cannot be read. Write it like ${like}, and check its brackets and commas.`);
-    }
-    return typed || null;
-  });
+  const self = field(name, hint, control, () => jsonIn(self, control.value.trim(), like, required));
   return self;
 }
+
+function jsonIn(field, typed, like, required) {
+  if (!typed && required) throw new Mistake(field, `${field.name} needs a value, written like ${like}.`);
+  try {
+    if (typed) JSON.parse(typed);
+  } catch {
+    throw new Mistake(field, `${field.name} cannot be read. Write it like ${like}, and check its brackets and commas.`);
+  }
+  return typed || null;
+}
+
+export const schemaField = () =>
+  jsonField("JSON schema", "optional", null, '{"type": "object", "properties": {"city": {"type": "string"}}}');
 
 /** The value of a field that holds named settings. */
 export function objectIn(field) {
@@ -70,10 +89,14 @@ export function objectIn(field) {
   throw new Mistake(field, `Write ${field.name} as names and values in braces, like {"name": 1}.`);
 }
 
-/** `example` is a PNG file in base64, or undefined. */
-export function imageField(name, example) {
-  const control = html("input", { type: "file", accept: "image/*", onchange: choose });
-  const preview = html("img", { alt: "The image to send", onerror: () => (preview.hidden = true) });
+/** `kind` is "image" or "audio". `example` is a PNG or a WAV file in base64, or undefined. */
+export function fileField(name, kind, example) {
+  const control = html("input", { type: "file", accept: `${kind}/*`, onchange: choose });
+  const [none, onerror] = [`No ${kind}`, () => (preview.hidden = true)];
+  const preview =
+    kind === "audio"
+      ? html("audio", { "aria-label": "The audio to send", controls: true, onerror })
+      : html("img", { alt: "The image to send", onerror });
   const caption = html("span", { class: "muted" });
   const remove = html("button", { type: "button", onclick: clear }, "Remove");
   let contents, reader;
@@ -82,6 +105,7 @@ export function imageField(name, example) {
     contents = url?.slice(url.indexOf(",") + 1);
     preview.hidden = remove.hidden = !url;
     if (url) preview.src = url;
+    else preview.pause?.();
     fill(caption, text);
   }
 
@@ -94,7 +118,7 @@ export function imageField(name, example) {
     reader?.abort();
     control.value = "";
     control.focus();
-    changeTo(null, "No image");
+    changeTo(null, none);
   }
 
   function choose() {
@@ -112,9 +136,11 @@ export function imageField(name, example) {
     return contents === undefined ? null : `"${contents}"`;
   }
 
-  show(example && `data:image/png;base64,${example}`, example ? "An example" : "No image");
-  const content = html("div", { class: "image" }, preview, html("div", {}, caption, control, remove));
-  const self = { ...field(name, "image file", control, read, content), file: () => contents && control.files[0]?.name };
+  const type = kind === "audio" ? "audio/wav" : "image/png";
+  show(example && `data:${type};base64,${example}`, example ? "An example" : none);
+  const content = html("div", { class: `file ${kind}` }, preview, html("div", {}, caption, control, remove));
+  const file = () => contents && control.files[0]?.name;
+  const self = { ...field(name, `${kind} file`, control, read, content), file };
   return self;
 }
 

@@ -2,7 +2,7 @@
 
 import { call, modelPath, readJson } from "./api.js";
 import { fill, html } from "./dom.js";
-import { fetchField, imageField, jsonField, Mistake, objectIn, textField } from "./fields.js";
+import { cellField, fetchField, fileField, jsonField, objectIn, schemaField, textField } from "./fields.js";
 import { duration, json, jsonObject, shape } from "./format.js";
 import { failureNote, replyView } from "./results.js";
 import { fileMark, predictionSnippets, snippetsView } from "./snippets.js";
@@ -17,6 +17,7 @@ export function formView(model, example) {
   const fetch = fetchField(outputs, example?.fetch ?? outputs, model.slots && "finish_reason");
   const suggested = example?.parameters && json(example.parameters);
   const parameters = jsonField("parameters", "optional", suggested, '{"name": 1}');
+  const schema = schemaField();
   const path = modelPath(model.name, "prediction");
 
   const answer = html("div", { class: "answer" });
@@ -45,6 +46,7 @@ export function formView(model, example) {
         others.map((field) => field.element),
       ),
     outputs.length > 0 && fetch.element,
+    model.slots > 0 && schema.element,
     parameters.element,
     html("div", { class: "actions" }, run, html("span", { class: "muted" }, "Ctrl + Enter")),
   );
@@ -53,16 +55,18 @@ export function formView(model, example) {
 
   function body(read = (field) => field.read()) {
     // It throws if they are no object.
-    objectIn(parameters);
+    const chosen = objectIn(parameters);
+    const all = schema.read() ? json({ ...chosen, json_schema: objectIn(schema) }) : parameters.read();
     const given = (fields) => fields.map((field) => [field.name, read(field)]).filter(([, text]) => text !== null);
     const pinned = version ? [["version", JSON.stringify(version)]] : [];
-    return jsonObject([["feed", jsonObject(given(inputs))], ...given([fetch, parameters]), ...pinned]);
+    const rest = [...given([fetch]), ...(all ? [["parameters", all]] : []), ...pinned];
+    return jsonObject([["feed", jsonObject(given(inputs))], ...rest]);
   }
 
   function clear(status) {
     running?.abort();
     [running, answered, stale.hidden] = [null, false, true];
-    for (const field of [...inputs, fetch, parameters]) field.showError(null);
+    for (const field of [...inputs, fetch, schema, parameters]) field.showError(null);
     fill(outcome, status);
     fill(answer, html("p", { class: "empty" }, "The model’s answer appears here."));
   }
@@ -81,11 +85,12 @@ export function formView(model, example) {
     answered = true;
     const began = performance.now();
     try {
-      const reply = await call(path, body(), signal);
+      const sent = body();
+      const reply = await call(path, sent, signal);
       const content = await readJson(reply);
       const took = duration((performance.now() - began) / 1000);
       fill(outcome, `${took} from version ${reply.headers.get("X-Model-Version")}`);
-      fill(answer, replyView(content, model));
+      fill(answer, replyView(content, model, JSON.parse(sent).feed));
       running = null;
       result.scrollIntoView({ block: "nearest" });
     } catch (failure) {
@@ -94,7 +99,9 @@ export function formView(model, example) {
   }
 
   function refuse(failure) {
-    const field = failure.field ?? (failure.status === 400 && fieldNamed(failure.message, inputs, fetch, parameters));
+    const ofSchema = schema.control.value.trim() && /schema/i.test(failure.message) && schema;
+    const named = failure.status === 400 && (ofSchema || fieldNamed(failure.message, inputs, fetch, parameters));
+    const field = failure.field ?? named;
     // Most models that generate cannot cut a prompt. The message of one that can says how.
     const cuts = failure.reason === "TEXT_TOO_LONG" && !model.slots;
     const offer = cuts && html("button", { type: "button", onclick: cutAndRun }, "Cut the text and run");
@@ -136,9 +143,9 @@ function submitOnControlEnter(event) {
 
 function inputField(spec, example) {
   const oneForEachRow = spec.shape?.length === Number(spec.batch_axis) && !Array.isArray(example);
-  if (spec.dtype === "string" && oneForEachRow) {
-    return spec.base64 ? imageField(spec.name, example) : textField(spec.name, "text", example, spec.optional);
-  }
+  if (oneForEachRow && spec.base64) return fileField(spec.name, spec.name === "audio" ? "audio" : "image", example);
+  if (oneForEachRow && (spec.dtype !== "string" || spec.nullable || spec.labels.length)) return cellField(spec, example);
+  if (oneForEachRow) return textField(spec.name, "text", example, spec.optional);
   const like = { string: '["one", "two"]', bool: "[true, false]" }[spec.dtype] ?? "[1, 2]";
   const text = example === undefined ? null : json(example);
   return jsonField(spec.name, `${spec.dtype} ${shape(spec.shape)}`, text, like, !spec.optional);

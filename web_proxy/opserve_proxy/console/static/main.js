@@ -17,6 +17,8 @@ const views = new Map();
 let shownView = null;
 // The statuses of each model's versions, or null before the first reading.
 let models = null;
+// The model that is shown while the address names none.
+let firstName;
 let wake = () => {};
 
 async function refresh() {
@@ -44,15 +46,18 @@ function showServer(state, warning) {
 function showModels() {
   if (!models) return;
   const asked = new URLSearchParams(location.hash.slice(1));
-  const name = asked.get("model") ?? models.keys().next().value;
+  // Showing a model that is unloaded loads it, so only the reader may choose one.
+  firstName ??= [...models.keys()].find((name) => models.get(name).some(({ state }) => state !== "unloaded"));
+  const name = asked.get("model") ?? (models.has(firstName) ? firstName : (firstName = undefined));
   listModels(byId("models"), models, name, traffic);
   if (models.has(name) && !views.has(name)) views.set(name, modelView(name, traffic));
   const view = models.has(name) ? views.get(name) : null;
   if (view !== shownView) shownView?.leave();
   shownView = view;
   view?.update(models.get(name), asked.get("version"));
-  const absent = name === undefined ? "This server has no models yet." : `This server has no model named “${name}”.`;
-  redraw(byId("model"), [name, Boolean(view)], () => view?.element ?? html("p", { class: "muted" }, absent));
+  const unchosen = models.size ? "No model is loaded. Choose one to load it." : "This server has no models yet.";
+  const absent = name === undefined ? unchosen : `This server has no model named “${name}”.`;
+  redraw(byId("model"), [name, absent, Boolean(view)], () => view?.element ?? html("p", { class: "muted" }, absent));
   document.title = view ? `${name} · opserve` : "opserve";
 }
 

@@ -5,13 +5,14 @@ import { badge, html, redraw, section } from "./dom.js";
 import { bytes, counted, shape } from "./format.js";
 import { pipelineView } from "./pipeline.js";
 import { GENERATION, plotsView, TRAFFIC } from "./plots.js";
-import { defaultOf, isReady, remarks, versionsOf, versionState } from "./status.js";
+import { rolloutSections } from "./rollout.js";
+import { canAnswer, defaultOf, isReady, remarks, versionsOf, versionState } from "./status.js";
 import { trialView } from "./trial.js";
 
 export const link = (model, version) => `#${new URLSearchParams(version ? { model, version } : { model })}`;
 
 export function modelView(name, traffic) {
-  const [title, facts, faults, signature] = ["title", "facts", "faults", ""].map((kind) =>
+  const [title, facts, faults, rollout, signature] = ["title", "facts", "faults", "", ""].map((kind) =>
     html("div", { class: kind }),
   );
   const plots = [TRAFFIC, GENERATION].map((row) => plotsView(name, row));
@@ -55,6 +56,7 @@ export function modelView(name, traffic) {
     ]);
     const trouble = shown ? failures.get(shown.version) : `Version ${pinned} is not loaded.`;
     redraw(faults, [statuses, trouble], () => faultNotes(statuses, trouble));
+    redraw(rollout, statuses, rolloutSections);
     for (const row of plots) row.update(traffic);
 
     // A version that stops answering keeps its form, where a request may be about to show why.
@@ -71,12 +73,14 @@ export function modelView(name, traffic) {
   }
 
   return {
-    element: html("article", {}, title, facts, faults, watch, trial.element, signature),
+    element: html("article", {}, title, facts, faults, rollout, watch, trial.element, signature),
     leave: trial.leave,
     update(...news) {
       [statuses, pinned] = news;
       const { shown } = chosen();
-      if (isReady(shown) && !fetching.has(shown.version)) describe(shown.version);
+      // Describing it at each reading would load it again whenever the server had made room for another.
+      const isNew = canAnswer(shown) && !described.has(shown.version) && !failures.has(shown.version);
+      if ((isReady(shown) || isNew) && !fetching.has(shown.version)) describe(shown.version);
       draw();
     },
   };
@@ -85,7 +89,8 @@ export function modelView(name, traffic) {
 function versionLinks(name, versions, shown) {
   const one = (status) => {
     const [tone, words] = versionState(status);
-    const marks = [status.default && versions.length > 1 && "default", tone !== "ready" && words].filter(Boolean);
+    const role = versions.length > 1 && (status.label || (status.default && "default"));
+    const marks = [role, tone !== "ready" && words].filter(Boolean);
     return html(
       "a",
       { href: link(name, status.version), "aria-current": status === shown && "true" },

@@ -1,11 +1,13 @@
-// Shows a prediction's outputs: labels as bars, texts as text, and the rest as JSON.
+// Shows a prediction's outputs by their names and shapes: scores as bars, texts as text, and the rest as JSON.
 
 import { html } from "./dom.js";
+import { boxedImage, markedText } from "./findings.js";
 import { counted, json, shape } from "./format.js";
 
 const MAX_ROWS = 8;
 const MAX_BARS = 10;
 const MAX_CHARACTERS = 20_000;
+const MAX_DOCUMENT = 200;
 
 export const CUT_ANSWER = "Cut: the answer reached max_tokens, or the model’s limit.";
 
@@ -15,7 +17,7 @@ export function failureNote({ message, requestId }, lead) {
 }
 
 /** What was cut comes first, so that nobody reads the outputs without it. */
-export function replyView({ result, truncated_rows: cutInputs = [] }, model) {
+export function replyView({ result, truncated_rows: cutInputs = [] }, model, feed) {
   const reasons = model.slots ? (result.finish_reason ?? []) : [];
   const cutAnswers = reasons.flatMap((reason, row) => (reason === "length" ? [row] : []));
   const several = Object.values(result).some((value) => sizes(value)[0] > 1);
@@ -24,25 +26,15 @@ export function replyView({ result, truncated_rows: cutInputs = [] }, model) {
   return [
     notice("Cut: the text was too long, so the model read only part of it.", cutInputs),
     notice(CUT_ANSWER, cutAnswers),
-    resultView(result, model),
+    resultView(result, model, feed),
   ];
 }
 
-function resultView(result, model) {
-  const { labels, scores, spans } = result;
-  const scored = sizes(labels).length === 2 && shape(sizes(labels)) === shape(sizes(scores));
-  const shownAsBars = scored ? ["labels", "scores", "spans"] : [];
-  const labelled = (label, row, index) =>
-    spans ? [spans[row]?.[index], " ", html("code", { class: "muted" }, label)] : label;
-  // A row with fewer labels than another is padded with empty ones.
-  const rows =
-    scored &&
-    labels.map((names, row) =>
-      names.flatMap((label, index) => (label === "" ? [] : [[labelled(label, row, index), scores[row][index]]])),
-    );
-  const rest = Object.entries(result).filter(([name]) => !shownAsBars.includes(name));
+function resultView(result, model, feed) {
+  const views = [scoredLists, rankedDocuments].map((view) => view(result, model, feed)).filter(Boolean);
+  const rest = Object.entries(result).filter(([name]) => !views.some(({ shows }) => shows.includes(name)));
   return [
-    scored && barCharts(rows),
+    views.map(({ element }) => element),
     rest.map(([name, value]) =>
       output(
         name,
@@ -51,6 +43,42 @@ function resultView(result, model) {
       ),
     ),
   ];
+}
+
+/** Labels or answers with their scores, and their places in the text or the image that was sent. */
+function scoredLists(result, model, feed) {
+  const { scores, spans, starts, ends, boxes } = result;
+  const key = ["labels", "answers"].find((name) => sizes(result[name]).length === 2);
+  if (!key || shape(sizes(result[key])) !== shape(sizes(scores))) return null;
+  // A row with fewer than another is padded with empty names. An empty answer that has a score is a finding.
+  const rows = result[key].map((names, row) =>
+    names
+      .map((name, place) => ({ name, score: scores[row][place], of: (values) => values?.[row]?.[place] }))
+      .filter(({ name, score }) => name !== "" || score > 0),
+  );
+  const bar = ({ name, score, of }) => [
+    spans ? [of(spans), " ", html("code", { class: "muted" }, name)] : name || html("i", {}, "No answer"),
+    score,
+  ];
+  const [first] = rows;
+  const text = feed.context ?? feed.words ?? feed.text;
+  const image = feed[model.inputs.find((spec) => spec.base64)?.name];
+  // Answers are alternatives, which overlap, so only the best is marked.
+  const marks = (key === "answers" ? first.slice(0, 1) : first).map(({ of }) => [of(starts), of(ends)]);
+  const marked = starts && ends && typeof text === "string" && markedText(text, marks);
+  const located = first.map(({ name, of }) => [name, of(boxes)]);
+  const boxed = sizes(boxes)[2] === 4 && typeof image === "string" && boxedImage(image, located);
+  return {
+    shows: [key, "scores", "spans"],
+    element: [marked || false, boxed, barCharts(rows.map((row) => row.map(bar)))],
+  };
+}
+
+function rankedDocuments({ relevance }, _, feed) {
+  const documents = [feed.text_pair].flat();
+  if (sizes(relevance).length !== 1 || relevance.length !== documents.length || !feed.text_pair) return null;
+  const row = documents.map((text, place) => [shortened(text, MAX_DOCUMENT), relevance[place]]);
+  return { shows: ["relevance"], element: barChart(row.sort((a, b) => b[1] - a[1])) };
 }
 
 function output(name, value, spec) {

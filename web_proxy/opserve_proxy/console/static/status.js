@@ -21,10 +21,13 @@ export function serverState(servers) {
 /** One status for each version, oldest first. Where the servers differ, it is that of one that can answer. */
 export function versionsOf(statuses) {
   const groups = [...Map.groupBy(statuses, (status) => status.version).values()];
-  return groups.map((group) => group.find(isReady) ?? group[0]).sort((a, b) => a.version - b.version);
+  return groups.map((group) => group.find(isReady) ?? group.find(canAnswer) ?? group[0]).sort((a, b) => a.version - b.version);
 }
 
 export const isReady = (status) => status?.state === "ready";
+
+/** One that is unloaded loads when it is called or described. */
+export const canAnswer = (status) => isReady(status) || status?.state === "unloaded";
 
 /** The version that takes calls which name none or, if there is no such version, the newest. */
 export const defaultOf = (versions) => versions.findLast((status) => status.default) ?? versions.at(-1);
