@@ -1,4 +1,4 @@
-"""Question answering and zero-shot classification against transformers, and real search models against their library."""
+"""Answers and zero-shot labels against transformers, and published search models against sentence-transformers."""
 
 import json
 import os

@@ -124,7 +124,8 @@ def softmax(logits: Array) -> Array:
     """Over the last axis, as float64."""
     with np.errstate(invalid="ignore"):
         powers: Array = np.exp(logits.astype(np.float64) - logits.max(-1, keepdims=True))
-    return powers / powers.sum(-1, keepdims=True)
+    powers /= powers.sum(-1, keepdims=True)
+    return powers
 
 
 def padded_columns(rows: Sequence[Sequence[Sequence[Any]]], specs: Sequence[PaddedSpec]) -> dict[str, Array]:

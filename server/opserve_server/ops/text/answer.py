@@ -49,6 +49,7 @@ class Answer(Op):
     """It gives the logits again, for the window that has each row's best answer."""
 
     exact_signature = skippable = ignores_padding = changes_rows = True
+    shares_process = True
     request_parameters = ("top_k", "max_answer_len", "handle_impossible_answer", "align_to_words")
 
     @classmethod

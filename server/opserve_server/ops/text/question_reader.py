@@ -66,9 +66,7 @@ class QuestionReader(PairReader):
         for name, rows in zip(names, (questions, contexts), strict=True):
             if [] in rows:
                 raise InvalidArgument(f"row {rows.index([])} of {shown(name)} is empty")
-        starts = [
-            self._starts(row, *map(len, both), ctx) for row, both in enumerate(zip(questions, contexts, strict=True))
-        ]
+        starts = [self._starts(row, len(questions[row]), len(contexts[row]), ctx) for row in range(len(texts))]
         counts = list(map(len, starts))
         check_pair_count(sum(counts), "windows of context")
 
@@ -118,4 +116,4 @@ def _offsets(tokens: Sequence[Token], whole_words: bool) -> Array:
     opens = np.array([True, *(not token.continues for token in tokens[1:])])
     firsts = np.flatnonzero(opens)
     words = np.stack([offsets[firsts, 0], np.maximum.reduceat(offsets[:, 1], firsts)], axis=1)
-    return words[opens.cumsum() - 1]
+    return words.take(opens.cumsum() - 1, axis=0)
