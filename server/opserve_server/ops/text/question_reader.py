@@ -115,5 +115,5 @@ def _offsets(tokens: Sequence[Token], whole_words: bool) -> Array:
         return offsets
     opens = np.array([True, *(not token.continues for token in tokens[1:])])
     firsts = np.flatnonzero(opens)
-    words = np.stack([offsets[firsts, 0], np.maximum.reduceat(offsets[:, 1], firsts)], axis=1)
-    return words.take(opens.cumsum() - 1, axis=0)
+    words: Array = np.stack([offsets[firsts, 0], np.maximum.reduceat(offsets[:, 1], firsts)], axis=1)
+    return np.asarray(words[opens.cumsum() - 1])
