@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from benchmarks.processes import Running, opserve
+from benchmarks.processes import opserve
 from benchmarks.rounds import Bench
 from opserve_client import Client
 
@@ -40,29 +40,25 @@ def bench_on_demand(bench: Bench, folder: Path) -> None:
         save_network(file, seed)
     time.sleep(_SETTLE_S)
     x = np.random.default_rng(0).random((1, _INPUTS), np.float32)
-    opening_s, first_s, workers_mb = [], [], 0.0
+    opening_s, first_s, most_mb = [], [], 0.0
     with opserve("--model-repository", folder, "--memory-budget", f"{_BUDGET_MB}MB") as (server, address):
         for name, file in files.items():
             seconds, session = _timed(ort.InferenceSession, file, providers=["CPUExecutionProvider"])
             opening_s.append(seconds)
-            with Client(address, name) as client:
-                seconds, answer = _timed(client.predict, {"x": x})
+            seconds, answer = _first_request(address, name, x)
             first_s.append(seconds)
             np.testing.assert_allclose(answer["y"], session.run(None, {"x": x})[0], atol=1e-4)
-            workers_mb = max(workers_mb, _workers_mb(server))
-        all_mb = server.memory_mb()
+            if len(first_s) % 10 == 0:
+                most_mb = max(most_mb, server.memory_mb())
         with Client(address) as client:
             evicted = [model.name for model in client.status().models if model.state == "unloaded"]
-        again_s = []
-        for name in evicted[:50]:
-            with Client(address, name) as client:
-                again_s.append(_timed(client.predict, {"x": x})[0])
+        again_s = [_first_request(address, name, x)[0] for name in evicted[:50]]
     opening, first, again = (1000 * statistics.median(times) for times in (opening_s, first_s, again_s))
-    met = server.ready_s <= _READY_S and workers_mb <= _BUDGET_MB
+    met = server.ready_s <= _READY_S and most_mb <= _BUDGET_MB
     bench.results.facts |= {
         f"{_MODELS} models of 3 MB (aim: ready in {_READY_S} s, within {_BUDGET_MB} MB)": (
-            f"ready in {server.ready_s:.1f} s; all answered, with {len(evicted)} evicted; workers at most "
-            f"{workers_mb:.0f} MB, all processes {all_mb:.0f} MB at the end; {_verdict(met)}"
+            f"ready in {server.ready_s:.1f} s; all answered, with {len(evicted)} evicted; "
+            f"all processes took at most {most_mb:.0f} MB; {_verdict(met)}"
         ),
         f"First request to one of them, over opening its session (aim {_FIRST_REQUEST_RATIO}x)": (
             f"{first / opening:.1f}x ({first:.1f} ms, {opening:.1f} ms), {_verdict(first <= _FIRST_REQUEST_RATIO * opening)}; "
@@ -71,15 +67,17 @@ def bench_on_demand(bench: Bench, folder: Path) -> None:
     }
 
 
+def _first_request(address: str, name: str, x: Any) -> tuple[float, Any]:
+    with Client(address, name) as client:
+        # This opens the connection.
+        client.status()
+        return _timed(client.predict, {"x": x})
+
+
 def _timed(function: Any, *arguments: object, **options: object) -> tuple[float, Any]:
     began = time.perf_counter()
     result = function(*arguments, **options)
     return time.perf_counter() - began, result
-
-
-def _workers_mb(server: Running) -> float:
-    workers = (process for process in server.family() if "opserve_server.worker" in " ".join(process.cmdline()))
-    return sum(process.memory_info().rss for process in workers) / 1e6
 
 
 def _verdict(met: bool) -> str:

@@ -5,6 +5,7 @@ import shutil
 import signal
 
 import numpy as np
+import psutil
 import pytest
 
 from opserve_client import DeadlineExceeded, Internal, Overloaded
@@ -13,10 +14,10 @@ from tests.support.servers import FREE_PORTS, Server, wait_until, write_config
 
 pytestmark = pytest.mark.xdist_group("on_demand")
 
-BUDGET = 330 * 10**6
+BUDGET = 500 * 2**20
 X = models.random(1, 13)
 TINY = [f"tiny{number}" for number in range(4)]
-HEAVY = [f"heavy{number}" for number in range(20)]
+HEAVY = [f"heavy{number}" for number in range(28)]
 
 # An installed package, since a module beside the configuration never shares a process.
 TROUBLE = """
@@ -55,18 +56,17 @@ class Ballast(Op):
 
 
 def heavy(seed):
-    """12 MB of weights."""
+    """14 MB of weights."""
     return models.build(
-        "(float[N, 13] x) => (float[N, 1] y) { hidden = MatMul(x, first)  y = MatMul(hidden, second) }",
-        first=models.random(13, 215_000, seed=seed) / 100,
-        second=models.random(215_000, 1, seed=seed) / 100,
+        "(float[N, 13] x) => (float[N, 1] y) { row = ArgMax<axis = 1, keepdims = 0>(x)  y = Gather(table, row) }",
+        table=np.arange(3_500_000, dtype=np.float32).reshape(-1, 1) + 100 * seed,
     )
 
 
 def answer_of(name, folder):
-    model = models.onnx.load(folder / "repository" / name / "1/model.onnx")
-    first, second = (models.onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer)
-    return X @ first @ second if name in HEAVY else X @ first + second
+    if name in HEAVY:
+        return [[X.argmax() + 100 * HEAVY.index(name)]]
+    return models.direct(folder / "repository" / name / "1/model.onnx", {"x": X})["y"]
 
 
 @pytest.fixture(scope="module")
@@ -93,11 +93,11 @@ def config_in(folder, **server):
     troubled = {"source": "repository/tiny0/1", "pipeline": [{"op": "trouble"}, {"op": "infer"}]}
     configured = {
         "gated": after_ballast("gated", 0, folder / "gate"),
-        "huge": after_ballast("huge", 400, folder),
-        "large": after_ballast("large", 80, folder) | {"max_queue_wait_s": 0.5},
+        "huge": after_ballast("huge", 600, folder),
+        "large": after_ballast("large", 140, folder) | {"max_queue_wait_s": 0.5},
         "culprit": troubled,
         "bystander": troubled,
-        "busy": after_ballast("busy", 80, folder),
+        "busy": after_ballast("busy", 140, folder),
     }
     configured["busy"]["pipeline"].insert(0, {"op": "trouble"})
     return write_config(folder, configured, model_repository="repository", memory_budget=BUDGET, **server)
@@ -137,7 +137,7 @@ def test_nothing_loads_before_its_first_request_and_small_models_share_one_proce
 
 def test_a_model_that_cannot_load_gives_its_cause(server):
     assert "model.onnx" in server.predict("corrupt", {"x": X}).error(503)
-    assert "memory_budget of 315 MiB" in server.predict("huge", {"x": X}).error(503)
+    assert "memory_budget of 500 MiB" in server.predict("huge", {"x": X}).error(503)
 
 
 def test_callers_wait_for_one_load_within_their_deadlines(server, folder, background):
@@ -156,7 +156,8 @@ def test_the_least_recently_used_leave_and_come_back_without_storage(server, fol
     for name in HEAVY:
         check(server, name, folder)
         check(server, "tiny0", folder)
-        assert server.children("worker.shared")[0].memory_info().rss < BUDGET
+    processes = [psutil.Process(server.process.pid), *server.children()]
+    assert sum(process.memory_full_info().pss for process in processes) < BUDGET
     states = [state(server, name) for name in HEAVY]
     assert (states[0], states[-1]) == ("unloaded", "ready")
     assert states == sorted(states, reverse=True)
@@ -170,7 +171,7 @@ def test_the_least_recently_used_leave_and_come_back_without_storage(server, fol
 
 
 def test_more_callers_than_the_budget_holds_models_all_get_their_answers(server, folder, background):
-    for caller in [background(check, server, name, folder) for name in HEAVY * 2]:
+    for caller in [background(check, server, name, folder) for name in HEAVY]:
         caller.result()
 
 
@@ -211,9 +212,9 @@ def test_idle_models_outlast_any_number_of_deaths_of_the_shared_worker(server, f
 
 
 def test_a_pinned_model_loads_at_start_and_stays(serve, folder):
-    flags = "--model-repository", folder / "repository", "--memory-budget", BUDGET, "--pin-model", "kept"
+    flags = "--model-repository", folder / "repository", "--memory-budget", "300MB", "--pin-model", "kept"
     server = serve(*flags, "--no-proxy")
     assert state(server, "kept") == "ready"
-    for name in HEAVY:
+    for name in HEAVY[:12]:
         check(server, name, folder)
     assert (state(server, "heavy0"), state(server, "kept")) == ("unloaded", "ready")

@@ -36,11 +36,15 @@ def keep_heap() -> None:
 
 def resident_bytes(pid: int | str = "self") -> int:
     """With the processes that it started. A page that is mapped twice, or by others too, counts only for its share."""
-    total = _field(f"/proc/{pid}/smaps_rollup", "Pss")
+    total = own_resident_bytes(pid)
     for listing in Path(f"/proc/{pid}/task").glob("*/children"):
         with contextlib.suppress(OSError):
             total += sum(map(resident_bytes, listing.read_text().split()))
     return total
+
+
+def own_resident_bytes(pid: int | str) -> int:
+    return _field(f"/proc/{pid}/smaps_rollup", "Pss")
 
 
 def resident_set_bytes(pid: int) -> int:

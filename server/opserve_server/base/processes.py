@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,9 @@ class Child:
     Make it on the event loop.
     """
 
+    # The module of each one that is running, by its process id.
+    running: ClassVar[dict[int, str]] = {}
+
     def __init__(
         self, module: str, *arguments: str, keep: Sequence[int] = (), env: Mapping[str, str] | None = None
     ) -> None:
@@ -58,6 +61,7 @@ class Child:
         finally:
             os.close(theirs)
         self.pid = self._process.pid
+        self.running[self.pid] = module
         loop = asyncio.get_running_loop()
         self.exited: asyncio.Future[Exit] = loop.create_future()
         threading.Thread(target=self._wait, args=[loop], daemon=True).start()
@@ -82,6 +86,7 @@ class Child:
 
     def _wait(self, loop: asyncio.AbstractEventLoop) -> None:
         code = self._process.wait()
+        self.running.pop(self.pid, None)
         # Ends whatever the child started.
         os.close(self._lifeline)
         with contextlib.suppress(RuntimeError):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 from opserve_server.base.config.schema import ServerSettings
 from opserve_server.base.machine import granted_cores
-from opserve_server.base.memory import malloc_settings, resident_bytes
+from opserve_server.base.memory import malloc_settings, own_resident_bytes, resident_bytes
 from opserve_server.base.processes import Child
 from opserve_server.base.worker_protocol import Load
 from opserve_server.serving.workers.memory_budget import MemoryBudget
@@ -26,6 +26,16 @@ def worker_environment(load: Load) -> dict[str, str]:
     return malloc_settings(load.model.memory_limit) | quiet
 
 
+def _front_bytes() -> int:
+    """What the server and its proxies take."""
+    others = [pid for pid, module in Child.running.copy().items() if not module.startswith("opserve_server.worker")]
+    total = 0
+    for pid in (os.getpid(), *others):
+        with contextlib.suppress(OSError):
+            total += own_resident_bytes(pid)
+    return total
+
+
 class LocalNode(Nodes):
     """It is also the whole set of nodes."""
 
@@ -35,7 +45,7 @@ class LocalNode(Nodes):
         super().__init__(settings.thread or granted_cores(), self)
         self.cores = Cores(self.threads)
         self._shared = SharedProcess(settings.log_format, settings.log_level)
-        self.budget = MemoryBudget(settings.memory_budget, self._shared) if settings.memory_budget else None
+        self.budget = MemoryBudget(limit, self._shared, _front_bytes) if (limit := settings.memory_budget) else None
 
     async def open(self) -> None:
         if self.budget:
@@ -43,6 +53,7 @@ class LocalNode(Nodes):
             most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
             await self._shared.open()
+            await self.budget.measure()
 
     async def keep_up(self, demand: Callable[[], float]) -> None:
         await (self.budget.keep() if self.budget else asyncio.Future())

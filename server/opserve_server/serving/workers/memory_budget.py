@@ -1,7 +1,8 @@
-"""Keeps a node's workers within `memory_budget`, by evicting the idle ones that were used least recently."""
+"""Keeps the server within `memory_budget`, by evicting the idle workers that were used least recently."""
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Protocol
@@ -10,7 +11,7 @@ from opserve_protos.wording import counted, sized
 from opserve_server.base.errors import StartupError
 
 _POLL_S = 0.01
-_MEASURE_S = 1.0
+_MEASURE_S, _FRONT_READINGS = 1.0, 60
 
 
 class NoRoom(StartupError):
@@ -63,14 +64,17 @@ class SharedMemoryUse(Protocol):
 
 
 class MemoryBudget:
-    def __init__(self, limit_bytes: int, shared: SharedMemoryUse) -> None:
-        self.limit_bytes, self._shared = limit_bytes, shared
+    def __init__(self, limit_bytes: int, shared: SharedMemoryUse, measure_front: Callable[[], int]) -> None:
+        """`measure_front` gives what the processes other than workers take. It blocks."""
+        self.limit_bytes, self._shared, self._measure_front = limit_bytes, shared, measure_front
+        # The latest readings. Queues make it swell for a moment, so the least is what a model must fit beside.
+        self._front_bytes = deque([0], maxlen=_FRONT_READINGS)
         self._reservations: set[Reservation] = set()
 
     @property
     def used_bytes(self) -> int:
         apart = (each.size_bytes for each in self._reservations if not (each.shared and each.loaded))
-        return self._shared.resident_bytes() + sum(apart)
+        return self._front_bytes[-1] + self._shared.resident_bytes() + sum(apart)
 
     async def reserve(self, reservation: Reservation, patience_s: float) -> None:
         """Returns when there is room for it. Raises NoRoom. Call `release` either way."""
@@ -102,10 +106,11 @@ class MemoryBudget:
         """Measure a new worker, and make room for what it has grown to. Raises StartupError if it can never fit."""
         await _measure([reservation])
         pinned = sum(each.size_bytes for each in self._reservations - {reservation} if each.pinned)
-        if reservation.measured_bytes > (room := self.limit_bytes - self._shared.empty_bytes - pinned):
+        own = min(filter(None, self._front_bytes), default=0) + self._shared.empty_bytes
+        if reservation.measured_bytes > (room := self.limit_bytes - own - pinned):
             raise StartupError(
                 f"it takes at least {sized(reservation.measured_bytes)}, and the memory_budget of "
-                f"{sized(self.limit_bytes)} leaves {sized(max(room, 0))} beside the shared worker"
+                f"{sized(self.limit_bytes)} leaves {sized(max(room, 0))} beside the server's own processes"
                 f"{' and the pinned models' if pinned else ''}; raise --memory-budget"
             )
         self._evict(0, in_vain=True)
@@ -113,9 +118,13 @@ class MemoryBudget:
     async def keep(self) -> None:
         """Requests and ops can make a worker grow. Runs until cancelled."""
         while True:
-            await asyncio.sleep(_MEASURE_S)
-            await _measure([each for each in self._reservations if each.loaded])
+            await self.measure()
             self._evict(0, in_vain=True)
+            await asyncio.sleep(_MEASURE_S)
+
+    async def measure(self) -> None:
+        self._front_bytes.append(await asyncio.to_thread(self._measure_front))
+        await _measure([each for each in self._reservations if each.loaded])
 
     def _evict(self, needed_bytes: int, *, in_vain: bool) -> bool:
         """Whether room is being made. Only `in_vain` does it evict models whose leaving would not be enough."""
