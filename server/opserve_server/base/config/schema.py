@@ -131,10 +131,10 @@ class ServerSettings(HttpSettings):
         "poll", "poll|explicit|none", "After start-up, follow storage, load and unload on a call, or change nothing."
     )
     load_model: tuple[str, ...] = _flag((), "NAME", "In explicit mode, a model to load at start-up, or *. Repeat it.")
-    memory_budget: Annotated[int, Meta(ge=200 * 10**6, le=2**60)] | None = _flag(
+    memory_budget: Annotated[int, Meta(ge=300 * 10**6, le=2**60)] | None = _flag(
         None,
         "BYTES",
-        "What all workers may take. Models then load on demand, and idle ones leave.  [default: all load at start]",
+        "What the server may take in all. Models then load on demand, and idle ones leave.  [default: all load at start]",
         read=_byte_size,
     )
     pin_model: tuple[str, ...] = _flag((), "NAME", "Under a memory budget, a model that stays loaded. Repeat it.")
