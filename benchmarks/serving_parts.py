@@ -11,6 +11,7 @@ import numpy as np
 from benchmarks import measures, workloads
 from benchmarks.contenders import CORES, Contender, ours, peer
 from benchmarks.growth import measure_growth
+from benchmarks.on_demand import bench_on_demand
 from benchmarks.reranking import bench_rerank
 from benchmarks.rounds import Bench, Row, Settings
 from benchmarks.workloads import Workload
@@ -110,7 +111,14 @@ def bench_growth(bench: Bench, folder: Path) -> None:
     bench.results.facts |= measure_growth(folder, min(bench.rounds, 3))
 
 
-PARTS = {"text": bench_text, "tiny": bench_tiny, "image": bench_image, "rerank": bench_rerank, "growth": bench_growth}
+PARTS = {
+    "text": bench_text,
+    "tiny": bench_tiny,
+    "image": bench_image,
+    "rerank": bench_rerank,
+    "on-demand": bench_on_demand,
+    "growth": bench_growth,
+}
 
 
 def _best(bench: Bench, name: str, work: Workload, variant: str = "") -> Contender:
