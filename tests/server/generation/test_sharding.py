@@ -30,6 +30,7 @@ SHAPES = {
     **{"qkv": (32, 192), "qkv_bias": (192,), "wq": (32, 96), "wk": (32, 48), "wv": (32, 48), "o": (96, 32)},
     **{"gate": (32, 160), "up": (32, 160), "gate_up": (32, 320), "up_bias": (160,), "down": (160, 32)},
     **{"down_bias": (32,), "experts": (32, 32), "wide_scale": (96,)},
+    **{"router": (32, 5), "opening": (5, 96, 32), "closing": (5, 32, 48), "closing_bias": (5, 32)},
 }
 
 
@@ -45,6 +46,9 @@ SEPARATE = "q = MatMul(x, wq)  k = MatMul(x, wk)  v = MatMul(x, wv) "
 PACKED = "packed = MatMul(x, qkv)" + attention("packed")
 GATED = """g = MatMul(y, gate)  s = Sigmoid(g)  silu = Mul(g, s)  u = MatMul(y, up)  inner = Mul(silu, u)
     lowered = MatMul(inner, down)"""
+MIXTURE = """scores = MatMul(y, router)  routes = Flatten <axis = 2> (scores)
+    lowered = com.microsoft.MoE <k = 2, activation_type = "swiglu", swiglu_fusion = 1> (y, routes, opening, , closing)
+"""
 LAYERS = {
     "llama": (PACKED, GATED),
     "biases": (
@@ -176,6 +180,27 @@ def test_a_rank_holds_its_share_of_the_layers_and_none_of_the_embeddings(tmp_pat
     held = {name for stage in Stages(plan).layers for name in stage.weights} - {"cos", "sin"}
     shapes = {name: plan.cuts[name].shape_on(Rank(2, 3)) for name in held}
     assert shapes == {"qkv": (32, 64), "o": (32, 32), "gate": (32, 53), "up": (32, 53), "down": (53, 32)}
+
+
+def test_each_rank_holds_a_share_of_every_expert(tmp_path):
+    assert_shards_agree(decoder(PACKED, MIXTURE), 3, tmp_path)
+    cuts = Plan(Graph(tmp_path / "model.onnx"), 3, HEAD).cuts
+    assert [cuts[name].shape_on(Rank(1, 3)) for name in ("opening", "closing")] == [(5, 32, 32), (5, 32, 16)]
+
+
+@pytest.mark.parametrize(
+    ("size", "width", "cure"),
+    [(2, 48, "sizes that would work are 1 and 3"), (6, 48, "are 1 and 3"), (3, 40, "only size that would work is 1")],
+)
+def test_a_mixture_is_refused_unless_its_heads_and_its_experts_divide(refusal, size, width, cure):
+    message = refusal(decoder(PACKED, MIXTURE, opening=(5, 2 * width, 32), closing=(5, 32, width)), size)
+    assert f"it has 3 key-value heads and 5 experts of width {width}, " in message
+    assert message.endswith(cure)
+
+
+def test_experts_whose_bias_every_rank_would_add_are_refused(refusal):
+    biased = MIXTURE.replace("closing)", "closing, closing_bias)")
+    assert 'the MoE node "lowered" does not store its experts as' in refusal(decoder(PACKED, biased), 3)
 
 
 def test_too_many_ranks_are_refused_with_the_head_counts_and_the_sizes_that_would_work(refusal):

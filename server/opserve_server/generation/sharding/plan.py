@@ -2,11 +2,12 @@
 
 A layer's attention and its MLP each open with projections that are divided by columns, and close with one that is
 divided by rows. In between, a rank needs nothing from the others. The closing projection's results are summed.
+Each expert of a mixture is divided as an MLP is, so the ranks have equal work whichever experts are chosen.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import PurePath
 from typing import NoReturn
 
@@ -17,13 +18,15 @@ from opserve_protos.wording import counted, shown
 from opserve_server.base.errors import StartupError
 from opserve_server.generation.decoder import attention_nodes
 from opserve_server.generation.sharding.layout import Cut, Layout, Units, length
-from opserve_server.runtime.graph import Graph, Shape, attribute, node_label
+from opserve_server.runtime.graph import Graph, Shape, attribute, node_label, upstream
 
 _PROJECTIONS = ("MatMul", "MatMulNBits")
 _ELEMENTWISE = {"Add", "Mul", "Pow", "Cast", "Sigmoid", "Tanh", "Relu", "Gelu", "FastGelu", "QuickGelu"}
 _WITHIN_A_HEAD = ("Cast", "SimplifiedLayerNormalization")
 # GroupQueryAttention's bias, sinks and cache scales.
 _EXTRAS_BY_HEAD = slice(10, 14)
+# For each operator that runs experts: the places of its opening and its closing weights, each followed by any scales.
+_EXPERTS = {"MoE": ((2,), (4,)), "QMoE": ((2, 3), (5, 6))}
 
 
 class Plan:
@@ -34,6 +37,8 @@ class Plan:
         self.cuts: dict[str, Cut] = {}
         # The values of which each rank computes one term.
         self.sums: set[str] = set()
+        # What the choice of experts is made from. Every rank makes that choice for itself.
+        self.routing: set[str] = set()
         # The sizes that differ on a rank: in nodes' attributes, and in their second inputs.
         self.attributes: dict[str, dict[str, Layout]] = {}
         self.arguments: dict[str, Sequence[int | Layout]] = {}
@@ -52,6 +57,9 @@ class Plan:
                 f"its cache is {onnx.helper.tensor_dtype_to_np_dtype(self.float_type)}; expected float32 or float16"
             )
         self.heads: Layout = (Units(attribute(attention[0], "kv_num_heads"), 1),)
+        for node in graph.nodes:
+            if node.op_type in _EXPERTS:
+                self._divide_experts(node)
         for node in attention:
             self._divide_attention(node, head_size)
         for node in graph.nodes:
@@ -107,6 +115,38 @@ class Plan:
             self.refuse(f"its MLP is {width} wide, in units of {grain}; {_sizes_up_to(width // grain)}")
         purpose = f"the MLP of width {width} that ends in {shown(closing.input[1])}"
         self._close(closing, (Units(width // grain, grain),), purpose)
+
+    def _divide_experts(self, node: onnx.NodeProto) -> None:
+        opening, closing = _EXPERTS[node.op_type]
+        quantised = node.op_type == "QMoE"
+        block, bits = attribute(node, "block_size", 0), attribute(node, "expert_weight_bits", 4)
+        weights = {place: name for place, name in enumerate(node.input) if name and place > 1}
+        is_plain = weights.keys() == {*opening, *closing} and attribute(node, "swiglu_fusion") == 1
+        if quantised:
+            is_plain &= block > 0 and bits in (4, 8) and attribute(node, "weights_prepacked") == 0
+        shape = self.graph.shape(weights.get(opening[0], "")) or ()
+        if not is_plain or len(shape) != 3 or weights.values() - self.graph.constants.keys():
+            self.refuse(f"the {node_label(node)} does not store its experts as `opserve convert` does")
+        # How many values lie behind each entry along a row, of a weight and of its scales.
+        packings, grain = ((8 // bits, block), block) if quantised else ((1,), 1)
+        experts, width, hidden = shape[0], shape[1] // 2, self._width(node.input[0]) or shape[2] * packings[0]
+        purpose = f"{counted(experts, 'expert')} of width {width}" + (f" in blocks of {block}" if quantised else "")
+        units, kv_heads = width // grain, length(self.heads)
+        if (most := math.gcd(units, kv_heads)) % self.size:
+            self.refuse(
+                f"it has {counted(kv_heads, 'key-value head')} and {purpose}, and each rank needs an equal share of "
+                f"the heads and of that width; {_sizes_dividing(most)}"
+            )
+        for first, second, packing in zip(opening, closing, packings, strict=True):
+            # The gate's rows and the up projection's alternate.
+            by_rows = Cut((experts, 2 * width, hidden // packing), 1, (Units(units, 2 * grain),))
+            by_columns = Cut((experts, hidden, width // packing), 2, (Units(units, grain // packing),))
+            self._cut(weights[first], node, by_rows, purpose)
+            self._cut(weights[second], node, by_columns, purpose)
+        self.sums.add(node.output[0])
+        self.routing |= upstream(
+            self.graph.nodes, node.input[1:2], lambda step: step.input[1:] if self._is_projection(step) else step.input
+        )
 
     def _close(self, node: onnx.NodeProto, layout: Layout, purpose: str) -> None:
         if not self._is_projection(node):
@@ -249,10 +289,13 @@ def _row_grain(node: onnx.NodeProto) -> int:
 def _sizes_up_to(units: int) -> str:
     if units == 1:
         return "the only size that would work is 1"
-    even = [size for size in range(1, units + 1) if units % size == 0]
-    return f"the sizes that would work are 1 to {units}, of which {_and(even)} give equal shares"
+    return f"the sizes that would work are 1 to {units}, of which {_divisors(units)} give equal shares"
 
 
-def _and(numbers: Iterable[int]) -> str:
-    *first, last = map(str, numbers)
-    return f"{', '.join(first)} and {last}"
+def _sizes_dividing(units: int) -> str:
+    return _sizes_up_to(1) if units == 1 else f"the sizes that would work are {_divisors(units)}"
+
+
+def _divisors(number: int) -> str:
+    smaller = (str(size) for size in range(1, number) if number % size == 0)
+    return f"{', '.join(smaller)} and {number}"

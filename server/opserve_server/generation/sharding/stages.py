@@ -107,14 +107,14 @@ class Stages:
         return (name for name in names_read(node) if name and name in self._known)
 
     def _check_nothing_is_left_whole(self) -> None:
-        """Otherwise every rank could load most of a model, such as a mixture of experts, without a word."""
+        """Otherwise every rank could load most of a model without a word."""
         graph = self._plan.graph
         for stage in self.layers:
             for name in stage.weights:
                 shape, reader = graph.shape(name) or (), graph.consumers[name][0]
                 is_matrix = sum(size > 1 for size in shape) > 1 and reader.op_type not in _ROTARY
-                if is_matrix and name not in self._plan.cuts:
+                if is_matrix and name not in self._plan.cuts and name not in self._plan.routing:
                     self._plan.refuse(
                         f"every rank would hold all of {shown(name)}, of shape {list(shape)}, since the "
-                        f"{node_label(reader)} is not part of a plain attention or MLP"
+                        f"{node_label(reader)} is not part of a plain attention, MLP or mixture of experts"
                     )
