@@ -16,8 +16,9 @@ SIZES = {
 }
 QWEN = {"num_experts": 8, "num_experts_per_tok": 2, "mlp_only_layers": [1]}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
-# Each has a dense layer among its mixtures. Between them they have every option that changes the graph.
+# The mixtures have a dense layer too. Between them they have every option that changes the graph.
 CONFIGS = {
+    "ernie4_5": {"head_dim": 32},
     "ernie4_5_moe": {"moe_num_experts": 8, "moe_k": 2, "use_bias": True, "moe_norm_min": 0.4},
     "qwen2_moe": QWEN | {"shared_expert_intermediate_size": 256, "use_sliding_window": True, "sliding_window": 8},
     "qwen3_moe": QWEN | {"norm_topk_prob": True, "head_dim": 32, "rope_parameters": YARN},
@@ -61,6 +62,8 @@ def answers(folder, name, prompts, length):
         folder, dtype=torch.float32, experts_implementation="eager"
     )
     right = [greedy(model, prompt, length) for prompt in prompts]
+    if name == "ernie4_5":
+        return right
     # The tokens must depend on the router's finer points, or the tests could not see a fault there.
     for router in (layer.mlp.gate for layer in model.model.layers if hasattr(layer.mlp, "gate")):
         if name == "ernie4_5_moe":

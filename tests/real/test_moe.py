@@ -33,7 +33,7 @@ MESSAGES = [{"role": "user", "content": "Who chooses?"}]
 # The last is read in two chunks, and is long enough for the prefix cache.
 PROMPTS = [generators.chat_ids(MESSAGES), [7], generators.encode("Only the chosen experts run. " * 3)]
 LENGTH = 10
-GREEDY = {"model": "moe", "temperature": 0, "max_tokens": LENGTH, "extra_body": {"ignore_eos": True}}
+GREEDY = {"model": "default", "temperature": 0, "max_tokens": LENGTH, "extra_body": {"ignore_eos": True}}
 
 
 @pytest.fixture(scope="module")
@@ -75,9 +75,10 @@ def convert(*arguments):
 def served(folder, ranks):
     """By FastDeploy's flags, in a network namespace with no route out."""
     flags = ["--tensor-parallel-size", ranks, "--max-model-len", 128, "--max-num-seqs", 4]
+    flags += ["--served-model-name", "default", "--enable-prefix-caching", "--engine-worker-queue-port", 8182]
     with loopback_namespace() as namespace:
         command = namespace.command(ROOT / ".tools/extras-3.11/bin/opserve", "serve", *FREE_PORTS)
-        server = Server("--model", folder, *flags, "--engine-worker-queue-port", 8182, command=command)
+        server = Server("--model", folder, *flags, command=command)
         try:
             yield server, namespace
         finally:
@@ -101,7 +102,8 @@ def assert_equal(reply, expected):
         pytest.param(name, ranks, marks=() if (name, ranks) == (ERNIE, 2) else release)
         for name in (ERNIE, QWEN2, QWEN3)
         for ranks in (1, 2, 4)
-    ],
+    ]
+    + [pytest.param("ernie4_5", 2, marks=release)],
 )
 def test_callers_get_transformers_tokens(original, exported, name, ranks):
     _, expected = original(name)
@@ -117,7 +119,7 @@ def test_callers_get_transformers_tokens(original, exported, name, ranks):
             chunks = api.chat.completions.create(messages=MESSAGES, stream=True, **GREEDY)
             text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
             assert text == generators.decode(expected[0]["tokens"])
-            unsupported = {"model": "moe", "messages": MESSAGES, "extra_body": {"reasoning_max_tokens": 8}}
+            unsupported = {"model": "default", "messages": MESSAGES, "extra_body": {"reasoning_max_tokens": 8}}
             error = refusal(openai.BadRequestError, api.chat.completions.create, **unsupported)
             assert error["param"] == "reasoning_max_tokens"
 

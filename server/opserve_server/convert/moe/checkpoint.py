@@ -50,7 +50,7 @@ class _Checkpoint:
         whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
         if not whole.exists() and not index.exists():
             sys.exit(
-                f"it has no {whole.name} or {index.name}, and a mixture of experts is read from no other format; "
+                f"it has no {whole.name} or {index.name}, and this architecture is read from no other format; "
                 "load it with transformers, and save it again"
             )
         names = {whole.name} if whole.exists() else set(json.loads(index.read_text())["weight_map"].values())

@@ -1,6 +1,6 @@
-"""Writes ERNIE 4.5 MoE, Qwen2-MoE and Qwen3-MoE in the form that onnxruntime-genai's builder gives other decoders.
+"""Writes ERNIE 4.5, Qwen2-MoE and Qwen3-MoE in the form that onnxruntime-genai's builder gives other decoders.
 
-The builder has none of them, and holds a whole model in memory. The experts of a layer are one MoE or QMoE node,
+The builder has none of these mixtures, and holds a whole model in memory. The experts of a layer are one MoE or QMoE node,
 which groups the tokens by expert and runs only the experts that have some.
 """
 
@@ -25,9 +25,9 @@ def export(model: Any, out: Path, quantize: str | None, precision: str) -> None:
     """`model` is from `checkpoint.open_model`."""
     config = model.config
     if config.hidden_act not in ("silu", "swish"):
-        sys.exit(f'its hidden_act is "{config.hidden_act}"; a mixture of experts is exported only with "silu"')
+        sys.exit(f'its hidden_act is "{config.hidden_act}"; this architecture is exported only with "silu"')
     if (rope := config.rope_parameters["rope_type"]) not in _FIXED_ROPES:
-        sys.exit(f'its rope_type is "{rope}"; a mixture of experts is exported only with {", ".join(_FIXED_ROPES)}')
+        sys.exit(f'its rope_type is "{rope}"; this architecture is exported only with {", ".join(_FIXED_ROPES)}')
     out.mkdir(exist_ok=True)
     with (out / "model.onnx.data").open("wb") as data, torch.no_grad():
         bits = int(quantize.removeprefix("int")) if quantize else None
@@ -100,7 +100,7 @@ class _Decoder:
             kv_num_heads=kv_heads,
             local_window_size=getattr(module, "sliding_window", None) or -1,
             do_rotary=1,
-            rotary_interleaved=int(self._config.model_type == "ernie4_5_moe"),
+            rotary_interleaved=int(self._config.model_type.startswith("ernie4_5")),
         )
         return self._linear(module.o_proj, seen)
 
