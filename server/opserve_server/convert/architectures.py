@@ -20,7 +20,9 @@ IMAGE_MODELS = (
     *("mobilevit", "regnet", "resnet", "swin", "vit"),
 )
 ENCODER_DECODERS = ("bart", "mt5", "t5")
-DECODERS = ("gemma", "gemma2", "granite", "llama", "mistral", "phi", "phi3", "qwen2", "qwen3", "smollm3")
+# Decoders that moe/ exports, one matrix at a time.
+STREAMED = ("ernie4_5", "ernie4_5_moe", "qwen2_moe", "qwen3_moe")
+DECODERS = ("gemma", "gemma2", "granite", "llama", "mistral", "phi", "phi3", "qwen2", "qwen3", "smollm3", *STREAMED)
 DETECTORS = ("detr",)
 # Decoders whose graph is written by a module of ours in builders/, with a function `build(model, out, precision)`.
 BUILDERS = {"gpt2": "gpt2"}
@@ -58,6 +60,7 @@ class Plan:
     kind: Kind
     task: str
     builder: str | None = None
+    streamed: bool = False
 
     @property
     def generates(self) -> bool:
@@ -98,7 +101,7 @@ def plan_export(config: Mapping[str, Any]) -> Plan:
     for kind, tasks in kinds:
         for suffix, task in tasks.items():
             if (stated or "Model").endswith(suffix):
-                return Plan(stated or str(model_type), kind, task, BUILDERS.get(model_type))
+                return Plan(stated or str(model_type), kind, task, BUILDERS.get(model_type), model_type in STREAMED)
     suffixes = ", ".join(suffix for _, tasks in kinds for suffix in tasks)
     raise StartupError(
         f"opserve does not export {name}; of type {shown(model_type)}, it exports names that end in {suffixes}"

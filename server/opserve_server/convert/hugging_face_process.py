@@ -49,6 +49,9 @@ def main(job: dict[str, Any]) -> None:
     if kind == "timm":
         _record(_export_timm(original, out), job["answers"])
         return
+    if job["streamed"]:
+        _record(_export_streamed(original, out, job["quantize"], job["precision"]), job["answers"])
+        return
     model = _load(original, job["task"])
     tokenizer = None if kind == "image" else _load_tokenizer(original)
     if tokenizer is None:
@@ -100,6 +103,17 @@ def _record(cases: Iterator[Case], file: str) -> None:
             for name, tensor in tensors.items()
         }
     np.savez(file, **answers)
+
+
+def _export_streamed(original: str, out: Path, quantize: str | None, precision: str) -> Iterator[Case]:
+    # Last, so that the modules beside this one hide no library.
+    sys.path.append(str(Path(__file__).parent))
+    from moe import checkpoint, decoder  # type: ignore[import-not-found]
+
+    model, tokenizer = checkpoint.open_model(Path(original)), _load_tokenizer(original)
+    decoder.export(model, out, quantize, precision)
+    tokenizer.save_pretrained(out)
+    return _generation_cases(model, tokenizer)
 
 
 def _export_timm(original: str, out: Path) -> Iterator[Case]:

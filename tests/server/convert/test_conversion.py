@@ -30,6 +30,7 @@ def config(model_type, architecture, **more):
         (config("detr", "DetrForObjectDetection"), "image", "object-detection"),
         ({"architecture": "resnet18", "num_classes": 1000, "pretrained_cfg": {}}, "timm", "image-classification"),
         (config("t5", "T5WithLMHeadModel"), "encoder-decoder", "text2text-generation-with-past"),
+        (config("ernie4_5_moe", "Ernie4_5_MoeForCausalLM", moe_num_experts=64), "decoder", "text-generation"),
         (config("phi3", "Phi3ForCausalLM", auto_map={"AutoModel": "a.B"}, num_experts=1), "decoder", "text-generation"),
     ],
 )
@@ -42,7 +43,7 @@ def test_the_config_chooses_the_export(stated, kind, task):
     ("stated", "reason"),
     [
         (config("mixtral", "MixtralForCausalLM", num_local_experts=8), "mixture of 8 experts"),
-        (config("ernie4_5_moe", "Ernie4_5_MoeForCausalLM", moe_num_experts=64), "mixture of 64 experts"),
+        (config("ernie4_5_moe_vl", "Ernie4_5_VLMoeForCausalLM", moe_num_experts=64), "mixture of 64 experts"),
         (config("deepseek_v3", "DeepseekV3ForCausalLM", n_routed_experts=256), "mixture of 256 experts"),
         (config("llama4", "Llama4ForConditionalGeneration", text_config={"num_local_experts": 16}), "mixture of 16"),
         (config("bloom", "BloomForCausalLM"), "the types that opserve exports are albert, "),

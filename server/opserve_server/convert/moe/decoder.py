@@ -1,7 +1,7 @@
 """Writes ERNIE 4.5, Qwen2-MoE and Qwen3-MoE in the form that onnxruntime-genai's builder gives other decoders.
 
-The builder has none of these mixtures, and holds a whole model in memory. The experts of a layer are one MoE or QMoE node,
-which groups the tokens by expert and runs only the experts that have some.
+The builder has none of these mixtures, and holds a whole model in memory. The experts of a layer are one MoE or
+QMoE node, which groups the tokens by expert and runs only the experts that have some.
 """
 
 import json
@@ -28,7 +28,6 @@ def export(model: Any, out: Path, quantize: str | None, precision: str) -> None:
         sys.exit(f'its hidden_act is "{config.hidden_act}"; this architecture is exported only with "silu"')
     if (rope := config.rope_parameters["rope_type"]) not in _FIXED_ROPES:
         sys.exit(f'its rope_type is "{rope}"; this architecture is exported only with {", ".join(_FIXED_ROPES)}')
-    out.mkdir(exist_ok=True)
     with (out / "model.onnx.data").open("wb") as data, torch.no_grad():
         bits = int(quantize.removeprefix("int")) if quantize else None
         writer = GraphWriter(data, half=precision == "fp16", bits=bits)
