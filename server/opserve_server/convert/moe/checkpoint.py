@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import torch
 import transformers
-from safetensors import safe_open
+from safetensors import safe_open  # type: ignore[import-not-found]
 
 Reader: TypeAlias = Callable[[], Any]
 

@@ -18,7 +18,12 @@ from .graph_writer import BLOCK, INT8_ACTIVATIONS, MICROSOFT, GraphWriter
 # The others change their table of positions as a sequence grows.
 _FIXED_ROPES = ("default", "linear", "llama3", "yarn")
 # Its gate and up rows alternate, which is the only layout that the CPU's kernel takes.
-_SWIGLU = {"activation_type": "swiglu", "swiglu_fusion": 1, "activation_alpha": 1.0, "activation_beta": 0.0}
+_SWIGLU: dict[str, Any] = {
+    "activation_type": "swiglu",
+    "swiglu_fusion": 1,
+    "activation_alpha": 1.0,
+    "activation_beta": 0.0,
+}
 
 
 def export(model: Any, out: Path, quantize: str | None, precision: str) -> None:
