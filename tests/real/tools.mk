@@ -16,8 +16,8 @@ APT = $(if $(filter $(words $(1)),$(shell dpkg-query --show --showformat '$${db:
 .PHONY: real-tools release-tools
 real-tools: $(EXPORTERS) $(TOOLS)/.debian $(TOOLS)/.extras $(KSERVE)/.installed $(PADDLE_CLIENT)/.installed
 real-tools: $(TOOLS)/lac/.installed
-real-tools: $(REFERENCE)/.installed $(EXPORTED)
-release-tools: real-tools $(TOOLS)/.debian-release $(TOOLS)/.conda-release $(EXPORTED_FOR_RELEASE)
+real-tools: $(REFERENCE)/.installed $(EXPORTED) $(TOOLS)/.storage
+release-tools: real-tools $(TOOLS)/.debian-release $(TOOLS)/.conda-release $(TOOLS)/.azurite $(EXPORTED_FOR_RELEASE)
 
 # A browser for the console, network namespaces, Redis, and gRPC for the C++ example.
 $(TOOLS)/.debian:
@@ -49,6 +49,20 @@ $(TOOLS)/.extras: pyproject.toml requirements/paddle.txt requirements/paddle-2.t
 	for minor in 3.11 3.12; do $(PIN_CLIENT) $(BIN)/uv pip install --quiet --python $(TOOLS)/extras-$$minor \
 		--constraint $(LOCK) --constraint requirements/paddle.txt --editable ./client \
 		--editable '.[mpi,paddle,ray,redis]' || exit; done
+	@touch $@
+
+# An S3 server, and opserve with the storage extra. botocore needs an older python-dateutil than the lock has.
+$(TOOLS)/.storage: pyproject.toml | $(VENV)/.dev
+	$(CONDA)/seaweedfs seaweedfs=4.18
+	$(BIN)/uv venv --quiet --clear --python 3.11 $(TOOLS)/storage
+	grep -v '^python-dateutil' $(LOCK) > $(TOOLS)/storage/constraints.txt
+	$(BIN)/uv pip install --quiet --python $(TOOLS)/storage --constraint $(TOOLS)/storage/constraints.txt --editable '.[storage]'
+	@touch $@
+
+# Microsoft's emulator of Azure Storage.
+$(TOOLS)/.azurite: | $(TOOLS)/.debian
+	command -v npm > /dev/null || $(call APT,npm)
+	npm install --silent --no-audit --no-fund --ignore-scripts --prefix $(TOOLS)/azurite azurite@3
 	@touch $@
 
 # KServe's client, which cannot share a process with Triton's and needs older libraries.

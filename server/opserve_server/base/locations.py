@@ -1,4 +1,4 @@
-"""How a model's or tokenizer's location is spelt: a path, hf:OWNER/REPO or builtin:NAME."""
+"""How a model's or tokenizer's location is spelt: a path, a bucket's URL, hf:OWNER/REPO or builtin:NAME."""
 
 import os
 import re
@@ -30,8 +30,25 @@ def hub_location(location: str) -> HubLocation | None:
     return HubLocation(*match.groups())
 
 
+def storage_url(location: str) -> str | None:
+    """`location` with no slash at its end, if it is in object storage."""
+    scheme, _, path = location.partition("://")
+    if not path or (scheme := scheme.lower()) not in ("s3", "gs", "az"):
+        return None
+    bucket, *parts = path.rstrip("/").split("/")
+    if not re.fullmatch(r"[\w$][\w.-]*", bucket) or "?" in path or {"", ".", ".."} & set(parts):
+        # It is not shown, since it may hold a password or a signature.
+        raise StartupError(
+            f"a location in object storage has the form {scheme}://BUCKET/PATH, with no user, query or empty, . or .. "
+            "part; credentials and endpoints go in environment variables"
+        )
+    return f"{scheme}://{path.rstrip('/')}"
+
+
 def anchored(location: str, base_dir: Path) -> str:
-    """`location` as it reads from anywhere: an hf: name, or an absolute path."""
+    """`location` as it reads from anywhere: an hf: name, a URL, or an absolute path."""
+    if url := storage_url(location):
+        return url
     if hub_location(location):
         return location
     if location.startswith("builtin:"):

@@ -124,6 +124,14 @@ class ServerSettings(HttpSettings):
     model_repository: tuple[str, ...] = _flag(
         (), "DIR", "Serve each DIR/NAME/VERSION/model.onnx. Repeat it.", path=True
     )
+    storage_cache: str | None = _flag(
+        None, "DIR", "Where objects from s3://, gs:// and az:// are kept.  [default: ~/.cache/opserve]", path=True
+    )
+    storage_cache_size: Bytes = _flag(20 * 10**9, "BYTES", "How much they may take.", read=_byte_size)
+    storage_settle_s: Annotated[float, Meta(ge=0, le=1e6)] = _flag(
+        10.0, "SECONDS", "How long a version's objects must have been unchanged before it loads."
+    )
+    storage_timeout_s: Seconds = _flag(20.0, "SECONDS", "How long a listing, or 8 MiB of a download, may take.")
     reload_interval: Annotated[float, Meta(ge=0, le=1e6)] = _flag(
         10.0, "SECONDS", "How often to look for new and changed models; 0 is never."
     )

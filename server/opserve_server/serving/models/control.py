@@ -12,6 +12,7 @@ from typing import TypeAlias
 from opserve_protos.errors import InvalidArgument, NotFound, Unavailable
 from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.base.errors import StartupError, without_folders
+from opserve_server.base.locations import storage_url
 from opserve_server.base.storage import model_folder, off_loop
 from opserve_server.serving.models.discovery import Found, Listing, find_stored, with_labels
 from opserve_server.serving.models.manager import ModelManager
@@ -85,7 +86,8 @@ class Control:
             parent = Path(tempfile.mkdtemp(dir=scratch))
             try:
                 (parent / name).mkdir()
-                fill(parent / name, stored := model_folder(map(Path, config.server.model_repository), name))
+                on_disk = (Path(each) for each in config.server.model_repository if not storage_url(each))
+                fill(parent / name, stored := model_folder(on_disk, name))
                 found = find_stored([parent / name], config, self._manager.formats)
                 # A model's labels go by where it is stored.
                 found = replace(found, model=replace(found.model, base_dir=stored or parent / name))

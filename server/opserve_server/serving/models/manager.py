@@ -26,9 +26,10 @@ from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.base.config.formats import Formats
 from opserve_server.base.config.schema import Config
 from opserve_server.base.errors import StartupError, without_folders
-from opserve_server.base.storage import off_loop
 from opserve_server.serving.metrics import Metrics
-from opserve_server.serving.models.discovery import Found, Listing, find_models, with_labels
+from opserve_server.serving.models.discovery import Found, Listing
+from opserve_server.serving.models.listing import Lister
+from opserve_server.serving.object_storage.mirror import Mirror
 from opserve_server.serving.models.model import Model
 from opserve_server.serving.models.rollout_commands import carry_out
 from opserve_server.serving.models.version import Host, Version
@@ -47,7 +48,9 @@ class ModelManager:
     def __init__(self, config: Config, formats: Formats, nodes: Nodes, scratch: Path) -> None:
         self.config, self.formats, self.scratch = config, formats, scratch
         self.metrics = Metrics()
-        self._host = Host(config.server, formats, nodes, self.metrics, scratch)
+        mirror = Mirror(config, formats, scratch)
+        self._host = Host(config.server, formats, nodes, self.metrics, scratch, mirror)
+        self._lister = Lister(config, formats, mirror)
         self.models: dict[str, Model] = {}
         self._started = False
         # Why the repository cannot be used, or "".
@@ -101,8 +104,7 @@ class ModelManager:
                 _log.exception("failed to look for changed models")
 
     async def list_storage(self) -> Listing:
-        config, formats = self.config, self._host.formats
-        return await off_loop(lambda: with_labels(find_models(config, formats), config.server.state_dir))
+        return await self._lister.list()
 
     async def look(self) -> None:
         """Start the loads and retirements that storage now calls for."""
@@ -116,7 +118,7 @@ class ModelManager:
             self.outage = listing.outage
             _log.warning("%s", f"{self.outage}; what is loaded keeps serving" if self.outage else "storage is back")
         faults = (found.fault and not found.refused for found in listing.models.values())
-        self.metrics.storage_ok = not (self.outage or any(faults))
+        self.metrics.storage_ok = self._host.mirror.ok and not (self.outage or any(faults))
         for name, found in self._wanted(listing).items():
             if name not in self.models or found.versions or not self.outage:
                 await self.take(found)
@@ -274,12 +276,16 @@ class ModelManager:
             configured = {model.name for model in self.config.models}
             note = f"{without_folders(self.outage)}; what is loaded keeps serving"
             statuses = [status if status.name in configured else replace(status, note=note) for status in statuses]
+        for index, status in enumerate(statuses):
+            if outage := self._lister.outage_of(status.name):
+                statuses[index] = replace(status, note="; ".join(filter(None, (outage, status.note))))
         return ServerStatus(ready, tuple(statuses))
 
     def metrics_text(self) -> str:
         serving = (version for model in self.models.values() for version in model.serving)
         budgets = [node.budget for node in self._host.nodes.present if node.budget]
         self.metrics.budget_used_bytes = sum(budget.used_bytes for budget in budgets) if budgets else None
+        self.metrics.storage_ok &= not any(model.storage_failed for model in self.models.values())
         return self.metrics.text({(version.model.name, str(version.number)): version.levels() for version in serving})
 
     async def finish_accepted(self) -> None:

@@ -19,6 +19,7 @@ from opserve_server.serving.models.rollout import Rollout
 from opserve_server.serving.models.version import Host, Version
 from opserve_server.serving.models.version_policy import default_version, versions_to_keep
 from opserve_server.serving.models.waiting_room import WaitingRoom
+from opserve_server.serving.object_storage.store import StorageFault
 from opserve_server.serving.rollouts.labels import CANARY, STABLE
 from opserve_server.serving.workers.memory_budget import NoRoom
 from opserve_server.serving.workers.worker_handle import DiedLoading
@@ -45,11 +46,13 @@ class _Slot:
     loading: asyncio.Task[None] | None = None
     # Why `latest` did not load.
     fault: str = ""
+    # Whether that is because object storage failed.
+    storage_failed: bool = False
     serving: Version | None = None
     # When to try again after a worker died loading, and how many have in a row.
     retry_at: float = math.inf
     deaths: int = 0
-    # Whether `latest` has loaded, and waits for a copy to its folder to end.
+    # Whether `latest` has had to wait for a copy to its folder to end.
     copying: bool = False
 
     @property
@@ -101,6 +104,10 @@ class Model:
     @property
     def loading(self) -> bool:
         return any(slot.loading for slot in self._slots.values())
+
+    @property
+    def storage_failed(self) -> bool:
+        return any(slot.fault and slot.storage_failed for slot in self._slots.values())
 
     @property
     def default(self) -> int | None:
@@ -325,7 +332,7 @@ class Model:
             if isinstance(fault, NoRoom) and self._on_demand and not self.serving:
                 self._give_way(slot, fault)
                 return
-            slot.fault = cause_of(fault)
+            slot.fault, slot.storage_failed = self._host.mirror.as_urls(cause_of(fault)), isinstance(fault, StorageFault)
             slot.deaths = slot.deaths + 1 if isinstance(fault, DiedLoading | NoRoom) else 0
             slot.retry_at = time.monotonic() + (
                 min(4.0 ** min(slot.deaths - 1, 9), _MAX_RETRY_S) if slot.deaths else math.inf
@@ -352,6 +359,8 @@ class Model:
         self.waiting.let_in(Overloaded(f"model {shown(self.name)} cannot load: {fault}; try again later"))
 
     async def _load_in_turn(self, slot: _Slot, version: Version) -> None:
+        # With no other version to answer them, its first callers wait for the upload.
+        await version.download(slot.serving, lambda: self._copying(slot) if len(self.stored) > 1 else None)
         await self._host.turns.acquire()
         turn = contextlib.ExitStack()
         turn.callback(self._host.turns.release)

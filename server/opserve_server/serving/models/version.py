@@ -18,6 +18,7 @@ from opserve_server.base.storage import off_loop, stamp_of, written_times
 from opserve_server.base.worker_protocol import Load
 from opserve_server.serving.metrics import Levels, Metrics
 from opserve_server.serving.models.discovery import Found
+from opserve_server.serving.object_storage.mirror import Mirror
 from opserve_server.serving.rollouts.traffic import Shadows
 from opserve_server.serving.scheduling.scheduler import Scheduler
 from opserve_server.serving.workers.nodes import Nodes
@@ -35,6 +36,7 @@ class Host:
     nodes: Nodes
     metrics: Metrics
     scratch: Path
+    mirror: Mirror
     # Bounds how many versions load at once.
     turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(max(granted_cores(), 2)))
     retiring: dict["Version", asyncio.Task[None]] = field(default_factory=dict)
@@ -53,7 +55,10 @@ class Version:
         self.model = model = found.versions[number]
         self.native_config, self._stamps, self._formats = found.native_config, found.stamps, host.formats
         self.number, self._folder = number, found.folders.get(number)
-        # What it waits for, once it has loaded.
+        self._download = host.mirror.download_for(model, self._folder)
+        if self._download and self._folder and host.mirror.holds(self._folder):
+            self._folder = None
+        # What it waits for, besides its worker.
         self.awaiting = ""
         self.metrics = host.metrics.of(model.name, str(number))
         settings = host.settings
@@ -62,7 +67,7 @@ class Version:
         self._private_dir = Path(tempfile.mkdtemp(dir=host.scratch))
         budget, pinned = settings.memory_budget, model.name in settings.pin_model
         load = Load(
-            model,
+            self._download.model if self._download else model,
             str(number),
             host.nodes.threads,
             settings.max_body_size,
@@ -87,7 +92,23 @@ class Version:
         """Only once it has loaded."""
         return self.scheduler.workers.loaded.metadata
 
+    async def download(self, serving: "Version | None", on_wait: Callable[[], None]) -> None:
+        """Get what it needs from object storage, to take the place of `serving`. Raises StartupError."""
+
+        def wait(why: str) -> None:
+            self.awaiting = why
+            if why:
+                on_wait()
+
+        if self._download:
+            try:
+                await self._download.fetch(serving._download if serving else None, wait)
+            finally:
+                self.awaiting = ""
+
     async def files_changed(self) -> bool:
+        if self._download and self._download.outdated:
+            return True
         stamps = self._stamps | self.scheduler.workers.stamps
         try:
             return await off_loop(lambda: any(stamp_of(path, self._formats) != stamp for path, stamp in stamps.items()))
@@ -97,6 +118,8 @@ class Version:
     async def still_for_s(self) -> float:
         """How long ago the last of its files was written."""
         paths = [path for path, stamp in self.scheduler.workers.stamps.items() if stamp]
+        if self._download:
+            paths = [path for path in paths if not path.is_relative_to(self._download.root)]
         try:
             written_at = await off_loop(
                 lambda: max((path.stat().st_ctime for path in paths if path.is_file()), default=0)
@@ -138,3 +161,5 @@ class Version:
         await self.scheduler.drained()
         await self.scheduler.workers.stop()
         await off_loop(lambda: shutil.rmtree(self._private_dir, ignore_errors=True))
+        if download := self._download:
+            await off_loop(lambda: shutil.rmtree(download.root, ignore_errors=True))
