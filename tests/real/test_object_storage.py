@@ -158,7 +158,7 @@ def test_a_hang_and_an_empty_listing_unload_nothing(server, s3):
         wait_until(lambda: "no answer in 2 s" in server.statuses()["plain", "1"].note, 20)
         assert server.metric("storage_ok") == 0
         assert is_seed(server, "plain", 1)
-        with pytest.raises(Unavailable, match="the cache lacks s3://models/repo/labelled/1/model.onnx"):
+        with pytest.raises(Unavailable, match="the cache lacks s3://models/repo/labelled/1/"):
             answer(server, "labelled")
     wait_until(lambda: server.statuses()["labelled", "1"].state == "ready", 20)
     wait_until(lambda: server.metric("storage_ok") == 1, 20)

@@ -29,10 +29,10 @@ from opserve_server.base.errors import StartupError, without_folders
 from opserve_server.serving.metrics import Metrics
 from opserve_server.serving.models.discovery import Found, Listing
 from opserve_server.serving.models.listing import Lister
-from opserve_server.serving.object_storage.mirror import Mirror
 from opserve_server.serving.models.model import Model
 from opserve_server.serving.models.rollout_commands import carry_out
 from opserve_server.serving.models.version import Host, Version
+from opserve_server.serving.object_storage.mirror import Mirror
 from opserve_server.serving.scheduling.queue import Job
 from opserve_server.serving.validation import check_request, check_size
 from opserve_server.serving.workers.nodes import Nodes

@@ -332,7 +332,10 @@ class Model:
             if isinstance(fault, NoRoom) and self._on_demand and not self.serving:
                 self._give_way(slot, fault)
                 return
-            slot.fault, slot.storage_failed = self._host.mirror.as_urls(cause_of(fault)), isinstance(fault, StorageFault)
+            slot.fault, slot.storage_failed = (
+                self._host.mirror.as_urls(cause_of(fault)),
+                isinstance(fault, StorageFault),
+            )
             slot.deaths = slot.deaths + 1 if isinstance(fault, DiedLoading | NoRoom) else 0
             slot.retry_at = time.monotonic() + (
                 min(4.0 ** min(slot.deaths - 1, 9), _MAX_RETRY_S) if slot.deaths else math.inf

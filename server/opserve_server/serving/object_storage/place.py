@@ -90,7 +90,9 @@ class Place:
                 if not self.fault:
                     return await off_loop(download)
         except OSError as fault:
-            raise StorageFault(f"cannot write a copy of {stored.url} in the temporary folder: {fault.strerror}") from None
+            raise StorageFault(
+                f"cannot write a copy of {stored.url} in the temporary folder: {fault.strerror}"
+            ) from None
         raise StorageFault(f"{self.fault}; the cache lacks {stored.url}")
 
     def remember(self, folder: str, group: Group) -> None:

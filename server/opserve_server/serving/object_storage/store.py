@@ -62,6 +62,8 @@ class Store:
         self._filesystem: Any = None
         # A connection string's key may be rotated, and it is still the same account.
         self.endpoint = _SECRET_TEXT.sub("", " ".join(os.environ.get(name, "") for name in _ENDPOINTS[scheme]))
+        # Otherwise gcsfs asks the machine's metadata server where it runs, and tells Google.
+        os.environ.setdefault("GCSFS_NO_TELEMETRY", "1")
         for name in _LIBRARY_LOGS:
             logging.getLogger(name).handlers, logging.getLogger(name).propagate = [logging.NullHandler()], False
 
