@@ -1,6 +1,8 @@
 """Failures that are not a request's: what cannot start, and how to word an unexpected exception."""
 
+import contextlib
 import re
+from collections.abc import Iterator
 
 _FOLDERS = re.compile(r"(?<![\w./:])(?:/[^\s/'\"]+)+/(?=[^\s/'\"])")
 
@@ -11,6 +13,15 @@ class StartupError(Exception):
 
 class DeviceLost(Exception):
     """The process can no longer use its GPU. An op raises this to have its worker replaced."""
+
+
+@contextlib.contextmanager
+def explaining(prefix: str, *, catch: type[Exception] | tuple[type[Exception], ...] = StartupError) -> Iterator[None]:
+    """Turns a failure in the block into a StartupError whose text is `prefix`, and then the failure's own."""
+    try:
+        yield
+    except catch as fault:
+        raise StartupError(f"{prefix}{fault}") from None
 
 
 def describe(exception: BaseException) -> str:

@@ -12,7 +12,7 @@ from opserve_protos.errors import ServingError
 from opserve_protos.messages import Request
 from opserve_protos.wording import shown
 from opserve_server.base.config.schema import Config, ModelConfig, ModelSettings, ServerSettings, StepConfig
-from opserve_server.base.errors import StartupError
+from opserve_server.base.errors import StartupError, explaining
 from opserve_server.cli.wiring import open_manager
 
 Tensors = Mapping[str, Array]
@@ -41,10 +41,8 @@ async def compare(
     )
     async with open_manager(Config(ServerSettings(), (model,), ModelSettings())) as manager:
         await manager.load()
-        try:
+        with explaining("the export does not run: ", catch=ServingError):
             served = [(await manager.predict(_request(case, generates))).outputs for case in cases]
-        except ServingError as fault:
-            raise StartupError(f"the export does not run: {fault}") from None
     limit = _MAX_QUANTISED_LOGPROB_ERROR if quantised else _MAX_HALF_LOGPROB_ERROR if half else _MAX_LOGPROB_ERROR
     return compare_tokens(served, expected, limit) if generates else compare_tensors(served, expected, max_error)
 

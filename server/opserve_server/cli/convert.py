@@ -9,7 +9,7 @@ import click
 import uvloop
 
 from opserve_common.logs import start_logging
-from opserve_server.base.errors import StartupError
+from opserve_server.base.errors import StartupError, explaining
 from opserve_server.base.locations import anchored
 from opserve_server.cli.compare_export import compare
 from opserve_server.compat.paddle.format import converter as paddle
@@ -53,7 +53,7 @@ def convert(
     # Cleans up, as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     location, folder = anchored(source, Path.cwd()), out.expanduser().absolute()
-    try:
+    with explaining(f"cannot convert {source} into {folder}: ", catch=OSError):
         library = tabular.library_of(Path(location))
         if (trust_pickle or sample) and not library and (hugging_face.is_model(location) or Path(location).exists()):
             raise StartupError(
@@ -75,14 +75,12 @@ def convert(
             _from_table_library(Path(location), folder, sample)
         else:
             paddle.save_converted(Path(location), folder)
-    except OSError as fault:
-        raise StartupError(f"cannot convert {source} into {folder}: {fault}") from None
     click.echo(f"Converted. Serve it with: opserve serve --model {shlex.quote(str(out))}")
 
 
 def _from_hugging_face(source: str, out: Path, quantize: str | None, precision: str) -> None:
     start_logging("server", "text", "warning")
-    try:
+    with explaining(f"cannot convert {source}: "):
         plan = hugging_face.read_plan(source, quantize, precision)
         with staged(out) as folder:
             answers = hugging_face.export(source, plan, quantize, precision, folder)
@@ -92,21 +90,16 @@ def _from_hugging_face(source: str, out: Path, quantize: str | None, precision: 
                         folder, answers, generates=plan.generates, quantised=bool(quantize), half=precision == "fp16"
                     )
                 )
-    except StartupError as fault:
-        raise StartupError(f"cannot convert {source}: {fault}") from None
     click.echo(verdict)
 
 
 def _from_table_library(source: Path, out: Path, sample: Path | None) -> None:
     start_logging("server", "text", "warning")
-    try:
-        with staged(out) as folder:
-            answers = tabular.export(source, sample, folder)
-            with progress.stage("Serving the export, to compare it with the original"):
-                verdict = uvloop.run(
-                    compare(folder, answers, generates=False, quantised=False, max_error=_MAX_TABULAR_ERROR)
-                )
-            notes = tabular.notes(folder, sample)
-    except StartupError as fault:
-        raise StartupError(f"cannot convert {source}: {fault}") from None
+    with explaining(f"cannot convert {source}: "), staged(out) as folder:
+        answers = tabular.export(source, sample, folder)
+        with progress.stage("Serving the export, to compare it with the original"):
+            verdict = uvloop.run(
+                compare(folder, answers, generates=False, quantised=False, max_error=_MAX_TABULAR_ERROR)
+            )
+        notes = tabular.notes(folder, sample)
     click.echo(f"{verdict}\n{notes}")

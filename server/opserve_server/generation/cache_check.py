@@ -11,7 +11,7 @@ import numpy as np
 
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import ServingError
-from opserve_server.base.errors import StartupError
+from opserve_server.base.errors import StartupError, explaining
 from opserve_server.generation.model_runner import DecoderRunner, ModelRunner
 from opserve_server.runtime.graph import Graph
 from opserve_server.runtime.weights import is_quantised
@@ -47,17 +47,13 @@ class CacheCheck:
             steps = max(min(steps, length - 1), 1)
             prompt = random.integers(vocabulary, size=max(min(prompt_length, length - steps), 1)).tolist()
             output = [*random.integers(vocabulary, size=steps - 1).tolist(), last]
-            try:
+            with explaining(f"{self._name} cannot run: ", catch=ServingError):
                 self._trials.append(_Trial(prompt, output, uncached(prompt, output)))
-            except ServingError as fault:
-                raise StartupError(f"{self._name} cannot run: {fault}") from None
 
     def verify(self, runner: ModelRunner, slots: int, device: str) -> None:
         long, short = self._trials
-        try:
+        with explaining(f"{self._name} cannot take a step on {device}: ", catch=ServingError):
             cached = _side_by_side(runner, long, short) if slots > 1 else _in_turn(runner, self._trials)
-        except ServingError as fault:
-            raise StartupError(f"{self._name} cannot take a step on {device}: {fault}") from None
         error = max(_distance(logits, trial.expected) for logits, trial in zip(cached, self._trials, strict=True))
         spread = _distance(np.zeros_like(long.expected), long.expected)
         limit = self._limit * _distance(long.expected, short.expected) + _ROUNDING * spread

@@ -17,7 +17,7 @@ from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import Internal, ServingError
 from opserve_protos.wording import shown
-from opserve_server.base.errors import StartupError
+from opserve_server.base.errors import StartupError, explaining
 from opserve_server.runtime.graph import Graph, all_tensors
 from opserve_server.runtime.int8 import to_int8
 from opserve_server.runtime.session import Placement, Session
@@ -101,10 +101,8 @@ def _converted(graph: Graph, precision: str) -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "opserve/precision")
     folder = cache / f"{precision}-{_FORMAT}-{digest.hexdigest()[:32]}"
     if not (folder / "model.onnx").is_file():
-        try:
+        with explaining(f"precision {precision} is refused: "):
             model = to_int8(_whole(graph)) if precision == "int8" else to_fp16(_whole(graph, typed=True))
-        except StartupError as fault:
-            raise StartupError(f"precision {precision} is refused: {fault}") from None
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as staged:
             onnx.save(model, Path(staged, "model.onnx"), save_as_external_data=True, location="weights.bin")

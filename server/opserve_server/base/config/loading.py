@@ -22,7 +22,7 @@ from opserve_server.base.config.schema import (
     flag_name,
 )
 from opserve_server.base.config.yaml_file import read_yaml
-from opserve_server.base.errors import StartupError
+from opserve_server.base.errors import StartupError, explaining
 from opserve_server.base.locations import BUILTIN_DIR, anchored, default_name
 
 
@@ -92,7 +92,7 @@ def check_priorities(model: ModelConfig, where: str = "") -> None:
 def _read_file(file: Path) -> tuple[dict[str, Any], dict[str, Any], list[ModelConfig]]:
     """The settings under `server:`, those of them that are for every model, and the models."""
     base_dir = file.absolute().parent
-    try:
+    with explaining(f"{file}: "):
         document = as_mapping(read_yaml(file), "the file")
         # Checked first, since a later format may have other keys.
         if str(document.get("format", FORMAT)) not in (f"{FORMAT}", f"{FORMAT}.0"):
@@ -111,8 +111,6 @@ def _read_file(file: Path) -> tuple[dict[str, Any], dict[str, Any], list[ModelCo
             _read_model(name, entry, shared, base_dir)
             for name, entry in as_mapping(document.get("models"), "models").items()
         ]
-    except StartupError as fault:
-        raise StartupError(f"{file}: {fault}") from None
     return server, shared, models
 
 
@@ -120,12 +118,10 @@ def _read_app(
     target: str, shared: Mapping[str, Any], tokenizer: str | None, formats: Formats
 ) -> tuple[dict[str, Any], list[ModelConfig]]:
     """Its settings for the server, and its models."""
-    try:
+    with explaining(f"{target}: "):
         if not (app := next(filter(None, (format.read_app(target, tokenizer) for format in formats)), None)):
             raise StartupError("no model format reads such an application")
         return app.server, [_read_model(name, entry, shared, Path.cwd()) for name, entry in app.models.items()]
-    except StartupError as fault:
-        raise StartupError(f"{target}: {fault}") from None
 
 
 def _read_model(name: str, entry: object, shared: Mapping[str, Any], base_dir: Path) -> ModelConfig:
@@ -157,10 +153,8 @@ def _overrides(schema: type, flags: Mapping[str, Any]) -> dict[str, Any]:
 def _setting(field: "dataclasses.Field[Any]", value: object, where: str, base_dir: Path) -> Any:
     if field.name == "api_key":
         # Other settings' messages show the value.
-        try:
+        with explaining(f"{where} ", catch=ValueError):
             return read_api_key(value)
-        except ValueError as fault:
-            raise StartupError(f"{where} {fault}") from None
     setting = parse_field(field, value, where)
     if field.name == "cors_origin":
         return read_origins(setting, where)

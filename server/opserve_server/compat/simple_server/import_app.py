@@ -8,7 +8,7 @@ from typing import Any
 from opserve_protos.wording import listed, shown
 from opserve_server import simple_server as stock
 from opserve_server.base.config.formats import App
-from opserve_server.base.errors import StartupError
+from opserve_server.base.errors import StartupError, explaining
 from opserve_server.base.locations import anchored, hub_location
 from opserve_server.base.side_files import VOCABULARIES
 from opserve_server.compat.apps import report
@@ -51,12 +51,10 @@ def find_app(target: str) -> stock.SimpleServer:
 def _read_app(target: str, tokenizer: str) -> App:
     models = {}
     for name, registration in find_app(target)._registrations.items():
-        try:
+        with explaining(f"{shown(name)}: ", catch=(StartupError, OSError)):
             if name.endswith(("/prediction", "/metadata")):
                 raise StartupError("a route that ends so is another model's; give it another task_name")
             models[name] = _model(target, registration, tokenizer)
-        except (StartupError, OSError) as fault:
-            raise StartupError(f"{shown(name)}: {fault}") from None
     if not models:
         raise StartupError("it registers no model")
     return App(models)

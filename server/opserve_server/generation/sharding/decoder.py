@@ -13,7 +13,7 @@ import numpy as np
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import Internal, Unavailable
 from opserve_server.base.config.schema import ModelSettings
-from opserve_server.base.errors import StartupError, describe, without_folders
+from opserve_server.base.errors import StartupError, describe, explaining, without_folders
 from opserve_server.generation.decoder import Decoder
 from opserve_server.generation.logit_positions import POSITIONS
 from opserve_server.generation.sharding.group import Group, GroupEnded, find_launcher
@@ -154,10 +154,8 @@ class ShardedDecoder(Decoder):
 
     @staticmethod
     def _prepare(group: Group, message: Load | Reserve) -> None:
-        try:
+        with explaining("while its ranks were loading, ", catch=GroupEnded):
             group.ask(message)
-        except GroupEnded as ended:
-            raise StartupError(f"while its ranks were loading, {ended}") from None
 
 
 def _placements(placement: Placement, size: int) -> tuple[Placement, ...]:

@@ -7,7 +7,7 @@ import onnxruntime as ort
 
 from opserve_protos.dtypes import Array
 from opserve_server.base import memory
-from opserve_server.base.errors import StartupError
+from opserve_server.base.errors import explaining
 from opserve_server.generation.half_attention import cache_dtype
 from opserve_server.generation.kv_cache import Cache
 from opserve_server.generation.sharding.layout import Rank, length
@@ -28,10 +28,8 @@ class Shard:
     def __init__(self, load: Load, number: int, add_up: Callable[[Array], None]) -> None:
         self._rank, self._add_up = Rank(number, len(load.placements)), add_up
         self._placement, self._head_size = load.placements[self._rank.number], load.head_size
-        try:
+        with explaining("each rank needs a GPU of its own, and "):
             choose_device(self._placement.device)
-        except StartupError as fault:
-            raise StartupError(f"each rank needs a GPU of its own, and {fault}") from None
         # A pool for each stage would leave its threads spinning while the next stage runs.
         if pooled := self._placement.threads > 1:
             ort.set_global_thread_pool_sizes(self._placement.threads, 1)

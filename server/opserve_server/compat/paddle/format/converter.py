@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from opserve_protos.wording import counted, listed
-from opserve_server.base.errors import StartupError
+from opserve_server.base.errors import StartupError, explaining
 from opserve_server.compat.paddle.format.export import Packed, pack, program_at
 from opserve_server.convert.cache import CacheEntry
 from opserve_server.convert.staging import staged
@@ -29,17 +29,14 @@ _PADDLE_ONLY = (".pdmodel", ".pdiparams", ".pdiparams.info", ".pdparams", ".pdop
 
 def convert(program: Path, into: Path, on_read: Callable[[Path], None]) -> None:
     """Makes the folder `into`, with a model.onnx. It calls `on_read` before it reads each file."""
-    try:
-        with tempfile.TemporaryDirectory(dir=into.parent) as work:
-            packed = pack(program, Path(work), on_read)
-            converter = _REWRITER if packed.reads_offsets else _converter_for(program)
-            entry = CacheEntry(converter, (packed.program, packed.weights))
-            if not entry.restore(into):
-                _log.info("converting %s to ONNX", program)
-                _run_converter(packed, Path(work), program).rename(into)
-                entry.store(into)
-    except OSError as fault:
-        raise StartupError(f"cannot convert {program}: {fault}") from None
+    with explaining(f"cannot convert {program}: ", catch=OSError), tempfile.TemporaryDirectory(dir=into.parent) as work:
+        packed = pack(program, Path(work), on_read)
+        converter = _REWRITER if packed.reads_offsets else _converter_for(program)
+        entry = CacheEntry(converter, (packed.program, packed.weights))
+        if not entry.restore(into):
+            _log.info("converting %s to ONNX", program)
+            _run_converter(packed, Path(work), program).rename(into)
+            entry.store(into)
 
 
 def save_converted(source: Path, out: Path) -> None:

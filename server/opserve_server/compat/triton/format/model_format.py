@@ -11,7 +11,7 @@ from opserve_protos.wording import shown
 from opserve_server.base.config.formats import FolderConfig, ModelFormat
 from opserve_server.base.config.loading import check_priorities
 from opserve_server.base.config.schema import ModelConfig, StepConfig
-from opserve_server.base.errors import StartupError
+from opserve_server.base.errors import StartupError, explaining
 from opserve_server.base.locations import BUILTIN_DIR
 from opserve_server.base.storage import generates, version_folders
 from opserve_server.compat.triton.format import steps
@@ -28,7 +28,7 @@ class TritonFormat(ModelFormat):
     scalar_advice = f"; a {CONFIG_FILE} needs reshape {{ shape: [] }} for a scalar"
 
     def read_folder(self, folder: Path, defaults: ModelConfig, overrides: Mapping[str, Any]) -> FolderConfig:
-        try:
+        with explaining(f"{folder / CONFIG_FILE}: "):
             config = read_config(folder)
             check_supported(config)
             if config.name not in ("", folder.name):
@@ -39,8 +39,6 @@ class TritonFormat(ModelFormat):
             read = _ensemble if config.ensemble_scheduling.step else _model
             check_priorities(model := replace(defaults, **settings))
             versions = read(folder, config, model)
-        except StartupError as fault:
-            raise StartupError(f"{folder / CONFIG_FILE}: {fault}") from None
         versions = {number: replace(version, **overrides) for number, version in versions.items()}
         generating = any(generates(Path(version.source)) for version in versions.values() if version.source)
         ignored = ", ".join(ignored_settings(config, generating))

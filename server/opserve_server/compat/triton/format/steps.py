@@ -8,7 +8,7 @@ from opserve_protos.limits import MAX_NESTING
 from opserve_protos.v1 import model_config_pb2 as pb
 from opserve_protos.wording import listed, numbered, shown, suggestion
 from opserve_server.base.config.schema import StepConfig, VersionPolicy
-from opserve_server.base.errors import StartupError
+from opserve_server.base.errors import StartupError, explaining
 from opserve_server.base.storage import generates, graphs_in, model_folder, version_folders
 from opserve_server.compat.triton.format.files import (
     CONFIG_FILE,
@@ -86,10 +86,8 @@ def ensemble_members(
     for index, step in enumerate(config.ensemble_scheduling.step):
         if step.model_name in outer:
             raise StartupError(f"ensembles form a cycle: {' -> '.join((*outer, step.model_name))}")
-        try:
+        with explaining(f"step {shown(step.model_name)}: "):
             yield from _members_of_step(step, index, repositories or [folder.parent], outer)
-        except StartupError as fault:
-            raise StartupError(f"step {shown(step.model_name)}: {fault}") from None
 
 
 def ensemble_pipeline(folder: Path, config: pb.ModelConfig, members: list[Member]) -> tuple[StepConfig, ...]:
@@ -116,10 +114,8 @@ def ensemble_pipeline(folder: Path, config: pb.ModelConfig, members: list[Member
     steps = [StepConfig(op="reader", name="reader", options={"inputs": reader})]
     for name, member in zip(names, members, strict=True):
         after = {giver(tensor, f"step {shown(name)} takes") for tensor in (member.input_map or {}).values()}
-        try:
+        with explaining(f"step {shown(name)}: "):
             step = model_step(replace(member, ends=outputs | inputs))
-        except StartupError as fault:
-            raise StartupError(f"step {shown(name)}: {fault}") from None
         steps.append(replace(step, name=name, after=tuple(sorted(after))))
     for tensor in outputs:
         giver(tensor, "the ensemble has the output")
@@ -131,11 +127,9 @@ def _members_of_step(
 ) -> Iterator[Member]:
     if not (folder := model_folder(repositories, step.model_name)):
         raise StartupError("the repository has no such model")
-    try:
+    with explaining(f"its {CONFIG_FILE}: "):
         config = read_config(folder)
         check_supported(config)
-    except StartupError as fault:
-        raise StartupError(f"its {CONFIG_FILE}: {fault}") from None
     input_map, output_map = dict(sorted(step.input_map.items())), dict(sorted(step.output_map.items()))
     for role, mapped in (("input", input_map), ("output", output_map)):
         known = [tensor.name for tensor in getattr(config, role)]

@@ -11,7 +11,7 @@ from opserve_protos.metadata import shapes_agree
 from opserve_protos.tensors import array_from_bytes
 from opserve_protos.v1 import model_config_pb2 as pb
 from opserve_protos.wording import listed, shown
-from opserve_server.base.errors import StartupError
+from opserve_server.base.errors import StartupError, explaining
 from opserve_server.compat.triton.format.member import Member
 from opserve_server.compat.triton.format.tensors import Declared, dtype_of
 from opserve_server.ops.interface import Context, Tensors
@@ -20,7 +20,7 @@ from opserve_server.ops.interface import Context, Tensors
 def warm_up(member: Member, names: Collection[str], run: Callable[[Tensors, Context], object]) -> None:
     """`names` are the model's own inputs, which `run` takes. It may return an exception. Raises StartupError."""
     for sample in member.config.model_warmup:
-        try:
+        with explaining(f"model_warmup {shown(sample.name)} failed: ", catch=(StartupError, ServingError, ValueError)):
             rows, limit = max(sample.batch_size, 1), member.config.max_batch_size
             if 0 < limit < rows:
                 raise StartupError(f"it has batch_size {rows}; max_batch_size is {limit}")
@@ -37,8 +37,6 @@ def warm_up(member: Member, names: Collection[str], run: Callable[[Tensors, Cont
             for _ in range(max(sample.count, 1)):
                 if isinstance(result := run(inputs, Context("warmup", {})), Exception):
                     raise result
-        except (StartupError, ServingError, ValueError) as fault:
-            raise StartupError(f"model_warmup {shown(sample.name)} failed: {fault}") from None
 
 
 def _row(tensor: pb.Warmup.Tensor, label: str, files: Mapping[str, bytes]) -> Array:
@@ -46,10 +44,8 @@ def _row(tensor: pb.Warmup.Tensor, label: str, files: Mapping[str, bytes]) -> Ar
     if min(shape, default=0) < 0:
         raise StartupError(f"{label} has dims {shape}; give real sizes")
     if tensor.input_data_file:
-        try:
+        with explaining(f"the input_data_file of {label} ", catch=ValueError):
             return array_from_bytes(dtype, shape, files[tensor.input_data_file])
-        except ValueError as fault:
-            raise StartupError(f"the input_data_file of {label} {fault}") from None
     if dtype == "string":
         return np.full(shape, "", object)
     # From 0 to 1, since a larger integer may not be a valid id.
