@@ -43,7 +43,8 @@ def converted(tmp_path):
 
 MODELS = [
     *("logistic", "forest", "regression forest", "gradient boosting", "histograms", "ordinal", "target", "search"),
-    *("svc", "linear svc", "mlp", "pca", "log target", "xgboost", "xgboost regression", "xgboost sparse", "xgboost dart"),
+    *("svc", "linear svc", "mlp", "pca", "log target"),
+    *("xgboost", "xgboost regression", "xgboost sparse", "xgboost dart"),
     *("lightgbm", "lightgbm regression", "lightgbm zeros", "lightgbm pipeline"),
 ]
 

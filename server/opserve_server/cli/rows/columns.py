@@ -64,7 +64,7 @@ class Columns:
 
 def _folded(name: str) -> str:
     """LightGBM stores a space in a column's name as an underscore."""
-    return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 
 def _indexes(column: str, names: Sequence[str]) -> list[int]:

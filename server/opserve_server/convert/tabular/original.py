@@ -35,8 +35,8 @@ class Original:
             names, self.width = model.feature_name(), model.num_feature()
         else:
             names, self.width = model.feature_names, model.num_features()
-        made_up = names is None or list(names) == [f"Column_{index}" for index in range(self.width)]
-        self.names = [] if made_up else list(map(str, names))
+        stated = [] if names is None else list(map(str, names))
+        self.names = [] if stated == [f"Column_{index}" for index in range(self.width)] else stated
         self._objective = objective_of(model) if self._is_booster else ""
 
     def answers(self, inputs: Sequence[Input], rows: Sequence[Row]) -> dict[str, Any]:

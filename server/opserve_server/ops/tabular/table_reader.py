@@ -50,7 +50,7 @@ class TableReader(Feeder):
         for place in self._closed:
             column, values = self._columns[place], matrix[:, place]
             known = values != UNSEEN if place in self._codes else np.isin(values, column.categories)
-            for row in np.flatnonzero(~(known | missing[:, place])):
+            for row in np.flatnonzero(~(known | missing[:, place])).tolist():
                 value = inputs[column.name][row] if place in self._codes else values[row].item()
                 categories = _labels(column)
                 raise InvalidArgument(
