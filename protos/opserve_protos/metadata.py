@@ -21,8 +21,8 @@ class TensorSpec:
     rows: by default it does when it is dynamic, or when the rank is 2 or more. With `id_limit`, the
     values are ids from 0 to `id_limit` - 1. An input that is `from_offsets`, such as a mask, may be left
     out of a request whose sequences come with their offsets. With `base64`, each string is a file's
-    contents in base64, and the clients encode `bytes` for it. `labels` name the classes that an output scores.
-    A `nullable` float input takes missing values, as NaN.
+    contents in base64, and the clients encode `bytes` for it. `labels` name the classes that an output scores,
+    or an input's categories. A `nullable` input takes missing values, as NaN or as the empty string.
     """
 
     name: str
