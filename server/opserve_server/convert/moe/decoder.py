@@ -156,13 +156,12 @@ class _Decoder:
         opening = writer.stack(f"{path}.gate_up_proj", gate_up.shape, interleaved)
         closing = writer.stack(f"{path}.down_proj", down.shape, (down[number] for number in numbers))
         by_token = self._node("Reshape", self._node("Cast", logits, to=writer.float_type), writer.constant([-1, count]))
-        kind, form = "MoE", _SWIGLU | {"k": module.gate.top_k, "normalize_routing_weights": 1}
+        form: dict[str, Any] = _SWIGLU | {"k": module.gate.top_k, "normalize_routing_weights": 1}
         if writer.bits:
-            kind = "QMoE"
             form |= {"expert_weight_bits": writer.bits, "block_size": BLOCK}
             form |= {"weights_prepacked": 0, "accuracy_level": INT8_ACTIVATIONS}
         inputs = (x, by_token, *opening, "", *closing)
-        return self._node(kind, *inputs, width=self._width, domain=MICROSOFT, **form)
+        return self._node("QMoE" if writer.bits else "MoE", *inputs, width=self._width, domain=MICROSOFT, **form)
 
     def _linear(self, module: Any, x: str) -> str:
         return self._writer.linear(self._paths[module], module, x)
