@@ -4,17 +4,19 @@ import contextlib
 import importlib
 import traceback
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import NoReturn
 
 from opserve_common.logs import hear_from
 from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.base.config.formats import Formats
+from opserve_server.base.config.parsing import check_keys
 from opserve_server.base.config.schema import StepConfig
 from opserve_server.base.errors import StartupError, describe
 from opserve_server.ops.interface import Op, Setup
 from opserve_server.ops.registry import BUILT_IN, installed_ops
+from opserve_server.worker.pipeline.validation import Watched
 
 _STEP_KEYS = ("op", "name", "after", "rename")
 
@@ -57,17 +59,15 @@ def is_users(name: str) -> bool:
 def make_op(kind: type[Op], step: StepConfig, setup: Setup) -> Op:
     """An option that the constructor neither reads nor keeps for later is taken to be misspelt."""
     asked: set[str] = set()
-    options = _WatchedOptions(step.options, asked)
+    options = _Options(step.options, asked.add)
     kept = weakref.ref(options)
     try:
         op = kind(replace(setup, options=options))
     except _MissingOption as missing:
         raise StartupError(f"it needs the option {shown(missing.args[0])}; it has {listed(step.options)}") from None
     del options
-    for key in step.options:
-        if key not in asked and kept() is None:
-            known = [*_STEP_KEYS, *sorted(asked)]
-            raise StartupError(f"unknown key {shown(key)}{suggestion(key, known)}; the keys are {listed(known)}")
+    if kept() is None:
+        check_keys(step.options, [*_STEP_KEYS, *sorted(asked)], "")
     return op
 
 
@@ -93,21 +93,6 @@ class _MissingOption(KeyError):
     pass
 
 
-class _WatchedOptions(Mapping[str, Any]):
-    def __init__(self, options: Mapping[str, Any], asked: set[str]) -> None:
-        self._options, self._asked = options, asked
-
-    def __getitem__(self, key: str) -> Any:
-        self._asked.add(key)
-        if key not in self._options:
-            raise _MissingOption(key)
-        return self._options[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._options)
-
-    def __len__(self) -> int:
-        return len(self._options)
-
-    def __repr__(self) -> str:
-        return repr(self._options)
+class _Options(Watched):
+    def __missing__(self, key: str) -> NoReturn:
+        raise _MissingOption(key)

@@ -28,7 +28,7 @@ from opserve_server.runtime.session import StopSignal
 from opserve_server.worker.pipeline.unbatch import join_rows, split_rows
 from opserve_server.worker.pipeline.validation import (
     OpChecks,
-    WatchedTensors,
+    Watched,
     as_tensors,
     check_declared,
     check_text,
@@ -67,6 +67,9 @@ class _RequestState:
     unread: dict[str, Internal] = field(default_factory=dict)
     # What each stateful op keeps for its sequence.
     kept: dict[Stage, dict[str, Any]] | None = None
+
+    def mark_read(self, name: str) -> None:
+        self.unread.pop(name, None)
 
     def ctx_for(self, stage: Stage) -> Context:
         return replace(self.ctx, state=self.kept[stage]) if self.kept and stage in self.kept else self.ctx
@@ -184,9 +187,7 @@ class Pipeline:
                 if state.unread and stage is self.stages[-1]:
                     raise state.unread.popitem()[1]
                 inputs = _inputs_of(stage, state)
-                arguments.append(
-                    (WatchedTensors(inputs, state.unread) if state.unread else inputs, state.ctx_for(stage))
-                )
+                arguments.append((Watched(inputs, state.mark_read) if state.unread else inputs, state.ctx_for(stage)))
                 entering.append((state, inputs))
             except (ServingError, MemoryError) as error:
                 _fail(state, stage, error)

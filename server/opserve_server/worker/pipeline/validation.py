@@ -3,7 +3,7 @@
 import contextlib
 import difflib
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -101,23 +101,23 @@ def _check_row_counts(returned: Tensors, received: Tensors, specs: Mapping[str, 
             )
 
 
-class WatchedTensors(dict[str, Array]):
-    """An op's inputs. It removes from `unread` each name that the op may have read."""
+class Watched(dict[str, Any]):
+    """An op's inputs or options. `on_read` hears of each name that the op may have read, or looked for."""
 
-    def __init__(self, tensors: Mapping[str, Array], unread: dict[str, Any]) -> None:
-        super().__init__(tensors)
-        self._unread = unread
+    def __init__(self, values: Mapping[str, Any], on_read: Callable[[str], object]) -> None:
+        super().__init__(values)
+        self._on_read = on_read
 
-    def __getitem__(self, name: str) -> Array:
-        self._unread.pop(name, None)
+    def __getitem__(self, name: str) -> Any:
+        self._on_read(name)
         return super().__getitem__(name)
 
     def __contains__(self, name: Any) -> bool:
-        self._unread.pop(name, None)
+        self._on_read(name)
         return super().__contains__(name)
 
     def get(self, name: str, default: Any = None) -> Any:
-        self._unread.pop(name, None)
+        self._on_read(name)
         return super().get(name, default)
 
     def __iter__(self) -> Iterator[str]:
