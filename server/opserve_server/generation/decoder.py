@@ -1,8 +1,6 @@
 """Runs a decoder as onnxruntime-genai's builder exports it: GroupQueryAttention over a cache that stays in place."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import onnx
@@ -13,12 +11,12 @@ from opserve_server.base.errors import StartupError
 from opserve_server.generation.cache_check import CacheCheck, verifies_soundly
 from opserve_server.generation.edited_graphs import open_edited, open_rewired
 from opserve_server.generation.half_attention import attend_at_half, cache_dtype, needs_half
-from opserve_server.generation.kv_cache import Cache
+from opserve_server.generation.kv_cache import BoundSession, Cache
 from opserve_server.generation.logit_positions import POSITIONS, choose_positions
 from opserve_server.generation.model_runner import sound
 from opserve_server.runtime.embedding_bounds import id_ranges
 from opserve_server.runtime.graph import Graph, attribute
-from opserve_server.runtime.session import Placement, open_plain, run_bound
+from opserve_server.runtime.session import Placement, open_plain
 from opserve_server.runtime.weights import check_weights, is_quantised
 
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "position_ids")
@@ -97,18 +95,18 @@ class Decoder:
         return True
 
     def close(self) -> None:
-        self._binding.cache_clear()
+        self._session.close()
 
     def _open(self, graph: Graph, placement: Placement) -> None:
         if needs_half(self._exported_type, placement.device):
             attend_at_half(model := graph.editable())
-            self._session = open_edited(graph, model, placement)
+            session = open_edited(graph, model, placement)
         elif self.precise:
             choose_positions(graph, model := graph.editable())
-            self._session, self._takes_logit_positions = open_rewired(graph, model, placement), True
+            session, self._takes_logit_positions = open_rewired(graph, model, placement), True
         else:
-            self._session = open_plain(graph.path, placement)
-        self._binding = functools.cache(self._bind)
+            session = open_plain(graph.path, placement)
+        self._session = BoundSession(session, ["logits"])
 
     def _check_cache(self, slots: int, length: int) -> None:
         # A prompt that is read whole attends only to what that same run computes.
@@ -131,13 +129,7 @@ class Decoder:
         return sound(self._logits(first, len(ids), feed)[:, -last:, : self.vocabulary])
 
     def _logits(self, first: int, count: int, feed: dict[str, Array]) -> Array:
-        return run_bound(self._session, self._binding(first, count), feed, "logits")
-
-    def _bind(self, first: int, count: int) -> Any:
-        binding = self._session.io_binding()
-        binding.bind_output("logits")
-        self._cache.bind(binding, first, count)
-        return binding
+        return np.asarray(self._session.run(feed, first, count, self._cache)["logits"], np.float32)
 
 
 def _head_size(graph: Graph, node: onnx.NodeProto) -> int:

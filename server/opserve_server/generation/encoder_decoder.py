@@ -1,6 +1,5 @@
 """Runs an encoder-decoder as optimum exports it."""
 
-import functools
 import itertools
 import logging
 import operator
@@ -25,13 +24,13 @@ from opserve_server.generation.encoder_decoder_graph import (
     rewrite_steps,
 )
 from opserve_server.generation.half_attention import attend_at_half, cache_dtype, needs_half
-from opserve_server.generation.kv_cache import Cache
+from opserve_server.generation.kv_cache import BoundSession, Cache
 from opserve_server.generation.model_runner import sound
 from opserve_server.runtime.embedding_bounds import id_ranges
 from opserve_server.runtime.failures import own_faults
 from opserve_server.runtime.graph import Graph
 from opserve_server.runtime.int8 import blocks_to_int8, has_8_bit_blocks
-from opserve_server.runtime.session import Placement, may_saturate, open_plain, run_bound
+from opserve_server.runtime.session import Placement, may_saturate, open_plain
 from opserve_server.runtime.weights import check_weights
 
 _log = logging.getLogger(__name__)
@@ -95,7 +94,7 @@ class EncoderDecoder:
         feed = {"input_ids": np.array(tokens, np.int64)[:, np.newaxis], WRITTEN: lengths - source, SOURCE: source}
         for output, written in zip(self._outputs, feed[WRITTEN].tolist(), strict=False):
             del output[written:]
-        logits = run_bound(self._steps, self._binding(len(tokens)), feed, "logits")
+        logits = np.asarray(self._steps.run(feed, 0, len(tokens), self._own, self._source)["logits"], np.float32)
         for output, token in zip(self._outputs, tokens, strict=False):
             output.append(token)
         return sound(logits[:, -1, : self.vocabulary])
@@ -113,15 +112,14 @@ class EncoderDecoder:
         self._outputs[target] = output
 
     def close(self) -> None:
-        self._binding.cache_clear()
+        self._steps.close()
 
     def _open(self) -> Layout:
         encoder, first_step, step = self._graphs
         layout = rewrite_steps(step, model := step.editable())
         if needs_half(layout.element_type, self._device):
             attend_at_half(model)
-        self._steps = self._open_edited(step, model, spins=True)
-        self._binding = functools.cache(self._bind)
+        self._steps = BoundSession(self._open_edited(step, model, spins=True), ["logits"])
         rewrite_first_step(first_step, model := first_step.editable(), layout)
         self._projection = self._open_edited(first_step, model, spins=False)
         if self._by_row:
@@ -149,13 +147,6 @@ class EncoderDecoder:
             return np.asarray(logits[0, -1, : self.vocabulary], np.float32)
 
         return CacheCheck(step, self.vocabulary, length, uncached)
-
-    def _bind(self, count: int) -> Any:
-        binding = self._steps.io_binding()
-        binding.bind_output("logits")
-        self._own.bind(binding, 0, count)
-        self._source.bind(binding, 0, count)
-        return binding
 
 
 def _encode(encoder: Any, source: Sequence[int]) -> Array:

@@ -1,14 +1,16 @@
-"""The keys and values of every slot, in one block that the model reads and writes in place."""
+"""The keys and values of every slot, in one block, and the sessions that read and write it in place."""
 
+import functools
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from opserve_protos.dtypes import Array
 from opserve_server.generation.cuda import Gpu
+from opserve_server.runtime.failures import own_faults
 
 
 class Cache:
@@ -87,3 +89,40 @@ class Cache:
 
     def _address_of(self, plane: int, slot: int) -> int:
         return self._address + (plane * self._shape[0] + slot) * self._slot_bytes
+
+
+class BoundSession:
+    """A session of the runtime that runs over caches. Every run also takes `constants`, which are on the device."""
+
+    def __init__(self, session: Any, outputs: Sequence[str], constants: Mapping[str, Any] = {}) -> None:
+        self._session, self._outputs, self._constants = session, outputs, constants
+        self._binding = functools.cache(self.bind)
+
+    def run(self, feed: Mapping[str, Array], first: int, count: int, *caches: Cache) -> dict[str, Array]:
+        """On `count` slots from `first`, and a feed that is known to be sound. Raises Internal or MemoryError."""
+        binding = self._binding(first, count, *caches)
+        with own_faults():
+            for name, array in feed.items():
+                binding.bind_cpu_input(name, array)
+            try:
+                self._session.run_with_iobinding(binding)
+                outputs = binding.get_outputs_as_ortvaluevector()
+                return {name: outputs[place].numpy() for place, name in enumerate(self._outputs)}
+            finally:
+                # Otherwise the binding would hold on to this run's outputs, and expect their shapes of the next.
+                for name in self._outputs:
+                    binding.bind_output(name)
+
+    def close(self) -> None:
+        self._binding.cache_clear()
+
+    def bind(self, first: int, count: int, *caches: Cache) -> Any:
+        """A new binding, which lacks only the feed."""
+        binding = self._session.io_binding()
+        for name in self._outputs:
+            binding.bind_output(name)
+        for name, value in self._constants.items():
+            binding.bind_ortvalue_input(name, value)
+        for cache in caches:
+            cache.bind(binding, first, count)
+        return binding

@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -16,7 +16,7 @@ from opserve_protos.dtypes import Array
 from opserve_protos.errors import DeadlineExceeded, ServingError, Unimplemented
 from opserve_server.base.errors import StartupError
 from opserve_server.runtime import devices
-from opserve_server.runtime.failures import own_faults, raise_if_exhausted, reason, request_error
+from opserve_server.runtime.failures import raise_if_exhausted, reason, request_error
 from opserve_server.runtime.graph import Graph
 from opserve_server.runtime.ports import input_ports, output_ports
 from opserve_server.runtime.shared_weights import open_wide_and_narrow
@@ -151,26 +151,6 @@ def open_plain(
     if edited:
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(file.parent))
     return _open(edited or file, options, placement, known_as=file)
-
-
-def run_bound(session: Any, binding: Any, feed: Mapping[str, Array], output: str) -> Array:
-    """Gives `output`, which was the first to be bound, as float32."""
-    return np.asarray(bound_outputs(session, binding, feed, [output])[output], np.float32)
-
-
-def bound_outputs(session: Any, binding: Any, feed: Mapping[str, Array], names: Sequence[str]) -> dict[str, Array]:
-    """Runs on a feed that is known to be sound. `names` were the first outputs to be bound."""
-    with own_faults():
-        for name, array in feed.items():
-            binding.bind_cpu_input(name, array)
-        try:
-            session.run_with_iobinding(binding)
-            outputs = binding.get_outputs_as_ortvaluevector()
-            return {name: outputs[place].numpy() for place, name in enumerate(names)}
-        finally:
-            # Otherwise the binding would hold on to this run's outputs, and expect their shapes of the next.
-            for name in names:
-                binding.bind_output(name)
 
 
 def _open(model: Path | bytes, options: Any, placement: Placement, known_as: Path) -> Any:

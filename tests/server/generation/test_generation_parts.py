@@ -16,12 +16,13 @@ from opserve_server.base.op_metrics import Recorder as MetricsRecorder
 from opserve_server.generation.cache_size import size_cache
 from opserve_server.generation.detokenizer import Detokenizer
 from opserve_server.generation.huge_pages import use_huge_pages
+from opserve_server.generation.kv_cache import BoundSession
 from opserve_server.generation.logits_rules import Rules
 from opserve_server.generation.metrics import Metrics
 from opserve_server.generation.scheduler import Job, Scheduler
 from opserve_server.generation.search import Sampler, Token
 from opserve_server.generation.settings import Plan
-from opserve_server.runtime.session import Placement, open_plain, run_bound
+from opserve_server.runtime.session import Placement, open_plain
 from opserve_server.tokenization.tokenizer import load_tokenizer
 from tests.support.generators import write_json
 from tests.support.models import build, save
@@ -272,13 +273,10 @@ def test_a_binding_keeps_no_logits_between_steps(tmp_path):
     """There is one for each number of rows, so what they kept would grow with the square of the slots."""
     save(build("(float[N] x) => (float[N] y) { y = Neg(x) }"), tmp_path / "model.onnx")
     session = open_plain(tmp_path / "model.onnx", Placement("cpu", 1, None, tmp_path))
-    binding = session.io_binding()
-    binding.bind_output("y")
-    results = [
-        run_bound(session, binding, {"x": np.full(size, n, np.float32)}, "y") for n, size in enumerate((2, 2, 1))
-    ]
+    bound = BoundSession(session, ["y"])
+    results = [bound.run({"x": np.full(size, n, np.float32)}, 0, 1)["y"] for n, size in enumerate((2, 2, 1))]
     assert [result.tolist() for result in results] == [[0, 0], [-1, -1], [-2]]
-    assert not binding.get_outputs()[0].has_value()
+    assert not bound._binding(0, 1).get_outputs()[0].has_value()
 
 
 def test_huge_pages_take_no_memory_that_was_not_in_use():

@@ -48,7 +48,7 @@ class Shard:
         if isinstance(message, Reserve):
             self._reserve(message)
         else:
-            for cache in (session.cache for session in self._sessions if session.cache):
+            for cache in (cache for session in self._sessions for cache in session.caches):
                 change = cache.swap if message.swap else cache.copy
                 change(message.source, message.target, message.start, message.stop)
         return {}
@@ -59,7 +59,7 @@ class Shard:
         dtype = cache_dtype(self._plan.float_type, device)
         for session in self._sessions:
             if session.stage.planes:
-                session.cache = Cache(session.stage.planes, shape, dtype, device)
+                session.caches = [Cache(session.stage.planes, shape, dtype, device)]
         memory.give_back()
         # The worker checks that all the ranks fit together. On a GPU, the limit is CUDA's to keep.
         limit, taken = self._placement.memory_limit, memory.resident_bytes() - self._before

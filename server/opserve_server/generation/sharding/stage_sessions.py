@@ -3,7 +3,7 @@
 import functools
 import math
 import tempfile
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,12 @@ from onnx.external_data_helper import ExternalDataInfo
 
 from opserve_protos.dtypes import Array
 from opserve_server.generation.half_attention import attend_at_half, needs_half
-from opserve_server.generation.kv_cache import Cache
+from opserve_server.generation.kv_cache import BoundSession, Cache
 from opserve_server.generation.sharding.layout import Rank, length, share
 from opserve_server.generation.sharding.plan import Plan, stored_bytes
 from opserve_server.generation.sharding.stages import Stage
 from opserve_server.runtime.graph import all_tensors
-from opserve_server.runtime.session import Placement, bound_outputs, open_plain
+from opserve_server.runtime.session import Placement, open_plain
 from opserve_server.runtime.weights import load_external
 
 # A larger weight gets a file of its own, which the runtime lets go of once it has repacked the weight.
@@ -28,34 +28,23 @@ _INLINE_BYTES = 4096
 
 
 class StageSession:
-    cache: Cache | None = None
+    # Empty for a stage with no attention.
+    caches: Sequence[Cache] = ()
 
     def __init__(self, stage: Stage, session: Any, common: Mapping[str, Any]) -> None:
-        self.stage, self._session, self._common = stage, session, common
-        self._binding = functools.cache(self._bind)
+        self.stage, self._session, self._bound = stage, session, BoundSession(session, stage.gives, common)
 
     def run(self, values: Mapping[str, Array], first: int, count: int) -> dict[str, Array]:
         """On `count` slots from `first`. Raises Internal or MemoryError."""
-        feed = {name: values[name] for name in self.stage.takes}
-        return bound_outputs(self._session, self._binding(first, count), feed, self.stage.gives)
+        return self._bound.run({name: values[name] for name in self.stage.takes}, first, count, *self.caches)
 
     def bound_to(self, arrays: Mapping[str, Array], first: int, count: int) -> Callable[[], None]:
         """A run that reads and writes these arrays in place. The caller keeps them alive."""
-        binding = self._bind(first, count)
+        binding = self._bound.bind(first, count, *self.caches)
         for bind, names in ((binding.bind_input, self.stage.takes), (binding.bind_output, self.stage.gives)):
             for name in names:
                 bind(name, "cpu", 0, arrays[name].dtype.type, arrays[name].shape, arrays[name].ctypes.data)
         return functools.partial(self._session.run_with_iobinding, binding)
-
-    def _bind(self, first: int, count: int) -> Any:
-        binding = self._session.io_binding()
-        for name in self.stage.gives:
-            binding.bind_output(name)
-        for name, value in self._common.items():
-            binding.bind_ortvalue_input(name, value)
-        if self.cache:
-            self.cache.bind(binding, first, count)
-        return binding
 
 
 class Loader:
