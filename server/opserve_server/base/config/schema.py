@@ -142,7 +142,7 @@ class ServerSettings(HttpSettings):
     memory_budget: Annotated[int, Meta(ge=300 * 10**6, le=2**60)] | None = _flag(
         None,
         "BYTES",
-        "What the server may take in all. Models then load on demand, and idle ones leave.  [default: all load at start]",
+        "What the server may take in all. Models then load on demand, and idle ones leave.  [default: none]",
         read=_byte_size,
     )
     pin_model: tuple[str, ...] = _flag((), "NAME", "Under a memory budget, a model that stays loaded. Repeat it.")
