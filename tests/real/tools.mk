@@ -56,7 +56,8 @@ $(TOOLS)/.storage: pyproject.toml | $(VENV)/.dev
 	$(CONDA)/seaweedfs seaweedfs=4.18
 	$(BIN)/uv venv --quiet --clear --python 3.11 $(TOOLS)/storage
 	grep -v '^python-dateutil' $(LOCK) > $(TOOLS)/storage/constraints.txt
-	$(BIN)/uv pip install --quiet --python $(TOOLS)/storage --constraint $(TOOLS)/storage/constraints.txt --editable '.[storage]'
+	$(PIN_CLIENT) $(BIN)/uv pip install --quiet --python $(TOOLS)/storage --constraint $(TOOLS)/storage/constraints.txt \
+		--editable ./client --editable '.[storage]'
 	@touch $@
 
 # Microsoft's emulator of Azure Storage.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, KeysView, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from opserve_protos.errors import NotFound, Overloaded, Unavailable
+from opserve_protos.errors import NotFound, Overloaded, ServingError, Unavailable
 from opserve_protos.metadata import ModelStatus, State
 from opserve_protos.wording import listed, shown
 from opserve_server.base.errors import StartupError, cause_of, without_folders
@@ -330,7 +330,10 @@ class Model:
                 self._load_anew(slot)
                 return
             if isinstance(fault, NoRoom) and self._on_demand and not self.serving:
-                self._give_way(slot, fault)
+                self._give_way(slot, Overloaded, str(fault))
+                return
+            if isinstance(fault, StorageFault) and self._on_demand and not self.serving and not self._is_followed:
+                self._give_way(slot, Unavailable, str(fault))
                 return
             slot.fault, slot.storage_failed = (
                 self._host.mirror.as_urls(cause_of(fault)),
@@ -353,13 +356,18 @@ class Model:
         self._reconcile()
         self._chosen.discard(version.number)
 
-    def _give_way(self, failed: _Slot, fault: NoRoom) -> None:
+    @property
+    def _is_followed(self) -> bool:
+        """Whether a later look at storage will try a failed version again."""
+        return bool(self._host.settings.reload_interval) and self._host.settings.model_control_mode == "poll"
+
+    def _give_way(self, failed: _Slot, error: type[ServingError], fault: str) -> None:
         """Nothing is wrong with the model, so its next caller tries again."""
         for slot in self._slots.values():
             if slot is not failed:
                 self._abandon_load(slot)
         self._slots, self._dormant, self._woken = {}, True, False
-        self.waiting.let_in(Overloaded(f"model {shown(self.name)} cannot load: {fault}; try again later"))
+        self.waiting.let_in(error(f"model {shown(self.name)} cannot load: {fault}; try again later"))
 
     async def _load_in_turn(self, slot: _Slot, version: Version) -> None:
         # With no other version to answer them, its first callers wait for the upload.

@@ -50,8 +50,9 @@ class Download:
                 await self._fetch(serving, on_wait)
             except StartupError:
                 # The listing may be an old one.
+                down = [place for place in self.places if place.fault]
                 await asyncio.gather(*(place.refresh(_FRESH_S) for place in self.places))
-                if not self.outdated:
+                if not self.outdated and all(place.fault for place in down):
                     raise
                 await self._fetch(serving, on_wait)
         except StorageFault as fault:
@@ -107,6 +108,8 @@ class Download:
 
     def _is_one_upload(self, place: Place, folder: str) -> bool:
         """The files beside a model's versions, such as its configuration, are edited one by one."""
+        if place.role == "repository":
+            return place.groups_of(folder) != [folder]
         return not any(other is place and name != folder and name.startswith(folder) for other, name in self._needs)
 
 

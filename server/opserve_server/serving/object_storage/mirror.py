@@ -90,7 +90,8 @@ class Mirror:
 
     def download_for(self, model: ModelConfig, folder: Path | None) -> Download | None:
         """For a version, as discovery found it in this `folder`. None if it needs nothing from object storage."""
-        root, needs = self._scratch / f"download-{uuid.uuid4().hex}", {}
+        root = self._scratch / f"download-{uuid.uuid4().hex}"
+        needs: dict[tuple[Place, str], Path] = {}
         for outline, path in self._paths_in(model, folder):
             base = root / outline.path_of(outline.place.base).relative_to(self._root)
             needs |= {(outline.place, group): base for group in outline.place.groups_of(path)}

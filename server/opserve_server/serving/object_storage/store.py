@@ -112,7 +112,7 @@ class Store:
         bucket, _, key = stored.url.removeprefix("s3://").partition("/")
         with self._reporting(f"look at {stored.url}"):
             head = self._call("_call_s3", "head_object", Bucket=bucket, Key=key)
-        return head.get("ServerSideEncryption", "AES256") != "AES256"
+        return str(head.get("ServerSideEncryption", "")).startswith("aws:kms")
 
     def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
         import fsspec.asyn
