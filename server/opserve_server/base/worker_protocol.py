@@ -53,7 +53,7 @@ class Capacity:
 
 @dataclass(frozen=True)
 class Load:
-    """The server's first message. The worker answers Loaded, LoadFailed or NeedsOwnProcess."""
+    """The server's first message. The worker answers Loaded, NeedsOwnProcess or a StartupError."""
 
     model: ModelConfig
     version: str
@@ -87,11 +87,6 @@ class Loaded:
     # The metrics that its ops report. If there are any, this message and each Progress and Done has their values.
     metrics: tuple[Declared, ...] = ()
     reading: Reading | None = None
-
-
-@dataclass(frozen=True)
-class LoadFailed:
-    cause: str
 
 
 @dataclass(frozen=True)

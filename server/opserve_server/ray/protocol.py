@@ -17,7 +17,10 @@ Kind: TypeAlias = Literal["model", "tokenizer", "file", "module"]
 
 @dataclass(frozen=True)
 class Plan:
-    """The server's first message to the driver, which answers Joined and then takes the server's Endpoint."""
+    """The server's first message to the driver, which answers Joined and then takes the server's Endpoint.
+
+    A driver that cannot go on sends a StartupError.
+    """
 
     address: str
     fewest: int
@@ -38,13 +41,6 @@ class Joined:
     # How many replicas the cluster has resources to spare for, and what each takes, in words.
     room: int
     needs: str
-
-
-@dataclass(frozen=True)
-class Failed:
-    """The driver cannot go on."""
-
-    cause: str
 
 
 @dataclass(frozen=True)

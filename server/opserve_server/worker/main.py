@@ -20,7 +20,7 @@ from opserve_server.base.config.schema import ModelConfig
 from opserve_server.base.errors import StartupError, cause_of
 from opserve_server.base.op_metrics import Recorder
 from opserve_server.base.storage import Stamp
-from opserve_server.base.worker_protocol import Capacity, Load, Loaded, LoadFailed, Read
+from opserve_server.base.worker_protocol import Capacity, Load, Loaded, Read
 from opserve_server.runtime.files import Files
 from opserve_server.runtime.private_copy import PrivateCopy
 from opserve_server.worker.loop import WorkerLoop
@@ -61,7 +61,7 @@ def work(channel: BlockingChannel, load: Load, private: PrivateCopy, files: File
     try:
         pipeline, memory_bytes = _load(load, files, loop, recorder)
     except Exception as fault:
-        channel.send(LoadFailed(private.as_original(cause_of(fault))))
+        channel.send(StartupError(private.as_original(cause_of(fault))))
     else:
         serve(channel, load, loop, pipeline, recorder, memory_bytes)
 

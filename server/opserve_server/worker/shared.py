@@ -12,11 +12,11 @@ from pathlib import Path
 from opserve_common.garbage_collector import settle_collector
 from opserve_server.base import memory
 from opserve_server.base.channel import BlockingChannel
-from opserve_server.base.errors import cause_of
+from opserve_server.base.errors import StartupError, cause_of
 from opserve_server.base.locations import HubLocation
 from opserve_server.base.op_metrics import Recorder
 from opserve_server.base.storage import Stamp
-from opserve_server.base.worker_protocol import TENANT_NUMBER, Load, LoadFailed, NeedsOwnProcess, Read
+from opserve_server.base.worker_protocol import TENANT_NUMBER, Load, NeedsOwnProcess, Read
 from opserve_server.ops.registry import installed_ops
 from opserve_server.runtime.files import Files
 from opserve_server.worker.loop import WorkerLoop
@@ -72,7 +72,7 @@ def _work(channel: BlockingChannel) -> None:
     except CannotShare:
         channel.send(NeedsOwnProcess(sum(sizes.values())))
     except Exception as fault:
-        channel.send(LoadFailed(private.as_original(cause_of(fault))))
+        channel.send(StartupError(private.as_original(cause_of(fault))))
     else:
         copied = sum(file.stat().st_size for file in load.private_dir.rglob("*") if file.is_file())
         serve(channel, load, loop, pipeline, recorder, _EMPTY_MODEL_BYTES + copied)

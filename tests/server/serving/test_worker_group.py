@@ -13,8 +13,9 @@ from opserve_protos.errors import DeadlineExceeded, Unavailable
 from opserve_protos.metadata import ModelMetadata, Step
 from opserve_server.base.channel import AsyncChannel
 from opserve_server.base.config.schema import ModelConfig, ServerSettings
+from opserve_server.base.errors import StartupError
 from opserve_server.base.processes import Exit
-from opserve_server.base.worker_protocol import Capacity, Done, Load, Loaded, LoadFailed, Progress, Run, Stop
+from opserve_server.base.worker_protocol import Capacity, Done, Load, Loaded, Progress, Run, Stop
 from opserve_server.serving.metrics import VersionMetrics
 from opserve_server.serving.scheduling.queue import Job
 from opserve_server.serving.scheduling.scheduler import Scheduler
@@ -148,7 +149,7 @@ def test_a_later_node_that_cannot_load_is_reported_and_the_others_serve(caplog):
     a = FakeNode("a")
 
     async def script(nodes, scheduler):
-        nodes.add(FakeNode("b", LoadFailed("no module named x")))
+        nodes.add(FakeNode("b", StartupError("no module named x")))
         while caplog.text.count("no module named x (its worker on b)") < 3:
             await asyncio.sleep(0.01)
         assert not scheduler.workers.fault

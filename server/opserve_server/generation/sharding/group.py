@@ -18,7 +18,7 @@ from opserve_protos.dtypes import Array
 from opserve_server.base.errors import StartupError, describe
 from opserve_server.base.processes import Exit, kill_group_on_hangup
 from opserve_server.generation.sharding.layout import Rank
-from opserve_server.generation.sharding.protocol import Copy, Failed, Forward, Load, Reserve
+from opserve_server.generation.sharding.protocol import Copy, Forward, Load, Reserve
 
 _log = logging.getLogger(__name__)
 # MPICH's launcher for one machine. The usual one listens on every interface, and its ranks leave its process group.
@@ -108,9 +108,9 @@ class Group:
         while waiting := [connection for connection in self._connections if connection not in answers]:
             for connection in cast(list[Connection], wait(waiting)):
                 answers[connection] = answer = connection.recv()
-                if isinstance(answer, Failed):
+                if isinstance(answer, Exception):
                     rank = Rank(self._connections.index(connection), len(self._connections))
-                    raise GroupEnded(f"{rank} failed: {answer.cause}")
+                    raise GroupEnded(f"{rank} failed: {answer}")
         return answers[self._connections[0]]
 
     def _watch(self) -> None:

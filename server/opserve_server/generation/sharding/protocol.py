@@ -1,4 +1,4 @@
-"""What a worker asks of its ranks. Each rank answers each message, with a Failed if it has to."""
+"""What a worker asks of its ranks. Each rank answers each message, with an exception if it fails."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,8 +39,3 @@ class Copy:
     start: int
     stop: int
     swap: bool = False
-
-
-@dataclass(frozen=True)
-class Failed:
-    cause: str

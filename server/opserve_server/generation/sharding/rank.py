@@ -24,7 +24,6 @@ def main(*descriptors: int) -> None:
     MPI.COMM_WORLD.Barrier()
     _unlink_shared_memory()
     # Only now, since mpiexec overlooks a rank that fails before it has joined.
-    from opserve_server.generation.sharding.protocol import Failed
     from opserve_server.generation.sharding.shard import Shard
     from opserve_server.generation.sharding.sums import Sums
 
@@ -38,7 +37,7 @@ def main(*descriptors: int) -> None:
     except (EOFError, ConnectionError):
         pass
     except Exception as fault:
-        worker.send(Failed(str(fault) if isinstance(fault, StartupError | ServingError) else describe(fault)))
+        worker.send(fault if isinstance(fault, StartupError | ServingError) else Exception(describe(fault)))
         # The others may be waiting for its term. The worker ends them all.
         worker.poll(None)
 

@@ -16,7 +16,7 @@ from opserve_server.base.channel import BlockingChannel
 from opserve_server.base.errors import StartupError, describe
 from opserve_server.base.machine import granted_cores
 from opserve_server.ray.driver.file_server import FileServer
-from opserve_server.ray.protocol import Contact, Failed, Joined, Plan
+from opserve_server.ray.protocol import Contact, Joined, Plan
 from opserve_server.ray.scaling import follow_demand, room_for
 from opserve_server.ray.transport import listen
 
@@ -37,9 +37,9 @@ def main(descriptor: int) -> None:
         _join(plan)
         _deploy(plan, channel)
     except StartupError as fault:
-        channel.send(Failed(str(fault)))
+        channel.send(fault)
     except Exception as fault:
-        channel.send(Failed(f"cannot use Ray at {plan.address}: {describe(fault)}"))
+        channel.send(StartupError(f"cannot use Ray at {plan.address}: {describe(fault)}"))
 
 
 def _keep_ray_out_of_the_log(plan: Plan) -> None:

@@ -17,7 +17,7 @@ from opserve_server.base.config.formats import Formats
 from opserve_server.base.config.schema import Config
 from opserve_server.base.errors import StartupError
 from opserve_server.base.processes import Child
-from opserve_server.ray.protocol import Demand, Failed, Hello, Joined, Plan
+from opserve_server.ray.protocol import Demand, Hello, Joined, Plan
 from opserve_server.ray.server.remote_node import RemoteNode
 from opserve_server.ray.transport import Link, listen, socket_of
 from opserve_server.serving.workers.nodes import Nodes
@@ -137,11 +137,11 @@ class Cluster(Nodes):
             self.check()
             await asyncio.sleep(_SAMPLE_S)
 
-    def _receive(self, message: Joined | Failed) -> None:
+    def _receive(self, message: Joined | StartupError) -> None:
         if isinstance(message, Joined):
             self._joined = message
         else:
-            self._failure = message.cause
+            self._failure = str(message)
 
     def _admit(self, greeting: Any, connection: socket.socket) -> None:
         if isinstance(greeting, Hello) and not self._closing:

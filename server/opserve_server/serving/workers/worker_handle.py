@@ -22,7 +22,6 @@ from opserve_server.base.worker_protocol import (
     Forget,
     Load,
     Loaded,
-    LoadFailed,
     NeedsOwnProcess,
     Pause,
     Progress,
@@ -96,7 +95,7 @@ class WorkerHandle:
         self.shared = load.shared
         self._process = process = node.start(load)
         self._channel = AsyncChannel(self._deliver, process.slot_files)
-        self._loading: asyncio.Future[Loaded | LoadFailed | NeedsOwnProcess] = asyncio.Future()
+        self._loading: asyncio.Future[Loaded | StartupError | NeedsOwnProcess] = asyncio.Future()
         self._inboxes: dict[int, asyncio.Queue[Progress | Done | Stop | WorkerExit]] = {}
         self._calls = AskedCalls(load.model.name, answerer, self.send)
         # Ends once the process has, and all that it sent has been read.
@@ -109,8 +108,8 @@ class WorkerHandle:
             await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
             if not self._loading.done():
                 raise DiedLoading(f"its worker{self.node.where} {self.ended.result()} while loading")
-            if isinstance(answer := self._loading.result(), LoadFailed):
-                raise StartupError(answer.cause + (self.node.where and f" (its worker{self.node.where})"))
+            if isinstance(answer := self._loading.result(), StartupError):
+                raise StartupError(str(answer) + (self.node.where and f" (its worker{self.node.where})"))
             if isinstance(answer, NeedsOwnProcess):
                 raise NotShared(answer)
         except BaseException:
@@ -149,7 +148,7 @@ class WorkerHandle:
             return None if inbox.empty() else inbox.get_nowait()
 
     def _deliver(
-        self, message: Progress | Done | Stop | Ask | Pull | Read | Loaded | LoadFailed | NeedsOwnProcess
+        self, message: Progress | Done | Stop | Ask | Pull | Read | Loaded | StartupError | NeedsOwnProcess
     ) -> None:
         if isinstance(message, Progress | Done | Stop):
             if not isinstance(message, Stop) and message.reading:
