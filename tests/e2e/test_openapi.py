@@ -86,7 +86,7 @@ def test_an_example_keeps_to_what_the_model_and_json_can_take():
 def test_no_model_can_be_named_as_one_of_these_routes():
     app = Flask(__name__, static_folder=None)
     for module in (console, openapi):
-        app.register_blueprint(module.blueprint(None))
+        module.add_routes(app, None)
     paths = [rule.rule for rule in app.url_map.iter_rules()]
     assert {"/", "/openapi.json"} < set(paths)
     for path in paths:

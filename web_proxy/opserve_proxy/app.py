@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from types import CoroutineType, SimpleNamespace
 from typing import Any
 
-from flask import Flask, Request, Response, abort, request
+from flask import Blueprint, Flask, Request, Response, abort, request
 from flask.sessions import NullSession, SessionInterface
 from werkzeug.exceptions import HTTPException
 
@@ -42,7 +42,9 @@ class App(Flask):
         self._by_root = {dialect.root: dialect for dialect in dialects}
         self.health_paths = {path for dialect in dialects for path in dialect.health_paths}
         for dialect in dialects:
-            self.register_blueprint(dialect.blueprint(upstream))
+            routes = Blueprint(dialect.name, __name__)
+            dialect.add_routes(routes, upstream)
+            self.register_blueprint(routes, url_prefix=f"/{dialect.root}" if dialect.root else None)
         self.register_error_handler(
             Exception, lambda failure: error_reply(failure, self.dialect_at(request.path), upstream)
         )

@@ -14,7 +14,9 @@ Environ: TypeAlias = dict[str, Any]
 
 @dataclass(frozen=True)
 class Dialect:
-    blueprint: Callable[[Upstream], Blueprint]
+    name: str
+    # Gets a blueprint of that name, whose rules lie under `root`.
+    add_routes: Callable[[Blueprint, Upstream], None]
     # The first segment of its paths. One dialect has "", and answers for the paths that start with a model's name.
     root: str | None = None
     # The body of an error under that root, if it is not opserve's own.

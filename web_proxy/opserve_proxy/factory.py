@@ -15,11 +15,12 @@ from opserve_proxy.dialects.openai import routes as openai
 from opserve_proxy.settings import Settings
 from opserve_proxy.upstream import Upstream
 
+_METRICS = Dialect("metrics", metrics.add_routes)
 DIALECTS = (
-    Dialect(health.blueprint, health_paths=("/health/live", "/health/ready")),
-    Dialect(console.blueprint, health_paths=("/v1/console/status",)),
-    Dialect(openapi.blueprint),
-    Dialect(metrics.blueprint),
+    Dialect("health", health.add_routes, health_paths=("/health/live", "/health/ready")),
+    Dialect("console", console.add_routes, health_paths=("/v1/console/status",)),
+    Dialect("openapi", openapi.add_routes),
+    _METRICS,
     feed_fetch.DIALECT,
     paddle.DIALECT,
     open_inference.DIALECT,
@@ -30,15 +31,11 @@ DIALECTS = (
 
 
 def create_app(settings: Settings, upstream: Upstream) -> App:
-    only_metrics = (Dialect(metrics.blueprint), Dialect(_nothing_else, root="", fallback="elsewhere.refuse"))
-    return App(settings, upstream, only_metrics if settings.only_metrics else DIALECTS)
+    elsewhere = Dialect("elsewhere", _nothing_else, root="", fallback="elsewhere.refuse")
+    return App(settings, upstream, (_METRICS, elsewhere) if settings.only_metrics else DIALECTS)
 
 
-def _nothing_else(upstream: Upstream) -> Blueprint:
-    routes = Blueprint("elsewhere", __name__)
-
+def _nothing_else(routes: Blueprint, upstream: Upstream) -> None:
     @routes.route("/<path:path>", build_only=True, provide_automatic_options=False)
     def refuse() -> NoReturn:
         raise NotFound(f"there is nothing at {shown(request.path)}; this port has only GET /metrics")
-
-    return routes

@@ -10,9 +10,7 @@ from opserve_proxy.replies import json_reply
 from opserve_proxy.upstream import Upstream, quick_deadline
 
 
-def blueprint(upstream: Upstream) -> Blueprint:
-    routes = Blueprint("health", __name__)
-
+def add_routes(routes: Blueprint, upstream: Upstream) -> None:
     @routes.get("/health/live", provide_automatic_options=False)
     @open_to_all
     def live() -> Response:
@@ -23,8 +21,6 @@ def blueprint(upstream: Upstream) -> Blueprint:
     async def ready() -> Response:
         status = await ready_status(upstream)
         return json_reply(status if has_key() else {"ready": True})
-
-    return routes
 
 
 async def ready_status(upstream: Upstream) -> ServerStatus:

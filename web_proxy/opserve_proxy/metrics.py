@@ -14,9 +14,7 @@ from opserve_proxy.upstream import Upstream, quick_deadline
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
-def blueprint(upstream: Upstream) -> Blueprint:
-    routes = Blueprint("metrics", __name__)
-
+def add_routes(routes: Blueprint, upstream: Upstream) -> None:
     @routes.get("/metrics", provide_automatic_options=False)
     async def metrics() -> Response:
         servers = upstream.connections
@@ -26,8 +24,6 @@ def blueprint(upstream: Upstream) -> Blueprint:
             raise Unavailable(str(answers[0]))
         body = _merged(texts) if len(servers) > 1 else texts[servers[0].endpoint]
         return Response(body, content_type=_CONTENT_TYPE)
-
-    return routes
 
 
 def _merged(texts: dict[str, str]) -> bytes:

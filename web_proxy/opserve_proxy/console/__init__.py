@@ -41,8 +41,7 @@ class _Reading:
     error: str = ""
 
 
-def blueprint(upstream: Upstream) -> Blueprint:
-    routes = Blueprint("console", __name__)
+def add_routes(routes: Blueprint, upstream: Upstream) -> None:
     folder = Path(__file__).with_name("static")
     files = {path.name: (path.read_bytes(), _TYPES[path.suffix]) for path in folder.iterdir() if path.suffix in _TYPES}
 
@@ -67,8 +66,6 @@ def blueprint(upstream: Upstream) -> Blueprint:
         name, version = request.args.get("model", ""), request.args.get("version", "")
         model = await upstream.router.metadata(name, version, quick_deadline())
         return await asyncio.to_thread(lambda: json_reply(example_body(model)))
-
-    return routes
 
 
 async def _read(server: Connection) -> _Reading:

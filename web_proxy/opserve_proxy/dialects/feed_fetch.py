@@ -38,9 +38,7 @@ class _PlainBody(msgspec.Struct, forbid_unknown_fields=True):
 _PLAIN_BODY = msgspec.json.Decoder(_PlainBody)
 
 
-def blueprint(upstream: Upstream) -> Blueprint:
-    routes = Blueprint("feed_fetch", __name__)
-
+def add_routes(routes: Blueprint, upstream: Upstream) -> None:
     @routes.route("/<path:name>/prediction", methods=ANY_METHOD)
     @takes_groups(lambda body, name: _read_plain(body) if upstream.router.is_stackable(name, "") else None)
     async def prediction(name: str) -> Response:
@@ -77,8 +75,6 @@ def blueprint(upstream: Upstream) -> Blueprint:
         reply = json_reply(vars(model) | {"inputs": [*model.inputs.values()], "outputs": [*model.outputs.values()]})
         reply.headers["X-Model-Version"] = model.version
         return reply
-
-    return routes
 
 
 def _read_plain(body: bytes) -> Reading | None:
@@ -136,4 +132,6 @@ def _result(response: messages.Response) -> dict[str, Any]:
     return {"result": result} | {key: value for key, value in extras.items() if value}
 
 
-DIALECT = Dialect(blueprint, root="", model_in_head=lambda environ: path_of(environ)[1:].removesuffix("/prediction"))
+DIALECT = Dialect(
+    "feed_fetch", add_routes, root="", model_in_head=lambda environ: path_of(environ)[1:].removesuffix("/prediction")
+)

@@ -33,18 +33,14 @@ _PROTO = "application/proto"
 _EXAMPLE = '{"tensor": [{"float_data": [1, 2], "elem_type": 1, "shape": [1, 2], "alias_name": "x"}]}'
 
 
-def blueprint(upstream: Upstream) -> Blueprint:
-    routes = Blueprint("paddle", __name__)
-
-    @routes.post("/GeneralModelService/inference", provide_automatic_options=False)
-    @routes.post("/GeneralModelService/debug", provide_automatic_options=False)
+def add_routes(routes: Blueprint, upstream: Upstream) -> None:
+    @routes.post("/inference", provide_automatic_options=False)
+    @routes.post("/debug", provide_automatic_options=False)
     async def inference() -> Response:
         g.model, as_proto = request.headers.get(general_model.MODEL_HEADER, ""), request.mimetype == _PROTO
         message = await off_loop_if_large(len(g.body), _read_general, g.body, as_proto)
         read = functools.partial(general_model.read_request, message)
         return await _predict(upstream, g.model, read, _proto_reply if as_proto else _json_reply)
-
-    return routes
 
 
 async def answer_without_feed(upstream: Upstream, name: str, document: dict[str, Any], refuse: _Refuse) -> Response:
@@ -103,4 +99,6 @@ def _json_field(name: str, value: Any) -> Any:
     return json_tensor(name, value) if isinstance(value, np.ndarray) else value
 
 
-DIALECT = Dialect(blueprint, "GeneralModelService", model_in_head=lambda environ: environ.get("HTTP_X_MODEL", ""))
+DIALECT = Dialect(
+    "paddle", add_routes, "GeneralModelService", model_in_head=lambda environ: environ.get("HTTP_X_MODEL", "")
+)

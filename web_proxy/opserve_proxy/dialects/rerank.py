@@ -130,9 +130,7 @@ class _Tei(_Reranking):
         ]
 
 
-def blueprint(upstream: Upstream) -> Blueprint:
-    routes = Blueprint("rerank", __name__)
-
+def add_routes(routes: Blueprint, upstream: Upstream) -> None:
     @routes.route("/v1/rerank", methods=ANY_METHOD)
     @routes.route("/v2/rerank", methods=ANY_METHOD)
     async def cohere() -> Response:
@@ -147,8 +145,6 @@ def blueprint(upstream: Upstream) -> Blueprint:
         # This is also SimpleServer's route for a model of that name.
         del g.error_body
         return await cast(Awaitable[Response], current_app.view_functions[simple_server.DIALECT.fallback or ""]())
-
-    return routes
 
 
 async def _read(kind: type[_Reranking]) -> dict[str, Any]:
@@ -182,4 +178,4 @@ def _tei_error(error: ServingError) -> object:
     return {"error": error.message, "error_type": kind}
 
 
-DIALECT = Dialect(blueprint)
+DIALECT = Dialect("rerank", add_routes)

@@ -32,9 +32,7 @@ _ANSWERS = ("answers", "scores", "starts", "ends")
 _WIDENING = ("activation", "top_k", "threshold")
 
 
-def blueprint(upstream: Upstream) -> Blueprint:
-    routes = Blueprint("simple_server", __name__)
-
+def add_routes(routes: Blueprint, upstream: Upstream) -> None:
     @routes.route("/<path:name>", build_only=True, provide_automatic_options=False)
     async def own_route() -> Response:
         name = request.path[1:]
@@ -51,8 +49,6 @@ def blueprint(upstream: Upstream) -> Blueprint:
                 if _text_input(model) or SIMPLE_SERVER.serves(model):
                     raise exceptions.MethodNotAllowed(["POST"])
         raise exceptions.NotFound
-
-    return routes
 
 
 async def _answer(upstream: Upstream, name: str) -> Response:
@@ -178,4 +174,4 @@ def _picked(name: str, rows: Array, places: list[Any]) -> list[Any]:
 
 
 # As a rule of its own, the view would also take the wrong methods of other routes.
-DIALECT = Dialect(blueprint, fallback="simple_server.own_route")
+DIALECT = Dialect("simple_server", add_routes, fallback="simple_server.own_route")

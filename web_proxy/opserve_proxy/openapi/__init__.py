@@ -10,13 +10,9 @@ from opserve_proxy.replies import json_reply
 from opserve_proxy.upstream import Upstream
 
 
-def blueprint(upstream: Upstream) -> Blueprint:
-    routes = Blueprint("openapi", __name__)
-
+def add_routes(routes: Blueprint, upstream: Upstream) -> None:
     @routes.get("/openapi.json", provide_automatic_options=False)
     async def openapi() -> Response:
         models = await ready_models(upstream)
         # An example can hold a million numbers.
         return await asyncio.to_thread(lambda: json_reply(document(models)))
-
-    return routes

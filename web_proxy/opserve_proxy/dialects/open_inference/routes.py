@@ -39,9 +39,7 @@ def _error_body(error: ServingError) -> dict[str, str]:
     return {"error": service.reworded(error).message}
 
 
-def blueprint(upstream: Upstream) -> Blueprint:
-    routes = Blueprint("open_inference", __name__, url_prefix="/v2")
-
+def add_routes(routes: Blueprint, upstream: Upstream) -> None:
     @routes.route("", methods=ANY_METHOD)
     async def server() -> Response:
         allow_only("GET")
@@ -118,8 +116,6 @@ def blueprint(upstream: Upstream) -> Blueprint:
             f"there is nothing at {shown(request.path)}; try POST /v2/models/<model>/infer, GET /v2/models/<model> "
             "or POST /v2/repository/index"
         )
-
-    return routes
 
 
 async def _infer(upstream: Upstream, name: str, version: str) -> Response:
@@ -221,4 +217,6 @@ def _model_in(environ: Environ) -> str:
     return parts[1] if parts and parts[3] == "infer" else path
 
 
-DIALECT = Dialect(blueprint, "v2", _error_body, _model_in, health_paths=("/v2/health/live", "/v2/health/ready"))
+DIALECT = Dialect(
+    "open_inference", add_routes, "v2", _error_body, _model_in, health_paths=("/v2/health/live", "/v2/health/ready")
+)

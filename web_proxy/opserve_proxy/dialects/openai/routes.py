@@ -33,9 +33,7 @@ _LONGEST_NAME = 1024
 _EVENTS = "text/event-stream; charset=utf-8"
 
 
-def blueprint(upstream: Upstream) -> Blueprint:
-    routes = Blueprint("openai", __name__, url_prefix="/v1")
-
+def add_routes(routes: Blueprint, upstream: Upstream) -> None:
     @routes.route("/chat/completions", methods=ANY_METHOD)
     async def chat() -> Response:
         return await _generate(upstream, *await _read(Chat, Chat.EXAMPLE))
@@ -75,8 +73,6 @@ def blueprint(upstream: Upstream) -> Blueprint:
             f"there is nothing at {shown(request.path)}; of OpenAI's API, opserve has /v1/chat/completions, "
             "/v1/completions, /v1/embeddings, /v1/audio/transcriptions, /v1/audio/translations and /v1/models"
         )
-
-    return routes
 
 
 async def _read(kind: Callable[[Fields], _Call], example: str) -> tuple[str, _Call]:
@@ -152,4 +148,4 @@ def _model_in(body: bytes) -> str:
     return found[1].decode(errors="replace") if found else ""
 
 
-DIALECT = Dialect(blueprint, "v1", error_body, model_in_body=_model_in)
+DIALECT = Dialect("openai", add_routes, "v1", error_body, model_in_body=_model_in)
