@@ -1,5 +1,7 @@
 """The files beside a graph that say how to use it, as patterns. Every copy, download and export keeps them."""
 
+from pathlib import Path
+
 # A tokenizer is read from the first of these that a folder has.
 VOCABULARIES = ("tokenizer.json", "vocab.txt")
 _TOKENIZER = (*VOCABULARIES, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
@@ -22,3 +24,7 @@ SETTINGS_FILES = (
     "[1-9]*_*/model.safetensors",
     *(f"0_*/{name}" for name in (_SENTENCE_CONFIG, *_TOKENIZER)),
 )
+
+
+def tokenizer_in(folder: Path) -> Path | None:
+    return next((folder / name for name in VOCABULARIES if (folder / name).is_file()), None)

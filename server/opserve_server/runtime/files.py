@@ -13,7 +13,7 @@ from opserve_server.base.config.formats import Formats, ModelFormat, advice_for
 from opserve_server.base.config.schema import TensorConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.base.locations import HubLocation, anchored, hub_location
-from opserve_server.base.side_files import SETTINGS_FILES, TOKENIZER_FILES, VOCABULARIES
+from opserve_server.base.side_files import SETTINGS_FILES, TOKENIZER_FILES, tokenizer_in
 from opserve_server.base.storage import GENAI_CONFIG, STEP_GRAPH, graphs_among, graphs_in
 from opserve_server.runtime.graph import Graph, read_graph
 from opserve_server.runtime.private_copy import PrivateCopy
@@ -204,10 +204,6 @@ class Files:
             if folder := format.download(remote, choose):
                 return folder
         raise StartupError(f"no model format can download {remote}")
-
-
-def tokenizer_in(folder: Path) -> Path | None:
-    return next((folder / name for name in VOCABULARIES if (folder / name).is_file()), None)
 
 
 def _beside(onnx_file: Path) -> LocalModel:

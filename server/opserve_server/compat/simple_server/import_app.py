@@ -10,7 +10,7 @@ from opserve_server import simple_server as stock
 from opserve_server.base.config.formats import App
 from opserve_server.base.errors import StartupError, explaining
 from opserve_server.base.locations import anchored, hub_location
-from opserve_server.base.side_files import VOCABULARIES
+from opserve_server.base.side_files import tokenizer_in
 from opserve_server.compat.apps import report
 from opserve_server.simple_server.application import Registration
 
@@ -87,20 +87,16 @@ def _tokenizer(name: str | None, locations: list[str]) -> str:
         location = anchored(name, Path.cwd())
         spelt_as_path = name.startswith((".", "/", "~")) or name.endswith((".txt", ".json"))
         if hub_location(location) or spelt_as_path or Path(location).exists():
-            return _vocabulary_in(Path(location)) or location
+            return str(tokenizer_in(Path(location)) or location)
     if hub_location(locations[0]):
         return "/".join(locations[0].split("/")[:2])
     folders = [path if path.is_dir() else path.parent for path in map(Path, locations)]
-    if found := next(filter(None, map(_vocabulary_in, folders)), None):
-        return found
+    if found := next(filter(None, map(tokenizer_in, folders)), None):
+        return str(found)
     raise StartupError(
         f"the tokenizer {shown(name)} needs a vocabulary, since opserve downloads nothing from PaddleNLP's hub; put "
         f"its vocab.txt or tokenizer.json in {folders[-1]}, or make tokenizer_name a path or hf:OWNER/REPO"
     )
-
-
-def _vocabulary_in(folder: Path) -> str | None:
-    return next((str(folder / name) for name in VOCABULARIES if (folder / name).is_file()), None)
 
 
 def _device(device_id: int | list[int]) -> str:

@@ -20,6 +20,7 @@ from opserve_server.base.config.parsing import parse
 from opserve_server.base.config.schema import Seconds
 from opserve_server.base.errors import StartupError
 from opserve_server.base.json_files import read_settings
+from opserve_server.base.side_files import tokenizer_in
 from opserve_server.ops.audio.whisper import Job, Whisper, Window
 from opserve_server.ops.audio.whisper_tokens import Task
 from opserve_server.ops.interface import (
@@ -35,7 +36,6 @@ from opserve_server.ops.interface import (
 )
 from opserve_server.ops.labels.scores import parameter
 from opserve_server.ops.sent_files import file_in
-from opserve_server.runtime.files import tokenizer_in
 from opserve_server.runtime.session import Placement
 from opserve_server.runtime.weights import stored_precision
 from opserve_server.tokenization.tokenizer import load_tokenizer

@@ -16,6 +16,7 @@ from opserve_protos.metadata import TensorSpec
 from opserve_server.base import memory
 from opserve_server.base.config.parsing import check_keys, fields_of
 from opserve_server.base.errors import StartupError
+from opserve_server.base.side_files import tokenizer_in
 from opserve_server.generation.cache_size import DEFAULT_HOST_BYTES, size_cache
 from opserve_server.generation.chat import ChatTemplate
 from opserve_server.generation.detokenizer import Detokenizer, cleans_up_spaces
@@ -44,7 +45,6 @@ from opserve_server.ops.interface import (
     Signature,
     Tensors,
 )
-from opserve_server.runtime.files import tokenizer_in
 from opserve_server.runtime.session import Placement
 from opserve_server.runtime.weights import stored_precision
 from opserve_server.tokenization.tokenizer import load_tokenizer

@@ -15,6 +15,7 @@ from opserve_protos.validation import TEXT_INPUTS
 from opserve_protos.wording import listed
 from opserve_server.base.config.parsing import parse
 from opserve_server.base.errors import StartupError
+from opserve_server.base.side_files import tokenizer_in
 from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Neighbours, Setup, Signature, Tensors
 from opserve_server.ops.labels.scores import (
     Labeller,
@@ -26,7 +27,6 @@ from opserve_server.ops.labels.scores import (
 )
 from opserve_server.ops.sentence_transformers import read_text_recipe
 from opserve_server.ops.text.text_reader import TokenizerOptions, open_tokenizer
-from opserve_server.runtime.files import tokenizer_in
 from opserve_server.runtime.input_roles import input_roles, role_of
 from opserve_server.tokenization.offsets import Aligner, Token
 from opserve_server.tokenization.text_tokenizer import load_text_tokenizer

@@ -18,6 +18,7 @@ from opserve_server.base.config.parsing import parse
 from opserve_server.base.config.schema import Count, TensorConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.base.json_files import Unsupported
+from opserve_server.base.side_files import tokenizer_in
 from opserve_server.ops.feeder import Feeder, FeederOptions, any_rows
 from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Neighbours, Setup, Signature, Tensors, Unbatch
 from opserve_server.ops.labels.scores import LOGITS, parameter
@@ -25,7 +26,6 @@ from opserve_server.ops.sentence_transformers import read_text_recipe, transform
 from opserve_server.ops.text.id_reader import token_tensors
 from opserve_server.ops.text.pool import PROMPT_LENGTH, ROW_VECTORS
 from opserve_server.runtime.embedding_bounds import position_limit
-from opserve_server.runtime.files import tokenizer_in
 from opserve_server.runtime.input_roles import Role, input_roles
 from opserve_server.tokenization.architectures import Architecture, read_architecture
 from opserve_server.tokenization.pairs import Pair
