@@ -2,11 +2,13 @@
 
 import contextlib
 import ctypes
-import re
+import glob
 import resource
 import threading
 import time
 from pathlib import Path
+
+from opserve_server.base.machine import read_figure, read_words
 
 _LARGEST_HEAP_BLOCK = 32 * 2**20
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -36,15 +38,14 @@ def keep_heap() -> None:
 
 def resident_bytes(pid: int | str = "self") -> int:
     """With the processes that it started. A page that is mapped twice, or by others too, counts only for its share."""
-    total = own_resident_bytes(pid)
-    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
-        with contextlib.suppress(OSError):
-            total += sum(map(resident_bytes, listing.read_text().split()))
-    return total
+    listings = glob.glob(f"/proc/{pid}/task/*/children")  # noqa: PTH207  (Path's can raise)
+    children = (child for listing in listings for child in read_words(Path(listing)))
+    return own_resident_bytes(pid) + sum(map(resident_bytes, children))
 
 
 def own_resident_bytes(pid: int | str) -> int:
-    return _field(f"/proc/{pid}/smaps_rollup", "Pss")
+    """0 for a process that has ended."""
+    return 1024 * read_figure(Path(f"/proc/{pid}/smaps_rollup"), "Pss:")
 
 
 def resident_set_bytes(pid: int) -> int:
@@ -55,7 +56,7 @@ def resident_set_bytes(pid: int) -> int:
 def allow_only(more_bytes: int) -> None:
     """From now on, an allocation that would take this process more than `more_bytes` further fails."""
     hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
-    soft = _field("/proc/self/status", "VmData") + more_bytes
+    soft = 1024 * read_figure(Path("/proc/self/status"), "VmData:") + more_bytes
     resource.setrlimit(resource.RLIMIT_DATA, (soft if hard == resource.RLIM_INFINITY else min(soft, hard), hard))
 
 
@@ -92,8 +93,3 @@ def volunteer_for_oom_killer() -> None:
     """If the machine runs out, the kernel should end a worker, which comes back, and not the server."""
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
-
-
-def _field(file: str, name: str) -> int:
-    found = re.search(rf"^{name}:\s*(\d+) kB", Path(file).read_text(), re.MULTILINE)
-    return int(found[1]) * 1024 if found else 0

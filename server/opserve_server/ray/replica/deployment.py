@@ -148,8 +148,4 @@ async def _delete_if_orphaned(owned_by_driver: Any) -> None:
 
 
 def _memory_of(children: dict[int, Child | None]) -> dict[int, int]:
-    sizes = {}
-    for number, child in children.items():
-        with contextlib.suppress(OSError):
-            sizes[number] = resident_bytes(child.pid) if child else 0
-    return sizes
+    return {number: resident_bytes(child.pid) for number, child in children.items() if child}

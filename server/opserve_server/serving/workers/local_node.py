@@ -29,11 +29,7 @@ def worker_environment(load: Load) -> dict[str, str]:
 def _front_bytes() -> int:
     """What the server and its proxies take."""
     others = [pid for pid, module in Child.running.copy().items() if not module.startswith("opserve_server.worker")]
-    total = 0
-    for pid in (os.getpid(), *others):
-        with contextlib.suppress(OSError):
-            total += own_resident_bytes(pid)
-    return total
+    return sum(map(own_resident_bytes, (os.getpid(), *others)))
 
 
 class LocalNode(Nodes):
@@ -85,9 +81,7 @@ class _LocalProcess(Child):
         return self._socket
 
     def resident_bytes(self) -> int:
-        with contextlib.suppress(OSError):
-            return resident_bytes(self.pid)
-        return 0
+        return resident_bytes(self.pid)
 
 
 def _memory_file() -> int:
