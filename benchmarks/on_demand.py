@@ -61,8 +61,8 @@ def bench_on_demand(bench: Bench, folder: Path) -> None:
             f"all processes took at most {most_mb:.0f} MB; {_verdict(met)}"
         ),
         f"First request to one of them, over opening its session (aim {_FIRST_REQUEST_RATIO}x)": (
-            f"{first / opening:.1f}x ({first:.1f} ms, {opening:.1f} ms), {_verdict(first <= _FIRST_REQUEST_RATIO * opening)}; "
-            f"{again / opening:.1f}x after an eviction"
+            f"{first / opening:.1f}x ({first:.1f} ms, {opening:.1f} ms), "
+            f"{_verdict(first <= _FIRST_REQUEST_RATIO * opening)}; {again / opening:.1f}x after an eviction"
         ),
     }
 
