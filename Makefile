@@ -17,7 +17,7 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 # The tests start hundreds of Python processes, and each would compile all that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: serve test test-faults test-real test-release soak bench bench-ray bench-shards lint format protos lock wheels
+.PHONY: serve test test-faults test-real test-release soak soak-fleet bench bench-ray bench-shards lint format protos lock wheels
 
 serve: $(VENV)/.serve
 	@exec $(BIN)/opserve serve $(ARGS)
@@ -42,6 +42,9 @@ test-release: $(VENV)/.dev
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+soak-fleet: $(VENV)/.dev $(TOOLS)/.storage
+	$(BIN)/python -m benchmarks.fleet_soak $(ARGS)
 
 bench: $(VENV)/.dev bench-tools
 	$(BIN)/python -m benchmarks.bench $(ARGS)

@@ -110,11 +110,13 @@ def running(command: Sequence[object], port: int, ready_path: str, env: Mapping[
 
 
 @contextlib.contextmanager
-def opserve(*arguments: object, python: object = sys.executable) -> Iterator[tuple[Running, str]]:
+def opserve(
+    *arguments: object, python: object = sys.executable, env: Mapping[str, str] = {}
+) -> Iterator[tuple[Running, str]]:
     """The server, and its gRPC address."""
     port, grpc_port = free_port(), free_port()
     command = [python, "-m", "opserve_server", "serve", "--port", port, "--grpc-port", grpc_port, *arguments]
-    with running(command, port, "/health/ready", {}) as server:
+    with running(command, port, "/health/ready", env) as server:
         yield server, f"127.0.0.1:{grpc_port}"
 
 
