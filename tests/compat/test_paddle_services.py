@@ -2,6 +2,8 @@
 
 import json
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from opserve_server.base.config.loading import load_config
 from opserve_server.base.errors import StartupError
 from opserve_server.compat.formats import FORMATS
 from opserve_server.paddle_serving import host
+from opserve_server.worker.pipeline.builder import build_pipeline
 from tests.support.models import build, save
 from tests.support.servers import Server, free_port, wait_until
 
@@ -87,6 +90,7 @@ def load(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for owner, name, value in ((sys, "path", sys.path.copy()), (sys, "argv", []), (host, "is_hosted", False)):
         monkeypatch.setattr(owner, name, value)
+    numpys_own = vars(np).copy()
 
     def load(script, settings=None):
         (tmp_path / "service.py").write_text(IMPORTS + script)
@@ -109,7 +113,10 @@ def load(tmp_path, monkeypatch):
 
         return call
 
-    return load
+    yield load
+    for name in ("fromstring", "float", "float_", "int", "object", "str"):
+        vars(np).pop(name, None)
+    vars(np).update(numpys_own)
 
 
 def values(response):
@@ -147,6 +154,84 @@ def test_a_list_of_feeds_gives_a_list_of_results(load):
     assert values(load(ONE_OP.format(methods))()) == {"sums": "[4.0, 8.0]"}
 
 
+def test_an_image_service_keeps_numpy_1s_names_and_its_own_print_options(load):
+    methods = """
+    np.set_printoptions(precision=2)
+    def preprocess(self, input_dicts, data_id, log_id):
+        pixels = np.fromstring(input_dicts["@DAGExecutor"]["image"].encode(), np.uint8)
+        pixels -= 48
+        return {"x": pixels.astype(np.float)[np.newaxis] / np.fromstring("3 3", sep=" ")}, False, None, ""
+    def postprocess(self, input_dicts, fetch_dict, log_id):
+        return {"y": str(fetch_dict["y"]), "log_id": str(log_id)}, None, ""
+    """
+    with ThreadPoolExecutor() as threads:
+        call = threads.submit(load, ONE_OP.format(methods), config(op={"device_type": 0, "devices": ""})).result()
+    assert values(call(key=["image"], value=["12"], logid=9)) == {"y": "[[0.67 1.33]]", "log_id": "9"}
+
+
+def test_a_detectors_boxes_come_with_each_images_offsets(load, tmp_path):
+    detector = """(float[N, 2] x) => (float[M, 6] y, int32[N] counts) <float zero = {0}, int64[1] one = {1},
+        int64[2] six = {1, 6}, int64[1] all = {-1}> {
+        found = Greater(x, zero)  flags = Cast<to = 6>(found)  counts = ReduceSum<keepdims = 0>(flags, one)
+        kept = Reshape(found, all)  scores = Compress(x, kept)  column = Unsqueeze(scores, one)  y = Expand(column, six)
+    }"""
+    save(build(detector), tmp_path / "model/model.onnx")
+    (tmp_path / "model/serving_server_conf.prototxt").write_text(
+        'feed_var {name: "x" shape: 2} fetch_var {name: "y" is_lod_tensor: true shape: -1} fetch_var {name: "counts"}'
+    )
+    call = load(WEB.format("    pass"))
+    for images, offsets in (([[1, 2], [0, 0], [0, 3]], [0, 2, 2, 3]), ([[0, 0]], [0, 0])):
+        boxes = [[score] * 6 for image in images for score in image if score]
+        assert call(feed=[{"x": x} for x in images], fetch=["y"])["result"] == {"y": boxes, "y.lod": offsets}
+
+
+@pytest.mark.parametrize(("is_thread_op", "seen"), [(False, ["a", "b"]), (True, ["ab", "ab"])])
+def test_concurrent_requests_share_an_ops_state_only_if_paddles_would(load, monkeypatch, is_thread_op, seen):
+    methods = """
+    words = []
+    def preprocess(self, input_dicts, data_id, log_id):
+        self.words.append(input_dicts["@DAGExecutor"]["word"])
+        sys.both_inside.wait(10)
+        return {"seen": "".join(sorted(self.words))}, True, None, ""
+    """
+    monkeypatch.setattr(
+        "opserve.testing.build_pipeline", lambda model, threads, *rest, **ops: build_pipeline(model, 2, *rest, **ops)
+    )
+    monkeypatch.setattr(sys, "both_inside", threading.Barrier(2), raising=False)
+    call = load(ONE_OP.format(methods), config(dag={"is_thread_op": is_thread_op}))
+    with ThreadPoolExecutor() as threads:
+        assert list(threads.map(lambda word: values(call(key=["word"], value=[word]))["seen"], "ab")) == seen
+
+
+def test_an_op_may_jump_over_one_whose_model_is_given_in_code(load):
+    script = """
+class Gate(Op):
+    def preprocess(self, input_dicts, data_id, log_id):
+        if log_id == 2:
+            raise CustomException(CustomExceptionCode.INPUT_PARAMS_ERROR, "two is too many", True)
+        return {"x": np.full((1, 2), log_id)}, False, None, ""
+    def check_jumping(self, input_data):
+        return not any(data.parse()["x"].any() for data in input_data.values())
+class Last(Op):
+    def preprocess(self, input_dicts, data_id, log_id):
+        (name, arrays), = input_dicts.items()
+        return {name: str({key: array.tolist() for key, array in arrays.items()})}, False, None, ""
+gate = Gate("gate", [RequestOp()])
+model = Op("model", [gate], local_service_handler=LocalServiceHandler("model", fetch_names=["z"], thread_num=2))
+gate.set_jump_to_ops(model)
+server = PipelineServer()
+server.set_response_op(ResponseOp([Last("last", [model])]))
+server.prepare_server("config.yml")
+server.run_server()
+"""
+    call = load(script)
+    assert values(call(logid=0)) == {"gate": "{'x': [[0, 0]]}"}
+    assert values(call(logid=1)) == {"model": "{'z': [[-1.0, -1.0]]}"}
+    assert (call(logid=2).err_no, call(logid=2).err_msg) == (5000, "two is too many")
+    with pytest.raises(StartupError, match='op "model" has "gate", which is not after it'):
+        load(script.replace("gate.set_jump_to_ops(model)", "model.set_jump_to_ops(gate)"))
+
+
 def test_a_service_may_read_and_write_the_messages_itself(load):
     script = """
 class Reader(RequestOp):
@@ -173,6 +258,7 @@ server.run_server()
     ("method", "error", "cause"),
     [
         ("def preprocess(self, *given): return {}", Internal, "Only.preprocess failed: TypeError: it must return 4"),
+        ("def preprocess(self, *given): sys.exit(-1)", Internal, "Only.preprocess failed: SystemExit: -1"),
         ("def process(self, *given): time.sleep(0.01); return {}, 0, ''", DeadlineExceeded, "its timeout, 0.002 s"),
     ],
 )
@@ -192,8 +278,9 @@ def test_an_ops_fault_is_named(load, method, error, cause):
         (config(model={"fetch_list": ["price"]}), 'has "price", but its model gives "y", "z"'),
         (config(model={"model_config": "other"}), "there is no model at .*other"),
         (config(http_port="web"), 'config.yml: http_port is "web"'),
+        ("# Nothing yet", "config.yml: the file is empty"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_what_a_configuration_cannot_have_is_refused_by_name(load, settings, cause):
     with pytest.raises(StartupError, match=cause):

@@ -240,14 +240,15 @@ def load_app(tmp_path, monkeypatch):
 
     def load(source, **flags):
         (tmp_path / "server.py").write_text(source)
-        return load_config(None, [], [], flags | {"app": "server:app"}, FORMATS)
+        return load_config(None, [], [], {"app": "server:app"} | flags, FORMATS)
 
     return load
 
 
-def test_a_registration_is_the_model_that_a_file_would_give(load_app, tmp_path):
+@pytest.mark.parametrize("app", ["server:app", "server.py"])
+def test_a_registration_is_the_model_that_a_file_would_give(load_app, tmp_path, app):
     os.renames("export/model.onnx", "export/static/inference.pdmodel")
-    config = load_app(code_blocks("docs/simple-server.md", "python")[0])
+    config = load_app(code_blocks("docs/simple-server.md", "python")[0], app=app)
     steps = [{"op": "text_reader"}, {"op": "infer"}, {"op": "classify", "activation": "sigmoid", "threshold": 0.5}]
     model = {"source": f"{tmp_path}/export/static", "tokenizer": f"{tmp_path}/export/vocab.txt", "pipeline": steps}
     assert config == load_config(write_config(tmp_path, {ROUTE: model}), [], [], {}, FORMATS)

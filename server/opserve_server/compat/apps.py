@@ -1,6 +1,7 @@
 """Reads the program that --app names in a child process, since the server runs no user code."""
 
 import asyncio
+import contextlib
 import sys
 import tempfile
 import traceback
@@ -17,7 +18,10 @@ _TIMEOUT_S = 120
 
 
 def is_script(target: str) -> bool:
-    """Whether --app names FILE.py with its arguments, and not MODULE:NAME."""
+    """Whether --app names FILE.py with its arguments, and not MODULE:NAME or a SimpleServer application's file."""
+    with contextlib.suppress(OSError, RuntimeError):
+        if b"SimpleServer" in Path(target).expanduser().read_bytes():
+            return False
     return any(word.strip("'\"").endswith(".py") for word in target.split())
 
 

@@ -77,13 +77,13 @@ class HostedModel:
 
 @contextlib.contextmanager
 def users_code(name: str, ctx: Context) -> Iterator[None]:
-    """Runs a part of a service for one request. An exception in it is a 500 that names the part."""
+    """Runs a part of a service for one request. An exception or an `exit` in it is a 500 that names the part."""
     token = _REQUEST.set(ctx)
     try:
         yield
     except (ServingError, MemoryError, DeviceLost):
         raise
-    except Exception as fault:
+    except (Exception, SystemExit) as fault:
         raise Internal(f"{name} failed: {without_folders(describe(fault))}") from fault
     finally:
         _REQUEST.reset(token)

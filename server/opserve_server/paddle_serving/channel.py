@@ -21,6 +21,18 @@ class ChannelDataErrcode(enum.Enum):
     UNKNOW = 10000
 
 
+CustomExceptionCode = ChannelDataErrcode
+
+
+class CustomException(Exception):
+    """An op raises it to answer with an error's number and text."""
+
+    def __init__(self, exceptionCode: ChannelDataErrcode, errorMsg: str, isSendToUser: bool = False) -> None:
+        """Without `isSendToUser`, Paddle Serving stops the whole service. Here it is an exception like any other."""
+        super().__init__(errorMsg)
+        self.code, self.is_for_caller = exceptionCode, isSendToUser
+
+
 class ProductErrCode(enum.Enum):
     """The base for a service's own error numbers."""
 

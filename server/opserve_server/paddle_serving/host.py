@@ -4,6 +4,7 @@ The script runs as far as the call that starts its service: under `python`, wher
 in a child of the server, to learn the service's name and ports; and in each worker, which then answers with it.
 """
 
+import itertools
 import os
 import shlex
 import sys
@@ -32,6 +33,8 @@ class Started(BaseException):
 
 # Whether opserve is running the script.
 is_hosted = False
+# For ops with no name. Each run of the script starts them again, so that an op has one name in all.
+op_numbers = itertools.count()
 # Set in a worker, while the service loads.
 open_model: Callable[[str], Model] | None = None
 

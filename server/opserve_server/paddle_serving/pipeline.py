@@ -1,6 +1,5 @@
 """The ops of a pipeline service, and its server. They only describe the service: a worker runs it."""
 
-import itertools
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
@@ -14,34 +13,60 @@ from opserve_server.base.errors import StartupError
 from opserve_server.paddle_serving import host
 from opserve_server.paddle_serving.channel import ChannelData, ChannelDataErrcode
 
-_NUMBERS = itertools.count()
 # Paddle's name for both ends of a pipeline, and so the key of the request in the first op's `input_dicts`.
 _ENDS = "@DAGExecutor"
 
 
+class LocalServiceHandler:
+    """An op's `local_service_conf`, given in code."""
+
+    def __init__(self, model_config: str, fetch_names: Sequence[str] | None = None, **settings: Any) -> None:
+        self._conf = {"model_config": model_config, "fetch_list": fetch_names, **settings}
+
+
 class Op:
-    """One request at a time passes through `preprocess`, `process` and `postprocess`, so they may share state."""
+    """A request passes through `preprocess`, `process` and `postprocess`."""
 
     # Set before `init_op`, if the op has a model.
     client: Any
+    local_predictor: Any
+    model_config: str | None = None
     with_serving = False
+    concurrency = 1
     concurrency_idx = 0
     _fetch_names: Sequence[str] = ()
 
     def __init__(self, name: str | None = None, input_ops: "Op | Sequence[Op] | None" = (), **settings: Any) -> None:
         """`settings` are keys of the op's section in config.yml, and lie over it."""
-        self.name = f"Op{next(_NUMBERS)}" if name is None else name
+        self.name = f"Op{next(host.op_numbers)}" if name is None else name
         self.dynamic_shape_info: dict[str, Any] = {}
+        self.set_jump_to_ops(settings.pop("jump_to_ops", None))
+        if handler := settings.pop("local_service_handler", None):
+            settings["local_service_conf"] = handler._conf
         self._settings = {key: value for key, value in settings.items() if value}
         self.set_input_ops(input_ops)
 
     def set_input_ops(self, ops: "Op | Sequence[Op] | None") -> None:
-        self._input_ops = [ops] if isinstance(ops, Op) else list(ops or ())
-        if not all(isinstance(op, Op) for op in self._input_ops):
-            raise StartupError(f"the input_ops of op {shown(self.name)} must be instances of Op")
+        self._input_ops = self._as_ops(ops, "input_ops")
 
     def get_input_ops(self) -> list["Op"]:
         return self._input_ops
+
+    def set_jump_to_ops(self, ops: "Op | Sequence[Op] | None") -> None:
+        self._jump_to_ops = self._as_ops(ops, "jump_to_ops")
+
+    def get_jump_to_ops(self) -> list["Op"]:
+        return self._jump_to_ops
+
+    def _as_ops(self, given: "Op | Sequence[Op] | None", argument: str) -> list["Op"]:
+        ops = [given] if isinstance(given, Op) else list(given or ())
+        if not all(isinstance(op, Op) for op in ops):
+            raise StartupError(f"the {argument} of op {shown(self.name)} must be instances of Op")
+        return ops
+
+    def check_jumping(self, input_data: dict[int, ChannelData]) -> bool:
+        """Whether this op's result, which comes under its data id, stands in for those of the `jump_to_ops`."""
+        return False
 
     def init_op(self) -> None:
         """Each worker calls it once, before any request."""

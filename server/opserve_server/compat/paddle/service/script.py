@@ -1,5 +1,6 @@
 """Runs a service's script until it starts the service. As a process, it reports that service to the server."""
 
+import itertools
 import os
 import shlex
 import sys
@@ -10,6 +11,7 @@ from typing import cast
 from opserve_server.base.config.formats import App
 from opserve_server.base.errors import StartupError
 from opserve_server.compat.apps import report
+from opserve_server.compat.paddle.service import numpy_1
 from opserve_server.compat.paddle.service.settings import pipeline_plan, web_settings
 from opserve_server.paddle_serving import PipelineServer, WebService, host
 
@@ -19,7 +21,8 @@ _CHANGE_IMPORTS = "import WebService, Op and the rest from opserve_server.paddle
 def run_script(argv: Sequence[str], locate: Callable[[str], Path] = Path) -> WebService | PipelineServer:
     """`locate` gives the file to read for a path."""
     code = compile(locate(argv[0]).read_bytes(), argv[0], "exec", dont_inherit=True)
-    sys.argv, host.is_hosted = list(argv), True
+    sys.argv, host.is_hosted, host.op_numbers = list(argv), True, itertools.count()
+    numpy_1.restore_names()
     sys.path.insert(0, str(Path(argv[0]).parent))
     try:
         exec(code, {"__name__": "__main__", "__file__": argv[0]})

@@ -21,14 +21,13 @@ from opserve_server.paddle_serving.local_predict import TUNING
 # These tune Paddle's processes, queues, batches and profiler.
 _IDLE_TOP = ("worker_num", "build_dag_each_worker", "grpc_gateway_port")
 _IDLE_DAG = (
-    *("is_thread_op", "retry", "client_type", "channel_size", "channel_recv_frist_arrive"),
+    *("retry", "client_type", "channel_size", "channel_recv_frist_arrive"),
     *("use_profile", "tracer", "enable_prometheus", "prometheus_port"),
 )
-_IDLE_OP = ("concurrency", "batch_size", "auto_batching_timeout")
+# Paddle Serving reads the last two only under local_service_conf, but its own examples also have them here.
+_IDLE_OP = ("batch_size", "auto_batching_timeout", "device_type", "devices")
 _CLIENT_CONF = "serving_client_conf.prototxt"
 _REFUSED = {
-    "local_service_handler": "put the model's folder under local_service_conf.model_config, and the worker runs it",
-    "jump_to_ops": "to skip a model, return is_skip_process from preprocess",
     "use_encryption_model": "decrypt the model first",
     "encryption_key": "decrypt the model first",
 }
@@ -54,7 +53,13 @@ class _Model:
 
 
 @dataclass(frozen=True, kw_only=True)
+class _DagSection:
+    is_thread_op: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
 class _OpSection:
+    concurrency: Count = 1
     # In milliseconds, for each try of `process`.
     timeout: float = -1
     retry: Count = 1
@@ -72,6 +77,7 @@ class PlannedOp:
     folder: str | None
     fetch: tuple[str, ...]
     timeout_s: float | None
+    concurrency: int
     # For a model on other servers: where they are, and its prototxt.
     endpoints: tuple[str, ...] = ()
     client_config: str = ""
@@ -84,6 +90,8 @@ class Plan:
     # Each comes after those that it follows.
     ops: list[PlannedOp]
     response_op: ResponseOp
+    # Whether the requests in an op share its object. Otherwise Paddle Serving gives each a process.
+    is_thread_op: bool
 
 
 def web_settings(service: WebService) -> Settings:
@@ -101,8 +109,10 @@ def pipeline_plan(server: PipelineServer, locate: Callable[[str], Path] = Path) 
     request_op, ops = _in_order(server._response_op)
     try:
         document = as_mapping(read_yaml(locate(_absolute(config))) if isinstance(config, str) else config, "the file")
+        if isinstance(config, str) and not document:
+            raise StartupError("the file is empty, so no op would have its model")
         check_keys(document, ("http_port", "rpc_port", "dag", "op", *_IDLE_TOP), "")
-        check_keys(as_mapping(document.get("dag"), "dag"), _IDLE_DAG, "dag")
+        dag = _section(_DagSection, as_mapping(document.get("dag"), "dag"), _IDLE_DAG, "dag")
         planned, models = [], []
         for op in ops:
             given = {**as_mapping(as_mapping(document.get("op"), "op").get(op.name), f"op.{op.name}"), **op._settings}
@@ -113,16 +123,18 @@ def pipeline_plan(server: PipelineServer, locate: Callable[[str], Path] = Path) 
             timeout_s = section.timeout * section.retry / 1000 if section.timeout > 0 else None
             if section.server_endpoints:
                 remote = section.server_endpoints, _client_config(section.client_config, op.name)
-                planned.append(PlannedOp(op, None, section.fetch_list, timeout_s, *remote))
+                planned.append(PlannedOp(op, None, section.fetch_list, timeout_s, section.concurrency, *remote))
                 continue
             folder = model.model_config and _absolute(model.model_config)
-            planned.append(PlannedOp(op, folder, model.fetch_list or section.fetch_list, timeout_s))
+            planned.append(
+                PlannedOp(op, folder, model.fetch_list or section.fetch_list, timeout_s, section.concurrency)
+            )
             models += [model] if folder else []
         ports = {key: port for key in ("http_port", "rpc_port") if (port := document.get(key)) != -1}
         settings = parse(Settings, ports | _placement(models), "")
     except StartupError as fault:
         raise StartupError(f"{config if isinstance(config, str) else 'yml_dict'}: {fault}") from None
-    return Plan(settings, request_op, planned, server._response_op)
+    return Plan(settings, request_op, planned, server._response_op, dag.is_thread_op)
 
 
 def _absolute(path: str) -> str:
@@ -156,7 +168,11 @@ def _in_order(response_op: ResponseOp) -> tuple[RequestOp, list[Op]]:
     starts = [op for op in follows if not follows[op]]
     if len(starts) != 1 or not isinstance(starts[0], RequestOp):
         raise StartupError(f"a pipeline starts at one RequestOp, but this one at {listed([op.name for op in starts])}")
-    return starts[0], list(graphlib.TopologicalSorter(follows).static_order())[1:]
+    ordered = list(graphlib.TopologicalSorter(follows).static_order())
+    for place, op in enumerate(ordered):
+        if strays := [target.name for target in op.get_jump_to_ops() if target not in ordered[place:]]:
+            raise StartupError(f"the jump_to_ops of op {shown(op.name)} has {listed(strays)}, which is not after it")
+    return starts[0], ordered[1:]
 
 
 def _placement(models: list[_Model]) -> dict[str, str]:
