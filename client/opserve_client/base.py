@@ -15,14 +15,17 @@ from opserve_client.groups import CallMember
 from opserve_client.paddle_config import Paths, read_names
 from opserve_client.routing import Router, Translate
 from opserve_client.transport import Dialer, Tls
+from opserve_protos.callers import ANONYMOUS, Caller, read_routing_key
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import Unavailable
 from opserve_protos.messages import Request, Response, request_id_from
 from opserve_protos.metadata import ModelMetadata, ServerStatus
+from opserve_protos.tracing import client_tracer, is_sampled
 
 _Result = TypeVar("_Result")
 Feed: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 Names: TypeAlias = str | Sequence[str] | None
+RoutingKey: TypeAlias = str | int | None
 
 # gRPC overflows on much longer ones, such as infinity.
 _LONGEST_TIMEOUT_S = 1e8
@@ -89,6 +92,7 @@ class BaseClient:
         self._retries = retries
         self._race = None if hedge_after_ms is None else partial(type(self)._race_after, delay_s=hedge_after_ms / 1000)
         self._dialer = Dialer(channel_options or {}, api_key, tls)
+        self._tracer = client_tracer()
         self._variants: tuple[Variant, ...] = ()
         self._feed_names: list[str] = []
         self._fetch_names: list[str] = []
@@ -173,15 +177,19 @@ class BaseClient:
         timeout_s: float | None,
         timings: bool,
         priority: int,
+        routing_key: RoutingKey,
     ) -> Prediction | tuple[Prediction, str]:
         variant, deadline, response = self._draw(), self._deadline(timeout_s), None
         router = self._router(variant)
-        if not (parameters or timings or priority):
-            member = CallMember(router, feed, self._fetched(fetch), batch, request_id_from(str(log_id or "")), deadline)
-            response = await self._in_group(member)
-        if response is None:
-            translate = self._translator(feed, fetch, batch, parameters, log_id, timings=timings, priority=priority)
-            response = await router.predict(self._model, self._version, translate, deadline)
+        with self._calling(routing_key) as caller:
+            if not (parameters or timings or priority or is_sampled(caller)):
+                request_id = request_id_from(str(log_id or ""))
+                member = CallMember(router, feed, self._fetched(fetch), batch, request_id, deadline, caller)
+                response = await self._in_group(member)
+            if response is None:
+                fields = {"timings": timings, "priority": priority, "caller": caller}
+                translate = self._translator(feed, fetch, batch, parameters, log_id, **fields)
+                response = await router.predict(self._model, self._version, translate, deadline)
         return (Prediction(response), variant.tag) if need_variant_tag else Prediction(response)
 
     async def _in_group(self, member: CallMember) -> Response | None:
@@ -192,13 +200,27 @@ class BaseClient:
         return fetch_to_names(fetch) or tuple(self._fetch_names)
 
     async def _stream(
-        self, feed: Feed, fetch: Names, batch: bool, parameters: Mapping[str, Any] | None, timeout_s: float | None
+        self,
+        feed: Feed,
+        fetch: Names,
+        batch: bool,
+        parameters: Mapping[str, Any] | None,
+        timeout_s: float | None,
+        routing_key: RoutingKey,
     ) -> AsyncGenerator[Prediction, None]:
-        translate = self._translator(feed, fetch, batch, parameters)
-        parts = self._router(self._draw()).stream(self._model, self._version, translate, self._deadline(timeout_s))
-        async with contextlib.aclosing(parts):
-            async for part in parts:
-                yield Prediction(part)
+        with self._calling(routing_key) as caller:
+            translate = self._translator(feed, fetch, batch, parameters, caller=caller)
+            parts = self._router(self._draw()).stream(self._model, self._version, translate, self._deadline(timeout_s))
+            async with contextlib.aclosing(parts):
+                async for part in parts:
+                    yield Prediction(part)
+
+    def _calling(self, routing_key: RoutingKey) -> contextlib.AbstractContextManager[Caller]:
+        """Gives the caller of one call, within that call's span if there is tracing."""
+        caller = ANONYMOUS if routing_key is None else Caller(routing_key=read_routing_key(routing_key, "routing_key"))
+        if not self._tracer:
+            return contextlib.nullcontext(caller)
+        return self._tracer.start(f"call {self._model}".strip(), caller, "CLIENT", {"opserve.model": self._model})
 
     def _translator(
         self,

@@ -4,7 +4,7 @@ import functools
 from collections.abc import AsyncGenerator, Coroutine, Generator, Mapping
 from typing import Any, Literal, Self, TypedDict, Unpack, overload
 
-from opserve_client.base import BaseClient, Feed, Names, Prediction, Variant, run_blocking
+from opserve_client.base import BaseClient, Feed, Names, Prediction, RoutingKey, Variant, run_blocking
 from opserve_client.connections import BlockingConnection, Connection, StreamingConnection, YieldingConnection
 from opserve_client.groups import CallMember, Gatherer, answer_calls, deadline_key
 from opserve_client.hedging import race_on_loop, race_on_thread
@@ -22,6 +22,7 @@ class _Options(TypedDict, total=False):
     timeout_s: float | None
     timings: bool
     priority: int
+    routing_key: RoutingKey
 
 
 class Client(BaseClient):
@@ -65,16 +66,20 @@ class Client(BaseClient):
         timeout_s: float | None = None,
         timings: bool = False,
         priority: int = 0,
+        routing_key: RoutingKey = None,
     ) -> Prediction | tuple[Prediction, str]:
         """Run the model on one sample or a list of them, and return the outputs in `fetch`, or all.
 
         A sample maps each input's name to one row, or to several at the input's full rank.
         `batch=True` insists on full rank. Outputs keep their batch axis. With `need_variant_tag`, the
         tag of the variant that answered comes second. A `log_id` becomes the request's id.
-        Where the model has `priority_levels`, a `priority` of 1 goes first.
+        Where the model has `priority_levels`, a `priority` of 1 goes first. During a rollout, calls with one
+        `routing_key` go to one version.
         """
         return run_blocking(
-            self._predict(feed, fetch, batch, need_variant_tag, log_id, parameters, timeout_s, timings, priority)
+            self._predict(
+                feed, fetch, batch, need_variant_tag, log_id, parameters, timeout_s, timings, priority, routing_key
+            )
         )
 
     def stream(
@@ -85,16 +90,19 @@ class Client(BaseClient):
         *,
         parameters: Mapping[str, Any] | None = None,
         timeout_s: float | None = None,
+        routing_key: RoutingKey = None,
     ) -> Generator[Prediction, None, None]:
         """`predict`, in the parts that the model gives as it runs. Close the generator to cancel the rest.
 
         `timeout_s` bounds the whole stream.
         """
-        return _iterate(self._stream(snapshot(feed), snapshot(fetch), batch, snapshot(parameters), timeout_s))
+        return _iterate(
+            self._stream(snapshot(feed), snapshot(fetch), batch, snapshot(parameters), timeout_s, routing_key)
+        )
 
-    def sequence(self, sequence_id: SequenceId | None = None) -> Sequence:
+    def sequence(self, sequence_id: SequenceId | None = None, *, routing_key: RoutingKey = None) -> Sequence:
         """Begin a run of calls that share the state of a stateful model. By default its id is a random number."""
-        return Sequence(self, sequence_id)
+        return Sequence(self, sequence_id, routing_key)
 
     def metadata(self, *, timeout_s: float | None = None) -> ModelMetadata:
         """The model's inputs, outputs, pipeline and device."""
@@ -140,7 +148,7 @@ class AsyncClient(BaseClient):
     async def _in_group(self, member: CallMember) -> Response | None:
         if not member.router.is_stackable(self._model, self._version):
             return None
-        key = member.router, member.fetch, member.full_rank, deadline_key(member.deadline)
+        key = member.router, member.fetch, member.full_rank, deadline_key(member.deadline), member.caller.routing_key
         outcome = await self._groups.join(key, member)
         if isinstance(outcome, ServingError):
             raise outcome
@@ -174,11 +182,14 @@ class AsyncClient(BaseClient):
         timeout_s: float | None = None,
         timings: bool = False,
         priority: int = 0,
+        routing_key: RoutingKey = None,
     ) -> Coroutine[Any, Any, Prediction | tuple[Prediction, str]]:
         """See `Client.predict`. The arguments are copied now, so the caller may change them before it awaits."""
         # Not `async def`, whose body would run only once the caller had moved on.
         feed, fetch, parameters = snapshot(feed), snapshot(fetch), snapshot(parameters)
-        return self._predict(feed, fetch, batch, need_variant_tag, log_id, parameters, timeout_s, timings, priority)
+        return self._predict(
+            feed, fetch, batch, need_variant_tag, log_id, parameters, timeout_s, timings, priority, routing_key
+        )
 
     def stream(
         self,
@@ -188,13 +199,14 @@ class AsyncClient(BaseClient):
         *,
         parameters: Mapping[str, Any] | None = None,
         timeout_s: float | None = None,
+        routing_key: RoutingKey = None,
     ) -> AsyncGenerator[Prediction, None]:
         """See `Client.stream`."""
-        return self._stream(snapshot(feed), snapshot(fetch), batch, snapshot(parameters), timeout_s)
+        return self._stream(snapshot(feed), snapshot(fetch), batch, snapshot(parameters), timeout_s, routing_key)
 
-    def sequence(self, sequence_id: SequenceId | None = None) -> AsyncSequence:
+    def sequence(self, sequence_id: SequenceId | None = None, *, routing_key: RoutingKey = None) -> AsyncSequence:
         """See `Client.sequence`."""
-        return AsyncSequence(self, sequence_id)
+        return AsyncSequence(self, sequence_id, routing_key)
 
     async def metadata(self, *, timeout_s: float | None = None) -> ModelMetadata:
         return await self._metadata(timeout_s)

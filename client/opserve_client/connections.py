@@ -12,6 +12,7 @@ import grpc
 
 from opserve_client.stream import SharedStream
 from opserve_client.transport import Dialer, deadline_passed, error_from_rpc
+from opserve_protos.callers import CALLER
 from opserve_protos.errors import ServingError, Unavailable
 from opserve_protos.messages import SERVICE, SequenceId, SequenceStep
 from opserve_protos.metadata import ModelMetadata, ServerStatus
@@ -163,7 +164,8 @@ class StreamingConnection(Connection):
         return super()._time_left(deadline)
 
     async def _invoke(self, method: Any, request: Any, timeout_s: float | None) -> Any:
-        with self._open(method(request, timeout=timeout_s, metadata=self._dialer.metadata)) as call:
+        metadata = (*self._dialer.metadata, *CALLER.get().metadata())
+        with self._open(method(request, timeout=timeout_s, metadata=metadata)) as call:
             return await call
 
     async def _read(self, call: Any) -> AsyncGenerator[Any, None]:

@@ -13,6 +13,7 @@ import numpy as np
 
 from opserve_client.feed import feed_to_tensors
 from opserve_client.routing import Router
+from opserve_protos.callers import ANONYMOUS, CALLER, Caller
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import SendAlone, ServingError, TooLarge
 from opserve_protos.messages import Request, Response
@@ -115,6 +116,7 @@ class GroupCall:
     fetch: tuple[str, ...]
     deadline: float | None
     full_rank: bool = False
+    caller: Caller = field(default_factory=CALLER.get)
 
     async def send(self, router: Router) -> Response | None:
         """Each member has an equal share of the rows. None if they must go alone; an error is the answer to all."""
@@ -138,12 +140,14 @@ class GroupCall:
         try:
             inputs = feed_to_tensors(self.feeds[0], model, full_rank=self.full_rank)
             if len(self.feeds) == 1:
-                return Request(self.model, "", inputs, self.fetch, request_id=self.ids[0])
+                return Request(self.model, "", inputs, self.fetch, request_id=self.ids[0], caller=self.caller)
             stacked = _stacked(self.feeds, inputs, model)
         # Whatever one feed raises is for its own caller alone to see.
         except Exception as failure:
             raise _Unstackable from failure
-        return Request(self.model, "", stacked, self.fetch, request_id=self.ids[0], member_ids=self.ids)
+        return Request(
+            self.model, "", stacked, self.fetch, request_id=self.ids[0], member_ids=self.ids, caller=self.caller
+        )
 
 
 def _stacked(feeds: Sequence[Any], first: Mapping[str, Array], model: ModelMetadata) -> dict[str, Array]:
@@ -185,13 +189,15 @@ class CallMember(NamedTuple):
     full_rank: bool
     request_id: str
     deadline: float | None
+    caller: Caller = ANONYMOUS
 
 
 async def answer_calls(model: str, version: str, calls: list[CallMember]) -> Sequence[Response | ServingError | None]:
     """None is for a call that has to go alone."""
     first, ids = calls[0], [call.request_id for call in calls]
     deadline = first.deadline and max(call.deadline or 0 for call in calls)
-    group = GroupCall(model, version, [call.feed for call in calls], ids, first.fetch, deadline, first.full_rank)
+    feeds = [call.feed for call in calls]
+    group = GroupCall(model, version, feeds, ids, first.fetch, deadline, first.full_rank, first.caller)
     try:
         if not (whole := await group.send(first.router)):
             return [None] * len(calls)

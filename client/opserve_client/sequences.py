@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Coroutine, Mapping
 from typing import Any, Self
 
-from opserve_client.base import BaseClient, Feed, Names, Prediction, run_blocking
+from opserve_client.base import BaseClient, Feed, Names, Prediction, RoutingKey, run_blocking
 from opserve_client.routing import Router
 from opserve_client.snapshot import snapshot
 from opserve_protos.errors import SequenceLost, ServingError
@@ -21,9 +21,9 @@ _CLOSE_S = 1.0
 class _BaseSequence:
     """It numbers its steps, so the server notices one that is lost on the way, and keeps to one server."""
 
-    def __init__(self, client: BaseClient, sequence_id: SequenceId | None) -> None:
+    def __init__(self, client: BaseClient, sequence_id: SequenceId | None, routing_key: RoutingKey) -> None:
         self.id = secrets.randbits(63) + 1 if sequence_id is None else sequence_id
-        self._client, self._numbers = client, itertools.count(1)
+        self._client, self._routing_key, self._numbers = client, routing_key, itertools.count(1)
         self._router: Router | None = None
         self._ended, self._failure = False, ""
 
@@ -48,8 +48,9 @@ class _BaseSequence:
         client, model, version = self._client, self._client._model, self._client._version
         try:
             self._router = self._router or await client._router(client._draw()).pinned(model, version, deadline)
-            translate = client._translator(feed, fetch, batch, parameters, sequence=step)
-            response = await self._router.predict(model, version, translate, deadline)
+            with client._calling(self._routing_key) as caller:
+                translate = client._translator(feed, fetch, batch, parameters, sequence=step, caller=caller)
+                response = await self._router.predict(model, version, translate, deadline)
         except BaseException as failure:
             # The server may have run the step and lost only its answer, so a second try could count twice.
             self._failure = str(failure) or type(failure).__name__
@@ -95,8 +96,8 @@ class Sequence(_BaseSequence):
 class AsyncSequence(_BaseSequence):
     """From `AsyncClient.sequence`. Steps run in the order of the calls, so await them in that order, or gather them."""
 
-    def __init__(self, client: BaseClient, sequence_id: SequenceId | None) -> None:
-        super().__init__(client, sequence_id)
+    def __init__(self, client: BaseClient, sequence_id: SequenceId | None, routing_key: RoutingKey) -> None:
+        super().__init__(client, sequence_id, routing_key)
         self._turn = asyncio.Lock()
 
     def predict(

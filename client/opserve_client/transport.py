@@ -1,9 +1,10 @@
 """Opens channels, with TLS and the API key, and turns gRPC's failures into typed errors."""
 
+import copy
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import grpc
 
@@ -71,9 +72,16 @@ class Dialer:
             ca, identity = read_tls(tls.ca, tls.cert, tls.key, "Tls.ca", "Tls.cert", "Tls.key")
             self._credentials = grpc.ssl_channel_credentials(ca, *identity or ())
         try:
-            self.metadata = None if api_key is None else (("authorization", f"Bearer {read_api_key(api_key)}"),)
+            key = () if api_key is None else (("authorization", f"Bearer {read_api_key(api_key)}"),)
         except ValueError as fault:
             raise ValueError(f"api_key {fault}") from None
+        self.metadata: tuple[tuple[str, str], ...] = key
+
+    def with_metadata(self, *metadata: tuple[str, str]) -> Self:
+        """One that sends this in place of the key."""
+        other = copy.copy(self)
+        other.metadata = metadata
+        return other
 
     def open(self, api: Any, target: str, authority: str | None = None) -> Any:
         """A channel of `api`, which is `grpc` or `grpc.aio`. TLS verifies `authority` in place of `target`."""

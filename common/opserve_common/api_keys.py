@@ -1,25 +1,36 @@
-"""The API key, which HTTP and gRPC both carry as a Bearer token. No message here shows it."""
+"""API keys, which HTTP and gRPC both carry as a Bearer token. No message here shows one."""
 
 import hashlib
-import hmac
 
+from opserve_protos.callers import ANONYMOUS, Caller
 from opserve_protos.errors import Unauthenticated
 
 
-class KeyCheck:
-    def __init__(self, key: str) -> None:
-        self._digest = _digest(key)
+def key_hash(key: str) -> str:
+    """A quick hash will do, since a key is random and long, unlike a password."""
+    return f"sha256:{hashlib.sha256(key.encode(errors='replace')).hexdigest()}"
 
-    def refusal(self, authorization: str) -> Unauthenticated | None:
-        """Why a caller who sends this Authorization header is refused, if it is."""
+
+def unknown_key() -> Unauthenticated:
+    return Unauthenticated("the API key is not one that this server takes")
+
+
+class Keyring:
+    """Tells callers apart by their keys. It compares only hashes, so its time shows nothing about a key."""
+
+    def __init__(self, api_key: str | None, *, has_teams: bool) -> None:
+        self.locked = bool(api_key) or has_teams
+        # The name of each hash's team.
+        self.teams: dict[str, str] = {}
+        self._shared_hash = api_key and key_hash(api_key)
+
+    def identify(self, authorization: str) -> Caller | Unauthenticated:
+        """Who sends this Authorization header, or why they are refused."""
+        if not self.locked:
+            return ANONYMOUS
         scheme, _, token = authorization.strip().partition(" ")
         if scheme.lower() != "bearer":
             return Unauthenticated('this server needs an API key; send it as the header "Authorization: Bearer KEY"')
-        # Digests have one length, so the time shows neither the key's characters nor their count.
-        if not hmac.compare_digest(_digest(token.strip()), self._digest):
-            return Unauthenticated("the API key is not the one that this server takes")
-        return None
-
-
-def _digest(text: str) -> bytes:
-    return hashlib.sha256(text.encode(errors="replace")).digest()
+        if team := self.teams.get(hashed := key_hash(key := token.strip())):
+            return Caller(team, hashed, key) if key.isascii() and key.isprintable() else unknown_key()
+        return ANONYMOUS if hashed == self._shared_hash else unknown_key()

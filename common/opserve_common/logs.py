@@ -8,6 +8,7 @@ import sys
 import sysconfig
 
 _CONTROL = re.compile("[\0-\x1f\x7f-\x9f\u2028\u2029]")
+_ACCESS = logging.getLogger("access")
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
@@ -20,6 +21,8 @@ class _Formatter(logging.Formatter):
         time = datetime.datetime.fromtimestamp(record.created, datetime.UTC).isoformat(timespec="milliseconds")
         level, message = record.levelname, record.getMessage()
         extra = {"request_id": request_id} if (request_id := getattr(record, "request_id", "")) else {}
+        if self._as_json:
+            extra |= getattr(record, "fields", {})
         if record.exc_info:
             extra["traceback"] = self.formatException(record.exc_info)
         if self._as_json:
@@ -42,11 +45,19 @@ def hear_from(module: str) -> None:
     logging.getLogger(module.partition(".")[0]).setLevel(logging.getLogger().level)
 
 
+def log_access(call: str, outcome: str | int, team: str, request_id: str = "", seconds: float = 0) -> None:
+    """One entry of the access log, which is written whatever the log's level."""
+    fields = {"call": call, "outcome": outcome, "team": team, "ms": round(1000 * seconds, 1)}
+    extra = {"request_id": request_id, "fields": fields}
+    _ACCESS.info("%s %s %.1f ms team=%s", call, outcome, fields["ms"], team or "-", extra=extra)
+
+
 def start_logging(process: str, log_format: str, log_level: str) -> None:
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_Formatter(process, log_format == "json"))
     handler.addFilter(_is_wanted)
     logging.basicConfig(level=log_level.upper(), handlers=[handler], force=True)
     logging.captureWarnings(True)
+    _ACCESS.setLevel(logging.INFO)
     for package in ("opserve_server", "opserve_proxy", "opserve_common"):
         hear_from(package)

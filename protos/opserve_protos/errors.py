@@ -1,5 +1,6 @@
 """The one error table: each kind of failure, with its code and its HTTP and gRPC status."""
 
+import re
 from typing import ClassVar
 
 # gRPC turns a status with a much longer text into RESOURCE_EXHAUSTED.
@@ -14,6 +15,8 @@ class ServingError(Exception):
     grpc_status: ClassVar[str] = "INTERNAL"
     # Tells a subclass from the kind whose code it shares.
     reason: ClassVar[str] = ""
+    # The step of the pipeline that raised it, on its way from a worker.
+    step = ""
 
     def __init__(self, message: str, request_id: str = "") -> None:
         encoded = str(message).encode(errors="replace")
@@ -52,7 +55,7 @@ class Unauthenticated(ServingError):
 
 
 class PermissionDenied(ServingError):
-    """A web page asked for what its origin may not."""
+    """The caller's team may not do this, or a web page asked for what its origin may not."""
 
     code, http_status, grpc_status = "PERMISSION_DENIED", 403, "PERMISSION_DENIED"
 
@@ -79,6 +82,17 @@ class TooLarge(ServingError):
 
 class UnsupportedEncoding(ServingError):
     code, http_status, grpc_status = "UNSUPPORTED_ENCODING", 415, "INVALID_ARGUMENT"
+
+
+class RateLimited(ServingError):
+    """The caller's team is past its rate limit. The request did not run."""
+
+    code, http_status, grpc_status = "RATE_LIMITED", 429, "RESOURCE_EXHAUSTED"
+
+    @property
+    def retry_after_s(self) -> int:
+        """It ends the message, which is all that some protocols carry of an error."""
+        return int(found[1]) if (found := re.search(r"try again in (\d+) s$", self.message)) else 1
 
 
 class Cancelled(ServingError):

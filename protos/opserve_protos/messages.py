@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
 from opserve_protos import limits
+from opserve_protos.callers import CALLER, Caller
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.tensors import WireBuffers, array_data, decode_tensors, encode_tensors, tensor_header
@@ -81,11 +82,12 @@ class Request:
     stream: bool = False
     # For a group, the id of each request whose rows it holds.
     member_ids: Sequence[str] = ()
-    # During a rollout, requests with one key go to one version.
+    # During a rollout, requests with one key go to one version. By default it is the caller's.
     routing_key: str = ""
     sequence: SequenceStep | None = None
     # 1 is the highest, and 0 is the model's default.
     priority: int = 0
+    caller: Caller = field(default_factory=CALLER.get)
 
     def to_wire(self) -> WireBuffers:
         """A serialized PredictRequest."""
@@ -109,7 +111,9 @@ class Request:
             signature_id=self.signature_id,
             timings=self.timings,
             member_ids=self.member_ids,
-            routing_key=self.routing_key,
+            routing_key=self.routing_key or self.caller.routing_key,
+            traceparent=self.caller.traceparent,
+            tracestate=self.caller.tracestate,
             sequence=self.sequence.to_proto() if self.sequence else None,
             priority=self.priority,
         )

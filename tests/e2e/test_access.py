@@ -162,7 +162,7 @@ def test_the_clients_send_the_key_on_every_kind_of_call(locked):
         assert_same(result, direct(house(), {"x": X}))
     with locked.client(api_key=None) as client, pytest.raises(opserve.Unauthenticated, match="needs an API key"):
         client.predict({"x": X})
-    with pytest.raises(opserve.Unauthenticated, match="not the one"):
+    with pytest.raises(opserve.Unauthenticated, match="not one"):
         asyncio.run(call("other"))
     with pytest.raises(ValueError, match="api_key cannot go in a header"):
         opserve.Client(locked.grpc, api_key="two\nlines")
@@ -213,7 +213,7 @@ def test_baidu_std_cannot_go_with_a_key(launch):
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1"])
 def test_listening_beyond_loopback_needs_a_key_or_no_auth(host):
-    with pytest.raises(StartupError, match="Set OPSERVE_API_KEY, or give --no-auth"):
+    with pytest.raises(StartupError, match="Set OPSERVE_API_KEY or --keys-file, or give --no-auth"):
         ready_to_listen(ServerSettings(host=host))
     for lock in ({"api_key": KEY}, {"tls_client_ca": "ca.pem"}, {"no_auth": True}):
         assert ready_to_listen(ServerSettings(host=host, **lock)).host == host

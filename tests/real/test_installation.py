@@ -67,9 +67,10 @@ def test_the_client_installs_alone(zoo, repository, wheels, tmp_path, origin):
     ]
 
 
-@pytest.mark.parametrize("origin", ["folder", pytest.param("git", marks=pytest.mark.release)])
+@pytest.mark.release
+@pytest.mark.parametrize("origin", ["folder", "git"])
 def test_pip_takes_the_client_from_the_same_repository(repository, origin):
-    package = repository if origin == "folder" else f"opserve @ git+{repository.as_uri()}"
+    package = repository if origin == "folder" else f"git+{repository.as_uri()}"
     command = [sys.executable, "-m", "pip", "install", "--quiet", "--dry-run", "--report", "-", package]
     planned = json.loads(subprocess.check_output(command))["install"]
     [url] = [each["download_info"]["url"] for each in planned if each["metadata"]["name"] == "opserve-client"]

@@ -159,7 +159,7 @@ def test_on_python_3_13_the_extra_installs_and_the_message_says_how_to_convert(
 ):
     uv, environment = [ROOT / ".venv/bin/uv", "--quiet"], tmp_path / "environment"
     subprocess.run([*uv, "venv", "--python", ROOT / ".tools/3.13/bin/python", environment], check=True)
-    subprocess.run([*uv, "pip", "install", "--python", environment, "--editable", f"{ROOT}[paddle]"], check=True)
+    subprocess.run([*uv, "pip", "install", "--python", environment, f"{ROOT}[paddle]"], check=True)
     command = [environment / "bin/opserve"]
     message = launch("serve", *FREE_PORTS, "--model", fit_a_line, command=command).failure()
     assert f"on Python 3.11 or 3.12, run `opserve convert {fit_a_line} OUT`" in message

@@ -15,6 +15,7 @@ from granian.server.embed import Server
 from opserve_common.garbage_collector import settle_collector
 from opserve_common.heap import keep_returning_memory
 from opserve_common.logs import start_logging
+from opserve_protos.tracing import tracer_for
 from opserve_proxy.factory import create_app
 from opserve_proxy.gate import Gate
 from opserve_proxy.offload import serve_offloaded
@@ -66,11 +67,14 @@ async def _run(settings: Settings, arguments: list[str]) -> None:
         await serve_offloaded(app)
         return
     listener, ready = map(int, arguments)
-    server = _HttpServer(Gate(app, settings), settings, listener)
+    gate = Gate(app, settings, tracer_for("opserve-proxy"))
+    server = _HttpServer(gate, settings, listener)
     server.on_startup(lambda: os.write(ready, b"."))
     loop.add_signal_handler(signal.SIGTERM, server.stop)
     returning = asyncio.create_task(keep_returning_memory())
+    following = asyncio.create_task(gate.follow_keys(upstream.keep_only))
     await server.serve()
+    following.cancel()
     returning.cancel()
 
 

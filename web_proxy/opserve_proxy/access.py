@@ -1,11 +1,15 @@
-"""Who may call what. With an API key set, every route needs it unless its view says otherwise."""
+"""Who may call what. With keys set, every route needs one unless its view says otherwise."""
 
+import contextlib
+import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 from flask import request
 
-from opserve_common.api_keys import KeyCheck
+from opserve_common.api_keys import Keyring
+from opserve_protos.callers import ANONYMOUS, Caller
 from opserve_protos.errors import ServingError
 from opserve_proxy.origins import Hosts, Origins, is_preflight
 from opserve_proxy.settings import Settings
@@ -32,10 +36,27 @@ def has_key() -> bool:
 
 
 class Access:
+    """It finds a caller's team. The servers decide what that team may do, so all proxies share one rate limit."""
+
     def __init__(self, settings: Settings) -> None:
-        self._key = KeyCheck(settings.api_key) if settings.api_key else None
+        self.keyring = Keyring(settings.api_key, has_teams=bool(settings.keys_copy))
+        self._keys_copy, self._keys_read = settings.keys_copy, b""
+        self.reload_keys()
         self._hosts = Hosts(settings.allowed_host)
-        self.origins = Origins(settings.cors_origin, keyed=self._key is not None)
+        self.origins = Origins(settings.cors_origin, keyed=self.keyring.locked)
+
+    def reload_keys(self) -> bool:
+        """Whether they have changed. The launcher replaces its copy whole, and writes it again if it is lost."""
+        with contextlib.suppress(OSError):
+            if self._keys_copy and (contents := Path(self._keys_copy).read_bytes()) != self._keys_read:
+                self._keys_read, self.keyring.teams = contents, json.loads(contents)
+                return True
+        return False
+
+    def caller(self, environ: dict[str, Any]) -> Caller:
+        """A request that `admit` refuses for its key has no team."""
+        caller = self.keyring.identify(environ.get("HTTP_AUTHORIZATION", ""))
+        return caller if isinstance(caller, Caller) else ANONYMOUS
 
     def is_plain(self, environ: dict[str, Any]) -> bool:
         """Whether a request may reach any view, as most may. It costs next to nothing."""
@@ -54,4 +75,5 @@ class Access:
         return None if hasattr(view, "open_to_all") or is_preflight(request.environ) else refusal
 
     def _key_refusal(self, environ: dict[str, Any]) -> ServingError | None:
-        return self._key.refusal(environ.get("HTTP_AUTHORIZATION", "")) if self._key else None
+        caller = self.keyring.identify(environ.get("HTTP_AUTHORIZATION", ""))
+        return caller if isinstance(caller, ServingError) else None

@@ -1,7 +1,8 @@
 """Caps the requests that one proxy process has in flight, by count and by bytes. It reads no clock.
 
 A model may hold no more than is left free. So one model takes at most half of each cap, and however many
-models are backed up, there is room for another.
+models are backed up, there is room for another. Each team's use of a model counts by itself, so a refusal tells
+one team nothing about another's.
 """
 
 from dataclasses import dataclass
@@ -29,16 +30,16 @@ class InFlight:
     def __init__(self, max_requests: int, max_body_size: int) -> None:
         self.max_requests = self.free_requests = max_requests
         self.max_bytes = self.free_bytes = max(8 * max_body_size, _MIN_BYTES)
-        self.by_model: dict[str, _Usage] = {}
+        self.by_model: dict[tuple[str, str], _Usage] = {}
 
 
 class Ticket:
     """One request's share of the caps, which it holds for the length of a `with` block."""
 
-    __slots__ = ("_all", "_bytes", "_usage")
+    __slots__ = ("_all", "_bytes", "_team", "_usage")
 
-    def __init__(self, in_flight: InFlight) -> None:
-        self._all, self._bytes = in_flight, 0
+    def __init__(self, in_flight: InFlight, team: str = "") -> None:
+        self._all, self._team, self._bytes = in_flight, team, 0
         self._usage: _Usage | None = None
 
     def __enter__(self) -> Self:
@@ -50,13 +51,13 @@ class Ticket:
     def admit(self, model: str, *, always: bool = False) -> None:
         """Count the request, and its bytes so far, as that model's. Raises Overloaded, unless `always`."""
         size = self._release()
-        usage = self._all.by_model.get(model) or _Usage(model)
+        usage = self._all.by_model.get((self._team, model)) or _Usage(model)
         if usage.learned_cap is not None and usage.requests >= usage.learned_cap:
             raise Overloaded(usage.cause)
         if usage.requests >= self._all.free_requests and not always:
             held = f"{counted(usage.requests, 'request')} in flight for {shown(model)}"
             raise _full(held, f"{self._all.max_requests} (max_in_flight)")
-        self._usage = self._all.by_model[model] = usage
+        self._usage = self._all.by_model[self._team, model] = usage
         usage.requests += 1
         self._all.free_requests -= 1
         self.hold(size)
@@ -93,7 +94,7 @@ class Ticket:
             self._all.free_requests += 1
             self._all.free_bytes += size
             if not usage.requests:
-                del self._all.by_model[usage.name]
+                del self._all.by_model[self._team, usage.name]
         return size
 
 

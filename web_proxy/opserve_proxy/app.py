@@ -37,7 +37,7 @@ class App(Flask):
         super().__init__(__name__, static_folder=None)
         # It would answer with an HTML redirect.
         self.url_map.merge_slashes = False
-        self._access = Access(settings)
+        self.access = Access(settings)
         self.session_interface = _NoSessions()
         self._by_root = {dialect.root: dialect for dialect in dialects}
         self.health_paths = {path for dialect in dialects for path in dialect.health_paths}
@@ -64,11 +64,18 @@ class App(Flask):
 
     def admit(self, environ: dict[str, Any]) -> bytes | errors.ServingError | None:
         """None if the request's body should be read. Otherwise, what `respond` gets in its place."""
-        if self._access.is_plain(environ):
+        if self.access.is_plain(environ):
             return None
         with self.request_context(environ):
-            refusal = self._access.admit(self.view_functions.get(request.endpoint or ""))
+            refusal = self.access.admit(self.view_functions.get(request.endpoint or ""))
             return refusal or (None if has_key() else b"")
+
+    def route_of(self, environ: Environ) -> str:
+        """The pattern that a request's path matches."""
+        try:
+            return self._routes.find(path_of(environ), environ["REQUEST_METHOD"])[0].rule
+        except HTTPException:
+            return ""
 
     def member_reader(self, environ: Environ) -> Callable[[bytes], Reading | None] | None:
         """If the view of a POST can answer groups, its function that reads a body for one."""
@@ -133,8 +140,8 @@ class App(Flask):
                 response: Response = await reply if isinstance(reply, CoroutineType) else reply
             except Exception as failure:
                 response = self.handle_exception(failure)
-        if self._access.origins.listed:
-            response.headers.extend(self._access.origins.headers(environ))
+        if self.access.origins.listed:
+            response.headers.extend(self.access.origins.headers(environ))
         return response
 
     def finalize_request(self, rv: Any, from_error_handler: bool = False) -> Any:

@@ -36,6 +36,8 @@ def error_reply(failure: Exception, dialect: Dialect, upstream: Upstream) -> Res
     reply = json_reply(error_body(error) if error_body else own, error.http_status)
     if error.http_status == 503:
         reply.headers["Retry-After"] = _RETRY_AFTER_S
+    if isinstance(error, errors.RateLimited):
+        reply.headers["Retry-After"] = str(error.retry_after_s)
     if error.http_status == 401:
         reply.headers["WWW-Authenticate"] = "Bearer"
     if isinstance(failure, exceptions.MethodNotAllowed):

@@ -23,6 +23,7 @@ import orjson
 from flask import Response
 
 from opserve_common.json_text import json_line
+from opserve_protos.callers import CALLER, Caller
 from opserve_protos.errors import Unavailable
 from opserve_proxy.app import App
 from opserve_proxy.replies import StreamedReply
@@ -55,7 +56,7 @@ class Offload:
 
     async def respond(self, environ: dict[str, Any], body: bytes, arrived_at: float) -> Response:
         """`App.respond`, in the other process. Raises Unavailable."""
-        chunks = self._exchange(json_line([environ, len(body), arrived_at]), body)
+        chunks = self._exchange(json_line([environ, len(body), arrived_at, list(CALLER.get())]), body)
         try:
             status, headers = orjson.loads(await anext(chunks))
         except (OSError, orjson.JSONDecodeError):
@@ -123,7 +124,8 @@ async def serve_offloaded(app: App) -> None:
 async def _answer(app: App, connection: socket.socket) -> None:
     reader, writer = await asyncio.open_unix_connection(sock=connection, limit=_CHUNK_BYTES)
     with contextlib.closing(writer), contextlib.suppress(OSError, EOFError):
-        environ, size, arrived_at = orjson.loads(await reader.readuntil())
+        environ, size, arrived_at, caller = orjson.loads(await reader.readuntil())
+        CALLER.set(Caller(*caller))
         replying = asyncio.create_task(_reply(app, environ, await reader.readexactly(size), arrived_at, writer))
         try:
             await reader.read()

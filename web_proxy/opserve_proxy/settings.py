@@ -26,6 +26,9 @@ class Settings:
     upstream_cert: str | None
     upstream_key: str | None
     only_metrics: bool
+    access_log: bool
+    # A JSON file with each hash's team, which the launcher keeps up to date with the keys file.
+    keys_copy: str | None = None
 
     @classmethod
     def from_environment(cls) -> Self:

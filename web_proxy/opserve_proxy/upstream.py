@@ -5,7 +5,8 @@ import contextlib
 import hashlib
 import random
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
@@ -15,9 +16,12 @@ from opserve_client.connections import StreamingConnection
 from opserve_client.routing import Router
 from opserve_client.transport import Dialer, Tls
 from opserve_common.open_inference.service import METHODS, SERVICE
+from opserve_protos.callers import CALLER, FOR_A_TEAM
 from opserve_protos.errors import DeadlineExceeded, ServingError, Unauthenticated, Unavailable
+from opserve_protos.metadata import ServerStatus
 from opserve_protos.tensors import WireBuffers
 from opserve_protos.v1 import inference_pb2 as pb
+from opserve_protos.v1.open_inference_pb2 import Nothing
 from opserve_proxy.discovery import Discovery, Target
 from opserve_proxy.settings import Settings
 
@@ -79,9 +83,12 @@ class _Connection(StreamingConnection):
                 await _reach(self._channel, (_READY,), _RECONNECT_S)
 
     def _error(self, failure: grpc.RpcError) -> ServingError:
-        if isinstance(error := super()._error(failure), Unauthenticated):
+        error = super()._error(failure)
+        if isinstance(error, Unauthenticated) and FOR_A_TEAM not in dict(self._dialer.metadata):
             # The proxy's caller is not at fault, and another server may take the key.
-            return Unavailable(f"the server at {self.endpoint} refused the proxy; give both the same --api-key")
+            return Unavailable(
+                f"the server at {self.endpoint} refused the proxy; give both the same --api-key or --keys-file"
+            )
         return error
 
 
@@ -96,23 +103,47 @@ async def _reach(channel: Any, states: Collection[object], timeout_s: float) -> 
     return None
 
 
+class _KeylessConnection(_Connection):
+    """For the health checks of a proxy that has no key of its own, in front of servers that ask for one."""
+
+    async def status(self, deadline: float | None) -> ServerStatus:
+        return ServerStatus((await self.open_inference("ServerReady", Nothing(), deadline)).ready, ())
+
+
+@dataclass
+class _Pool:
+    """The connections that carry one key. What a server told one team about its models never reaches another."""
+
+    dialer: Dialer
+    kind: type[_Connection] = _Connection
+    targets: tuple[Target, ...] = ()
+    current: dict[Target, _Connection] = field(default_factory=dict)
+    router: Router = field(default_factory=lambda: Router([]))
+    refusals: list[tuple[str, str]] = field(default_factory=list)
+
+
 class Upstream:
-    """Channels are opened on first use, since each belongs to one process and its running event loop."""
+    """Calls go out with the key of the current caller, if that is a team's.
+
+    Channels are opened on first use, since each belongs to one process and its running event loop.
+    """
 
     def __init__(self, settings: Settings) -> None:
         tls = Tls(settings.upstream_ca, settings.upstream_cert, settings.upstream_key)
         self._dialer = Dialer({}, settings.api_key, tls if settings.upstream_tls or tls != Tls() else None)
         self._discovery = Discovery([endpoint.strip() for endpoint in settings.upstream.strip(", ").split(",")])
-        self._targets: tuple[Target, ...] = ()
-        self._current: dict[Target, _Connection] = {}
+        keyless = settings.keys_copy and not settings.api_key
+        # By the hash of their key. The one with none is the proxy's own.
+        self._pools = {"": _Pool(self._dialer, _KeylessConnection if keyless else _Connection)}
         self._retiring: dict[_Connection, asyncio.Task[None]] = {}
-        self._router = Router([])
-        self._refusals: list[tuple[str, str]] = []
 
     @property
     def router(self) -> Router:
-        self._follow()
-        return self._router
+        return self._pool().router
+
+    @property
+    def connections(self) -> list[_Connection]:
+        return list(self._pool().current.values())
 
     async def ask_any(self, method: str, message: Message) -> Any:
         """Call a quick method of the Open Inference Protocol, on the first server that can answer."""
@@ -136,37 +167,46 @@ class Upstream:
 
     def report_refusal(self, model: str, code: str) -> None:
         """Have a server count a request that none of them saw. The count is lost if that server is down."""
-        if not self._refusals:
-            asyncio.get_running_loop().call_later(_REPORT_AFTER_S, self._report_refusals)
-        self._refusals.append((model, code))
+        if (pool := self._pool()).kind is _KeylessConnection:
+            return
+        if not pool.refusals:
+            asyncio.get_running_loop().call_later(_REPORT_AFTER_S, self._report_refusals, pool)
+        pool.refusals.append((model, code))
+
+    def keep_only(self, key_hashes: Collection[str]) -> None:
+        """Close the connections of the keys that have been removed."""
+        for removed in self._pools.keys() - {"", *key_hashes}:
+            self._retire_all(self._pools.pop(removed).current.values())
 
     async def abandon(self) -> None:
         """Have every call that is open raise Unavailable."""
-        for connection in [*self._current.values(), *self._retiring]:
+        for connection in [*(each for pool in self._pools.values() for each in pool.current.values()), *self._retiring]:
             await connection.close("the proxy stopped before the request finished (drain_timeout_s)")
 
-    @property
-    def connections(self) -> list[_Connection]:
-        self._follow()
-        return list(self._current.values())
+    def _pool(self) -> _Pool:
+        caller = CALLER.get()
+        if not (pool := self._pools.get(caller.key_hash)):
+            dialer = self._dialer.with_metadata(("authorization", f"Bearer {caller.api_key}"), (FOR_A_TEAM, "1"))
+            pool = self._pools[caller.key_hash] = _Pool(dialer)
+        if pool.targets is not self._discovery.targets:
+            pool.targets, before = self._discovery.targets, pool.current
+            pool.current = {
+                target: before.pop(target) if target in before else pool.kind(target, pool.dialer)
+                for target in pool.targets
+            }
+            pool.router.replace(list(pool.current.values()))
+            self._retire_all(before.values())
+        return pool
 
-    def _report_refusals(self) -> None:
-        refusals, self._refusals = self._refusals, []
+    def _report_refusals(self, pool: _Pool) -> None:
+        refusals, pool.refusals = pool.refusals, []
         with contextlib.suppress(Unavailable):
-            stream = random.choice(self.connections).stream()
+            stream = random.choice(list(pool.current.values())).stream()
             for model, code in refusals:
                 stream.report_refusal(model, code)
 
-    def _follow(self) -> None:
-        if self._targets is self._discovery.targets:
-            return
-        self._targets, before = self._discovery.targets, self._current
-        self._current = {
-            target: before.pop(target) if target in before else _Connection(target, self._dialer)
-            for target in self._targets
-        }
-        self._router.replace(list(self._current.values()))
-        for connection in before.values():
+    def _retire_all(self, connections: Iterable[_Connection]) -> None:
+        for connection in connections:
             self._retiring[connection] = asyncio.create_task(self._retire(connection))
 
     async def _retire(self, connection: _Connection) -> None:

@@ -25,7 +25,7 @@ METHODS: dict[str, tuple[type[Message], type[Message]]] = {
 }
 
 NO_CUDA_MEMORY = "opserve has no CUDA shared memory; use system shared memory, or send tensors in the request"
-NO_TRACING = "opserve has no trace settings; see /metrics"
+NO_TRACING = "opserve has no trace settings; it takes them from the OTEL_ variables at start-up"
 NO_LOG_SETTINGS = "opserve's log settings are fixed at start-up; use --log-level"
 _START_AGAIN = ": you must specify the START flag on the first request of the sequence"
 

@@ -120,6 +120,8 @@ class PredictRequest(_message.Message):
     TIMINGS_FIELD_NUMBER: _builtins.int
     MEMBER_IDS_FIELD_NUMBER: _builtins.int
     ROUTING_KEY_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
+    TRACESTATE_FIELD_NUMBER: _builtins.int
     SEQUENCE_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     model: _builtins.str
@@ -135,7 +137,12 @@ class PredictRequest(_message.Message):
     timings: _builtins.bool
     """Whether to fill PredictResponse.timings."""
     routing_key: _builtins.str
-    """During a rollout, requests with one key and no version all go to the same version."""
+    """During a rollout, requests with one key and no version all go to the same version.
+    If it is empty, the call's metadata "x-routing-key" stands in, and then the name of the caller's team.
+    """
+    traceparent: _builtins.str
+    """W3C's trace context, for each call of a stream. If it is empty, the metadata of these names stands in."""
+    tracestate: _builtins.str
     priority: _builtins.int
     """1 is the highest. Zero, or a level that the model lacks, is the model's default."""
     @_builtins.property
@@ -172,12 +179,14 @@ class PredictRequest(_message.Message):
         timings: _builtins.bool = ...,
         member_ids: _abc.Iterable[_builtins.str] | None = ...,
         routing_key: _builtins.str = ...,
+        traceparent: _builtins.str = ...,
+        tracestate: _builtins.str = ...,
         sequence: Global___SequenceStep | None = ...,
         priority: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sequence", b"sequence"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "inputs", b"inputs", "member_ids", b"member_ids", "model", b"model", "parameters_json", b"parameters_json", "priority", b"priority", "request_id", b"request_id", "routing_key", b"routing_key", "sequence", b"sequence", "signature_id", b"signature_id", "timings", b"timings", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fetch", b"fetch", "inputs", b"inputs", "member_ids", b"member_ids", "model", b"model", "parameters_json", b"parameters_json", "priority", b"priority", "request_id", b"request_id", "routing_key", b"routing_key", "sequence", b"sequence", "signature_id", b"signature_id", "timings", b"timings", "traceparent", b"traceparent", "tracestate", b"tracestate", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

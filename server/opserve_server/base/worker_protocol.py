@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from opserve_protos.callers import ANONYMOUS, Caller
 from opserve_protos.errors import ServingError, TooLarge
 from opserve_protos.messages import SequenceId
 from opserve_protos.metadata import ModelMetadata
@@ -107,6 +108,8 @@ class Call(NamedTuple):
     queued_s: float
     # Whether the caller takes its answer in parts.
     stream: bool
+    # With nothing of its key. None if it has no team and no trace.
+    caller: Caller | None = None
 
 
 @dataclass(slots=True)
@@ -168,6 +171,8 @@ class Ask:
     # As in Call.
     request: WireBuffers
     timeout_s: float | None
+    # Whom the op is working for.
+    caller: Caller = ANONYMOUS
 
 
 @dataclass(slots=True)

@@ -47,7 +47,7 @@ def _url(settings: HttpSettings, host: str, port: int) -> str:
 
 def _curl_line(settings: HttpSettings, model: ModelMetadata) -> str:
     url = f"{_url(settings, reachable(settings.host), settings.port)}/{quote(model.name)}"
-    curl = 'curl -H "Authorization: Bearer $OPSERVE_API_KEY"' if settings.api_key else "curl"
+    curl = 'curl -H "Authorization: Bearer $OPSERVE_API_KEY"' if settings.api_key or settings.keys_file else "curl"
     example = example_body(model)
     if example is None or len(body := json.dumps(example)) > _MAX_EXAMPLE_CHARS:
         return f"{curl} {shlex.quote(url + '/metadata')}"

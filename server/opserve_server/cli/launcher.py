@@ -26,9 +26,11 @@ from opserve_server.base.errors import StartupError
 from opserve_server.base.memory import keep_heap
 from opserve_server.base.scratch import scratch_folder
 from opserve_server.cli import banner
+from opserve_server.cli.live_keys import following_keys
 from opserve_server.cli.proxy_processes import ProxyProcesses
-from opserve_server.cli.wiring import open_manager
+from opserve_server.cli.wiring import check_tracing, open_manager
 from opserve_server.compat.dialects import DIALECTS, LISTENERS
+from opserve_server.serving.callers.teams import Teams
 from opserve_server.serving.models.manager import ModelManager
 from opserve_server.serving.rpc.server import listen, listen_privately, make_server
 
@@ -44,6 +46,7 @@ async def serve(config: Config) -> None:
     async with contextlib.AsyncExitStack() as running:
         settings = running.enter_context(_with_ports(ready_to_listen(config.server)))
         manager = await running.enter_async_context(open_manager(config))
+        keys_copy = await running.enter_async_context(following_keys(settings.keys_file, manager.teams))
         stopping = asyncio.Event()
         server = make_server(manager, settings, stopping, DIALECTS)
         listen(server, settings)
@@ -58,7 +61,7 @@ async def serve(config: Config) -> None:
         running.callback(stopping.set)
         for _, port, wire in dialect_ports(settings):
             await running.enter_async_context(LISTENERS[wire](manager, settings, stopping).listening(port, _FLUSH_S))
-        proxy, proxies = _start_proxies(settings, upstream)
+        proxy, proxies = _start_proxies(settings, upstream, keys_copy)
         for each in proxies:
             running.push_async_callback(each.stop, _FLUSH_S)
         running.callback(manager.abandon)
@@ -93,10 +96,15 @@ async def _drain(manager: ModelManager, proxy: ProxyProcesses | None) -> None:
 
 async def serve_proxy(settings: ProxySettings) -> None:
     start_logging("server", settings.log_format, settings.log_level)
-    settings = ready_to_listen(settings)
+    check_tracing()
+    async with following_keys(settings.keys_file, Teams(settings)) as keys_copy:
+        await _run_proxy(ready_to_listen(settings), keys_copy)
+
+
+async def _run_proxy(settings: ProxySettings, keys_copy: str | None) -> None:
     reserved = reserve(settings.host, settings.port, "--port")
     settings = replace(settings, port=reserved.getsockname()[1])
-    proxy = ProxyProcesses(settings)
+    proxy = ProxyProcesses(settings, keys_copy)
 
     async def run() -> None:
         await proxy.until_listening()
@@ -128,14 +136,16 @@ def _with_ports(settings: ServerSettings) -> Iterator[ServerSettings]:
         yield replace(settings, **chosen)
 
 
-def _start_proxies(settings: ServerSettings, upstream: str) -> tuple[ProxyProcesses | None, list[ProxyProcesses]]:
+def _start_proxies(
+    settings: ServerSettings, upstream: str, keys_copy: str | None
+) -> tuple[ProxyProcesses | None, list[ProxyProcesses]]:
     """The one that takes requests, and all of them."""
     shared = ProxySettings(upstream=upstream, **{key: getattr(settings, key) for key in fields_of(HttpSettings)})
-    proxy = None if settings.no_proxy else ProxyProcesses(shared)
+    proxy = None if settings.no_proxy else ProxyProcesses(shared, keys_copy)
     proxies = [proxy] if proxy else []
     if settings.metrics_port is not None:
         proxies.append(
-            ProxyProcesses(replace(shared, port=settings.metrics_port, proxy_processes=1), only_metrics=True)
+            ProxyProcesses(replace(shared, port=settings.metrics_port, proxy_processes=1), keys_copy, only_metrics=True)
         )
     return proxy, proxies
 

@@ -16,6 +16,7 @@ from opserve_server.cli.auto_convert import with_exports
 from opserve_server.cli.check import check_models
 from opserve_server.cli.convert import convert
 from opserve_server.cli.load_table import load_table
+from opserve_server.cli.new_key import new_key
 from opserve_server.cli.options import ModelsCommand, config_option, model_options, settings_options
 from opserve_server.cli.predict import predict
 from opserve_server.cli.refresh import refresh
@@ -45,7 +46,7 @@ def main() -> None:
     """
 
 
-for command in (canary, convert, load_table, predict, promote, refresh, rollback, status):
+for command in (canary, convert, load_table, new_key, predict, promote, refresh, rollback, status):
     main.add_command(command)
 
 

@@ -30,8 +30,8 @@ def _processes(cores: int) -> int:
 class ProxyProcesses:
     """Each process has a listening socket that stays open here, so new connections wait for its replacement."""
 
-    def __init__(self, settings: ProxySettings, *, only_metrics: bool = False) -> None:
-        self._settings = json.dumps(asdict(settings) | {"only_metrics": only_metrics})
+    def __init__(self, settings: ProxySettings, keys_copy: str | None, *, only_metrics: bool = False) -> None:
+        self._settings = json.dumps(asdict(settings) | {"keys_copy": keys_copy, "only_metrics": only_metrics})
         count = settings.proxy_processes or _processes(granted_cores())
         self._listeners = [listening_socket(settings.host, settings.port) for _ in range(count)]
         # Each process writes one byte to the second of these once it serves.

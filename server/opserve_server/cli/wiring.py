@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import AsyncIterator
 
+from opserve_protos.tracing import tracer_for
 from opserve_server.base.config.schema import Config
 from opserve_server.base.errors import StartupError
 from opserve_server.base.scratch import scratch_folder
@@ -16,6 +17,7 @@ from opserve_server.serving.workers.nodes import Nodes
 
 @contextlib.asynccontextmanager
 async def open_manager(config: Config) -> AsyncIterator[ModelManager]:
+    check_tracing()
     with scratch_folder() as scratch:
         manager = ModelManager(config, FORMATS, nodes := nodes_for(config), scratch)
         nodes.answerer = ModelCalls(manager).answer
@@ -23,6 +25,13 @@ async def open_manager(config: Config) -> AsyncIterator[ModelManager]:
             yield manager
         finally:
             await manager.stop()
+
+
+def check_tracing() -> None:
+    try:
+        tracer_for()
+    except ValueError as fault:
+        raise StartupError(str(fault)) from None
 
 
 def nodes_for(config: Config) -> Nodes:

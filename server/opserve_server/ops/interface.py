@@ -95,6 +95,8 @@ class Context:
     sequence: SequenceStep | None = None
     # For a stateful op: its own for the whole of the sequence, and empty at the start.
     state: dict[str, Any] = field(default_factory=dict)
+    # The name of the caller's team, if the server has a keys file.
+    team: str = ""
 
     @property
     def cancelled(self) -> bool:

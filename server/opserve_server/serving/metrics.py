@@ -11,6 +11,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from opserve_server.base.config.keys_file import Team
 from opserve_server.base.op_metrics import SECONDS
 from opserve_server.serving.op_totals import OpTotals, op_families
 
@@ -19,6 +20,7 @@ _REQUESTS = (1, 2, 4, 8, 16, 32, 64)
 _KEPT_RETIRED = 32
 _MAX_TALLIED_ROWS = 1024
 _LABELS = ["model", "version"]
+_TEAM_REQUESTS, _TEAM_SECONDS = "opserve_team_requests", "opserve_team_request_seconds"
 
 Key = tuple[str, str]
 
@@ -108,7 +110,7 @@ _HISTOGRAMS = {
 
 
 class Metrics(Collector):
-    """Labels come from loaded models, their ops and the error table alone, never from a request."""
+    """Labels come from loaded models, their ops, the keys file and the error table alone, never from a request."""
 
     def __init__(self) -> None:
         self._versions: dict[Key, VersionMetrics] = {}
@@ -118,6 +120,11 @@ class Metrics(Collector):
         self.proxy_restarts = 0
         self.storage_ok = True
         self.budget_used_bytes: int | None = None
+        self.keys_file_ok: bool | None = None
+        # By team, model and code; and by team and model.
+        self.team_requests: Counter[tuple[str, str, str]] = Counter()
+        self.team_seconds: defaultdict[tuple[str, str], float] = defaultdict(float)
+        self._reader: Team | None = None
         self._started_at = time.time()
 
     def of(self, model: str, version: str) -> VersionMetrics:
@@ -128,11 +135,35 @@ class Metrics(Collector):
         for key in [key for key in self._versions if key not in wanted][:-_KEPT_RETIRED]:
             del self._versions[key]
 
-    def text(self, levels: Mapping[Key, Levels]) -> str:
-        self._levels = levels
+    def text(self, levels: Mapping[Key, Levels], reader: Team | None = None) -> str:
+        """A `reader` sees only its own models and, unless it administers, only its own counts among the teams'."""
+        self._levels, self._reader = levels, reader
         return generate_latest(self).decode()
 
     def collect(self) -> Iterator[Metric]:
+        for family in itertools.chain(self._of_models(), self._of_teams()):
+            if team := self._reader:
+                family.samples = [sample for sample in family.samples if _may_read(team, family.name, sample.labels)]
+                # The name of an op's own metric tells of its model.
+                if not family.samples:
+                    continue
+            yield family
+
+    def _of_teams(self) -> Iterator[Metric]:
+        if self.keys_file_ok is None:
+            return
+        requests = CounterMetricFamily(_TEAM_REQUESTS, "Each team's requests.", labels=["team", "model", "code"])
+        seconds = CounterMetricFamily(_TEAM_SECONDS, "Their time from arrival to the answer.", labels=["team", "model"])
+        for labels, count in self.team_requests.items():
+            requests.add_metric(labels, count)
+        for pair, total in self.team_seconds.items():
+            seconds.add_metric(pair, total)
+        yield from (requests, seconds)
+        yield GaugeMetricFamily(
+            "opserve_keys_file_ok", "Whether the keys file's last edit is in force.", self.keys_file_ok
+        )
+
+    def _of_models(self) -> Iterator[Metric]:
         requests = CounterMetricFamily("opserve_requests", "Requests answered.", labels=[*_LABELS, "code"])
         loads = CounterMetricFamily("opserve_loads", "Loads and reloads.", labels=[*_LABELS, "result"])
         restarts = CounterMetricFamily("opserve_worker_restarts", "Workers started in another's place.", labels=_LABELS)
@@ -165,3 +196,9 @@ class Metrics(Collector):
         yield GaugeMetricFamily("opserve_storage_ok", "Whether the last look at storage worked.", self.storage_ok)
         if (used := self.budget_used_bytes) is not None:
             yield GaugeMetricFamily("opserve_memory_budget_used_bytes", "What the workers take of the budget.", used)
+
+
+def _may_read(team: Team, family: str, labels: Mapping[str, str]) -> bool:
+    if family in (_TEAM_REQUESTS, _TEAM_SECONDS) and not (team.admin or labels["team"] == team.name):
+        return False
+    return not (model := labels.get("model")) or team.may_call(model)

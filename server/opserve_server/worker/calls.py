@@ -61,7 +61,7 @@ class ServerModels(Models):
     def _ask(self, request: Request, kind: Any, timeout_s: float | None) -> tuple[int, queue.SimpleQueue[Answer]]:
         header, data = request.to_parts()
         inbox = self._inboxes[number := next(self._numbers)] = queue.SimpleQueue()
-        self._send(Ask(number, kind, sendable([header.SerializeToString(), *data]), timeout_s))
+        self._send(Ask(number, kind, sendable([header.SerializeToString(), *data]), timeout_s, request.caller))
         return number, inbox
 
     def _parts(self, number: int, inbox: queue.SimpleQueue[Answer]) -> Parts:

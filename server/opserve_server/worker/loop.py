@@ -7,6 +7,7 @@ import threading
 import time
 
 from opserve_protos import limits
+from opserve_protos.callers import ANONYMOUS, CALLER, Caller
 from opserve_protos.errors import ServingError, TooLarge
 from opserve_protos.messages import Request, Response
 from opserve_protos.metadata import ModelMetadata
@@ -128,6 +129,7 @@ class WorkerLoop:
             for request in requests:
                 for request_id in request.member_ids or [request.request_id]:
                     _log.debug("running in a batch of %d", len(requests), extra={"request_id": request_id})
+        CALLER.set(_shared_caller(run.calls))
         report = functools.partial(self._report, run.slot, run.calls[0].request_id)
         outcomes, seconds, batch_rows = self._pipeline.run(requests, self._stops[run.slot], run.wide, report)
         results = iter(outcomes)
@@ -168,6 +170,7 @@ class WorkerLoop:
             request = Request.from_parts(
                 PredictRequest.FromString(bytes(header)), data, call.request_id, deadline, call.stream
             )
+            request.caller = call.caller or ANONYMOUS
             check_offsets(request.inputs, self._model.inputs)
         except ServingError as error:
             return error.with_traceback(None)
@@ -209,3 +212,11 @@ class WorkerLoop:
         self._stops[slot].terminate = True
         if flowing := self._flowing.get(slot):
             flowing.set()
+
+
+def _shared_caller(calls: list[Call]) -> Caller:
+    """Whom the batch's calls to other models are for."""
+    if len(calls) == 1:
+        return calls[0].caller or ANONYMOUS
+    teams = {call.caller.team if call.caller else "" for call in calls}
+    return Caller(teams.pop()) if len(teams) == 1 else ANONYMOUS

@@ -1,5 +1,6 @@
 """The prefix cache and prompt lookup, which save runs and change no token."""
 
+import contextvars
 import copy
 import json
 import threading
@@ -9,6 +10,7 @@ import numpy as np
 import onnx
 import pytest
 
+from opserve_protos.callers import CALLER, UNKNOWN_TEAM, Caller
 from opserve_server.generation.decoder import Decoder
 from opserve_server.generation.prompt_lookup import PromptLookup
 from opserve_server.generation.sharding import decoder as sharding
@@ -115,6 +117,15 @@ def test_a_salt_keeps_callers_apart_and_a_request_can_stay_out(model):
     private = {"prefix_cache": False}
     calls = [private, private, {}, private, {"cache_salt": "a"}, {"cache_salt": "a"}, {"cache_salt": "b"}]
     assert [hits(model, SYSTEM, **call)[0] for call in calls] == [0, 0, 0, 0, 0, 48, 0]
+
+
+def test_each_team_has_a_cache_of_its_own(model):
+    def hit(team):
+        CALLER.set(Caller(team))
+        return hits(model, SYSTEM)[0]
+
+    teams = ["a", "a", "b", "", UNKNOWN_TEAM, UNKNOWN_TEAM]
+    assert [contextvars.copy_context().run(hit, team) for team in teams] == [0, 48, 0, 0, 0, 0]
 
 
 @pytest.mark.parametrize(("save", "length"), [(save_dequantising, 49), (save_quantised, 65), (save_quantised, 97)])

@@ -13,6 +13,7 @@ from opserve_server.base.config.schema import ModelConfig, QueuePolicy
 from opserve_server.base.worker_protocol import Forget
 from opserve_server.serving.models.waiting_room import WaitingRoom
 from opserve_server.serving.scheduling.queue import Job, Queue
+from opserve_server.serving.scheduling.sequences import TeamsId
 from tests.server.serving.test_worker_group import LOADED, FakeNode, play
 
 STATEFUL = replace(LOADED, metadata=replace(LOADED.metadata, stateful=True, idempotent=False))
@@ -116,9 +117,9 @@ def test_no_step_runs_if_another_of_its_sequence_failed_while_the_model_loaded()
         room, ran, model = WaitingRoom(), [], ModelConfig(name="m", base_dir=Path())
         answers = [(id, asyncio.Future()) for id in "xxxyyz"]
         for id, answer in answers:
-            room.admit(model, answer, None, 0, room.as_step(id, answer, lambda id=id: ran.append(id)))
+            room.admit(model, answer, None, 0, room.as_step(TeamsId("", id), answer, lambda id=id: ran.append(id)))
         answers[1][1].cancel()
-        room.lose_sequence("z")
+        room.lose_sequence(TeamsId("", "z"))
         room.let_in()
         assert ran == ["y", "y"]
         assert all(isinstance(answers[place][1].exception(), SequenceLost) for place in (0, 2, 5))

@@ -174,7 +174,7 @@ async def _only_reranker(upstream: Upstream) -> str:
 
 
 def _tei_error(error: ServingError) -> object:
-    kind = "Overloaded" if error.http_status == 503 else "Validation" if error.http_status < 500 else "Backend"
+    kind = "Overloaded" if error.http_status in (429, 503) else "Validation" if error.http_status < 500 else "Backend"
     return {"error": error.message, "error_type": kind}
 
 

@@ -116,7 +116,7 @@ def _replies(description: str, schema: Schema, headers: dict[str, Any]) -> dict[
 def _error_reply(status: int) -> dict[str, Any]:
     codes = [code for code, kind in errors.KINDS.items() if kind.http_status == status]
     retry = {"Retry-After": {"description": "In seconds.", "required": True, "schema": {"type": "integer"}}}
-    return _reply(" or ".join(codes), _ref("Error"), retry if status == 503 else {})
+    return _reply(" or ".join(codes), _ref("Error"), retry if status in (429, 503) else {})
 
 
 def _reply(description: str, schema: Schema, headers: dict[str, Any]) -> dict[str, Any]:

@@ -4,11 +4,13 @@ import base64
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import TypeVar
 
 from opserve_protos.certificates import Identity, read_tls
 from opserve_protos.wording import shown
 from opserve_server.base.addresses import is_loopback, numeric_host
+from opserve_server.base.config.keys_file import read_teams
 from opserve_server.base.config.schema import HttpSettings, ProxySettings, dialect_ports, flag_name
 from opserve_server.base.errors import StartupError
 
@@ -23,12 +25,16 @@ _KEY_KINDS = [bytes.fromhex(oid) for oid in ("06092a864886f70d010101", "06082a86
 def check_access(settings: HttpSettings) -> None:
     """Raises StartupError."""
     for key, _, wire in dialect_ports(settings):
-        for flag, value in (("--api-key", settings.api_key), ("--tls-cert", settings.tls_cert)):
-            if value:
+        for lock in ("api_key", "keys_file", "tls_cert"):
+            if getattr(settings, lock):
                 raise StartupError(
-                    f"{flag_name(key)} cannot go with {flag}: {wire} has no key and no TLS here, so that port would "
-                    "be open to all. Call over gRPC or HTTP instead"
+                    f"{flag_name(key)} cannot go with {flag_name(lock)}: {wire} has no key and no TLS here, so "
+                    "that port would be open to all. Call over gRPC or HTTP instead"
                 )
+    if settings.keys_file:
+        read_teams(Path(settings.keys_file))
+        if getattr(settings, "remote_admin", False):
+            raise StartupError("--remote-admin cannot go with --keys-file; give `admin: true` to a team instead")
     if settings.tls_client_ca and not settings.tls_cert:
         raise StartupError("--tls-client-ca needs --tls-cert and --tls-key too")
     try:
@@ -49,10 +55,10 @@ def own_tls(settings: HttpSettings) -> tuple[bytes | None, Identity | None]:
 def ready_to_listen(settings: _Settings) -> _Settings:
     """`settings` with `host` as an address, and the name that it had among the allowed ones. Raises StartupError."""
     host = numeric_host(settings.host)
-    if not (is_loopback(host) or settings.api_key or settings.tls_client_ca or settings.no_auth):
+    if not (is_loopback(host) or settings.api_key or settings.keys_file or settings.tls_client_ca or settings.no_auth):
         raise StartupError(
             f"--host {settings.host} is not loopback and there is no key, so whoever can reach this machine could call "
-            "the server. Set OPSERVE_API_KEY, or give --no-auth if something else keeps strangers out"
+            "the server. Set OPSERVE_API_KEY or --keys-file, or give --no-auth if something else keeps strangers out"
         )
     return replace(settings, host=host, allowed_host=(*settings.allowed_host, settings.host.lower().removesuffix(".")))
 

@@ -91,6 +91,8 @@ class HttpSettings:
         "info", "debug|info|warning|error", "At debug, each process logs each request."
     )
     api_key: str | None = _flag(None, "KEY", "Callers must send it as a Bearer token.  [default: none]", secret=True)
+    keys_file: str | None = _flag(None, "FILE", "Teams' keys and rights; see `opserve new-key`. It reloads.", path=True)
+    access_log: bool = _flag(False, "", "Log each request, with its caller's team.")
     no_auth: bool = _flag(False, "", "Listen beyond loopback with no key, open to whoever can reach the ports.")
     allowed_host: tuple[str, ...] = _flag(
         (), "NAME", "A name by which HTTP callers reach the server, or *.SUFFIX, or *. Repeat it."

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from opserve_protos.callers import UNKNOWN_TEAM
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument, TextTooLong
 from opserve_protos.metadata import TensorSpec
@@ -203,7 +204,8 @@ class Generate(Op):
             lookup = PromptLookup(prompt) if plan.prompt_lookup else None
             return SampledRow(prompt, sampler, detokenizer, rules, report, streams, lookup)
 
-        rows, scope = map(row, range(len(prompts))), plan.cache_salt if plan.prefix_cache else object()
+        shares = plan.prefix_cache and ctx.team != UNKNOWN_TEAM
+        rows, scope = map(row, range(len(prompts))), (ctx.team, plan.cache_salt) if shares else object()
         self._scheduler.submit(job := Job(rows, plan.beams, lambda: ctx.cancelled or left.is_set(), on_end, scope))
         news, unfinished = [News() for _ in prompts], len(prompts)
         try:

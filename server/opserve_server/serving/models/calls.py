@@ -5,6 +5,7 @@ import graphlib
 import time
 from collections.abc import AsyncGenerator
 
+from opserve_protos.callers import CALLER, UNKNOWN_TEAM
 from opserve_protos.errors import DeadlineExceeded, InvalidArgument, Unavailable
 from opserve_protos.tensors import WireBuffers
 from opserve_protos.v1 import inference_pb2 as pb
@@ -34,6 +35,9 @@ class ModelCalls:
         try:
             self._check_for_cycle()
             await self._until_loaded(header.model, deadline)
+            # The operator wired the models together, so no team's limits apply.
+            team = ask.caller.team or (UNKNOWN_TEAM if self._manager.teams.in_use else "")
+            CALLER.set(ask.caller._replace(team=team, key_hash=""))
             self._manager.submit(header, data, header.request_id, deadline, answer)
             if isinstance(answer, StreamedAnswer):
                 async for part in answer:

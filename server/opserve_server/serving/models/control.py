@@ -26,6 +26,7 @@ class Control:
 
     def __init__(self, manager: ModelManager) -> None:
         self._manager, self._mode = manager, manager.config.server.model_control_mode
+        self._may_call = manager.teams.may_call
         # So that calls take effect in the order in which they came.
         self._turn = asyncio.Lock()
         self._own_folders: dict[str, list[Path]] = {}
@@ -35,7 +36,7 @@ class Control:
 
         With `fill`, the model comes from a folder of its own, until it is unloaded or loaded again.
         """
-        self._check_mode()
+        await self._check(name)
         async with self._turn:
             found, made = await self._from_own_folder(name, fill) if fill else (await self._find(name), [])
             replaced = self._own_folders.get(name, [])
@@ -51,7 +52,7 @@ class Control:
 
     async def unload(self, name: str) -> None:
         """Requests that the model has accepted still get their answers, and its open sequences go on."""
-        self._check_mode()
+        await self._check(name)
         async with self._turn:
             if name in self._manager.models:
                 self._manager.drop(name)
@@ -64,14 +65,16 @@ class Control:
         if self._mode != "explicit":
             return []
         listing = await self._manager.list_storage()
-        return [name for name in listing.models if name not in self._manager.models]
+        return [name for name in listing.models if name not in self._manager.models and self._may_call(name)]
 
-    def _check_mode(self) -> None:
+    async def _check(self, name: str) -> None:
         if self._mode != "explicit":
             raise InvalidArgument(
                 "models are loaded and unloaded by a call only with --model-control-mode explicit; "
                 f"this server's mode is {self._mode}"
             )
+        if not self._may_call(name):
+            raise self._unknown(name, await self._manager.list_storage())
 
     async def _from_own_folder(self, name: str, fill: Fill) -> tuple[Found, list[Path]]:
         """The model, and the folders that were made for it."""
@@ -118,8 +121,11 @@ class Control:
             return listing.models[name]
         if listing.outage and not listing.empty:
             raise Unavailable(without_folders(listing.outage))
-        names = listing.models
-        raise NotFound(f"unknown model {shown(name)}{suggestion(name, names)}; the repository has {listed(names)}")
+        raise self._unknown(name, listing)
+
+    def _unknown(self, name: str, listing: Listing) -> NotFound:
+        names = list(filter(self._may_call, listing.models))
+        return NotFound(f"unknown model {shown(name)}{suggestion(name, names)}; the repository has {listed(names)}")
 
 
 def _failed(name: str, fault: str) -> InvalidArgument:

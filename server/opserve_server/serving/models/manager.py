@@ -1,11 +1,15 @@
-"""The models that a server has. Every dialect's requests come through here."""
+"""The models that a server has. Every dialect's requests come through here.
+
+To a team, a model that it may not call does not exist.
+"""
 
 import asyncio
 import contextlib
+import contextvars
 import functools
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,6 +30,8 @@ from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.base.config.formats import Formats
 from opserve_server.base.config.schema import Config
 from opserve_server.base.errors import StartupError, without_folders
+from opserve_server.serving.callers.reception import Reception
+from opserve_server.serving.callers.teams import Teams
 from opserve_server.serving.metrics import Metrics
 from opserve_server.serving.models.discovery import Found, Listing
 from opserve_server.serving.models.listing import Lister
@@ -34,6 +40,7 @@ from opserve_server.serving.models.rollout_commands import carry_out
 from opserve_server.serving.models.version import Host, Version
 from opserve_server.serving.object_storage.mirror import Mirror
 from opserve_server.serving.scheduling.queue import Job
+from opserve_server.serving.scheduling.sequences import TeamsId
 from opserve_server.serving.validation import check_request, check_size
 from opserve_server.serving.workers.nodes import Nodes
 
@@ -48,6 +55,8 @@ class ModelManager:
     def __init__(self, config: Config, formats: Formats, nodes: Nodes, scratch: Path) -> None:
         self.config, self.formats, self.scratch = config, formats, scratch
         self.metrics = Metrics()
+        self.teams = Teams(config.server)
+        self._reception = Reception(self.teams, self.metrics, access_log=config.server.access_log)
         mirror = Mirror(config, formats, scratch)
         self._host = Host(config.server, formats, nodes, self.metrics, scratch, mirror)
         self._lister = Lister(config, formats, mirror)
@@ -154,17 +163,36 @@ class ModelManager:
 
         Raises a ServingError, or returns a future for the serialized reply. Cancel the future to drop the request.
         """
+        answer = answer or asyncio.Future()
+        route = functools.partial(self._route, header, data, request_id, deadline, answer)
+        self._reception.receive(header, request_id, self._label(header.model), answer, route)
+        return answer
+
+    def _route(
+        self,
+        header: pb.PredictRequest,
+        data: WireBuffers,
+        request_id: str,
+        deadline: float | None,
+        answer: asyncio.Future[WireBuffers],
+        refusal: ServingError | None = None,
+    ) -> None:
         request, members = [header.SerializeToString(), *data], len(header.member_ids) or 1
         step = None
         try:
             step = SequenceStep.of(header)
+            if refusal:
+                raise refusal
             check_size(header, request, self.config.server.max_body_size)
             size = size_of(data) + _BYTES_PER_JSON_BYTE * len(header.parameters_json)
-            answer = answer or asyncio.Future()
             if model := self._awaiting_load(header.model):
-                proceed = functools.partial(self.submit, header, data, request_id, deadline, answer)
-                model.wait(answer, deadline, size, model.waiting.as_step(step.id, answer, proceed) if step else proceed)
-                return answer
+                # The load ends in the context of whichever caller began it.
+                again = functools.partial(self._route, header, data, request_id, deadline, answer)
+                proceed: Callable[[], object] = functools.partial(contextvars.copy_context().run, again)
+                if step:
+                    proceed = model.waiting.as_step(self._own(step.id), answer, proceed)
+                model.wait(answer, deadline, size, proceed)
+                return
             if step and step.start:
                 self.end_sequence(header.model, step.id)
             version = self.find(header.model, header.version, step)
@@ -176,9 +204,8 @@ class ModelManager:
             self._lose_sequence(header.model, step, error)
             if members > 1 and not isinstance(error, Overloaded):
                 raise SendAlone(error.message) from None
-            self.count_refusal(header.model, header.version, error.code, members)
+            self._count_for_model(header.model, header.version, error.code, members)
             raise
-        return answer
 
     def _queue(self, job: Job, header: pb.PredictRequest, version: Version) -> None:
         # A rollout shares out whole sequences, by their first steps.
@@ -201,13 +228,18 @@ class ModelManager:
         reply = await self.submit(*request.to_parts(), request.request_id, request.deadline)
         return Response.from_proto(pb.PredictResponse.FromString(b"".join(reply)))
 
-    def count_refusal(self, name: str, number: str, code: str, count: int = 1) -> None:
-        """Count requests that reached no queue. `submit` counts its own."""
+    def count_refusal(self, name: str, number: str, code: str) -> None:
+        """Count a request that reached no queue. `submit` counts its own."""
+        code = code if code in KINDS else "INTERNAL"
+        self._reception.count_refusal(self._label(name), code)
+        self._count_for_model(name, number, code, 1)
+
+    def _count_for_model(self, name: str, number: str, code: str, count: int) -> None:
         metrics = self.metrics.unknown
         if model := self._named(name):
             meant = (version.metrics for version in model.serving if number in ("", str(version.number)))
             metrics = next(meant, None) or self.metrics.of(model.name, "")
-        metrics.requests[code if code in KINDS else "INTERNAL"] += count
+        metrics.requests[code] += count
 
     @contextlib.contextmanager
     def counting_refusals(self, name: str, number: str = "") -> Iterator[None]:
@@ -230,7 +262,7 @@ class ModelManager:
     def end_sequence(self, name: str, sequence_id: SequenceId, cause: str = "") -> None:
         """The steps that it has still run. Any later one is refused with `cause`."""
         if version := self._holding(name, sequence_id):
-            version.scheduler.sequences.close(sequence_id, cause)
+            version.scheduler.sequences.close(self._own(sequence_id), cause)
 
     def find(self, name: str, number: str, step: SequenceStep | None = None) -> Version:
         """A version that can answer. `name` may be empty if there is one model, and `number` for the default.
@@ -250,13 +282,14 @@ class ModelManager:
         raise self._unknown(name)
 
     def _unknown(self, name: str) -> ServingError:
+        if refusal := self.teams.key_refusal():
+            return refusal
+        names = self.callable_models()
         if not self.models and not self._started:
             return Unavailable("the server is starting")
         if not name:
-            return InvalidArgument(f"name a model; this server has {listed(self.models)}")
-        return NotFound(
-            f"unknown model {shown(name)}{suggestion(name, self.models)}; this server has {listed(self.models)}"
-        )
+            return InvalidArgument(f"name a model; this server has {listed(names)}")
+        return NotFound(f"unknown model {shown(name)}{suggestion(name, names)}; this server has {listed(names)}")
 
     async def find_or_load(
         self, name: str, number: str, deadline: float | None = None, step: SequenceStep | None = None
@@ -268,10 +301,15 @@ class ModelManager:
             await loaded
         return self.find(name, number, step)
 
+    def callable_models(self) -> dict[str, Model]:
+        """Those that the current caller may call."""
+        team = self.teams.current()
+        return {name: model for name, model in self.models.items() if team.may_call(name)} if team else self.models
+
     def status(self) -> ServerStatus:
         models = self.models.values()
         ready = self._started and not self.draining and all(model.ready or model.optional for model in models)
-        statuses = [status for model in models for status in model.statuses()]
+        statuses = [status for model in self.callable_models().values() for status in model.statuses()]
         if self.outage:
             configured = {model.name for model in self.config.models}
             note = f"{without_folders(self.outage)}; what is loaded keeps serving"
@@ -286,7 +324,9 @@ class ModelManager:
         budgets = [node.budget for node in self._host.nodes.present if node.budget]
         self.metrics.budget_used_bytes = sum(budget.used_bytes for budget in budgets) if budgets else None
         self.metrics.storage_ok &= not any(model.storage_failed for model in self.models.values())
-        return self.metrics.text({(version.model.name, str(version.number)): version.levels() for version in serving})
+        self.metrics.keys_file_ok = self.teams.file_ok if self.teams.in_use else None
+        levels = {(version.model.name, str(version.number)): version.levels() for version in serving}
+        return self.metrics.text(levels, self.teams.current())
 
     async def finish_accepted(self) -> None:
         """Wait for the answers to the requests that are here now."""
@@ -329,23 +369,34 @@ class ModelManager:
         return {name: listing.models[name] for name in names}
 
     def _forget_retired(self) -> None:
-        present = ((status.name, number) for status in self.status().models for number in (status.version, ""))
+        statuses = (status for model in self.models.values() for status in model.statuses())
+        present = ((status.name, number) for status in statuses for number in (status.version, ""))
         self.metrics.forget_all_but(present)
 
     def _lose_sequence(self, name: str, step: SequenceStep | None, error: ServingError) -> None:
         if step:
             self.end_sequence(name, step.id, f"an earlier step was refused ({error})")
             if model := self._awaiting_load(name):
-                model.waiting.lose_sequence(step.id)
+                model.waiting.lose_sequence(self._own(step.id))
 
     def _holding(self, name: str, sequence_id: SequenceId) -> Version | None:
         model = self._named(name)
-        name = model.name if model else name
+        name, own = model.name if model else name, self._own(sequence_id)
+        if not self.teams.may_call(name):
+            return None
         versions = (*(model.serving if model else ()), *self._host.retiring)
-        return next((v for v in versions if v.model.name == name and v.scheduler.sequences.knows(sequence_id)), None)
+        return next((v for v in versions if v.model.name == name and v.scheduler.sequences.knows(own)), None)
 
     def _named(self, name: str) -> Model | None:
-        return next(iter(self.models.values())) if not name and len(self.models) == 1 else self.models.get(name)
+        if name:
+            return model if (model := self.models.get(name)) and self.teams.may_call(name) else None
+        return next(iter(models.values())) if len(models := self.callable_models()) == 1 else None
+
+    def _label(self, name: str) -> str:
+        return model.name if (model := self._named(name)) else ""
+
+    def _own(self, sequence_id: SequenceId) -> TeamsId:
+        return TeamsId(self.teams.current_name(), sequence_id)
 
     def _awaiting_load(self, name: str) -> Model | None:
         model = self._named(name)

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from opserve_protos.errors import DeadlineExceeded, Overloaded, SequenceLost, ServingError
-from opserve_protos.messages import SequenceId
 from opserve_protos.wording import counted, shown, sized
 from opserve_server.base.config.schema import ModelConfig
+from opserve_server.serving.scheduling.sequences import TeamsId
 
 
 class WaitingRoom:
@@ -19,7 +19,7 @@ class WaitingRoom:
         self.answers: dict[asyncio.Future[Any], Callable[[], object]] = {}
         self._bytes = 0
         # The answers of each sequence's steps. None stands for one that was refused.
-        self._steps: dict[SequenceId, list[asyncio.Future[Any] | None]] = {}
+        self._steps: dict[TeamsId, list[asyncio.Future[Any] | None]] = {}
 
     def admit(
         self,
@@ -52,7 +52,7 @@ class WaitingRoom:
         answer.add_done_callback(leave)
 
     def as_step(
-        self, sequence_id: SequenceId, answer: asyncio.Future[Any], proceed: Callable[[], object]
+        self, sequence_id: TeamsId, answer: asyncio.Future[Any], proceed: Callable[[], object]
     ) -> Callable[[], object]:
         """`proceed`, unless a step of the same sequence has failed here, where the scheduler could not see it."""
         steps = self._steps.setdefault(sequence_id, [])
@@ -60,12 +60,12 @@ class WaitingRoom:
 
         def if_whole() -> object:
             if any(step is None or step.done() for step in steps):
-                raise SequenceLost(f"a step of sequence {shown(sequence_id)} failed while its model loaded")
+                raise SequenceLost(f"a step of sequence {shown(sequence_id.id)} failed while its model loaded")
             return proceed()
 
         return if_whole
 
-    def lose_sequence(self, sequence_id: SequenceId) -> None:
+    def lose_sequence(self, sequence_id: TeamsId) -> None:
         self._steps.get(sequence_id, []).append(None)
 
     def let_in(self, error: ServingError | None = None) -> None:

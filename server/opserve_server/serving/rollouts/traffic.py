@@ -9,6 +9,7 @@ import random
 import time
 from collections.abc import Callable
 
+from opserve_protos.callers import Caller
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import Overloaded, SendAlone, ServingError
 from opserve_protos.messages import Response
@@ -87,7 +88,7 @@ class Traffic:
 
     def submit(self, job: Job, header: PredictRequest) -> None:
         """For a live request that names no version, and suits the stable one. Raises a ServingError."""
-        if self._goes_to_canary(header):
+        if self._goes_to_canary(header, job.caller.routing_key):
             self._shadows.give_way(self.canary)
             # A canary that is overloaded leaves the request to the stable version.
             with contextlib.suppress(Overloaded):
@@ -98,14 +99,14 @@ class Traffic:
         self.stable.submit(job)
         job.answer.add_done_callback(lambda _: self._after_stable(job, header))
 
-    def _goes_to_canary(self, header: PredictRequest) -> bool:
+    def _goes_to_canary(self, header: PredictRequest, routing_key: str) -> bool:
         workers = self.canary.workers
         if workers.fault:
             self._withdraw(self, workers.fault)
             return False
         # Nobody waits for a canary's worker to come back from a crash.
         present = bool(workers.in_service) or workers.asleep or workers.waking
-        chosen = in_canary_share(header.routing_key, self.canary.label, self.canary_percent)
+        chosen = in_canary_share(routing_key, self.canary.label, self.canary_percent)
         return present and chosen and self._suits_canary(header)
 
     def _suits_canary(self, header: PredictRequest) -> bool:
@@ -145,6 +146,7 @@ class Traffic:
         if not (idempotent and self._suits_canary(header)):
             return
         shadow = Job(live.request, live.request_id, asyncio.Future(), time.monotonic(), None, live.size, live.rows)
+        shadow.caller = Caller(live.caller.team)
         shadow.answer.add_done_callback(functools.partial(self._compare, shadow, live.answer.result()))
         small = live.size + size_of(live.answer.result()) <= _MAX_SHADOW_BYTES
         try:

@@ -20,6 +20,7 @@ from opserve_server.serving.scheduling.streamed_answer import StreamedAnswer
 
 class InferenceServicer(Servicer):
     reflected_services = (SERVICE,)
+    admin_methods = (f"/{SERVICE}/ChangeRollout",)
 
     def services(self) -> dict[str, dict[str, Any]]:
         """The generated servicer gives only whole messages."""
@@ -92,9 +93,9 @@ class InferenceServicer(Servicer):
     async def ChangeRollout(self, message: pb.RolloutRequest, context: Context) -> pb.ServerStatus:
         settings = self._manager.config.server
         try:
-            if not (settings.remote_admin or is_loopback(numeric_host(settings.host))):
+            if not (settings.keys_file or settings.remote_admin or is_loopback(numeric_host(settings.host))):
                 raise PermissionDenied(
-                    "this server listens beyond loopback, so it moves labels only with --remote-admin"
+                    "this server listens beyond loopback, so it moves labels only with --keys-file or --remote-admin"
                 )
             return (await self._manager.change_rollout(message))._to_proto()
         except Exception as failure:

@@ -1,8 +1,8 @@
-"""Puts the servicers on a gRPC server, behind the API key and TLS."""
+"""Puts the servicers on a gRPC server, behind the keys and TLS."""
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -10,33 +10,70 @@ from urllib.parse import quote
 import grpc
 from grpc_reflection.v1alpha import reflection
 
-from opserve_common.api_keys import KeyCheck
+from opserve_common.logs import log_access
+from opserve_protos.callers import (
+    ANONYMOUS,
+    CALLER,
+    FOR_A_TEAM,
+    ROUTING_KEY,
+    TRACEPARENT,
+    TRACESTATE,
+    Caller,
+    read_routing_key,
+)
+from opserve_protos.errors import ServingError, Unavailable
 from opserve_protos.limits import FLOW_CONTROL, STREAM_PACK_BYTES
 from opserve_server.base.addresses import address
 from opserve_server.base.config.access import own_tls
 from opserve_server.base.config.schema import ServerSettings
 from opserve_server.base.errors import StartupError
+from opserve_server.serving.callers.teams import STRANGER, Teams
 from opserve_server.serving.models.manager import ModelManager
 from opserve_server.serving.rpc.health import HealthServicer
 from opserve_server.serving.rpc.inference import InferenceServicer
 from opserve_server.serving.rpc.servicer import Servicer, refuse
 
+_MAX_LOGGED_CHARS = 200
 
-class _KeyInterceptor(grpc.aio.ServerInterceptor):
-    """Refuses every call without the key, but for `open_methods`."""
 
-    def __init__(self, key: str, open_methods: Iterable[str]) -> None:
-        self._open_methods = set(open_methods)
-        self._key = KeyCheck(key)
+class _CallerInterceptor(grpc.aio.ServerInterceptor):
+    """Sets CALLER for each call. It refuses one without a key, but for `open_methods`."""
+
+    def __init__(self, teams: Teams, servicers: Sequence[Servicer], *, access_log: bool) -> None:
+        self._teams, self._access_log = teams, access_log
+        self._open_methods = {method for servicer in servicers for method in servicer.open_methods}
+        self._admin_methods = {method for servicer in servicers for method in servicer.admin_methods}
 
     async def intercept_service(
         self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
     ) -> Any:
-        authorization = next((value for name, value in details.invocation_metadata if name == "authorization"), "")
-        if details.method not in self._open_methods and (refusal := self._key.refusal(str(authorization))):
+        try:
+            self._admit(details.method, dict(details.invocation_metadata))
+        except ServingError as refusal:
+            self._log(details.method, refusal.code)
             # gRPC reads no message for a streaming handler until it asks, whatever the method's real kind.
             return grpc.stream_unary_rpc_method_handler(functools.partial(refuse, refusal))
         return await continuation(details)
+
+    def _admit(self, method: str, metadata: Mapping[str, Any]) -> None:
+        CALLER.set(ANONYMOUS)
+        if FOR_A_TEAM in metadata and not self._teams.in_use:
+            raise Unavailable("the server knows no teams, so it cannot enforce their limits; give it --keys-file too")
+        if isinstance(caller := self._teams.keyring.identify(metadata.get("authorization", "")), ServingError):
+            if method not in self._open_methods:
+                raise caller
+            caller = STRANGER if self._teams.in_use else ANONYMOUS
+        routing_key = read_routing_key(metadata.get(ROUTING_KEY, ""), ROUTING_KEY)
+        trace = metadata.get(TRACEPARENT, ""), metadata.get(TRACESTATE, "")
+        CALLER.set(Caller(caller.team, caller.key_hash, "", routing_key, *trace))
+        if method in self._admin_methods:
+            if refusal := self._teams.admin_refusal(method.rpartition("/")[2]):
+                raise refusal
+            self._log(method, "ALLOWED")
+
+    def _log(self, method: str, outcome: str) -> None:
+        if self._access_log:
+            log_access(method[:_MAX_LOGGED_CHARS], outcome, CALLER.get().team)
 
 
 def make_server(
@@ -54,8 +91,7 @@ def make_server(
     }
     kinds: list[type[Servicer]] = [InferenceServicer, HealthServicer, *dialects]
     servicers = [kind(manager, stopping) for kind in kinds]
-    open_methods = [method for servicer in servicers for method in servicer.open_methods]
-    interceptors = [_KeyInterceptor(settings.api_key, open_methods)] if settings.api_key else None
+    interceptors = [_CallerInterceptor(manager.teams, servicers, access_log=settings.access_log)]
     server = grpc.aio.server(options=list(options.items()), interceptors=interceptors)
     for servicer in servicers:
         for service, handlers in servicer.services().items():

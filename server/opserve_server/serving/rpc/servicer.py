@@ -24,6 +24,8 @@ class Servicer:
     # The gRPC services that reflection lists, and the methods that need no API key, as /SERVICE/METHOD.
     reflected_services: tuple[str, ...] = ()
     open_methods: tuple[str, ...] = ()
+    # Those that a team may call only if it administers.
+    admin_methods: tuple[str, ...] = ()
 
     def __init__(self, manager: ModelManager, stopping: asyncio.Event) -> None:
         """Its streams must end once `stopping` is set."""
@@ -50,7 +52,8 @@ async def abort(context: Context, failure: Exception, request_id: str = "") -> N
     error = as_serving_error(failure, request_id)
     trailers = ((errors.CODE_TRAILER, error.code), (errors.REQUEST_ID_TRAILER, error.request_id))
     reason = ((errors.REASON_TRAILER, error.reason),) if error.reason else ()
-    await context.abort(grpc.StatusCode[error.grpc_status], error.message, trailers + reason)
+    wait = (("retry-after", str(error.retry_after_s)),) if isinstance(error, errors.RateLimited) else ()
+    await context.abort(grpc.StatusCode[error.grpc_status], error.message, trailers + reason + wait)
 
 
 async def refuse(refusal: errors.ServingError, message: object, context: Context) -> NoReturn:

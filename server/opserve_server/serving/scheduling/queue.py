@@ -3,11 +3,13 @@
 import asyncio
 import math
 from collections import Counter, OrderedDict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
+from opserve_protos.callers import CALLER, Caller
 from opserve_protos.errors import Overloaded, SendAlone, ServingError
 from opserve_protos.messages import SequenceStep
+from opserve_protos.metadata import Step
 from opserve_protos.tensors import WireBuffers
 from opserve_protos.wording import counted, shown, sized
 from opserve_server.base.config.schema import ModelConfig, QueuePolicy
@@ -54,6 +56,11 @@ class Job:
     restarted_waits: int = 0
     # How long its batch took in the pipeline.
     run_s: float = 0.0
+    caller: Caller = field(default_factory=CALLER.get)
+    # For its spans: when its latest run began, the seconds in each step, and the one that failed.
+    started_at: float = 0.0
+    steps: Sequence[tuple[Step, float]] = ()
+    failed_step: str = ""
 
     def fail(self, error: ServingError) -> None:
         if not self.answer.done():

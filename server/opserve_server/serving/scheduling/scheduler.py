@@ -7,6 +7,7 @@ import math
 import time
 from dataclasses import dataclass
 
+from opserve_protos.callers import Caller
 from opserve_protos.errors import (
     Cancelled,
     DeadlineExceeded,
@@ -15,6 +16,7 @@ from opserve_protos.errors import (
     SendAlone,
     ServingError,
     TooLarge,
+    Unauthenticated,
     Unavailable,
 )
 from opserve_protos.tensors import WireBuffers
@@ -24,6 +26,7 @@ from opserve_server.base.errors import describe, without_folders
 from opserve_server.base.worker_protocol import Call, Done, Load, OutOfMemory, Pause, Progress, Run, Stop
 from opserve_server.serving.metrics import VersionMetrics
 from opserve_server.serving.scheduling import retry_policy
+from opserve_server.serving.scheduling.job_spans import trace_job
 from opserve_server.serving.scheduling.queue import MAX_BATCH_REQUESTS, Job, Queue, batch_size, is_backlog
 from opserve_server.serving.scheduling.retry_policy import Attempt, Failure, Isolation
 from opserve_server.serving.scheduling.sequences import Sequences
@@ -73,7 +76,7 @@ class Scheduler:
     """Lives on the event loop. A request goes through `submit`, `_dispatch`, `_run` and `_finish`."""
 
     def __init__(self, load: Load, nodes: Nodes, metrics: VersionMetrics) -> None:
-        self._model, self._metrics = load.model, metrics
+        self._model, self._version, self._metrics = load.model, load.version, metrics
         self.label = f"model {shown(load.model.name)} version {load.version}"
         self.queue = Queue(load.model)
         self.workers = WorkerGroup(load, nodes, self.label, metrics, self)
@@ -213,6 +216,8 @@ class Scheduler:
         # A batch that waits in the worker can time out through no fault of its own.
         waiting = worker.busy_slots >= worker.loaded.capacity.slots
         isolation = lone if len(jobs) == 1 and jobs[0].members == 1 and not waiting else Isolation.NONE
+        for job in jobs:
+            job.started_at = now
         batch = _Batch(worker, worker.take_slot(), jobs, now, now, isolation, waiting)
         wide = 2 * (cores.busy + self.queue.in_line // len(self.workers.in_service) + len(jobs) - 1) <= cores.count
         try:
@@ -284,6 +289,9 @@ class Scheduler:
         steps = zip((step.name for step in batch.worker.loaded.metadata.pipeline), done.step_seconds, strict=True)
         self._metrics.observe_batch(steps, requests, done.batch_rows)
         for job, reply in zip(batch.jobs, done.replies, strict=True):
+            if job.caller.traceparent:
+                job.started_at, job.failed_step = batch.started_at, getattr(reply, "step", "")
+                job.steps = list(zip(batch.worker.loaded.metadata.pipeline, done.step_seconds, strict=True))
             if job.members > 1 and isinstance(reply, ServingError):
                 job.fail(SendAlone(reply.message))
                 continue
@@ -359,9 +367,11 @@ class Scheduler:
         else:
             code = getattr(error, "code", "OK")
         self._metrics.observe_requests(code, now - job.arrived_at, job.members)
+        if job.caller.traceparent:
+            trace_job(job, self._version, code, now)
         level = logging.WARNING if code == Internal.code else logging.DEBUG
         _log.log(level, "%s answered %s", self.label, code, extra={"request_id": job.request_id})
-        if code in (Cancelled.code, DeadlineExceeded.code, Unavailable.code):
+        if code in (Cancelled.code, DeadlineExceeded.code, Unavailable.code, Unauthenticated.code):
             self.queue.discard(job)
             for batch in self._running:
                 if job in batch.jobs and all(other.answer.done() for other in batch.jobs):
@@ -387,4 +397,6 @@ class Scheduler:
 def _call_for(job: Job, now: float) -> Call:
     timeout_s = None if job.deadline is None else job.deadline - now
     stream = isinstance(job.answer, StreamedAnswer)
-    return Call(sendable(job.request), job.request_id, timeout_s, now - job.arrived_at, stream)
+    team, _, _, *route = job.caller
+    caller = Caller(team, "", "", *route) if team or job.caller.traceparent else None
+    return Call(sendable(job.request), job.request_id, timeout_s, now - job.arrived_at, stream, caller)

@@ -9,6 +9,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from opserve_protos.errors import Overloaded, SequenceLost, ServingError
 from opserve_protos.messages import SequenceId, SequenceStep
@@ -23,9 +24,16 @@ from opserve_server.serving.workers.worker_handle import WorkerHandle
 _REMEMBERED = 1024
 
 
+class TeamsId(NamedTuple):
+    """A sequence as its caller knows it. One team's ids mean nothing to another."""
+
+    team: str
+    id: SequenceId
+
+
 @dataclass(eq=False, slots=True)
 class _Sequence:
-    id: SequenceId
+    own: TeamsId
     # Those that are unanswered, in order.
     steps: deque[Job] = field(default_factory=deque)
     accepted: int = 0
@@ -35,6 +43,10 @@ class _Sequence:
     running: Job | None = None
     # Bounds its wait for a place, and later each pause between its steps.
     timer: asyncio.TimerHandle | None = None
+
+    @property
+    def id(self) -> SequenceId:
+        return self.own.id
 
     def set_timer(self, timer: asyncio.TimerHandle | None) -> None:
         if self.timer:
@@ -49,43 +61,45 @@ class Sequences:
         self._model, self._queue, self._workers, self._dispatch = model, queue, workers, dispatch
         self._loop = asyncio.get_running_loop()
         # Those that take more steps. One that is closed still runs the steps that it has.
-        self._open: dict[SequenceId, _Sequence] = {}
+        self._open: dict[TeamsId, _Sequence] = {}
         # An id has one place at a time, so a sequence that uses an id again waits for the one before it.
+        # That holds between teams too, since an op may keep state of its own by the id alone.
         self._placed: dict[SequenceId, _Sequence] = {}
         self._places: Counter[WorkerHandle] = Counter()
         self._backlog: dict[_Sequence, None] = {}
         self._of: dict[Job, _Sequence] = {}
-        self._causes: dict[SequenceId, str] = {}
+        self._causes: dict[TeamsId, str] = {}
 
     @property
     def any_open(self) -> bool:
         """If so, callers would lose state if the version were unloaded."""
         return bool(self._open)
 
-    def knows(self, sequence_id: SequenceId) -> bool:
+    def knows(self, sequence_id: TeamsId) -> bool:
         """Whether the sequence is open here, or was lost here."""
         return sequence_id in self._open or sequence_id in self._causes
 
     def admit(self, job: Job, step: SequenceStep) -> None:
         """Raises a ServingError. For a `start`, any sequence with its id must have been closed."""
-        if not (sequence := _Sequence(step.id) if step.start else self._open.get(step.id)):
-            raise self._lost(step.id, self._causes.get(step.id, ""))
+        own = TeamsId(job.caller.team, step.id)
+        if not (sequence := _Sequence(own) if step.start else self._open.get(own)):
+            raise self._lost(own, self._causes.get(own, ""))
         if step.number not in (0, due := sequence.accepted + 1):
-            self.close(step.id, cause := f"step {step.number} came where step {due} was due")
-            raise self._lost(step.id, cause)
+            self.close(own, cause := f"step {step.number} came where step {due} was due")
+            raise self._lost(own, cause)
         self._queue.admit(job, held=True)
         self._of[job] = sequence
         sequence.steps.append(job)
         sequence.accepted += 1
         if step.start:
-            self._open[step.id], self._backlog[sequence] = sequence, None
+            self._open[own], self._backlog[sequence] = sequence, None
             sequence.set_timer(self._loop.call_later(self._model.max_queue_wait_s, self._give_up, job))
             self._place()
         if step.end:
-            del self._open[step.id]
+            del self._open[own]
         self._advance(sequence)
 
-    def close(self, sequence_id: SequenceId, cause: str = "") -> None:
+    def close(self, sequence_id: TeamsId, cause: str = "") -> None:
         """Take no more steps of the sequence. With no `cause` its caller ended it, and may use its id again."""
         if not cause:
             self._causes.pop(sequence_id, None)
@@ -141,15 +155,15 @@ class Sequences:
         while len(sequence.steps) > kept:
             del self._of[job := sequence.steps.pop()]
             self._queue.discard(job)
-            job.fail(self._lost(sequence.id, cause))
-        if self._open.get(sequence.id) is sequence:
-            self.close(sequence.id, cause)
+            job.fail(self._lost(sequence.own, cause))
+        if self._open.get(sequence.own) is sequence:
+            self.close(sequence.own, cause)
 
     def _advance(self, sequence: _Sequence) -> None:
         """Let its next step into the line, wait for one, or free its place."""
         if sequence.running:
             return
-        if not sequence.steps and self._open.get(sequence.id) is not sequence:
+        if not sequence.steps and self._open.get(sequence.own) is not sequence:
             self._release(sequence)
         elif sequence.worker and sequence.steps:
             sequence.set_timer(None)
@@ -158,7 +172,7 @@ class Sequences:
         elif sequence.worker:
             idle_s = self._model.max_sequence_idle_s
             cause = f"it was idle for more than {idle_s:g} s (max_sequence_idle_s)"
-            sequence.set_timer(self._loop.call_later(idle_s, self.close, sequence.id, cause))
+            sequence.set_timer(self._loop.call_later(idle_s, self.close, sequence.own, cause))
 
     def _release(self, sequence: _Sequence) -> None:
         sequence.set_timer(None)
@@ -194,9 +208,9 @@ class Sequences:
             )
         )
 
-    def _lost(self, sequence_id: SequenceId, cause: str) -> ServingError:
+    def _lost(self, sequence_id: TeamsId, cause: str) -> ServingError:
         cause = cause or "it never started, it has ended, or the server has lost it"
         return SequenceLost(
-            f"sequence {shown(sequence_id)} of model {shown(self._model.name)} is not open: {cause}. "
+            f"sequence {shown(sequence_id.id)} of model {shown(self._model.name)} is not open: {cause}. "
             "Start it again from its first step"
         )

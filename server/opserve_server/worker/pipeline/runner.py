@@ -124,6 +124,7 @@ class Pipeline:
                 wide,
                 progress,
                 sequence=request.sequence,
+                team=request.caller.team,
             )
             states.append(_begin(request.inputs, ctx))
             if not self._ragged_inputs.issuperset(joined_names(request.inputs, self.wiring.inputs)):
@@ -334,6 +335,7 @@ def _accepted(stage: Stage, result: Any) -> Tensors:
 def _fail(state: _RequestState, stage: Stage, failure: BaseException) -> None:
     unbatch = isinstance(failure, Unbatch) and failure
     state.error = unbatch or _as_error(failure, f"step {shown(stage.name)}", state.ctx)
+    state.error.step = stage.name
 
 
 def _as_error(failure: BaseException, place: str, ctx: Context) -> ServingError:

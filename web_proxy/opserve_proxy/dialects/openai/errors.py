@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from opserve_protos.errors import InvalidArgument, NotFound, ServingError, TextTooLong, Unauthenticated
+from opserve_protos.errors import InvalidArgument, NotFound, RateLimited, ServingError, TextTooLong, Unauthenticated
 
 
 class BadParameter(InvalidArgument):
@@ -23,6 +23,7 @@ class UnknownUrl(NotFound):
 _CODES: dict[type[ServingError], str] = {
     Unauthenticated: "invalid_api_key",
     NotFound: "model_not_found",
+    RateLimited: "rate_limit_exceeded",
     TextTooLong: "context_length_exceeded",
     UnknownUrl: "unknown_url",
     UnsupportedParameter: "unsupported_parameter",

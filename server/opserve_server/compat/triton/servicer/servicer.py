@@ -43,11 +43,14 @@ class OpenInferenceServicer(Servicer):
     """The methods raise ServingError, which `_answer` turns into a status."""
 
     open_methods = (f"/{service.SERVICE}/ServerLive", f"/{service.SERVICE}/ServerReady")
+    admin_methods = tuple(
+        f"/{service.SERVICE}/{name}" for name in service.METHODS if name.startswith(("RepositoryModel", "SystemShared"))
+    )
 
     def __init__(self, manager: ModelManager, stopping: asyncio.Event) -> None:
         super().__init__(manager, stopping)
         self._control = Control(manager)
-        self._memory = SharedMemory(manager.config.server)
+        self._memory = SharedMemory(manager.config.server, manager.teams)
         self._turns: weakref.WeakValueDictionary[object, asyncio.Lock] = weakref.WeakValueDictionary()
         self._release = importlib.metadata.version("opserve")
 
@@ -92,7 +95,7 @@ class OpenInferenceServicer(Servicer):
     async def ModelStatistics(self, message: pb.ModelName, context: Context) -> pb.Statistics:
         if message.name:
             await self._manager.find_or_load(message.name, message.version)
-        models = (model for name, model in self._manager.models.items() if message.name in ("", name))
+        models = (model for name, model in self._manager.callable_models().items() if message.name in ("", name))
         versions = (version for model in models for version in reversed(model.serving))
         return pb.Statistics(
             model_stats=(statistics_of(version) for version in versions if message.version in ("", str(version.number)))

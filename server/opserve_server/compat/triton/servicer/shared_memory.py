@@ -7,14 +7,16 @@ past the new end would kill the server with SIGBUS.
 import io
 import os
 import stat
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from opserve_common.open_inference.placements import Placement
-from opserve_protos.errors import InvalidArgument, NotFound, Overloaded, TooLarge, Unimplemented
+from opserve_protos.errors import InvalidArgument, NotFound, Overloaded, PermissionDenied, TooLarge, Unimplemented
 from opserve_protos.v1 import open_inference_pb2 as pb
 from opserve_protos.wording import shown
 from opserve_server.base.config.schema import ServerSettings
+from opserve_server.serving.callers.teams import Teams
 
 # Where Linux keeps what shm_open makes.
 _FOLDER = "/dev/shm"
@@ -32,11 +34,16 @@ class _Region:
 
 
 class SharedMemory:
-    """Every method raises a ServingError."""
+    """Each team has regions of its own. Every method raises a ServingError."""
 
-    def __init__(self, settings: ServerSettings) -> None:
+    def __init__(self, settings: ServerSettings, teams: Teams) -> None:
         self.allowed, self._max_bytes = settings.allow_client_shm, settings.max_body_size
-        self._regions: dict[str, _Region] = {}
+        self._teams = teams
+        self._by_team: defaultdict[str, dict[str, _Region]] = defaultdict(dict)
+
+    @property
+    def _regions(self) -> dict[str, _Region]:
+        return self._by_team[self._teams.current_name()]
 
     def register(self, region: pb.Region) -> None:
         self._check_allowed()
@@ -45,9 +52,13 @@ class SharedMemory:
             raise InvalidArgument(f"{label} needs a name of 1 to {_MAX_NAME_CHARS} characters")
         if region.name in self._regions:
             raise InvalidArgument(f"{label} is already registered; unregister it first")
-        if len(self._regions) >= _MAX_REGIONS:
+        if sum(map(len, self._by_team.values())) >= _MAX_REGIONS:
             raise Overloaded(f"{_MAX_REGIONS} shared memory regions are registered, which is the limit")
-        file = _open(region.key)
+        file, own = _open(region.key), self._regions
+        others = (each for regions in self._by_team.values() if regions is not own for each in regions.values())
+        if any(os.path.sameopenfile(file.fileno(), other.file.fileno()) for other in others):
+            file.close()
+            raise PermissionDenied(f"another team has registered the shared memory object {shown(region.key)}")
         if (end := region.offset + region.byte_size) > (size := os.fstat(file.fileno()).st_size):
             file.close()
             raise InvalidArgument(f"{label} ends at byte {end}, but {shown(region.key)} has only {size}")
@@ -97,6 +108,8 @@ class SharedMemory:
             raise Unimplemented(
                 "shared memory for callers is off; send tensors in the request, or serve with --allow-client-shm"
             )
+        if refusal := self._teams.admin_refusal("shared memory"):
+            raise refusal
 
 
 @dataclass(frozen=True)
