@@ -156,7 +156,7 @@ def test_a_partly_overwritten_version_does_not_serve(server, s3):
 def test_a_hang_and_an_empty_listing_unload_nothing(server, s3):
     with s3.frozen():
         wait_until(lambda: "no answer in 2 s" in server.statuses()["plain", "1"].note, 20)
-        assert server.metric("storage_ok") == 0
+        wait_until(lambda: server.metric("storage_ok") == 0, 20)
         assert is_seed(server, "plain", 1)
         with pytest.raises(Unavailable, match="the cache lacks s3://models/repo/labelled/1/"):
             answer(server, "labelled")
@@ -168,7 +168,8 @@ def test_a_hang_and_an_empty_listing_unload_nothing(server, s3):
     for name in ("model.onnx", "vocab.txt"):
         s3.delete(f"encoder/{name}")
     wait_until(lambda: "s3://models/encoder lists no objects" in server.statuses()["folder", "1"].note, 20)
-    assert (server.statuses()["folder", "1"].state, server.metric("storage_ok")) == ("ready", 0)
+    wait_until(lambda: server.metric("storage_ok") == 0, 20)
+    assert server.statuses()["folder", "1"].state == "ready"
 
 
 def test_a_second_server_fetches_a_damaged_entry_again_and_has_the_same_labels(server, start, launch):

@@ -113,7 +113,7 @@ def test_a_download_waits_for_the_rest_of_an_upload(tmp_path):
         await Download(None, tmp_path, {(place, "m/1/"): tmp_path}, cache, 0.1).fetch(None, upload_more)
 
     asyncio.run(run())
-    assert sorted(os.listdir(tmp_path / "m/1")) == ["model.onnx", "vocab.txt"]
+    assert sorted(file.name for file in (tmp_path / "m/1").iterdir()) == ["model.onnx", "vocab.txt"]
 
 
 def test_a_folder_that_has_just_gone_stays_listed(tmp_path):

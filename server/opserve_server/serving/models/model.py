@@ -332,7 +332,7 @@ class Model:
             if isinstance(fault, NoRoom) and self._on_demand and not self.serving:
                 self._give_way(slot, Overloaded, str(fault))
                 return
-            if isinstance(fault, StorageFault) and self._on_demand and not self.serving and not self._is_followed:
+            if isinstance(fault, StorageFault) and self._on_demand and self._is_last_chance(slot):
                 self._give_way(slot, Unavailable, str(fault))
                 return
             slot.fault, slot.storage_failed = (
@@ -356,10 +356,12 @@ class Model:
         self._reconcile()
         self._chosen.discard(version.number)
 
-    @property
-    def _is_followed(self) -> bool:
-        """Whether a later look at storage will try a failed version again."""
-        return bool(self._host.settings.reload_interval) and self._host.settings.model_control_mode == "poll"
+    def _is_last_chance(self, failing: _Slot) -> bool:
+        """Whether no other version can stand in, and no later look at storage will try this one again."""
+        if self._host.settings.reload_interval and self._host.settings.model_control_mode == "poll":
+            return False
+        states: dict[int, State] = {n: "failed" if slot is failing else slot.state for n, slot in self._slots.items()}
+        return all(states.get(number) == "failed" for number in self._to_keep(self.stored, states))
 
     def _give_way(self, failed: _Slot, error: type[ServingError], fault: str) -> None:
         """Nothing is wrong with the model, so its next caller tries again."""

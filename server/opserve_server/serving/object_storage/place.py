@@ -18,6 +18,8 @@ from opserve_server.serving.object_storage.uploads import Objects, by_path, goes
 
 _log = logging.getLogger(__name__)
 _TRANSFERS = 8
+# What a listing may take besides its calls: to import the libraries, and for their search for credentials.
+_CONNECT_S = 30.0
 
 # A "file" is any other option of an op, and counts only if it is one object.
 Role: TypeAlias = Literal["repository", "source", "tokenizer", "file"]
@@ -102,9 +104,8 @@ class Place:
     async def _refresh(self) -> None:
         began, was_down = time.time(), bool(self.fault)
         try:
-            # The libraries' own time limit does not cover their search for credentials.
             listing = asyncio.ensure_future(off_loop(self._list))
-            base, objects = await asyncio.wait_for(listing, 3 * self._settings.storage_timeout_s)
+            base, objects = await asyncio.wait_for(listing, _CONNECT_S + 2 * self._settings.storage_timeout_s)
             self.fault = "" if objects else f"{self.url} lists no objects"
         except StorageFault as fault:
             self.fault = str(fault)
