@@ -44,6 +44,7 @@ class Contender:
     path: str
     grpc_address: str
     binary: bool = False
+    api_key: str = ""
 
     def answers(self) -> Any:
         with ThreadPoolExecutor(8) as callers:
@@ -57,6 +58,7 @@ class Contender:
             Path(file.name).write_bytes(b"".join(b"%d %d\n%b" % (len(body), cut, body) for body, cut in self._bodies))
             options = ["-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "60s"]
             script = ["-s", str(Path(__file__).with_name("load.lua")), self.server.url + self.path, "--", file.name]
+            script += [self.api_key] if self.api_key else []
             figures = json.loads(subprocess.check_output(["wrk", *options, *script]).splitlines()[-1])
         if errors := figures.pop("errors"):
             raise RuntimeError(f"{errors} requests to {self.path} failed")
@@ -66,7 +68,8 @@ class Contender:
 
     def _post(self, body: bytes, json_length: int) -> Any:
         headers = {"Inference-Header-Content-Length": str(json_length)} if json_length else {}
-        return json.loads(fetch(self.server.url + self.path, body, headers))
+        key = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        return json.loads(fetch(self.server.url + self.path, body, headers | key))
 
     @functools.cached_property
     def _bodies(self) -> list[tuple[bytes, int]]:

@@ -1,5 +1,6 @@
 -- Posts the bodies in a file in turn, and prints the results as one line of JSON.
 -- Each body follows a line with its length and the length of its JSON, or 0 if it is all JSON.
+-- A second argument is an API key.
 local requests, turn = {}, 0
 
 function init(args)
@@ -8,6 +9,7 @@ function init(args)
     local length, json_length = line:match("(%d+) (%d+)")
     local headers = {["Content-Type"] = "application/json"}
     if json_length ~= "0" then headers = {["Inference-Header-Content-Length"] = json_length} end
+    if args[2] then headers["Authorization"] = "Bearer " .. args[2] end
     requests[#requests + 1] = wrk.format("POST", nil, headers, file:read(tonumber(length)))
   end
 end

@@ -11,6 +11,7 @@ import numpy as np
 from benchmarks import measures, workloads
 from benchmarks.contenders import CORES, Contender, ours, peer
 from benchmarks.growth import measure_growth
+from benchmarks.keys import bench_keys
 from benchmarks.on_demand import bench_on_demand
 from benchmarks.reranking import bench_rerank
 from benchmarks.rounds import Bench, Row, Settings
@@ -117,6 +118,7 @@ PARTS = {
     "image": bench_image,
     "rerank": bench_rerank,
     "on-demand": bench_on_demand,
+    "keys": bench_keys,
     "growth": bench_growth,
 }
 

@@ -19,7 +19,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from tritonclient.utils import InferenceServerException, shared_memory
 
 import opserve_client as opserve
-from opserve_protos.messages import SERVICE, Request
+from opserve_protos.messages import SERVICE, Request, Response
 from opserve_protos.paddle import pipeline_pb2
 from opserve_protos.paddle.pipeline_pb2_grpc import PipelineServiceStub
 from opserve_protos.v1.inference_pb2 import PredictResponse, RolloutRequest
@@ -282,6 +282,18 @@ def test_the_file_reloads_and_a_bad_edit_keeps_the_old_keys(server):
     assert post(server, "leaver").status == 401
     wait_until(lambda: post(server, "joiner").status == 200)
     assert server.metric("keys_file_ok") == 1
+
+
+def test_teams_that_wait_for_one_load_each_stay_themselves(serve, tmp_path):
+    (tmp_path / "caller_ops.py").write_text(CALLER_OPS)
+    reader = {"op": "reader", "inputs": {"x": {"dtype": "float32", "shape": [-1, 13]}}}
+    models = {"name": {"pipeline": [reader, {"op": "caller_ops:Name"}]}}
+    write_keys(tmp_path / "keys.yaml", teams := {team: {"models": "name"} for team in "abc"})
+    server = serve("--config", write_config(tmp_path, models, keys_file="keys.yaml", memory_budget="1GB"), "--no-proxy")
+    with grpc.insecure_channel(server.grpc) as channel:
+        predict = channel.unary_unary(f"/{SERVICE}/Predict", b"".join, PredictResponse.FromString)
+        calls = [predict.future(Request("name", inputs={"x": X}).to_wire(), metadata=metadata(team)) for team in teams]
+        assert [Response.from_proto(call.result()).outputs["team"].item() for call in calls] == list(teams)
 
 
 def test_the_access_log_names_the_team_and_never_the_key(server):

@@ -57,7 +57,7 @@ class Vocabulary:
             import llguidance
         except ImportError:
             raise InvalidArgument(
-                "json_schema and tools need opserve's structured extra; install opserve[structured] on the server"
+                "json_schema and tools need the structured extra; in opserve's folder, run: pip install '.[structured]'"
             ) from None
         if missing := {bytes([code]) for code in range(32, 127)}.difference(self._spellings):
             raise InvalidArgument(

@@ -58,7 +58,7 @@ def test_a_faulty_url_is_refused_and_not_shown(url):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "s3fs", None)
-    with pytest.raises(StartupError, match=r"opserve\[storage\]"):
+    with pytest.raises(StartupError, match=r"\.\[storage\]"):
         Store("s3", 1)
 
 

@@ -16,7 +16,9 @@ _EXTRA = ("pandas", "sklearn", "skl2onnx")
 
 def main(job: dict[str, Any]) -> None:
     if not all(map(importlib.util.find_spec, _EXTRA)):
-        raise StartupError("a tabular model needs opserve's tabular extra; install opserve[tabular]")
+        raise StartupError(
+            "a tabular model needs opserve's tabular extra; in its folder, run: pip install '.[tabular]'"
+        )
     leave_the_network()
     # Imported here, since NumPy starts threads.
     from opserve_server.convert.tabular.export import export, read_sample

@@ -14,7 +14,7 @@ from opserve_server.ops.sent_files import text_hint
 try:
     import av
 except ImportError:
-    raise StartupError("audio files need opserve's audio extra; run: pip install 'opserve[audio]'") from None
+    raise StartupError("audio files need opserve's audio extra; in its folder, run: pip install '.[audio]'") from None
 
 _FORMATS = "wav, flac, mp3, ogg, m4a, webm"
 _OPTIONS = {

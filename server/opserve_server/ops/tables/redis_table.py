@@ -24,7 +24,7 @@ try:
     from redis.backoff import NoBackoff
     from redis.retry import Retry
 except ImportError:
-    raise StartupError("Redis needs opserve's redis extra; install opserve[redis]") from None
+    raise StartupError("Redis needs opserve's redis extra; in its folder, run: pip install '.[redis]'") from None
 
 # A prime, so that keys which are all multiples of some number still spread.
 _SHARDS = 61

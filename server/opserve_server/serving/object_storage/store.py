@@ -57,7 +57,9 @@ class Store:
     def __init__(self, scheme: str, timeout_s: float) -> None:
         """Raises StartupError if the extra is missing."""
         if not importlib.util.find_spec(_PACKAGES[scheme]):
-            raise StartupError(f"{scheme}:// needs the storage extra: pip install 'opserve[storage]'")
+            raise StartupError(
+                f"{scheme}:// needs the storage extra; in opserve's folder, run: pip install '.[storage]'"
+            )
         self._scheme, self._timeout_s = scheme, timeout_s
         self._filesystem: Any = None
         # A connection string's key may be rotated, and it is still the same account.
