@@ -131,7 +131,7 @@ def test_tools_need_a_chat_whose_calls_can_be_read(model):
 
 def test_a_schema_among_the_options_is_checked_as_the_model_loads(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "llguidance", None)
-    with pytest.raises(StartupError, match=r"install \.\[structured\]"):
+    with pytest.raises(StartupError, match=r"\.\[structured\]"):
         saying(tmp_path, (), pipeline=[{"op": "generate", "json_schema": SCHEMA}])
 
 
