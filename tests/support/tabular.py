@@ -16,7 +16,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.model_selection import GridSearchCV
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.svm import SVC, LinearSVC
+from sklearn.svm import SVC, SVR, LinearSVC, NuSVR
 from sklearn.tree import DecisionTreeRegressor
 from xgboost import XGBClassifier, XGBRegressor
 
@@ -63,6 +63,8 @@ def fitted(name):
     ordinal = preprocessing.OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=np.nan)
     strict = make_column_transformer((preprocessing.OneHotEncoder(), [TOWN, DECK]), ("passthrough", [AGE]))
     own_function = make_column_transformer((preprocessing.FunctionTransformer(np.round), [FARE]))
+    forest = ensemble.RandomForestClassifier(5, random_state=0)
+    members = [("forest", forest), ("boosted", LGBMClassifier(**LIGHTGBM)), ("linear", LogisticRegression())]
     model, target = {
         "logistic": (prepared(LogisticRegression(), sparse=True), "names"),
         "forest": (prepared(ensemble.RandomForestClassifier(7, max_depth=6, random_state=0)), "truths"),
@@ -77,6 +79,17 @@ def fitted(name):
         "mlp": (prepared([preprocessing.RobustScaler(), MLPClassifier(4, max_iter=9, random_state=0)]), "truths"),
         "pca": (prepared([VarianceThreshold(0.03), PCA(3), LogisticRegression()]), "codes"),
         "log target": (TransformedTargetRegressor(prepared(Ridge()), func=np.log1p, inverse_func=np.expm1), "numbers"),
+        "scaled target": (
+            TransformedTargetRegressor(prepared(Ridge()), transformer=preprocessing.MinMaxScaler()),
+            "numbers",
+        ),
+        "svr": (prepared(SVR(C=300)), "numbers"),
+        "linear svr": (prepared(SVR(kernel="linear"), sparse=True), "numbers"),
+        "polynomial svr": (prepared(NuSVR(kernel="poly", coef0=1)), "numbers"),
+        "vote": (prepared(ensemble.VotingClassifier(members, voting="soft", weights=[1, 2, 3])), "truths"),
+        "stack": (prepared(ensemble.StackingClassifier(members, cv=2, passthrough=True)), "names"),
+        "stack of margins": (prepared(ensemble.StackingClassifier([members[0], ("svc", LinearSVC())], cv=2)), "names"),
+        "bag": (prepared(ensemble.BaggingClassifier(n_estimators=3, max_features=0.8, random_state=0)), "truths"),
         "xgboost": (XGBClassifier(**XGBOOST), "codes"),
         "xgboost regression": (XGBRegressor(**XGBOOST, objective="reg:gamma", missing=2), "numbers"),
         "xgboost sparse": (prepared(XGBClassifier(**XGBOOST), sparse=True), "truths"),
@@ -88,6 +101,7 @@ def fitted(name):
         "strict": (make_pipeline(strict, LogisticRegression(max_iter=900)), "names"),
         "own function": (make_pipeline(own_function, Ridge()), "numbers"),
         "text": (make_pipeline(make_column_transformer((TfidfVectorizer(), "id")), Ridge()), "numbers"),
+        "outliers": (prepared(ensemble.IsolationForest(n_estimators=2)), "numbers"),
         "linear leaves": (prepared(LGBMRegressor(**LIGHTGBM, linear_tree=True)), "numbers"),
     }[name]
     # XGBoost refuses a category that it never saw.

@@ -16,7 +16,7 @@ from opserve_protos.wording import listed, shown
 from opserve_server.base.errors import StartupError, describe
 from opserve_server.base.table_schema import MATRIX, SCHEMA_FILE, ColumnSchema, TableSchema
 from opserve_server.convert.tabular.boosters import library
-from opserve_server.convert.tabular.estimators import predict
+from opserve_server.convert.tabular.estimators import both_classes, predict
 from opserve_server.convert.tabular.graph import Graph, Input, is_missing
 from opserve_server.convert.tabular.original import Original, Row
 from opserve_server.convert.tabular.transformers import UNSEEN_STRING
@@ -48,7 +48,7 @@ def export(model: Any, sample: Any, out: Path, answers_file: Path) -> None:
         answers = original.answers(graph.inputs, rows)
     classes = original.classes(answers) if "label" in answers else []
     if "probabilities" in answers and len(classes) == 2 and number is None:
-        scores = _both_classes(graph, scores)
+        scores = both_classes(graph, scores)
     tensors = {"prediction": scores, "probabilities": scores}
     if "label" in answers:
         best = number or graph.node("ArgMax", graph.node("Flatten", scores), axis=1, keepdims=0)
@@ -151,13 +151,6 @@ def _numbers(column: Input, random: np.random.Generator) -> list[float]:
 
 def _unseen(column: Input) -> Any:
     return UNSEEN_STRING if column.is_string else max(column.categories) + 1
-
-
-def _both_classes(graph: Graph, scores: str) -> str:
-    """Boosted trees give only the second class's probability, where forests give both."""
-    scores = graph.node("Flatten", scores)
-    both = graph.node("Concat", graph.node("Sub", 1.0, scores), scores, axis=1)
-    return graph.node("Gather", both, [-2, -1], axis=1)
 
 
 def _save_answers(schema: TableSchema, rows: Sequence[Row], answers: dict[str, Any], file: Path) -> None:

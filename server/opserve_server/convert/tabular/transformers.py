@@ -12,7 +12,7 @@ import skl2onnx
 from onnx import TensorProto
 from scipy import sparse
 from skl2onnx.common.data_types import DoubleTensorType, FloatTensorType
-from sklearn import compose, impute, pipeline, preprocessing
+from sklearn import compose, ensemble, impute, pipeline, preprocessing
 from sklearn.base import is_classifier
 from sklearn.feature_selection import SelectorMixin
 from sklearn.utils import check_array
@@ -22,6 +22,9 @@ from opserve_server.convert.tabular.graph import OPSETS, Column, Graph, Input, c
 
 _ENCODERS = (preprocessing.OneHotEncoder, preprocessing.OrdinalEncoder, preprocessing.TargetEncoder)
 _FUNCTIONS = {np.log: "Log", np.exp: "Exp", np.sqrt: "Sqrt", np.abs: "Abs"}
+# Their graphs are wrong for only some rows, which a comparison could miss.
+_WRONG_IN_SKL2ONNX = (impute.KNNImputer, ensemble.IsolationForest)
+_INVERSES = {"Add": "Sub", "Sub": "Add", "Mul": "Div", "Div": "Mul"}
 UNSEEN_STRING = "a category that the model never saw"
 
 
@@ -67,6 +70,8 @@ def with_skl2onnx(graph: Graph, step: Any, columns: Sequence[Column]) -> list[st
     """The outputs of a step that takes only numbers."""
     if not hasattr(step, "n_features_in_"):
         raise StartupError(f"opserve cannot convert {type(step).__name__}, which is not a fitted step over numbers")
+    if isinstance(step, _WRONG_IN_SKL2ONNX):
+        raise StartupError(f"opserve cannot convert {type(step).__name__}, since skl2onnx's graph gives other answers")
     options = {id(step): {"zipmap": False}} if is_classifier(step) and hasattr(type(step), "predict_proba") else None
     values = graph.matrix(columns)
     # Some of skl2onnx's graphs, and some of ONNX Runtime's kernels, exist only at float32.
@@ -77,7 +82,9 @@ def with_skl2onnx(graph: Graph, step: Any, columns: Sequence[Column]) -> list[st
             onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
         except Exception as fault:
             cause = " ".join(describe(fault).split()).split(". ")[0][:200]
-        else:
+            continue
+        # scikit-learn's trees round their input, and skl2onnx's split as they do only at float32.
+        if kind is FloatTensorType or not any(node.op_type.startswith("TreeEnsemble") for node in model.graph.node):
             return graph.inline(model, graph.node("Cast", values, to=element))
     raise StartupError(f"opserve cannot convert {type(step).__name__}; skl2onnx says {cause}")
 
@@ -93,6 +100,18 @@ def apply_function(graph: Graph, function: Any, values: str) -> str:
             "the functions that opserve converts are NumPy's log, log1p, exp, expm1, sqrt and abs"
         )
     return graph.node(_FUNCTIONS[function], values)
+
+
+def untransform(graph: Graph, step: Any, values: str) -> str:
+    """Undoes what `step` did to a regressor's target."""
+    if type(step) is preprocessing.FunctionTransformer:
+        return apply_function(graph, step.inverse_func, values) if step.inverse_func else values
+    if not (operations := _scaling(step)):
+        raise StartupError(f"its target goes through {type(step).__name__}; opserve undoes a function or a scaler")
+    for op, operand in reversed(operations):
+        if op in _INVERSES:
+            values = graph.node(_INVERSES[op], values, np.asarray(operand, np.float64))
+    return values
 
 
 def _weighted(graph: Graph, columns: list[Column], step: Any, name: str) -> list[Column]:
