@@ -1,4 +1,4 @@
-"""Converts a Hugging Face repository that `serve` was given on its command line, if it has no ONNX file."""
+"""Converts a Hugging Face repository that `serve` or `check` was given on its command line, if it has no ONNX file."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -10,8 +10,9 @@ from opserve_server.base.errors import StartupError
 from opserve_server.base.locations import hub_location
 from opserve_server.base.storage import graphs_among
 from opserve_server.cli.convert import convert
-from opserve_server.compat.hugging_face import HuggingFaceFormat
+from opserve_server.convert import hub
 from opserve_server.convert.cache import cache_folder
+from opserve_server.convert.hugging_face import needs_pickle
 
 # Changes when earlier exports can no longer be served.
 _FORMAT = 1
@@ -27,18 +28,19 @@ def with_exports(config: Config, typed: Collection[str]) -> Config:
 def _servable(source: str) -> str:
     if not (remote := hub_location(source)) or remote.file:
         return source
-    hub, names = HuggingFaceFormat(), list[str]()
+    names: list[str] = []
 
     def config_only(files: Collection[str]) -> list[str]:
         names[:] = files
         return ["config.json"]
 
     try:
-        commit = hub.download(remote, config_only).name
+        commit = hub.download(remote, config_only, advice="").name
     except StartupError:
         # The model's load reports it, beside the other models' states.
         return source
-    if graphs_among(names) or not hub.advice(names, source):
+    # Only `convert` reads a pickle, and the model's load prints that command.
+    if graphs_among(names) or needs_pickle(names):
         return source
     folder = cache_folder() / f"exports-{_FORMAT}" / remote.repository / commit
     if not folder.is_dir():

@@ -9,7 +9,7 @@ import click
 import uvloop
 
 from opserve_server.base.config.loading import load_config, load_proxy_settings
-from opserve_server.base.config.schema import ModelSettings, ProxySettings, ServerSettings
+from opserve_server.base.config.schema import Config, ModelSettings, ProxySettings, ServerSettings
 from opserve_server.base.errors import StartupError
 from opserve_server.cli import launcher
 from opserve_server.cli.auto_convert import with_exports
@@ -50,6 +50,10 @@ for command in (canary, convert, load_table, new_key, predict, promote, refresh,
     main.add_command(command)
 
 
+def _load(file: Path | None, models: Sequence[Sequence[str]], names: tuple[str, ...], flags: dict[str, Any]) -> Config:
+    return with_exports(load_config(file, models, names, flags, FORMATS), [source for source, *_ in models])
+
+
 @main.command(cls=ModelsCommand)
 @model_options
 @settings_options(ServerSettings, ModelSettings)
@@ -67,8 +71,7 @@ def serve(config: Path | None, model: Sequence[Sequence[str]], name: tuple[str, 
 
     Paddle Serving's flags are taken too, under their own spellings.
     """
-    typed = [source for source, *_ in model]
-    uvloop.run(launcher.serve(with_exports(load_config(config, model, name, flags, FORMATS), typed)))
+    uvloop.run(launcher.serve(_load(config, model, name, flags)))
 
 
 @main.command(cls=ModelsCommand)
@@ -83,7 +86,7 @@ def check(config: Path | None, model: Sequence[Sequence[str]], name: tuple[str, 
       opserve check --model-repository models/
       opserve check --model builtin:example --feed '{"measurements": [5.1, 3.5, 1.4, 0.2]}'
     """
-    uvloop.run(check_models(load_config(config, model, name, flags, FORMATS), feed))
+    uvloop.run(check_models(_load(config, model, name, flags), feed))
 
 
 @main.command()

@@ -21,8 +21,9 @@ _CONFIG = "config.json"
 _CHILD = Path(__file__).with_name("hugging_face_process.py")
 # The first kind that a model has is used. transformers reads the second with torch's loader of tensors only.
 _WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
+_MODULE_WEIGHTS = "[1-9]*_*/pytorch_model.bin"
 # The exporters read these too, and write what the server reads.
-_CONVERTED = ("vocab.json", "merges.txt", "*.model", "*.spm", "[1-9]*_*/pytorch_model.bin")
+_CONVERTED = ("vocab.json", "merges.txt", "*.model", "*.spm", _MODULE_WEIGHTS)
 # A model needs one of these files, to prepare its input.
 _VOCABULARIES = (*VOCABULARIES, "vocab.json", "*.model", "*.spm")
 _IMAGE_SETTINGS = ("preprocessor_config.json", "processor_config.json")
@@ -31,6 +32,12 @@ _IMAGE_SETTINGS = ("preprocessor_config.json", "processor_config.json")
 def is_model(source: str) -> bool:
     """Whether `source` is a repository, or a folder that transformers saved."""
     return bool(hub_location(source)) or any(any(Path(source).glob(pattern)) for pattern in _WEIGHTS)
+
+
+def needs_pickle(names: Collection[str]) -> bool:
+    """Whether some of the weights are only in torch's format, which is a pickle."""
+    modules = (name.removesuffix("pytorch_model.bin") for name in names if fnmatch(name, _MODULE_WEIGHTS))
+    return not _present(_WEIGHTS[:1], names) or any(f"{folder}model.safetensors" not in names for folder in modules)
 
 
 def read_plan(source: str, quantize: str | None, precision: str) -> Plan:

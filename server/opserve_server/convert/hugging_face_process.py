@@ -135,6 +135,8 @@ def _export_timm(original: str, out: Path) -> Iterator[Case]:
 def _convert_module_weights(original: Path, out: Path) -> None:
     """An older sentence-transformers saved a module such as 2_Dense in a format that only torch reads."""
     for file in original.glob("[1-9]*_*/pytorch_model.bin"):
+        if file.with_name("model.safetensors").exists():
+            continue
         (folder := out / file.parent.name).mkdir(exist_ok=True)
         weights = torch.load(file, "cpu", weights_only=True)
         save_file({name: weight.contiguous() for name, weight in weights.items()}, folder / "model.safetensors")

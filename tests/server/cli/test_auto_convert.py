@@ -10,6 +10,12 @@ from opserve_server.convert import hub
 from tests.support.servers import write_config
 
 REPOSITORIES = {"a/weights": ["model.safetensors"], "a/both": ["model.safetensors", "onnx/model.onnx"], "a/none": []}
+MODULE = ["model.safetensors", "2_Dense/pytorch_model.bin"]
+REPOSITORIES |= {
+    "a/pickle": ["pytorch_model.bin"],
+    "a/module": MODULE,
+    "a/safe": [*MODULE, "2_Dense/model.safetensors"],
+}
 
 
 @pytest.fixture
@@ -21,17 +27,18 @@ def serve_sources(monkeypatch, tmp_path):
         choose(REPOSITORIES[remote.repository])
         return tmp_path / (remote.revision or "main")
 
-    async def serve(config):
+    async def serve(config, feed=None):
         served[:] = (model.source for model in config.models)
 
-    def run(*arguments):
+    def run(*arguments, command="serve"):
         converted.clear()
-        assert CliRunner().invoke(main, ["serve", *arguments], catch_exceptions=False).exit_code == 0
+        assert CliRunner().invoke(main, [command, *arguments], catch_exceptions=False).exit_code == 0
         return served.copy(), converted.copy()
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(hub, "download", download)
     monkeypatch.setattr(launcher, "serve", serve)
+    monkeypatch.setattr("opserve_server.cli.main.check_models", serve)
     monkeypatch.setattr(
         convert, "callback", lambda source, out, **_: (converted.append(source), out.mkdir(parents=True))
     )
@@ -49,3 +56,11 @@ def test_other_repositories_and_configured_ones_are_left_alone(serve_sources, tm
     assert serve_sources("hf:a/both", "--model", "hf:a/none") == (["hf:a/both", "hf:a/none"], [])
     config = write_config(tmp_path, {"model": {"source": "hf:a/weights"}})
     assert serve_sources("--config", str(config)) == (["hf:a/weights"], [])
+
+
+def test_check_loads_what_serve_would(serve_sources):
+    assert serve_sources("hf:a/weights", command="check")[0] == serve_sources("hf:a/weights")[0]
+
+
+def test_weights_in_a_pickle_are_left_for_convert(serve_sources):
+    assert serve_sources("hf:a/pickle", "--model", "hf:a/module", "--model", "hf:a/safe")[1] == ["hf:a/safe"]
