@@ -62,6 +62,8 @@ def _read_sample(
 ) -> dict[str, Array]:
     if not isinstance(sample, Mapping):
         raise InvalidArgument(f"{place} is {shown(sample)}, not an object of inputs; {what_it_takes(model)}")
+    if not sample.keys() <= model.inputs.keys():
+        sample = {_input_name(name, sample, model): value for name, value in sample.items()}
     joined = joined_names(sample, model.inputs)
     if joined and may_be_joined:
         raise InvalidArgument(f"{place} has offsets, which describe all the rows; send it as the only sample")
@@ -86,6 +88,12 @@ def _read_sample(
         if _is_id_sequence(tensors[name], model.inputs[name]) and len(tensors[name]) == rows:
             tensors[name] = tensors[name].reshape(-1, 1)
     return tensors
+
+
+def _input_name(key: Any, sample: Mapping[str, Any], model: ModelMetadata) -> Any:
+    """LightGBM stores a space in a column's name as an underscore, and its users send the name that they wrote."""
+    spec = model.inputs.get(key) or model.inputs.get(str(key).replace(" ", "_"))
+    return spec.name if spec and spec.column and spec.name not in sample else key
 
 
 def _shaped(array: Array, spec: TensorSpec, model: str, place: str, full_rank: bool) -> Array:

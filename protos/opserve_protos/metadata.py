@@ -22,7 +22,8 @@ class TensorSpec:
     values are ids from 0 to `id_limit` - 1. An input that is `from_offsets`, such as a mask, may be left
     out of a request whose sequences come with their offsets. With `base64`, each string is a file's
     contents in base64, and the clients encode `bytes` for it. `labels` name the classes that an output scores,
-    or an input's categories. A `nullable` input takes missing values, as NaN or as the empty string.
+    or an input's categories. A `nullable` input takes missing values, as NaN or as the empty string. A table's
+    `column` of numbers takes true and false as 1 and 0, and a sample may name it with spaces for its underscores.
     """
 
     name: str
@@ -35,6 +36,7 @@ class TensorSpec:
     base64: bool = False
     labels: tuple[str, ...] = ()
     nullable: bool = False
+    column: bool = False
 
     def __post_init__(self) -> None:
         if self.dtype not in dtypes.TO_WIRE:

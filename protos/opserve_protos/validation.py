@@ -39,7 +39,8 @@ def check_input_names(names: Collection[str], model: ModelMetadata, place: str, 
             )
     for name, spec in model.inputs.items():
         if name not in names and not spec.optional and not (has_offsets and spec.from_offsets):
-            raise InvalidArgument(f"{place} lacks the input {shown(name)}; {what_it_takes(model)}")
+            hint = " (send null for a missing value)" if spec.column and spec.nullable else ""
+            raise InvalidArgument(f"{place} lacks the input {shown(name)}{hint}; {what_it_takes(model)}")
 
 
 def check_rows(batched: Mapping[str, Array], place: str = "input ") -> int | None:

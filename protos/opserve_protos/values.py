@@ -157,7 +157,7 @@ def _to_float(element: Any, spec: TensorSpec) -> float:
         raise _Misfit(f"a number ({dtype}), since this input takes no missing values")
     if type(element) is str and element in _NON_FINITE:
         element = _NON_FINITE[element]
-    if type(element) not in (int, float):
+    if type(element) not in (int, float) and not (spec.column and type(element) is bool):
         raise _Misfit(f"a number ({dtype})")
     high = _range(dtype, None)[1]
     if abs(element) > high and not _rounds_to_itself(element, high, dtype):

@@ -337,6 +337,7 @@ def test_metadata_and_health(zoo):
         "optional": False,
         "id_limit": len(VOCABULARY),
         "from_offsets": False,
+        "column": False,
         "base64": False,
         "labels": [],
         "nullable": False,

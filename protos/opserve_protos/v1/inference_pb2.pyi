@@ -525,6 +525,7 @@ class TensorSpec(_message.Message):
     BASE64_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     NULLABLE_FIELD_NUMBER: _builtins.int
+    COLUMN_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     dtype: Global___DataType.ValueType
     unknown_rank: _builtins.bool
@@ -539,6 +540,8 @@ class TensorSpec(_message.Message):
     """Whether each string is the contents of a file, in base64."""
     nullable: _builtins.bool
     """Whether a value may be missing, which a float input receives as NaN."""
+    column: _builtins.bool
+    """Whether it is a table's column. A client sends true and false as 1 and 0 if the column holds numbers."""
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """-1 stands for any size."""
@@ -561,10 +564,11 @@ class TensorSpec(_message.Message):
         base64: _builtins.bool = ...,
         labels: _abc.Iterable[_builtins.str] | None = ...,
         nullable: _builtins.bool = ...,
+        column: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["base64", b"base64", "batch_axis", b"batch_axis", "dtype", b"dtype", "from_offsets", b"from_offsets", "id_limit", b"id_limit", "labels", b"labels", "name", b"name", "nullable", b"nullable", "optional", b"optional", "shape", b"shape", "unknown_rank", b"unknown_rank"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["base64", b"base64", "batch_axis", b"batch_axis", "column", b"column", "dtype", b"dtype", "from_offsets", b"from_offsets", "id_limit", b"id_limit", "labels", b"labels", "name", b"name", "nullable", b"nullable", "optional", b"optional", "shape", b"shape", "unknown_rank", b"unknown_rank"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

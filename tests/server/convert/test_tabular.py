@@ -9,6 +9,7 @@ from opserve.testing import LocalPipeline
 from opserve_protos.errors import InvalidArgument
 from opserve_server.base.errors import StartupError
 from opserve_server.cli.compare_export import compare_tensors
+from opserve_server.cli.rows.cells import read_cells
 
 pytestmark = pytest.mark.slow
 ROLES = ("input", "output")
@@ -43,7 +44,8 @@ def converted(tmp_path):
 
 MODELS = [
     *("logistic", "forest", "regression forest", "gradient boosting", "histograms", "ordinal", "target", "search"),
-    *("svc", "linear svc", "mlp", "pca", "log target"),
+    *("svc", "linear svc", "mlp", "pca", "log target", "scaled target"),
+    *("svr", "linear svr", "polynomial svr", "vote", "stack", "stack of margins", "bag"),
     *("xgboost", "xgboost regression", "xgboost sparse", "xgboost dart"),
     *("lightgbm", "lightgbm regression", "lightgbm zeros", "lightgbm pipeline"),
 ]
@@ -59,6 +61,19 @@ def test_records_get_the_librarys_answers(tabular, converted, name):
     assert answers["label"].tolist() == model.predict(rows).tolist()
     if hasattr(model, "predict_proba"):
         np.testing.assert_allclose(answers["probabilities"], model.predict_proba(rows), atol=1e-6)
+
+
+def test_booleans_and_lightgbms_spaces_need_no_sample(tabular, converted):
+    model, rows = tabular.fitted("lightgbm")
+    served, records = converted(model), tabular.records(rows)
+    assert {record["member"] for record in records} == {True, False}
+    np.testing.assert_allclose(served.predict(records)["probabilities"], model.predict_proba(rows), atol=1e-6)
+    with pytest.raises(InvalidArgument, match='unknown input "Home town"'):
+        served.predict(records[0] | {"Home_town": "Oslo"})
+    del records[1]["Home town"]
+    with pytest.raises(InvalidArgument, match=r'feed\[1\] lacks the input "Home_town" \(send null'):
+        served.predict(records)
+    assert read_cells([("member", "TRUE")], served.metadata.inputs["member"], None, ",") == 1
 
 
 @pytest.mark.parametrize("library", ["tree", "xgboost", "lightgbm"])
@@ -91,7 +106,12 @@ def test_what_the_library_refuses_is_refused_by_name(tabular, converted):
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("own function", "calls the function round"), ("text", "TfidfVectorizer"), ("linear leaves", "linear models")],
+    [
+        ("own function", "calls the function round"),
+        ("text", "TfidfVectorizer"),
+        ("linear leaves", "linear models"),
+        ("outliers", "IsolationForest"),
+    ],
 )
 def test_what_cannot_be_reproduced_is_refused(tabular, converted, name, cause):
     with pytest.raises(StartupError, match=cause):

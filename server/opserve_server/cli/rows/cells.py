@@ -57,6 +57,8 @@ def _value(text: str, spec: TensorSpec, decimal: str | None, separator: str) -> 
     if spec.nullable and text in _MISSING:
         return None
     text = unicodedata.normalize("NFKC", text).lower().replace("\N{MINUS SIGN}", "-")
+    if spec.column and text in _TRUTHS:
+        return _TRUTHS[text]
     if spec.dtype == "bool":
         if text not in _TRUTHS:
             raise ValueError("; expected true or false")

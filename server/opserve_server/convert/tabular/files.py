@@ -51,5 +51,5 @@ def notes(folder: Path, sample: Path | None) -> str:
     if not schema.named:
         return f'Its columns have no names, so callers send a list as "{MATRIX}"; --sample can name them.'
     altered = schema.library == "lightgbm" and not sample and "_" in "".join(names)
-    advice = " LightGBM stores a space in a name as an underscore; --sample restores the spaces." if altered else ""
+    advice = " LightGBM stores a space in a name as an underscore, and a record may have either." if altered else ""
     return f"Callers send {listed(names)}.{advice}"

@@ -38,7 +38,7 @@ class TableReader(Feeder):
         self._closed = [place for place, column in enumerate(self._columns) if not column.takes_unseen]
 
     def signature(self, incoming: Mapping[str, TensorSpec]) -> Signature:
-        matrix = TensorSpec(MATRIX, "float64", (-1, len(self._columns)), nullable=not self._required.all())
+        matrix = TensorSpec(MATRIX, "float64", (-1, len(self._columns)), nullable=not self._required.all(), column=True)
         return Signature([*map(_spec, self._columns)] if self._named else [matrix], [matrix])
 
     def run(self, inputs: Tensors, ctx: Context) -> Tensors:
@@ -77,6 +77,6 @@ def _labels(column: ColumnSchema) -> tuple[str, ...]:
 
 def _spec(column: ColumnSchema) -> TensorSpec:
     if column.dtype == "ignored":
-        return TensorSpec(column.name, "string", (-1,), optional=True, nullable=True)
+        return TensorSpec(column.name, "string", (-1,), optional=True, nullable=True, column=True)
     labels = () if column.dtype == "bool" else _labels(column)
-    return TensorSpec(column.name, column.dtype, (-1,), labels=labels, nullable=column.nullable)
+    return TensorSpec(column.name, column.dtype, (-1,), labels=labels, nullable=column.nullable, column=True)
