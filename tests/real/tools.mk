@@ -51,12 +51,11 @@ $(TOOLS)/.extras: pyproject.toml requirements/paddle.txt requirements/paddle-2.t
 		--editable '.[mpi,paddle,ray,redis]' || exit; done
 	@touch $@
 
-# An S3 server, and opserve with the storage extra. botocore needs an older python-dateutil than the lock has.
-$(TOOLS)/.storage: pyproject.toml | $(VENV)/.dev
+# An S3 server, and opserve with the storage extra.
+$(TOOLS)/.storage: pyproject.toml $(LOCK) | $(VENV)/.dev
 	$(CONDA)/seaweedfs seaweedfs=4.18
 	$(BIN)/uv venv --quiet --clear --python 3.11 $(TOOLS)/storage
-	grep -v '^python-dateutil' $(LOCK) > $(TOOLS)/storage/constraints.txt
-	$(PIN_CLIENT) $(BIN)/uv pip install --quiet --python $(TOOLS)/storage --constraint $(TOOLS)/storage/constraints.txt \
+	$(PIN_CLIENT) $(BIN)/uv pip install --quiet --python $(TOOLS)/storage --constraint $(LOCK) \
 		--editable ./client --editable '.[storage]'
 	@touch $@
 
