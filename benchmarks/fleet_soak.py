@@ -112,7 +112,7 @@ class Operator:
                 await self._roll_out(version % HOT_MODELS, version, event)
             elif event == "outage":
                 self._storage.stop()
-                await asyncio.sleep(10)
+                await asyncio.sleep(5)
                 await asyncio.to_thread(self._storage.start)
             elif event == "hang":
                 with self._storage.frozen():
@@ -195,7 +195,8 @@ def main() -> None:
         for model in range(MODELS):
             storage.put(f"all/m{model}/1/model.onnx", model_file(model, 1))
         flags = (
-            *("--model-repository", storage.url("all"), "--memory-budget", f"{BUDGET_MB}MB", "--reload-interval", 1),
+            *("--model-repository", storage.url("all"), "--memory-budget", f"{BUDGET_MB}MB", "--reload-interval", 2),
+            *("--storage-settle-s", 1, "--storage-timeout-s", 5),
             *("--canary-percent", 20, "--canary-max-latency-ratio", 1000, "--state-dir", Path(name, "state")),
         )
         env = storage.environment | {"XDG_CACHE_HOME": str(Path(name, "cache"))}

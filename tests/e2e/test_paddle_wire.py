@@ -296,7 +296,7 @@ def test_http_on_the_brpc_port_is_told_where_to_go(alone):
 
 
 def test_any_mutation_of_a_frame_gets_an_answer_an_error_or_a_closed_connection(alone):
-    random_changes, outcomes = stdlib_random.Random(10), []
+    random_changes, outcomes = stdlib_random.Random(10), {}
     for _ in range(600):
         with connected(alone) as (connection, replies):
             # Cut or padded to the size that it claims, so that it is one whole frame where it can be.
@@ -306,10 +306,10 @@ def test_any_mutation_of_a_frame_gets_an_answer_an_error_or_a_closed_connection(
             if not 12 <= size <= 8192:
                 connection.shutdown(socket.SHUT_WR)
             reply = baidu_std.read_reply(replies)
-        outcomes.append(reply and reply[1])
-        if outcomes[-1] == 0:
+        outcomes[reply and reply[1]] = reply
+        if reply and reply[1] == 0:
             assert arrays(general.Response.FromString(reply[3]))["y"].shape == (2, 1)
-    assert set(outcomes) == {None, 0, 1002, 1003}
+    assert set(outcomes) == {None, 0, 1002, 1003}, outcomes
     assert "Traceback" not in alone.log
 
 
