@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -141,7 +142,7 @@ def _read_structure(path: Path) -> onnx.ModelProto:
             "in another format, or a Git LFS pointer"
         )
     for tensor in all_tensors(model):
-        if tensor.ByteSize() > (_SMALL_INT64_BYTES if tensor.data_type == tensor.INT64 else _SMALL_CONSTANT_BYTES):
+        if _holds_weights(tensor):
             bare = onnx.TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
             bare.data_location = onnx.TensorProto.EXTERNAL
             tensor.CopyFrom(bare)
@@ -156,6 +157,12 @@ def _read_structure(path: Path) -> onnx.ModelProto:
     for value, declared in zip(model.graph.input, inputs, strict=True):
         value.ParseFromString(declared)
     return model
+
+
+def _holds_weights(tensor: onnx.TensorProto) -> bool:
+    most = _SMALL_INT64_BYTES if tensor.data_type == tensor.INT64 else _SMALL_CONSTANT_BYTES
+    # ByteSize copies the values, so the shape decides where it can. No type takes less than 2 bits.
+    return (not tensor.external_data and math.prod(tensor.dims) > 4 * most) or tensor.ByteSize() > most
 
 
 def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
