@@ -35,7 +35,13 @@ class Trouble(Op):
             time.sleep(0.005)
         if ctx.parameters.get("crash"):
             ctypes.string_at(0)
+        if ctx.parameters.get("freeze"):
+            # PyDLL keeps the interpreter's lock.
+            ctypes.PyDLL(None).pause()
         return {}
+
+class Once(Trouble):
+    idempotent = False
 """
 BALLAST = """
 import time
@@ -81,7 +87,9 @@ def folder(tmp_path_factory):
     (folder / "ballast.py").write_text(BALLAST)
     (folder / "packages/trouble-1.dist-info").mkdir(parents=True)
     (folder / "packages/trouble.py").write_text(TROUBLE)
-    (folder / "packages/trouble-1.dist-info/entry_points.txt").write_text("[opserve.ops]\ntrouble = trouble:Trouble\n")
+    (folder / "packages/trouble-1.dist-info/entry_points.txt").write_text(
+        "[opserve.ops]\ntrouble = trouble:Trouble\nonce = trouble:Once\n"
+    )
     return folder
 
 
@@ -97,6 +105,9 @@ def config_in(folder, **server):
         "large": after_ballast("large", 140, folder) | {"max_queue_wait_s": 0.5},
         "culprit": troubled,
         "bystander": troubled,
+        "freezer": troubled | {"timeout_s": 3},
+        "frozen": troubled | {"timeout_s": 2},
+        "once": troubled | {"pipeline": [{"op": "once"}, {"op": "infer"}]},
         "busy": after_ballast("busy", 140, folder),
     }
     configured["busy"]["pipeline"].insert(0, {"op": "trouble"})
@@ -170,6 +181,22 @@ def test_the_least_recently_used_leave_and_come_back_without_storage(server, fol
         shutil.move(folder / "away", folder / "repository")
 
 
+def test_evictions_leave_no_thread_and_no_open_file_behind(server, folder):
+    [shared] = server.children("worker.shared")
+
+    def held():
+        for name in HEAVY:
+            check(server, name, folder)
+        ready = sum(status.state == "ready" for status in server.statuses().values())
+        totals = shared.num_threads(), shared.num_fds(), psutil.Process(server.process.pid).num_fds()
+        # Each model in memory has 4 threads and a socket.
+        return totals - ready * np.array([4, 1, 1])
+
+    before, evictions = held(), server.metric("evictions_total")
+    assert max(held() - before) < 12
+    assert server.metric("evictions_total") - evictions >= 24
+
+
 def test_more_callers_than_the_budget_holds_models_all_get_their_answers(server, folder, background):
     for caller in [background(check, server, name, folder) for name in HEAVY]:
         caller.result()
@@ -201,6 +228,29 @@ def test_a_crash_in_the_shared_worker_fails_only_the_request_that_caused_it(serv
     bystander.result()
     check(server, "culprit", folder, "tiny0")
     check(server, "tiny2", folder)
+
+
+def test_a_frozen_shared_worker_fails_only_the_request_that_froze_it(server, folder, background, tmp_path):
+    check(server, "frozen", folder, "tiny0")
+    parameters = {"started": str(tmp_path / "started"), "freeze": True}
+    freezer = background(check, server, "freezer", folder, "tiny0", parameters=parameters)
+    wait_until((tmp_path / "started").exists)
+    [shared] = server.children("worker.shared")
+    check(server, "frozen", folder, "tiny0")
+    assert not shared.is_running()
+    with pytest.raises(DeadlineExceeded, match='timeout_s of model "freezer"'):
+        freezer.result()
+
+
+def test_a_request_that_cannot_run_again_is_kept_out_of_the_shared_worker(server, folder, background, tmp_path):
+    parameters = {"started": str(tmp_path / "started"), "wait_for": str(tmp_path / "go")}
+    caller = background(check, server, "once", folder, "tiny0", parameters=parameters)
+    wait_until((tmp_path / "started").exists)
+    [shared] = server.children("worker.shared")
+    shared.kill()
+    wait_until(lambda: not shared.is_running())
+    (tmp_path / "go").touch()
+    caller.result()
 
 
 def test_idle_models_outlast_any_number_of_deaths_of_the_shared_worker(server, folder):

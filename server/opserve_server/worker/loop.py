@@ -77,6 +77,11 @@ class WorkerLoop:
         for thread in self._threads:
             thread.join(until - time.monotonic())
 
+    def join(self) -> None:
+        """After `serve`, wait for the batches that were still running."""
+        for thread in self._threads:
+            thread.join()
+
     def _work(self) -> None:
         try:
             # The answer leaves only after the batch's memory is free, since the next batch may need all of it.

@@ -68,6 +68,10 @@ def _work(channel: BlockingChannel) -> None:
     try:
         files = _LocalFiles(load.model.base_dir, private)
         pipeline = build_pipeline(load.model, 1, files, load.private_dir, recorder=recorder, shared=True)
+        # Another model's crash would fail the requests that cannot run again.
+        if pipeline.stateful or pipeline.streams or not pipeline.idempotent:
+            pipeline.close()
+            raise CannotShare
         loop = WorkerLoop(channel, 1, recorder)
     except CannotShare:
         channel.send(NeedsOwnProcess(sum(sizes.values())))
@@ -76,6 +80,7 @@ def _work(channel: BlockingChannel) -> None:
     else:
         copied = sum(file.stat().st_size for file in load.private_dir.rglob("*") if file.is_file())
         serve(channel, load, loop, pipeline, recorder, _EMPTY_MODEL_BYTES + copied)
+        loop.join()
         # The stages refer to one another, and collecting that cycle would hold up every other model.
         for stage in pipeline.stages:
             del stage.op

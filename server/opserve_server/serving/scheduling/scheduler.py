@@ -212,7 +212,9 @@ class Scheduler:
         for other in self._running:
             if other.worker is worker:
                 other.isolation = min(other.isolation, Isolation.BATCH)
-        lone = Isolation.BATCH if worker.busy_slots else Isolation.WORKER
+        # In the shared worker, a request's first fault may be another model's doing.
+        among_models = worker.shared and jobs[0].isolation is not Isolation.WORKER
+        lone = Isolation.BATCH if worker.busy_slots or among_models else Isolation.WORKER
         # A batch that waits in the worker can time out through no fault of its own.
         waiting = worker.busy_slots >= worker.loaded.capacity.slots
         isolation = lone if len(jobs) == 1 and jobs[0].members == 1 and not waiting else Isolation.NONE

@@ -11,6 +11,8 @@ from opserve_server.base.processes import Child, Exit
 from opserve_server.base.worker_protocol import TENANT_NUMBER
 
 _LEFT = Exit(0, "left the shared worker")
+# A tenant that has not ended this long after the server let it go is stuck, and holds a core or memory.
+_LINGER_S = 10.0
 
 
 class SharedProcess:
@@ -92,19 +94,24 @@ class _Tenant:
         # A thread cannot be killed by itself.
         self.kill = child.kill
         self._exited: asyncio.Future[Exit] = asyncio.Future()
+        self._lingering: asyncio.TimerHandle | None = None
 
     async def connection(self) -> socket.socket:
         return self._connection
 
     async def wait(self, patience_s: float | None = None) -> Exit:
-        """One that takes too long is left to end by itself, once it finds that the server has hung up."""
+        """The server goes on without one that takes too long. Only if it then lingers is the process killed."""
         await asyncio.wait([self._exited], timeout=patience_s)
-        self.end(_LEFT)
+        if not self._exited.done():
+            self._exited.set_result(_LEFT)
+            self._lingering = asyncio.get_running_loop().call_later(_LINGER_S, self.kill)
         return self._exited.result()
 
     def resident_bytes(self) -> int:
         return 0
 
     def end(self, how: Exit) -> None:
+        if self._lingering:
+            self._lingering.cancel()
         if not self._exited.done():
             self._exited.set_result(how)

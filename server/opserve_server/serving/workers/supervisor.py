@@ -28,6 +28,8 @@ _PROBATION_S = 3.0
 _GRACE_S = 1.5
 # How often a loading worker is measured, so that others make room as it grows.
 _MEASURE_S = 0.1
+# A load in the shared worker that takes this long may have frozen it. The model then gets a process of its own.
+_SHARED_LOAD_S = 30.0
 # First guesses at a worker's memory: a model in the shared worker, and a process that has no weights yet.
 _TENANT_BYTES, _PROCESS_BYTES = 16 * 2**20, 80 * 2**20
 
@@ -128,16 +130,17 @@ class Supervisor:
             self.asleep = not self.waking
             self._listener.on_change()
             await self._wanted.wait()
+            self._wanted.clear()
             try:
-                async with asyncio.timeout((self._load_timeout_s or 0) + self._load.model.max_queue_wait_s):
-                    return await self._new_worker()
+                return await self._new_worker()
             except NoRoom as fault:
                 self._listener.on_no_room(str(fault))
             except (StartupError, TimeoutError) as fault:
-                return await self._replace(str(fault) or "it took too long to load again", failed=True)
+                cause = str(fault) or "it took too long to load again"
+                break
             finally:
-                self._wanted.clear()
                 self.waking = False
+        return await self._replace(cause, failed=True)
 
     async def _replace(self, cause: str, *, failed: bool) -> WorkerHandle:
         self._failures = self._failures + 1 if failed else 0
@@ -151,8 +154,12 @@ class Supervisor:
             self._restarts += 1
             self._metrics.restarts += 1
             try:
-                async with asyncio.timeout(self._load_timeout_s):
-                    return await self._new_worker()
+                return await self._new_worker()
+            except NoRoom as fault:
+                # That is no fault of the version's, so it stays in service, and its next request tries again.
+                self._listener.on_no_room(cause := str(fault))
+                if not (self.fault or self._load.pinned):
+                    return await self._sleep()
             except TimeoutError:
                 cause, self._failures = f"a new worker did not load in {self._load_timeout_s:.0f} s", _MAX_FAILURES
             except StartupError as fault:
@@ -206,7 +213,11 @@ class Supervisor:
             raise StartupError(f"cannot start a worker: {describe(fault)}") from None
         if reservation and not load.shared:
             reservation.measure = worker.resident_bytes
-        await worker.load()
+        with contextlib.ExitStack() as loading:
+            if load.shared:
+                loading.callback(asyncio.get_running_loop().call_later(_SHARED_LOAD_S, worker.kill).cancel)
+            async with asyncio.timeout(self._load_timeout_s):
+                await worker.load()
         return worker
 
     async def _start_within(self, budget: MemoryBudget, load: Load) -> WorkerHandle:

@@ -22,7 +22,7 @@ from opserve_server.ops.interface import Batching, Context, Demand, Op, Setup, S
 
 
 class RaggedInfer(Op):
-    runs_model = exact_signature = True
+    runs_model = exact_signature = shares_process = True
     request_parameters = ()
 
     def __init__(self, setup: Setup) -> None:
