@@ -18,7 +18,7 @@ from tests.support.servers import FREE_PORTS, OPSERVE, Server, wait_until, write
 pytestmark = pytest.mark.xdist_group("rollouts")
 
 X = models.random(1, 13)
-NAMES = ("split", "far", "failing", "slow", "gated", "narrow", "manual")
+NAMES = ("split", "far", "failing", "slow", "gated", "narrow", "manual", "shared", "stuck")
 # What a version does is written in a file of its own folder.
 BEHAVE = """
 import time
@@ -32,6 +32,11 @@ class Behave(Op):
     def run(self, inputs, ctx):
         exec(self.code)
         return {}
+
+class BehaveAtLoad(Behave):
+    def __init__(self, setup):
+        super().__init__(setup)
+        exec(self.code)
 """
 
 
@@ -62,6 +67,8 @@ def server(folder):
         "gated": {"shadow_percent": 100, **behaving},
         "narrow": {"canary_percent": 100},
         "manual": {},
+        "shared": {"canary_percent": 0},
+        "stuck": {"canary_percent": 100, "pipeline": [{"op": "behave:BehaveAtLoad"}, {"op": "infer"}]},
     }
     configured = {name: {"source": name, **settings[name]} for name in NAMES}
     # The budget is only so that each model starts when its test needs it.
@@ -184,6 +191,46 @@ def test_labels_move_without_touching_the_model_and_survive_a_restart(server, fo
     assert version_that_answers(serve(*flags), "manual") == "1"
     command(server, "promote", "manual", "2")
     assert version_that_answers(server, "manual") == "2"
+
+
+def save_labels(folder, name, **labels):
+    """As another server would."""
+    (folder / "state").mkdir(exist_ok=True)
+    (folder / "labels").write_text(json.dumps({"format": 1, **labels}))
+    (folder / "labels").rename(folder / f"state/{name}.json")
+
+
+def test_a_promotion_by_a_server_that_saw_the_version_first_is_not_undone(server, folder):
+    assert version_that_answers(server, "shared") == "1"
+    wait_until((folder / "state/shared.json").exists)
+    save_labels(folder, "shared", revision=5, stable=2)
+    wait_until(lambda: "made version 2 stable" in server.statuses()["shared", "1"].note)
+    assert version_that_answers(server, "shared") == "1"
+    publish(folder, "shared", 2)
+    wait_until(lambda: version_that_answers(server, "shared") == "2")
+    assert json.loads((folder / "state/shared.json").read_text())["revision"] == 5
+
+
+def test_a_withdrawn_version_does_not_take_over_when_the_stable_one_is_removed(server, folder):
+    assert version_that_answers(server, "failing") in ("1", "2")
+    save_labels(folder, "failing", revision=9, stable=1, withdrawn={"2": "it failed"})
+    if not (folder / "failing/2").exists():
+        publish(folder, "failing", 2)
+    wait_until(lambda: withdrawal(server, "failing") == "it failed")
+    shutil.rmtree(folder / "failing/1")
+    wait_until(lambda: "its folder is gone" in server.statuses()["failing", "1"].note)
+    assert [version for name, version in server.statuses() if name == "failing"] == ["1"]
+    assert version_that_answers(server, "failing") == "1"
+
+
+def test_a_canary_that_never_loads_keeps_no_caller_from_the_stable_version(server, folder):
+    save_labels(folder, "stuck", revision=1, stable=1)
+    wait_until(lambda: server.statuses()["stuck", "1"].label == "stable")
+    publish(folder, "stuck", 2, behaviour="time.sleep(600)")
+    wait_until(lambda: ("stuck", "2") in server.statuses())
+    assert version_that_answers(server, "stuck", timeout_s=60) == "1"
+    assert server.statuses()["stuck", "2"].state == "loading"
+    command(server, "rollback", "stuck")
 
 
 def test_labels_that_cannot_be_read_stop_the_start(folder, launch, tmp_path):

@@ -1,21 +1,19 @@
 """One model's versions: loads them, swaps them and retires them, as its policy and its storage say."""
 
 import asyncio
-import contextlib
 import logging
 import math
-import time
 from collections.abc import Callable, Collection, KeysView, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from opserve_protos.errors import NotFound, Overloaded, ServingError, Unavailable
 from opserve_protos.metadata import ModelStatus, State
 from opserve_protos.wording import listed, shown
-from opserve_server.base.errors import StartupError, cause_of, without_folders
+from opserve_server.base.errors import StartupError, without_folders
 from opserve_server.serving.models.compatibility import breaking_changes
 from opserve_server.serving.models.discovery import Found
 from opserve_server.serving.models.rollout import Rollout
+from opserve_server.serving.models.slot import Slot
 from opserve_server.serving.models.version import Host, Version
 from opserve_server.serving.models.version_policy import default_version, versions_to_keep
 from opserve_server.serving.models.waiting_room import WaitingRoom
@@ -29,44 +27,19 @@ _log = logging.getLogger(__name__)
 _SETTLE_S = 1.0
 # How long its whole folder must have been still, if it is to replace another.
 _COPIED_S = 10.0
-# A load that takes longer than this lets the next one begin: at start-up, and when callers are waiting.
-_TURN_S, _ON_DEMAND_TURN_S = 20.0, 0.5
-_MAX_RETRY_S = 600.0
+# How long a model's first callers wait for its canary.
+_CANARY_WAIT_S = 5.0
 
 
 class _StillChanging(StartupError):
     pass
 
 
-@dataclass
-class _Slot:
-    """One version number. Its `latest` load, once ready, takes the place of the one that is `serving`."""
-
-    latest: Version
-    loading: asyncio.Task[None] | None = None
-    # Why `latest` did not load.
-    fault: str = ""
-    # Whether that is because object storage failed.
-    storage_failed: bool = False
-    serving: Version | None = None
-    # When to try again after a worker died loading, and how many have in a row.
-    retry_at: float = math.inf
-    deaths: int = 0
-    # Whether `latest` has had to wait for a copy to its folder to end.
-    copying: bool = False
-
-    @property
-    def state(self) -> State:
-        if self.serving:
-            return "failed" if self.serving.fault else "ready"
-        return "failed" if self.fault else "loading"
-
-
 class Model:
     def __init__(self, found: Found, host: Host) -> None:
         self.name = found.model.name
         self._found, self._host = found, host
-        self._slots: dict[int, _Slot] = {}
+        self._slots: dict[int, Slot] = {}
         # Those that have loaded and are not retired: the default, then the newest first.
         self.serving: list[Version] = []
         self._default: int | None = None
@@ -137,6 +110,13 @@ class Model:
         self.waiting.admit(self._found.model, answer, deadline, size, proceed)
         self.wake()
 
+    async def first_load(self, deadline: float | None = None) -> None:
+        """`wait`, for a caller that has no request to queue. Raises a ServingError."""
+        if self.awaits_first_load:
+            loaded: asyncio.Future[None] = asyncio.Future()
+            self.wait(loaded, deadline, 0, lambda: loaded.set_result(None))
+            await loaded
+
     def wake(self) -> None:
         if self._dormant:
             self._dormant, self._woken = False, True
@@ -155,18 +135,14 @@ class Model:
             _log.error("model %s: %s", shown(self.name), found.fault)
         self._found = found
         if not found.fault:
-            self.rollout.follow(found.labels)
+            self.rollout.follow(found.labels, found.versions)
         if retry:
             self._chosen = set(found.versions)
         for number, slot in list(self._slots.items()):
-            if model := found.versions.get(number):
-                failed = bool(slot.fault) and not slot.loading
-                again = failed and (retry or slot.retry_at < time.monotonic())
-                stranded = slot.serving is slot.latest and slot.latest.lost_its_copy()
-                changed = again or stranded or model != slot.latest.model or await slot.latest.files_changed()
-                if changed and self._slots.get(number) is slot:
-                    self._abandon_load(slot)
-                    self._load_anew(slot)
+            model = found.versions.get(number)
+            if model and await slot.needs_load(model, retry=retry) and self._slots.get(number) is slot:
+                slot.abandon_load()
+                self._load_anew(slot)
         if retry:
             self.wake()
         self._reconcile()
@@ -213,10 +189,13 @@ class Model:
             asleep = slot.serving and slot.serving.scheduler.workers.asleep
             state: State = "unloaded" if asleep else slot.state
             statuses.append(status(str(number), state, fault, number == self._default, self._note(number, fault)))
-        stored = ", ".join(map(str, sorted(self._found.versions)))
-        why_none = (
-            f"its version_policy allows none of its versions ({stored})" if stored else "it has no version folder"
-        )
+        stored = ", ".join(map(str, sorted(self.stored)))
+        if not stored:
+            why_none = "it has no version folder"
+        elif self.stored <= self.rollout.labels.withdrawn.keys():
+            why_none = f"all its versions ({stored}) are withdrawn; publish another, or use `opserve promote`"
+        else:
+            why_none = f"its version_policy allows none of its versions ({stored})"
         return statuses or [status("", "failed", self._found.fault or why_none, note=self.warning)]
 
     def _first_choice(self) -> list[int]:
@@ -224,7 +203,10 @@ class Model:
 
     def _to_keep(self, stored: Collection[int], states: Mapping[int, State]) -> set[int]:
         eligible = [number for number in stored if number not in self.rollout.labels.withdrawn]
-        by_policy = versions_to_keep(self._found.model.version_policy, eligible or stored, states, self._default)
+        by_policy = versions_to_keep(self._found.model.version_policy, eligible, states, self._default)
+        if stored and not eligible:
+            # The default's folder is gone, and its private copy is better than a version that was withdrawn.
+            by_policy = {number for number in states if number == self._default}
         return by_policy | {number for number in self.rollout.wanted if number in stored}
 
     def _takes_default_calls(self, version: Version) -> bool:
@@ -265,7 +247,8 @@ class Model:
             return
         policy, barred = self._found.model.version_policy, {self.rollout.candidate, *self.rollout.labels.withdrawn}
         allowed = [number for number in self.stored if not policy.listed or number in policy.listed]
-        stored = [number for number in allowed if number not in barred or number == self._default] or allowed
+        stored = [number for number in allowed if number not in barred or number == self._default]
+        loaded = {number: each for number, each in loaded.items() if number not in barred or number == self._default}
 
         def changes(number: int) -> list[str]:
             if number in self._chosen or self._default not in loaded:
@@ -293,20 +276,18 @@ class Model:
             keep = self._to_keep(found.versions, states)
             if self._woken:
                 # Its first callers do not wait for a copy, if an older version can answer them.
-                keep |= self._to_keep(self.stored - {n for n, slot in self._slots.items() if slot.copying}, states)
+                keep |= self._to_keep(self.stored - {n for n, slot in self._slots.items() if slot.late}, states)
             for number in states.keys() - keep:
-                slot = self._slots.pop(number)
-                self._abandon_load(slot)
-                if slot.serving:
+                if (slot := self._slots.pop(number)).serving:
                     _log.info("%s is retiring", slot.serving.scheduler.label)
-                    self._retire(slot.serving)
+                slot.close()
             for number in keep - states.keys():
-                slot = self._slots[number] = _Slot(self._new_version(number))
+                slot = self._slots[number] = Slot(self._host, self._new_version(number))
                 slot.loading = asyncio.create_task(self._load(slot))
         loaded = (slot.serving for slot in self._slots.values() if slot.serving)
         self.serving = sorted(loaded, key=lambda version: (version.number != self._default, -version.number))
         self.rollout.pair({version.number: version for version in self.serving})
-        if self._woken and not any(slot.loading and not slot.copying for slot in self._slots.values()):
+        if self._woken and not any(slot.loading and not slot.late for slot in self._slots.values()):
             self._woken = False
             self.waiting.let_in()
         if self.serving and not self.loading and self._default in found.versions:
@@ -316,94 +297,74 @@ class Model:
         trusted = number not in (self.rollout.canary, self.rollout.candidate)
         return Version(self._found, number, self._host, trusted=trusted)
 
-    def _load_anew(self, slot: _Slot) -> None:
+    def _load_anew(self, slot: Slot) -> None:
         slot.latest = self._new_version(slot.latest.number)
         slot.loading = asyncio.create_task(self._load(slot))
 
-    async def _load(self, slot: _Slot) -> None:
+    async def _load(self, slot: Slot) -> None:
         version = slot.latest
         try:
             await self._load_in_turn(slot, version)
         except Exception as fault:
-            self._retire(version)
+            self._host.retire(version)
             if isinstance(fault, _StillChanging) and version.number in self._found.versions:
                 self._load_anew(slot)
                 return
-            if isinstance(fault, NoRoom) and self._on_demand and not self.serving:
+            # Its first callers get no older version in this one's place, and no error on account of a canary.
+            awaited = self._on_demand and (self._woken or not self.serving) and version.number != self.rollout.canary
+            if isinstance(fault, NoRoom) and awaited:
                 self._give_way(slot, Overloaded, str(fault))
                 return
             if isinstance(fault, StorageFault) and self._on_demand and self._is_last_chance(slot):
                 self._give_way(slot, Unavailable, str(fault))
                 return
-            slot.fault, slot.storage_failed = (
-                self._host.mirror.as_urls(cause_of(fault)),
-                isinstance(fault, StorageFault),
-            )
-            slot.deaths = slot.deaths + 1 if isinstance(fault, DiedLoading | NoRoom) else 0
-            slot.retry_at = time.monotonic() + (
-                min(4.0 ** min(slot.deaths - 1, 9), _MAX_RETRY_S) if slot.deaths else math.inf
-            )
+            slot.fail(fault)
             # Otherwise start-up ends with this as its one message.
             if self.optional or self.serving or self._on_demand:
                 _log.error("%s did not load: %s", version.scheduler.label, slot.fault)
         else:
-            if slot.serving:
-                self._retire(slot.serving)
-            slot.serving, slot.fault, slot.deaths = version, "", 0
+            slot.take_over()
             _log.info("%s is ready", version.scheduler.label)
         version.metrics.loads["failed" if slot.fault else "ok"] += 1
-        slot.loading, slot.copying = None, False
+        slot.loading, slot.late = None, False
         self._reconcile()
         self._chosen.discard(version.number)
 
-    def _is_last_chance(self, failing: _Slot) -> bool:
+    def _is_last_chance(self, failing: Slot) -> bool:
         """Whether no other version can stand in, and no later look at storage will try this one again."""
         if self._host.settings.reload_interval and self._host.settings.model_control_mode == "poll":
             return False
         states: dict[int, State] = {n: "failed" if slot is failing else slot.state for n, slot in self._slots.items()}
         return all(states.get(number) == "failed" for number in self._to_keep(self.stored, states))
 
-    def _give_way(self, failed: _Slot, error: type[ServingError], fault: str) -> None:
+    def _give_way(self, failed: Slot, error: type[ServingError], fault: str) -> None:
         """Nothing is wrong with the model, so its next caller tries again."""
+        failed.loading = None
         for slot in self._slots.values():
-            if slot is not failed:
-                self._abandon_load(slot)
+            slot.close()
         self._slots, self._dormant, self._woken = {}, True, False
+        self._reconcile()
         self.waiting.let_in(error(f"model {shown(self.name)} cannot load: {fault}; try again later"))
 
-    async def _load_in_turn(self, slot: _Slot, version: Version) -> None:
+    async def _load_in_turn(self, slot: Slot, version: Version) -> None:
+        if self._woken and version.number == self.rollout.canary:
+            asyncio.get_running_loop().call_later(_CANARY_WAIT_S, self._go_on_without, slot)
         # With no other version to answer them, its first callers wait for the upload.
-        await version.download(slot.serving, lambda: self._copying(slot) if len(self.stored) > 1 else None)
-        await self._host.turns.acquire()
-        turn = contextlib.ExitStack()
-        turn.callback(self._host.turns.release)
-        asyncio.get_running_loop().call_later(_ON_DEMAND_TURN_S if self._on_demand else _TURN_S, turn.close)
-        with turn:
-            await version.scheduler.workers.start()
+        await version.download(slot.serving, lambda: self._go_on_without(slot) if len(self.stored) > 1 else None)
+        await version.start(self._host.turns, on_demand=self._on_demand)
         settle_s = min(_SETTLE_S, self._host.settings.reload_interval or math.inf)
         # One that is to replace another always waits, to show that its worker stays up.
         await asyncio.sleep(settle_s - (0 if self.serving else min(await version.still_for_s(), settle_s)))
         if (self.serving or self._on_demand) and version.number not in self._chosen:
-            await version.until_copied(min(_COPIED_S, self._host.settings.reload_interval), lambda: self._copying(slot))
+            await version.until_copied(
+                min(_COPIED_S, self._host.settings.reload_interval), lambda: self._go_on_without(slot)
+            )
         if await version.files_changed():
             raise _StillChanging("its files changed while it loaded")
         if self.serving and (how := version.scheduler.workers.early_exit()):
             raise DiedLoading(f"its worker {how} just after loading")
 
-    def _copying(self, slot: _Slot) -> None:
-        slot.copying = True
-        self._reconcile()
-
-    def _abandon_load(self, slot: _Slot) -> None:
+    def _go_on_without(self, slot: Slot) -> None:
         if slot.loading:
-            slot.loading.cancel()
-            self._retire(slot.latest, after=slot.loading)
-
-    def _retire(self, version: Version, after: asyncio.Task[None] | None = None) -> None:
-        async def retire() -> None:
-            if after:
-                await asyncio.wait([after])
-            await version.retire()
-
-        self._host.retiring[version] = task = asyncio.create_task(retire())
-        task.add_done_callback(lambda _: self._host.retiring.pop(version))
+            slot.late = True
+            self._reconcile()

@@ -21,9 +21,8 @@ async def carry_out(model: Model, command: pb.RolloutRequest) -> None:
         raise InvalidArgument("the action is not one of CANARY, PROMOTE and ROLLBACK")
     async with rollout.commanding:
         try:
-            model.wake()
-            while model.awaits_first_load:
-                await asyncio.sleep(0.02)
+            await rollout.refresh()
+            await model.first_load()
             await rollout.command(await decide(model, command))
         except StartupError as fault:
             raise Unavailable(without_folders(str(fault))) from None

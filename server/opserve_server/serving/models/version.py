@@ -1,6 +1,7 @@
 """One load of one version of a model, from its private copy to its retirement."""
 
 import asyncio
+import contextlib
 import functools
 import shutil
 import tempfile
@@ -25,6 +26,8 @@ from opserve_server.serving.workers.nodes import Nodes
 
 # Downloaders and copiers give these suffixes to a file until it is whole.
 _UNFINISHED = (".part", ".partial", ".incomplete", ".crdownload", ".filepart", ".gstmp", "._COPYING_")
+# A load that takes longer than this lets the next one begin: at start-up, and when callers are waiting.
+_TURN_S, _ON_DEMAND_TURN_S = 20.0, 0.5
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,15 @@ class Host:
     def in_background(self, work: Coroutine[None, None, None]) -> None:
         self.chores.add(task := asyncio.create_task(work))
         task.add_done_callback(self.chores.discard)
+
+    def retire(self, version: "Version", after: asyncio.Task[None] | None = None) -> None:
+        async def retire() -> None:
+            if after:
+                await asyncio.wait([after])
+            await version.retire()
+
+        self.retiring[version] = task = asyncio.create_task(retire())
+        task.add_done_callback(lambda _: self.retiring.pop(version))
 
 
 class Version:
@@ -105,6 +117,14 @@ class Version:
                 await self._download.fetch(serving._download if serving else None, wait)
             finally:
                 self.awaiting = ""
+
+    async def start(self, turns: asyncio.Semaphore, *, on_demand: bool) -> None:
+        """Load it, in its turn. Raises StartupError."""
+        await turns.acquire()
+        with contextlib.ExitStack() as turn:
+            turn.callback(turns.release)
+            asyncio.get_running_loop().call_later(_ON_DEMAND_TURN_S if on_demand else _TURN_S, turn.close)
+            await self.scheduler.workers.start()
 
     async def files_changed(self) -> bool:
         if self._download and self._download.outdated:

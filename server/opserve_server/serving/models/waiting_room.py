@@ -5,10 +5,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from opserve_protos.errors import DeadlineExceeded, Overloaded, SequenceLost, ServingError
+from opserve_protos.errors import DeadlineExceeded, Overloaded, SequenceLost, ServingError, Unavailable
 from opserve_protos.wording import counted, shown, sized
 from opserve_server.base.config.schema import ModelConfig
 from opserve_server.serving.scheduling.sequences import TeamsId
+
+# A load may never end, and a caller that has no deadline must still get an answer.
+_PATIENCE_S = 600.0
 
 
 class WaitingRoom:
@@ -38,16 +41,19 @@ class WaitingRoom:
             )
         self.answers[answer] = proceed
         self._bytes += size
-        timer = None
-        if deadline is not None:
+        late: ServingError
+        if deadline is None:
+            wait_s = max(_PATIENCE_S, model.max_queue_wait_s)
+            late = Unavailable(f"model {name} is still loading after {wait_s:g} s; try again later")
+        else:
+            wait_s = deadline - time.monotonic()
             late = DeadlineExceeded(f"the request's timeout passed while model {name} was loading")
-            timer = answer.get_loop().call_later(deadline - time.monotonic(), self._miss_deadline, answer, late)
+        timer = answer.get_loop().call_later(wait_s, self._miss_deadline, answer, late)
 
         def leave(_: object) -> None:
             self.answers.pop(answer, None)
             self._bytes -= size
-            if timer:
-                timer.cancel()
+            timer.cancel()
 
         answer.add_done_callback(leave)
 

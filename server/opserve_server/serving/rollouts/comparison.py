@@ -15,6 +15,9 @@ from opserve_server.base.config.schema import ModelSettings
 _WINDOW = 1000
 # Fewer requests than this decide nothing, and nor do fewer errors.
 _LEAST_REQUESTS, _LEAST_ERRORS = 20, 3
+# Callers' bad requests fail on both versions, so a sound canary can get more of them by chance: not this many
+# standard deviations more.
+_CHANCE_DEVIATIONS = 4
 # A smaller difference can come from a cold cache alone.
 _LEAST_DELAY_MS = 5.0
 
@@ -58,8 +61,11 @@ def bound_passed(report: CanaryReport, bounds: ModelSettings) -> str:
     stable, canary = report.stable, report.canary
     if canary.requests < _LEAST_REQUESTS:
         return ""
-    error_percents = [100 * side.errors / max(side.requests, 1) for side in (canary, stable)]
-    if canary.errors >= _LEAST_ERRORS and error_percents[0] - error_percents[1] > bounds.canary_max_error_percent:
+    rate = stable.errors / max(stable.requests, 1)
+    excess = canary.errors - rate * canary.requests
+    by_chance = _CHANCE_DEVIATIONS * math.sqrt(canary.requests * rate * (1 - rate))
+    allowed = max(by_chance, canary.requests * bounds.canary_max_error_percent / 100)
+    if canary.errors >= _LEAST_ERRORS and excess > allowed:
         return (
             f"it failed {canary.errors} of {canary.requests} requests, and the stable version {stable.errors} of "
             f"{stable.requests} (canary_max_error_percent is {bounds.canary_max_error_percent:g})"

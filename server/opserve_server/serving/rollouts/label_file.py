@@ -1,8 +1,10 @@
 """Keeps a model's labels across restarts, in a file that is not among the model's own. It blocks."""
 
+import fcntl
 import hashlib
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import quote
 
@@ -39,16 +41,26 @@ def read_labels(file: Path) -> Labels:
         raise StartupError(f"cannot read the labels in {file}: {fault}") from None
 
 
-def write_labels(file: Path, labels: Labels) -> None:
-    """Raises StartupError."""
-    text = msgspec.json.format(msgspec.json.encode({"format": FORMAT, **vars(labels)}))
+def change_labels(file: Path, known: Labels, change: Callable[[Labels], Labels]) -> Labels:
+    """Saves and gives `change` of the latest labels: those `known`, unless another server has saved later ones.
+
+    Raises StartupError.
+    """
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=file.parent, prefix=".", delete=False) as whole:
-            whole.write(text + b"\n")
-            whole.flush()
-            os.fchmod(whole.fileno(), 0o644)
-            os.fsync(whole.fileno())
-        Path(whole.name).replace(file)
+        with (file.parent / ".lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            stored = read_labels(file)
+            _write(file, changed := change(stored if stored.revision >= known.revision else known))
     except OSError as fault:
         raise StartupError(f"cannot write {file}: {fault.strerror}; give the server a writable --state-dir") from None
+    return changed
+
+
+def _write(file: Path, labels: Labels) -> None:
+    with tempfile.NamedTemporaryFile(dir=file.parent, prefix=".", delete=False) as whole:
+        whole.write(msgspec.json.format(msgspec.json.encode({"format": FORMAT, **vars(labels)})) + b"\n")
+        whole.flush()
+        os.fchmod(whole.fileno(), 0o644)
+        os.fsync(whole.fileno())
+    Path(whole.name).replace(file)

@@ -29,13 +29,13 @@ class Labels:
     withdrawn: dict[int, str] = field(default_factory=dict)
 
     def canary_among(self, stored: Collection[int]) -> int | None:
-        """The operator's choice, or else the newest version, if that is newer than any that has had its turn."""
+        """The operator's choice, or else the newest version, if it is newer than the stable one and has had no turn."""
         if self.stable is None or self.stable not in stored:
             return None
         if self.trial and self.trial.version in stored:
             return self.trial.version
         newest = max(stored)
-        return newest if newest > self.stable and newest not in self.withdrawn else None
+        return newest if newest > self.stable and newest not in (*self.withdrawn, *self.earlier) else None
 
     def trying(self, trial: Trial, stable: int) -> Self:
         return self._changed(trial.version, stable=stable, trial=trial)

@@ -124,7 +124,8 @@ class Traffic:
             # A caller that gave up at its deadline waited in vain. Any other says nothing about the version.
             if job.deadline is None or time.monotonic() < job.deadline - 0.05:
                 return False
-        elif isinstance(job.answer.exception(), SendAlone):
+        elif isinstance(job.answer.exception(), SendAlone | Overloaded):
+            # Nor does a request that never ran, for want of memory or of a turn.
             return False
         failed = spoilt or job.answer.cancelled() or job.answer.exception() is not None
         side.observe(None if failed else job.run_s)
