@@ -82,7 +82,7 @@ wheels: $(VENV)/.serve
 $(VENV)/.serve: pyproject.toml client/pyproject.toml $(LOCK)
 	@echo "Installing opserve into $(VENV)"
 	$(PYTHON) -m venv $(VENV)
-	$(PIN_CLIENT) $(BIN)/pip install --quiet --constraint $(LOCK) --editable ./client --editable .
+	$(PIN_CLIENT) $(BIN)/pip install --quiet --constraint $(LOCK) --editable ./client --editable '.[audio,structured]'
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.serve

@@ -9,7 +9,8 @@ COPY common common
 COPY client client
 COPY web_proxy web_proxy
 COPY server server
-RUN pip install --no-cache-dir --constraint dev.txt . && useradd --uid 10001 --user-group --home-dir /tmp opserve
+RUN pip install --no-cache-dir --constraint dev.txt '.[audio,structured]'
+RUN useradd --uid 10001 --user-group --home-dir /tmp opserve
 
 # Caches go under HOME, and /tmp is the one folder that must be writable.
 # It listens on every address, so it starts only with OPSERVE_API_KEY, or with OPSERVE_NO_AUTH=true.
