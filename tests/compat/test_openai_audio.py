@@ -49,7 +49,7 @@ def test_each_response_format(audio):
     assert ask("vtt") == "WEBVTT\n\n00:00:00.000 --> 00:00:00.800\nhello &lt;b&gt;\n\n"
     verbose = ask("verbose_json", language="fr", temperature=0, timestamp_granularities=["segment"], stream=False)
     openai.types.audio.TranscriptionVerbose.model_validate(verbose.to_dict())
-    assert (verbose.language, verbose.duration, verbose.segments[0].end) == ("fr", 0.9, 0.8)
+    assert (verbose.language, verbose.duration, verbose.segments[0].end) == ("french", 0.9, 0.8)
 
 
 def test_the_predict_command_sends_a_recording(server, tmp_path):

@@ -1,7 +1,9 @@
 """`transcribe` and its decoder of audio files. tests/real compares the transcripts with transformers'."""
 
+import io
 import json
 
+import av
 import numpy as np
 import pytest
 
@@ -47,6 +49,7 @@ def test_files_that_state_no_length_or_a_wrong_one_are_read_whole():
     piped = b"RIFF\xff\xff\xff\xff" + WAV[8:40] + b"\xff\xff\xff\xff" + WAV[44:]
     assert_is_tone(decoded(piped), 0.5)
     assert_is_tone(decoded(audio_file(WAV, "mp3", options={"write_xing": "0"})), 0.5)
+    assert_is_tone(decoded(audio_file(WAV, "webm", options={"live": "1"})), 0.5)
     assert len(decoded(audio_file(WAV, "mp3") * 3)) / 16000 == pytest.approx(1.5, abs=0.2)
     assert len(decoded(audio_file(WAV, "opus") + audio_file(WAV, "opus"))) / 16000 == pytest.approx(1, abs=0.1)
 
@@ -54,6 +57,9 @@ def test_files_that_state_no_length_or_a_wrong_one_are_read_whole():
 def test_what_is_not_sound_audio_is_a_400_that_names_its_row(whisper, tmp_path):
     model, flac, mp3 = whisper(), audio_file(WAV, "flac"), audio_file(wav_file(tone(2)), "mp3", 16000, "mono")
     ogg = audio_file(wav_file(tone(1)), "opus", 8000, "mono", {"page_duration": "400000"})
+    webm, m4a = audio_file(WAV, "webm"), audio_file(WAV, "m4a", options={"movflags": "empty_moov"})
+    with av.open(io.BytesIO(m4a)) as container:
+        packets = [packet.pos for packet in container.demux()]
     (tmp_path / "beside.wav").write_bytes(WAV)
     for file, cause in [
         (b"", "is empty"),
@@ -65,9 +71,13 @@ def test_what_is_not_sound_audio_is_a_400_that_names_its_row(whisper, tmp_path):
         (WAV[:8044], "is cut short or damaged: it holds 0.2 s"),
         (wav_file(tone(0)), "has a length of 0 s"),
         (wav_file(tone(0.1), 10**6), "has a sample rate of 1000000 Hz"),
+        (wav_file(tone(0.1), 1), "has a sample rate of 1 Hz"),
         (flac[: len(flac) * 3 // 4], "is (damaged|cut short)"),
         (flac[:-3000] + bytes(8) + flac[-2992:], "is (damaged|cut short)"),
         (mp3[: len(mp3) // 2], "is cut short"),
+        (ogg[:-99], "is cut short"),
+        (webm[: len(webm) // 2], "is cut short"),
+        (m4a[: packets[len(packets) // 2]], "is cut short"),
         (ogg[: len(ogg) // 2] + bytes(8) + ogg[len(ogg) // 2 + 8 :], "is cut short or damaged"),
         (mp3 + np.random.default_rng(0).bytes(20000) + mp3, "is damaged"),
     ]:
@@ -118,6 +128,7 @@ def test_the_language_is_the_requests_or_the_files_or_is_detected(whisper):
 
     assert (language(whisper()), language(whisper(), language="FR-ca")) == ("en", "fr")
     assert language(whisper(forced_decoder_ids=[[1, 7], [2, 9]])) == language(whisper(language="<|fr|>")) == "fr"
+    assert language(whisper(language="french")) == language(whisper(), language="French") == "fr"
     assert language(whisper(lang_to_id=None, task_to_id=None)) == "en"
 
 

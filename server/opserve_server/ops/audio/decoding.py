@@ -9,6 +9,7 @@ import numpy as np
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_server.base.errors import StartupError
+from opserve_server.ops.audio.stated_sizes import stated_bytes
 from opserve_server.ops.sent_files import text_hint
 
 try:
@@ -27,14 +28,10 @@ _OPTIONS = {
     )
     + ",flac,alac,vorbis,libvorbis,opus,libopus",
 }
-# A resampler's filter grows with the rate.
-_MAX_RATE = 768_000
+# At a lower rate, one small frame could resample to gigabytes. At a higher one, the resampler's filter is huge.
+_MIN_RATE, _MAX_RATE = 4000, 768_000
 # A tag between or after an MP3's frames reads as a bad frame.
 _MP3_BAD_FRAMES = 4
-# A program that writes a WAV to a pipe cannot know its size, and states one about this large, or 0.
-_UNKNOWN_WAV_BYTES = 0x7FFF0000
-# Some writers count the first 8 bytes too, or the header twice.
-_WAV_SLACK_BYTES = 64
 # A stated length can count what an encoder put around the sound.
 _PADDING_S = 0.25
 
@@ -47,13 +44,16 @@ def decode(file: bytes, rate: int, check_length: Callable[[float], None], place:
     """
     pieces, seconds = [np.empty(0, np.float32)], 0.0
     with _open(file, place) as container:
-        check_length(least_s := _stated_s(file, container) - _PADDING_S)
+        least_bytes = stated_bytes(file, container.format.name)
+        check_length(least_s := _stated_s(container, least_bytes) - _PADDING_S)
         try:
             # Files that were joined can change their form part of the way through.
             forms = itertools.groupby(_frames(container), lambda at: (at.sample_rate, at.format.name, at.layout.name))
             for (own_rate, *_), frames in forms:
-                if not 0 < own_rate <= _MAX_RATE:
-                    raise InvalidArgument(f"{place} has a sample rate of {own_rate} Hz; the limit is {_MAX_RATE}")
+                if not _MIN_RATE <= own_rate <= _MAX_RATE:
+                    raise InvalidArgument(
+                        f"{place} has a sample rate of {own_rate} Hz; expected {_MIN_RATE} to {_MAX_RATE}"
+                    )
                 resampler = av.AudioResampler("flt", rate=rate)
                 for frame in frames:
                     check_length(seconds := seconds + frame.samples / own_rate)
@@ -64,7 +64,7 @@ def decode(file: bytes, rate: int, check_length: Callable[[float], None], place:
         except av.FFmpegError as fault:
             raise InvalidArgument(f"{place} is damaged after {seconds:.1f} s: {fault.strerror}") from None
     # FFmpeg reads as much as there is, and passes over the pages of an Ogg file whose checksum is wrong.
-    if seconds < least_s or len(file) + _WAV_SLACK_BYTES < _stated_wav_bytes(file):
+    if seconds < least_s or len(file) < least_bytes:
         raise InvalidArgument(f"{place} is cut short or damaged: it holds {seconds:.1f} s, but states more")
     return np.concatenate(pieces)
 
@@ -101,14 +101,9 @@ def _mono(frame: av.AudioFrame) -> Array:
     return mean
 
 
-def _stated_s(file: bytes, container: av.container.InputContainer) -> float:
+def _stated_s(container: av.container.InputContainer, least_bytes: int) -> float:
     """The length that the file states, or 0 where FFmpeg's figure is a guess."""
     stream = container.streams.audio[0]
     # One frame states an MP3's length and its encoder's delay.
-    is_stated = {"flac": True, "ogg": True, "mp3": stream.start_time, "wav": _stated_wav_bytes(file)}
+    is_stated = {"flac": True, "ogg": True, "mp3": stream.start_time, "wav": least_bytes}
     return float((stream.duration or 0) * (stream.time_base or 0)) if is_stated.get(container.format.name) else 0
-
-
-def _stated_wav_bytes(file: bytes) -> int:
-    size = int.from_bytes(file[4:8], "little")
-    return size if file.startswith(b"RIFF") and size < _UNKNOWN_WAV_BYTES else 0

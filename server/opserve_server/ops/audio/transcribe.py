@@ -12,6 +12,7 @@ import numpy as np
 import orjson
 from msgspec import Meta
 
+from opserve_common.languages import LANGUAGE_CODES
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import DeadlineExceeded, InvalidArgument, TextTooLong
 from opserve_protos.metadata import TensorSpec
@@ -133,6 +134,7 @@ class Transcribe(Op):
         # A locale such as en-US names its language first, and a model's files can give its token, <|en|>.
         language = language or saved.language or ""
         code = re.split("[-_]", language.strip("<|> ").lower())[0]
+        code = LANGUAGE_CODES.get(code, code)
         if language and code not in known:
             raise InvalidArgument(f"language is {shown(language)}; expected one of the codes {', '.join(known)}")
         task = task or saved.task or "transcribe"

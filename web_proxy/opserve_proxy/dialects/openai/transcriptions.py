@@ -15,6 +15,7 @@ from werkzeug.exceptions import RequestEntityTooLarge
 from werkzeug.formparser import FormDataParser
 from werkzeug.http import parse_options_header
 
+from opserve_common.languages import LANGUAGE_NAMES
 from opserve_protos import messages
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import ModelMetadata
@@ -89,7 +90,9 @@ class Transcription:
         duration = round(float(row["duration_s"]), 3)
         document = {"text": row["text"], "usage": {"type": "duration", "seconds": math.ceil(duration)}}
         if self._format == "verbose_json":
-            document |= {"task": self._parameters["task"], "language": row["language"], "duration": duration}
+            # OpenAI names the language of the text, and not that of the speech.
+            code = "en" if (task := self._parameters["task"]) == "translate" else row["language"]
+            document |= {"task": task, "language": LANGUAGE_NAMES.get(code, code), "duration": duration}
             document["segments"] = json.loads(row["segments"])
         return json_reply(document | ({"truncated_rows": response.truncated_rows} if response.truncated_rows else {}))
 
