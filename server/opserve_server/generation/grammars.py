@@ -30,6 +30,11 @@ _KEYWORDS = {"regex parse error": "pattern", "Pointer '": "$ref", "Resource '": 
 # Where it points into the grammar, and its advice on options that callers do not have.
 _NOISE = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n +\d+ \| .*|\. Enable '.*|\^+", re.DOTALL)
 _MAX_COMPLAINT_CHARS = 300
+# llguidance reads the numbers of these keywords as doubles.
+_OF_VALUES = ("const", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_MAX_EXACT = 2**53
+_HOLD_VALUES = ("const", "enum", "default", "examples")
+_HOLD_NAMES = ("properties", "patternProperties", "$defs", "definitions")
 
 
 class Vocabulary:
@@ -162,7 +167,8 @@ class Guide:
         # A matcher that is stuck allows the end, which would pass off half an answer as a whole one.
         allowed[self._ends] = matcher.is_accepting()
         if matcher.is_error() or not allowed.any():
-            fault = _complaint(matcher.get_error()) or "no text can satisfy it"
+            fault = "" if "NoExtension" in matcher.get_error() else _complaint(matcher.get_error())
+            fault = fault or "no token can continue the text"
             raise _unenforceable(f"the schema after {counted(len(output), 'token')}", fault)
         np.putmask(scores, allowed == 0, -math.inf)
 
@@ -179,13 +185,29 @@ def _arguments(tool: Tool) -> dict[str, Any]:
 
 
 def _json_rule(schema: dict[str, Any], place: str) -> str:
+    """Refuses what llguidance would accept, and then not enforce."""
     if "x-guidance" in schema:
         raise _unenforceable(place, 'the keyword "x-guidance" is not supported')
-    text = json.dumps(schema | {"x-guidance": _LAYOUT})
-    # A grammar cannot keep a key from coming twice, and a parser would count the two as one.
-    if any(float(least) > 1 for least in re.findall(r'(?<!\\)"minProperties": ([\d.]+)', text)):
-        raise _unenforceable(place, 'the keyword "minProperties" is supported only up to 1')
-    return f"%json {text}"
+    for keyword, number in _numbers(schema):
+        # A grammar cannot keep a key from coming twice, and a parser would count the two as one.
+        if keyword == "minProperties" and number > 1:
+            raise _unenforceable(place, 'the keyword "minProperties" is supported only up to 1')
+        if keyword in _OF_VALUES and abs(number) > _MAX_EXACT:
+            raise _unenforceable(place, f'"{keyword}" has {shown(number)}, but numbers are exact only up to 2^53')
+    return f"%json {json.dumps(schema | {'x-guidance': _LAYOUT})}"
+
+
+def _numbers(value: object, keyword: str = "") -> Iterator[tuple[str, float]]:
+    """Each number in a schema, with the keyword that holds it."""
+    if isinstance(value, int | float):
+        yield keyword, value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _numbers(item, keyword)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            # Inside a value, and among the names of schemas, a key is not a keyword.
+            yield from _numbers(item, keyword if keyword in _HOLD_VALUES else "" if keyword in _HOLD_NAMES else key)
 
 
 def _literal(text: str) -> str:

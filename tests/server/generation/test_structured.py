@@ -104,6 +104,8 @@ def test_a_schema_overrides_what_an_encoder_decoders_files_say_about_its_end(tmp
         ({"json_schema": {"$ref": "#/nowhere"}}, r'in "\$ref"'),
         ({"json_schema": {"$ref": "#"}}, "cannot be enforced"),
         ({"json_schema": {"items": {"minProperties": 2}}}, '"minProperties"'),
+        ({"json_schema": {"enum": [{"id": 2**53 + 1}]}}, '"enum" has 9007199254740993, but numbers are exact only'),
+        ({"json_schema": {"properties": {"default": {"minimum": 2**53 + 1}}}}, '"minimum" has 9007199254740993'),
         ({"json_schema": {"x-guidance": {"lenient": True}, "not": {}}}, '"x-guidance"'),
         ({"json_schema": "{"}, "parameters.json_schema"),
         ({"json_schema": {}, "stop": "}"}, "stop is refused with json_schema"),
@@ -188,6 +190,20 @@ def test_a_model_chooses_between_text_and_calls_in_its_templates_syntax(
     assert (result["text"][0], result["finish_reason"][0]) == (text, "tool_calls" if count else "stop")
     calls = [{"index": index, "name": "find_all", "arguments": "{}"} for index in range(count)]
     assert json.loads(result["tool_calls"][0]) == calls
+
+
+def test_a_template_in_qwens_form_is_learnt_and_allows_several_calls(tmp_path):
+    """Its calls are in the form that a model with no tools is taught, and its last answer opens with a thought."""
+    source = (
+        "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}:"
+        "{% if loop.last and m.role == 'assistant' %}<think></think>{% endif %}{{ m.content }}"
+        "{% for call in m.tool_calls %}{{ '\\n' * (not loop.first) }}<tool_call>\n{{ call.function | tojson }}\n"
+        "</tool_call>{% endfor %}<|im_end|>{% endfor %}"
+    )
+    says = ["So", TAGGED.write([("find_all", "{}")] * 2)]
+    model = Model(tmp_path, lambda path: save_decoder(path, says=says, length=1024, template=source), max_num_seqs=1)
+    result = model(CHAT, tools=TOOLS[1:])
+    assert (result["text"][0], [call["index"] for call in json.loads(result["tool_calls"][0])]) == ("So", [0, 1])
 
 
 def test_calls_are_read_however_the_text_is_divided():
