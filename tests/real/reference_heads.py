@@ -1,6 +1,7 @@
 """Runs with transformers 4, the last to answer questions: reads a job as JSON, and writes its pipelines' answers.
 
 A model that is named by a path is made there first: a tiny one with random weights, beside its graph.
+A task that is followed by the name of a published model uses that model's tokenizer.
 """
 
 import json
@@ -18,9 +19,12 @@ NLI = {"id2label": dict(enumerate(["contradiction", "neutral", "entailment"]))}
 NLI["label2id"] = {name: id for id, name in NLI["id2label"].items()}
 
 
-def make(folder, task):
+def make(folder, task, published):
     folder.mkdir()
-    if task == "question-answering":
+    if published:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(published, model_max_length=64)
+        kind, config, outputs = transformers.RobertaForQuestionAnswering, {}, ["start_logits", "end_logits"]
+    elif task == "question-answering":
         (folder / "vocab.txt").write_text("\n".join(WORDPIECES))
         tokenizer = transformers.BertTokenizerFast(folder / "vocab.txt", model_max_length=64)
         kind, config, outputs = transformers.BertForQuestionAnswering, {}, ["start_logits", "end_logits"]
@@ -43,9 +47,10 @@ def make(folder, task):
 
 torch.manual_seed(0)
 answers = {}
-for task, (source, calls) in json.load(sys.stdin).items():
+for key, (source, calls) in json.load(sys.stdin).items():
+    task, _, published = key.partition(" ")
     if Path(source).is_absolute():
-        make(Path(source), task)
+        make(Path(source), task, published)
     pipeline = transformers.pipeline(task, source, device="cpu")
-    answers[task] = [pipeline(**call) for call in calls]
+    answers[key] = [pipeline(**call) for call in calls]
 json.dump(answers, sys.stdout)

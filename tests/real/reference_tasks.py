@@ -23,7 +23,6 @@ answers = {
 }
 for repository in job["tokenizers"]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(repository)
-    answers["offsets"][repository] = dict(
-        tokenizer(job["awkward"], add_special_tokens=False, return_offsets_mapping=True)
-    )
+    encoded = tokenizer(job["awkward"], add_special_tokens=False, return_offsets_mapping=True)
+    answers["offsets"][repository] = dict(encoded, word_ids=[row.word_ids for row in encoded.encodings])
 json.dump(answers, sys.stdout, default=lambda number: number.item())

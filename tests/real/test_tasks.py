@@ -110,3 +110,6 @@ def test_offsets_are_those_that_older_tokenizers_record(expected, repository):
                 assert start <= token.start < end
             else:
                 assert not any(map(str.isalnum, text[start:end])) or starts.count(start) > 1, (text, start)
+    for text, ids, words in zip(ENTITIES, recorded["input_ids"], recorded["word_ids"], strict=False):
+        found = aligner.word_ids(text, aligner.align(text, ids))
+        assert (np.diff(found) > 0).tolist() == (np.diff(words) > 0).tolist(), text

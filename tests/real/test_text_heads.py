@@ -25,6 +25,13 @@ QUESTIONS = [
     ("Zoë repairs what?", LONG, {"top_k": 4, "doc_stride": 7, "max_length": 50, "max_answer_len": 4}),
     ("Who?", LONG, {"top_k": 2, "align_to_words": False}),
 ]
+# A byte-level tokenizer and a sentencepiece one, and texts in which they find other words than BERT's does.
+FAMILIES = [f"{ANSWERING} FacebookAI/{name}" for name in ("roberta-base", "xlm-roberta-base")]
+WORDY = [
+    {"question": "Who?", "context": context, "top_k": 5, "max_answer_len": longest}
+    for context in ("It's $3.50... don't ask; R2D2's x86-64 runs 😀 at 北京大学, in ﬁne form.", LONG[:700])
+    for longest in (2, 15)
+]
 TEXT = "The phone's screen went dark, and I need it today"
 CANDIDATES = [
     (TEXT, {"candidate_labels": ["urgent", "cooking", "a repair"]}),
@@ -35,6 +42,12 @@ PUBLISHED = {
     ANSWERING: ("distilbert/distilbert-base-cased-distilled-squad", "squad"),
     ZERO_SHOT: ("facebook/bart-large-mnli", "mnli"),
 }
+
+
+def reference(job):
+    command = [PYTHON, Path(__file__).with_name("reference_heads.py")]
+    older = os.environ | {"PYTHONPATH": str(ROOT / ".tools/exporters/optimum")}
+    return json.loads(subprocess.check_output(command, input=json.dumps(job), text=True, env=older))
 
 
 @pytest.fixture(scope="module", params=["tiny", pytest.param("published", marks=pytest.mark.release)])
@@ -50,10 +63,7 @@ def heads(request, tmp_path_factory):
         for question, context, parameters in QUESTIONS
     ]
     calls = {ANSWERING: questions, ZERO_SHOT: [{"sequences": text, **parameters} for text, parameters in CANDIDATES]}
-    job = json.dumps({task: (sources[task][0], calls[task]) for task in calls})
-    command = [PYTHON, Path(__file__).with_name("reference_heads.py")]
-    older = os.environ | {"PYTHONPATH": str(ROOT / ".tools/exporters/optimum")}
-    answers = json.loads(subprocess.check_output(command, input=job, text=True, env=older))
+    answers = reference({task: (sources[task][0], calls[task]) for task in calls})
     return {task: (str(sources[task][1]), answers[task]) for task in calls}
 
 
@@ -65,6 +75,21 @@ def test_answers_are_those_of_transformers(heads):
             result = model.predict({"question": question, "context": context}, None, parameters)
             for key in ("answer", "start", "end"):
                 assert result[f"{key}s"].tolist() == [[answer[key] for answer in answers]], (question, parameters)
+            np.testing.assert_allclose(result["scores"], [[answer["score"] for answer in answers]], atol=1e-4)
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("family", FAMILIES)
+def test_answers_widen_to_the_tokenizers_own_words(tmp_path, family):
+    """transformers also keeps the space before a word."""
+    source = str(tmp_path / "model")
+    expected = reference({family: (source, WORDY)})[family]
+    with LocalPipeline(source=source) as model:
+        for call, answers in zip(WORDY, expected, strict=True):
+            feed = {key: call[key] for key in ("question", "context")}
+            result = model.predict(feed, None, {key: call[key] for key in call.keys() - feed.keys()})
+            assert result["answers"].tolist() == [[answer["answer"].lstrip() for answer in answers]]
+            assert result["ends"].tolist() == [[answer["end"] for answer in answers]]
             np.testing.assert_allclose(result["scores"], [[answer["score"] for answer in answers]], atol=1e-4)
 
 

@@ -4,8 +4,10 @@ Tokens are matched against the text in order. Both are first folded, so that wha
 may change (case, accents, width, spaces, control characters) does not count.
 """
 
+import bisect
 import codecs
 import functools
+import itertools
 import re
 import string
 import unicodedata
@@ -17,6 +19,9 @@ from opserve_server.tokenization.text_tokenizer import TextTokenizer
 from opserve_server.tokenization.tokenizer import spelling
 
 _IDEOGRAPH = re.compile("[\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002ceaf\U0002f800-\U0002fa1f]")
+# Where sentencepiece and GPT-2 split a text before they look for tokens. They read what `_as_ascii` gives.
+_SPACED_WORD = re.compile(r"\s*\S+|\s+")
+_BYTE_LEVEL_WORD = re.compile(r"'(?:[sdmt]|ll|ve|re)| ?[A-Za-z]+| ?\d+| ?[^\sA-Za-z\d]+|\s+(?!\S)|\s+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +59,14 @@ class Aligner:
             return self._from_the_start(text, ids)
         whole = self._compiled.encode(text, add_special_tokens=False).ids
         return self._from_the_start(text, whole)[len(whole) - len(ids) :]
+
+    def word_ids(self, text: str, tokens: Sequence[Token]) -> list[int]:
+        """Tokens have the same number if the tokenizer took them from one word, by its own idea of a word."""
+        if self._wordpiece:
+            return list(itertools.accumulate(int(not token.continues) for token in tokens))
+        pattern = _BYTE_LEVEL_WORD if self._byte_level else _SPACED_WORD
+        ends = [word.end() for word in pattern.finditer("".join(map(_as_ascii, text)))]
+        return [bisect.bisect(ends, token.start) for token in tokens]
 
     def _from_the_start(self, text: str, ids: Sequence[int]) -> list[Token]:
         names = self._compiled.decode_tokens(ids)
@@ -159,6 +172,13 @@ def _folded(dropped: tuple[str, ...], character: str) -> str:
     return "".join(
         part for part in plain if not unicodedata.category(part).startswith(dropped) and part not in "\u2581\ufffd"
     )
+
+
+def _as_ascii(character: str) -> str:
+    """One of the same kind, since `re` cannot name Unicode's categories."""
+    if character.isascii():
+        return character
+    return "\t" if character.isspace() else {"L": "a", "N": "0"}.get(unicodedata.category(character)[0], "!")
 
 
 @functools.lru_cache(2**14)

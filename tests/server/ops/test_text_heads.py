@@ -109,6 +109,9 @@ def test_with_no_candidates_a_pair_gets_the_models_own_class(nli):
         ({}, {"candidate_labels": ["a " * 12]}, "leaves none of the 16"),
         ({}, {"hypothesis_template": "{0.__class__}"}, "one {} for the label"),
         ({}, {"activation": "sigmoid"}, "set multi_label"),
+        ({}, {"candidate_labels": None, "multi_label": True}, "multi_label needs candidate_labels"),
+        ({}, {"candidate_labels": None, "hypothesis_template": "{}"}, "hypothesis_template needs candidate_labels"),
+        ({}, {"max_pair_length": 1, "hypothesis_template": "{}"}, 'max_pair_length cuts "text_pair"'),
         ({"text_pair": "b"}, {}, 'expected only "words"'),
     ],
 )

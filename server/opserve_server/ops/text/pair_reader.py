@@ -9,6 +9,7 @@ from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument
 from opserve_protos.metadata import TensorSpec
 from opserve_server.ops.interface import Context, Signature
+from opserve_server.ops.labels.scores import parameter
 from opserve_server.ops.text.text_reader import COUNTS, TextReader
 from opserve_server.tokenization.pairs import Pair, PairTemplate
 
@@ -36,6 +37,8 @@ class PairReader(TextReader):
 
     def _pair_tensors(self, pairs: Sequence[Pair], counts: Sequence[int], ctx: Context) -> dict[str, Array]:
         """Each row of the request has that many of the `pairs`, in order."""
+        if parameter(self._options, "max_pair_length", ctx):
+            raise InvalidArgument('max_pair_length cuts "text_pair", which the request lacks; leave it out')
         lengths, rows = np.array([len(pair) for pair in pairs]), np.repeat(np.arange(len(counts)), counts)
         tensors = self._to_tensors(pairs, lengths) | {SOURCE_ROWS.name: rows}
         return tensors | ({COUNTS: np.bincount(rows, lengths).astype(np.int64)} if COUNTS in ctx.fetch else {})

@@ -73,10 +73,11 @@ class QuestionReader(PairReader):
         pairs, spans, whole_words = [], [], parameter(self._options, "align_to_words", ctx)
         for question, context, text, own_starts in zip(questions, contexts, texts, starts, strict=True):
             tokens, room = self._aligner.align(text, context), self._room(len(question), ctx)
+            words = self._aligner.word_ids(text, tokens) if whole_words else range(len(tokens))
             first = self._template.before + len(question) + self._template.between
             for start in own_starts:
                 pairs.append(self._template.join(question, context[start : start + room]))
-                spans.append((first, _offsets(tokens[start : start + room], whole_words)))
+                spans.append((first, _offsets(tokens[start : start + room], words[start : start + room])))
         tensors = self._pair_tensors(pairs, counts, ctx)
         offsets = np.full((*tensors[self._targets["ids"].name].shape[:2], 2), -1)
         offsets[:, : min(self._template.before, 1)] = 0
@@ -108,12 +109,10 @@ class QuestionReader(PairReader):
         return [*starts[:-1], context_length - room] if self._pad_id is None and not self._fixed_length else starts
 
 
-def _offsets(tokens: Sequence[Token], whole_words: bool) -> Array:
-    """With `whole_words`, each token has those of its word."""
+def _offsets(tokens: Sequence[Token], word_ids: Sequence[int]) -> Array:
+    """Each token has those of its word."""
     offsets = np.array([(token.start, token.end) for token in tokens])
-    if not whole_words:
-        return offsets
-    opens = np.array([True, *(not token.continues for token in tokens[1:])])
+    opens = np.diff(word_ids, prepend=-1) != 0
     firsts = np.flatnonzero(opens)
     words: Array = np.stack([offsets[firsts, 0], np.maximum.reduceat(offsets[:, 1], firsts)], axis=1)
     return np.asarray(words[opens.cumsum() - 1])

@@ -69,6 +69,8 @@ class HypothesisReader(PairReader):
     def run(self, inputs: Tensors, ctx: Context) -> Tensors:
         labels, sent = parameter(self._options, CANDIDATES, ctx), [name for name in inputs if name in self._own]
         if labels is None:
+            if idle := [key for key in ("hypothesis_template", "multi_label") if ctx.parameters.get(key)]:
+                raise InvalidArgument(f"the parameter {idle[0]} needs {CANDIDATES}, which the request lacks")
             return super().run(inputs, ctx)
         if len(sent) != 1 or sent[0] not in self._text_names:
             raise InvalidArgument(f'the request has {listed(sent)}; with {CANDIDATES}, expected only "words"')
