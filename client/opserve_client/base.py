@@ -45,6 +45,7 @@ class Prediction(dict[str, Array]):
         self.request_id = response.request_id
         self.timings_ms = response.timings_ms
         self.truncated_rows = response.truncated_rows
+        self.parameters = response.parameters
 
 
 @dataclass

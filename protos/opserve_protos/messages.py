@@ -4,7 +4,7 @@ import json
 import os
 import random
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeAlias
 
@@ -153,12 +153,16 @@ class Response:
     # The time spent in the queue and in each step, if the request asked for it.
     timings_ms: dict[str, float] = field(default_factory=dict)
     truncated_rows: tuple[int, ...] = ()
+    # What the model says beside its outputs.
+    parameters: Mapping[str, Any] = field(default_factory=dict)
 
     def to_wire(self) -> WireBuffers:
         """A serialized PredictResponse."""
         message = pb.PredictResponse(
             model=self.model, version=self.version, request_id=self.request_id, truncated_rows=self.truncated_rows
         )
+        if self.parameters:
+            message.parameters_json = _encode_parameters(self.parameters)
         for name, ms in self.timings_ms.items():
             message.timings.add(name=name, ms=ms)
         return [message.SerializeToString(), *encode_tensors(self.outputs, message.OUTPUTS_FIELD_NUMBER)]
@@ -170,10 +174,11 @@ class Response:
             decode_tensors(message.outputs, [tensor.data for tensor in message.outputs]),
             tuple(message.truncated_rows),
         )
-        return cls(message.model, message.version, outputs, message.request_id, timings_ms, truncated_rows)
+        parameters = json.loads(message.parameters_json) if message.parameters_json else {}
+        return cls(message.model, message.version, outputs, message.request_id, timings_ms, truncated_rows, parameters)
 
 
-def _encode_parameters(parameters: dict[str, Any]) -> str:
+def _encode_parameters(parameters: Mapping[str, Any]) -> str:
     try:
         # NumPy's scalars and arrays have `tolist`.
         return json.dumps(parameters, allow_nan=False, default=lambda value: value.tolist()) if parameters else ""

@@ -3,6 +3,7 @@
 import queue
 import shutil
 import sysconfig
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -79,6 +80,45 @@ WARM_CALLER = """
     def execute(self, requests):
         return [pb_utils.InferenceRequest(model_name="negate", inputs=each.inputs()).exec() for each in requests]
 """
+# It has no config.pbtxt.
+LABELLED = """
+    @staticmethod
+    def auto_complete_config(config):
+        config.add_input({"name": "x", "data_type": "TYPE_INT32", "dims": [-1]})
+        config.add_output({"name": "y", "data_type": "TYPE_INT32", "dims": [-1]})
+        config.set_max_batch_size(6)
+        return config
+
+    def execute(self, requests):
+        said = {"label": "é", "size": 2, "cached": False}
+        return [pb_utils.InferenceResponse([pb_utils.Tensor("y", read(each))], parameters=said) for each in requests]
+"""
+# It passes a request on, with its place in a sequence, and then dies if x is 13.
+FRONT = """
+    def execute(self, requests):
+        [request] = requests
+        call = pb_utils.InferenceRequest(
+            model_name=json.loads(request.parameters())["to"], inputs=request.inputs(), requested_output_names=["y"],
+            correlation_id=np.uint64(request.correlation_id()), flags=request.flags(),
+        )
+        response = call.exec()
+        if read(request).item() == 13:
+            os._exit(1)
+        return [response]
+"""
+TOTALS = """
+    def initialize(self, args):
+        self.totals = {}
+
+    def execute(self, requests):
+        for request in requests:
+            if request.flags() & pb_utils.TRITONSERVER_REQUEST_FLAG_SEQUENCE_START:
+                self.totals[request.correlation_id()] = 0
+            self.totals[request.correlation_id()] += read(request)
+        return [reply(self.totals[request.correlation_id()]) for request in requests]
+"""
+TOTALS_CONFIG = f"""max_batch_size: 4 instance_group {{ count: 2 }} {ends()}
+    sequence_batching {{ max_sequence_idle_microseconds: 600000000 oldest {{ max_candidate_sequences: 3 }} }}"""
 
 
 def key():
@@ -94,6 +134,9 @@ def repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp("python") / "models"
     add_python(folder, "caller", CALLER)
     add_python(folder, "other", CALLER)
+    add_python(folder, "labelled", LABELLED, False)
+    add_python(folder, "front", FRONT, "max_batch_size: 1 " + ends())
+    add_python(folder, "totals", TOTALS, TOTALS_CONFIG)
     add_python(folder, "counter", COUNTER, DECOUPLED + ends())
     # Its environment has a package of a name that the worker has already imported.
     reverse, environment = add_python(folder, "reverse", REVERSE, ends("STRING") + PACKED), folder.parent / "env"
@@ -118,9 +161,9 @@ def repository(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(repository):
-    names = ("early", "caller", "other", "counter", "reverse", "negate", "count_down", "text")
+    names = ("early", "caller", "other", "counter", "reverse", "negate", "count_down", "text", "labelled", "front")
     flags = ("--model-control-mode=explicit", f"--api-key={API_KEY}", "--thread=2", "--proxy-processes=1")
-    loaded = (f"--load-model={name}" for name in names)
+    loaded = (f"--load-model={name}" for name in (*names, "totals"))
     server = Server("serve", *FREE_PORTS, f"--model-repository={repository}", *flags, *loaded, api_key=API_KEY)
     try:
         yield server.ready()
@@ -178,7 +221,7 @@ def test_a_model_calls_others_with_no_key(server):
 @pytest.mark.parametrize(
     ("to", "cause"),
     [
-        ("nobody", 'unknown model: "nobody"'),
+        ("nobody", 'unknown model: "nobody"$'),
         ("reverse", 'input "x" is int32'),
         ("caller", 'wait for each other: "caller" -> "caller"'),
         ("other,caller", 'wait for each other: "caller" -> "other" -> "caller"'),
@@ -188,6 +231,48 @@ def test_a_call_that_fails_or_could_never_end_is_an_error(server, to, cause):
     with pytest.raises(InferenceServerException, match=cause):
         called(server, to)
     assert called(server, "other") == [4]
+
+
+@BOTH
+@pytest.mark.parametrize("model", ["labelled", "front"])
+def test_a_responses_parameters_reach_the_caller(api, server, model):
+    with connect(api, server) as client:
+        inputs = inputs_for(api, x=np.int32([[1]]))
+        response = client.infer(model, inputs, parameters={"to": "labelled"}, headers=key()).get_response()
+    if api is triton_http:
+        said = response["parameters"]
+    else:
+        said = {name: value.ListFields()[0][1] for name, value in response.parameters.items()}
+    assert repr(sorted(said.items())) == repr([("cached", False), ("label", "é"), ("size", 2)])
+
+
+def test_the_configuration_is_the_one_that_runs(server):
+    with connect(triton_http, server) as client:
+        labelled, totals = (client.get_model_config(name, headers=key()) for name in ("labelled", "totals"))
+    assert (labelled["input"][0]["name"], totals["max_batch_size"]) == ("x", 4)
+    assert (totals["backend"], totals["instance_group"][0]["count"]) == ("python", 2)
+
+
+def add(client, model, id, x, start=False, end=False):
+    flags = {"sequence_id": id, "sequence_start": start, "sequence_end": end}
+    inputs = inputs_for(triton_grpc, x=np.int32([[x]]))
+    return client.infer(model, inputs, parameters={"to": "totals"}, headers=key(), **flags).as_numpy("y").item()
+
+
+def test_more_sequences_than_places_keep_their_own_totals_on_two_instances(server):
+    def run(id):
+        return [add(client, "totals", id, id, start=number == 1, end=number == 10) for number in range(1, 11)]
+
+    with connect(triton_grpc, server) as client, ThreadPoolExecutor(9) as threads:
+        assert list(threads.map(run, range(1, 10))) == [[id * n for n in range(1, 11)] for id in range(1, 10)]
+
+
+def test_a_call_can_be_a_step_and_is_not_sent_again_when_its_sender_dies(server):
+    with connect(triton_grpc, server) as client:
+        assert [add(client, "front", 50, 1, start=True), add(client, "front", 50, 2)] == [1, 3]
+        with pytest.raises(InferenceServerException, match="it was not run again"):
+            add(client, "front", 50, 13)
+        assert add(client, "totals", 50, 0, end=True) == 16
 
 
 @pytest.fixture

@@ -39,6 +39,7 @@ _OUTPUT_PARAMETERS = ("binary_data", "classification", "content_type", *PLACEMEN
 # MLServer's names for a tensor that is just what its datatype says.
 _PLAIN_CONTENT = ("np", "str")
 _LONGEST_TIMEOUT_US = 10**13
+_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 
 
 @dataclass(slots=True)
@@ -126,9 +127,18 @@ def plain_parameters(parameters: Mapping[str, pb.Parameter]) -> dict[str, Any]:
     return {key: getattr(given, kind) for key, given in parameters.items() if (kind := given.WhichOneof("value"))}
 
 
-def reply_parameters(response: Response) -> dict[str, str]:
+def typed_parameters(parameters: Parameters) -> dict[str, pb.Parameter]:
+    return {
+        key: pb.Parameter(**{"uint64_param" if type(value) is int and value >= 2**63 else _FIELDS[type(value)]: value})
+        for key, value in parameters.items()
+        if value is not None
+    }
+
+
+def reply_parameters(response: Response) -> dict[str, Any]:
     """A parameter cannot be a list, so the rows' numbers are joined by commas."""
-    return {"truncated_rows": ",".join(map(str, response.truncated_rows))} if response.truncated_rows else {}
+    cut = {"truncated_rows": ",".join(map(str, response.truncated_rows))} if response.truncated_rows else {}
+    return {**response.parameters, **cut}
 
 
 def _check_parameters(parameters: Parameters, known: Sequence[str], owner: str) -> None:

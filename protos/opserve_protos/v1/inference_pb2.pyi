@@ -304,9 +304,12 @@ class PredictResponse(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     TIMINGS_FIELD_NUMBER: _builtins.int
     TRUNCATED_ROWS_FIELD_NUMBER: _builtins.int
+    PARAMETERS_JSON_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     version: _builtins.str
     request_id: _builtins.str
+    parameters_json: _builtins.str
+    """What the model says beside its outputs: a JSON object of texts, numbers and bools. Usually empty."""
     @_builtins.property
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensor]: ...
     @_builtins.property
@@ -324,10 +327,11 @@ class PredictResponse(_message.Message):
         request_id: _builtins.str = ...,
         timings: _abc.Iterable[Global___Timing] | None = ...,
         truncated_rows: _abc.Iterable[_builtins.int] | None = ...,
+        parameters_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "outputs", b"outputs", "request_id", b"request_id", "timings", b"timings", "truncated_rows", b"truncated_rows", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "outputs", b"outputs", "parameters_json", b"parameters_json", "request_id", b"request_id", "timings", b"timings", "truncated_rows", b"truncated_rows", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

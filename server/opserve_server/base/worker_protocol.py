@@ -41,6 +41,8 @@ class Capacity:
     cores: int
     # Whether a batch may hold more than one request. If so, one more batch may wait in the worker for a free slot.
     batches: bool
+    # The least of the limits on rows that its ops have of their own, or 0.
+    max_rows: int = 0
 
     def cores_for(self, running: int) -> int:
         return min(running, self.cores)
@@ -173,6 +175,8 @@ class Ask:
     timeout_s: float | None
     # Whom the op is working for.
     caller: Caller = ANONYMOUS
+    # Whether it is a step of a sequence, which must not be sent twice.
+    is_step: bool = False
 
 
 @dataclass(slots=True)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias
 
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument, Unavailable
-from opserve_protos.messages import SequenceStep
+from opserve_protos.messages import SequenceId, SequenceStep
 from opserve_protos.metadata import TensorSpec
 from opserve_server.base.config.schema import ModelConfig, StepConfig
 from opserve_server.base.op_metrics import OpMetrics
@@ -16,7 +16,17 @@ if TYPE_CHECKING:
     from opserve_server.runtime.files import Files
 
 Tensors: TypeAlias = Mapping[str, Array]
-Parts: TypeAlias = Generator[Tensors, None, None]
+
+
+class Reply(dict[str, Array]):
+    """A model's outputs, and the parameters that came with them."""
+
+    def __init__(self, outputs: Tensors, parameters: Mapping[str, Any]) -> None:
+        super().__init__(outputs)
+        self.parameters = parameters
+
+
+Parts: TypeAlias = Generator[Reply, None, None]
 
 
 class Models:
@@ -33,6 +43,7 @@ class Models:
         request_id: str = "",
         deadline: float | None = None,
         stream: bool = False,
+        sequence: SequenceStep | None = None,
     ) -> Parts:
         """Sends a request now. The result yields its answer or, with `stream`, each part, or raises a ServingError.
 
@@ -97,6 +108,8 @@ class Context:
     state: dict[str, Any] = field(default_factory=dict)
     # The name of the caller's team, if the server has a keys file.
     team: str = ""
+    # Texts, numbers and bools to send with the reply, or with a stream's next part.
+    reply_parameters: dict[str, Any] = field(default_factory=dict)
 
     @property
     def cancelled(self) -> bool:
@@ -135,6 +148,8 @@ class Batching:
     slots: int = 0
     # A sentence on the memory that is reserved for them.
     cache: str = ""
+    # The most rows that it takes at once, if it has such a limit of its own.
+    max_rows: int = 0
 
 
 @dataclass(frozen=True)
@@ -288,6 +303,9 @@ class Op:
         `timeout_s` bounds the wait for each part. If the caller leaves, the generator is closed.
         """
         yield self.run(inputs, ctx)
+
+    def forget(self, sequence_id: SequenceId) -> None:
+        """For a stateful op: the sequence has ended or is lost. The worker hears nothing until this returns."""
 
     def close(self) -> None:
         """Release what the op holds. Called once, after the last request."""

@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opserve_protos.errors import ServingError, Unavailable
-from opserve_protos.messages import Request, Response, request_id_from
+from opserve_protos.messages import Request, Response, SequenceStep, request_id_from
 from opserve_protos.v1.inference_pb2 import PredictResponse
 from opserve_server.base.channel import BlockingChannel, sendable
 from opserve_server.base.worker_protocol import Answer, Ask, Pull
-from opserve_server.ops.interface import Models, Parts, Tensors
+from opserve_server.ops.interface import Models, Parts, Reply, Tensors
 
 
 class ServerModels(Models):
@@ -33,8 +33,10 @@ class ServerModels(Models):
         request_id: str = "",
         deadline: float | None = None,
         stream: bool = False,
+        sequence: SequenceStep | None = None,
     ) -> Parts:
         request = Request(model, version, dict(inputs), tuple(fetch), dict(parameters), request_id_from(request_id))
+        request.sequence = sequence
         timeout_s = None if deadline is None else deadline - time.monotonic()
         number, inbox = self._ask(request, "parts" if stream else "whole", timeout_s)
         parts = self._parts(number, inbox)
@@ -61,7 +63,8 @@ class ServerModels(Models):
     def _ask(self, request: Request, kind: Any, timeout_s: float | None) -> tuple[int, queue.SimpleQueue[Answer]]:
         header, data = request.to_parts()
         inbox = self._inboxes[number := next(self._numbers)] = queue.SimpleQueue()
-        self._send(Ask(number, kind, sendable([header.SerializeToString(), *data]), timeout_s, request.caller))
+        buffers = sendable([header.SerializeToString(), *data])
+        self._send(Ask(number, kind, buffers, timeout_s, request.caller, bool(request.sequence)))
         return number, inbox
 
     def _parts(self, number: int, inbox: queue.SimpleQueue[Answer]) -> Parts:
@@ -71,7 +74,8 @@ class ServerModels(Models):
                     raise answer.part
                 if answer.more:
                     self._send(Pull(number, True))
-                yield Response.from_proto(PredictResponse.FromString(b"".join(answer.part))).outputs
+                response = Response.from_proto(PredictResponse.FromString(b"".join(answer.part)))
+                yield Reply(response.outputs, response.parameters)
                 if not answer.more:
                     return
         finally:

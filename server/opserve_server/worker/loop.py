@@ -194,12 +194,14 @@ class WorkerLoop:
             return []
         try:
             return self._encode(outcome, call.request_id, timings_ms)
-        except TooLarge as error:
+        except ServingError as error:
             return error
 
     def _encode(self, outputs: Outputs, request_id: str, timings_ms: dict[str, float]) -> WireBuffers:
         model = self._model
-        buffers = Response(model.name, model.version, outputs, request_id, timings_ms, outputs.truncated_rows).to_wire()
+        buffers = Response(
+            model.name, model.version, outputs, request_id, timings_ms, outputs.truncated_rows, outputs.parameters
+        ).to_wire()
         if (size := size_of(buffers)) > limits.MAX_MESSAGE_BYTES:
             raise TooLarge(
                 f"the reply would take {size} bytes; the limit is {limits.MAX_MESSAGE_BYTES}. "

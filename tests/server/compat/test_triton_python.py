@@ -5,8 +5,9 @@ import json
 import numpy as np
 import pytest
 
+from opserve_protos.callers import Caller
 from opserve_protos.errors import Internal, InvalidArgument, NotFound
-from opserve_protos.messages import Request
+from opserve_protos.messages import Request, SequenceStep
 from opserve_server.runtime.session import StopSignal
 from tests.server.compat.test_triton_config import fault_of, load, repository, run  # noqa: F401
 from tests.support.models import build
@@ -86,6 +87,41 @@ def test_which_requests_share_a_batch(model, config, sizes):
     assert [answer["y"][0][0] for answer in run(pipeline, *feeds)[0]] == sizes
 
 
+def test_instances_run_side_by_side_and_each_has_its_own_globals(model):
+    methods = """
+        def initialize(self, args):
+            global NAME
+            NAME, self.folder = args["model_instance_name"], args["model_repository"]
+            pb_utils.MetricFamily("calls", "Calls.", pb_utils.MetricFamily.COUNTER).Metric()
+
+        def execute(self, requests):
+            open(f"{self.folder}/.{NAME}", "w").close()
+            give_up_at = time.monotonic() + 10
+            while sum(name.startswith(".model") for name in os.listdir(self.folder)) < 3:
+                assert time.monotonic() < give_up_at
+                time.sleep(0.001)
+            return [reply(np.array([NAME], object))]
+    """
+    pipeline = model(methods, ends("INT32", "STRING") + "instance_group [{ count: 2 }, { count: 1 }]")
+    assert sorted(answer["y"][0] for answer in outcomes(pipeline, X, X, X)) == ["model_0_0", "model_0_1", "model_1_0"]
+    assert pipeline.slots == 3
+    pipeline.close()
+
+
+def test_the_calls_for_a_step_are_made_for_its_team(model):
+    methods = """
+        async def execute(self, requests):
+            from opserve_protos.callers import CALLER
+            return [reply(np.array([[CALLER.get().team]], object)) for _ in requests]
+    """
+    pipeline = model(methods, f"max_batch_size: 4 dynamic_batching {{}} {ends('INT32', 'STRING')}")
+    steps = [
+        Request("", inputs={"x": np.int32([[1]])}, sequence=SequenceStep(1), caller=Caller(team)) for team in "aba"
+    ]
+    assert [answer["y"].item() for answer in pipeline.run(steps, StopSignal())[0]] == ["a", "b", "a"]
+    pipeline.close()
+
+
 def test_an_error_or_an_exception_fails_only_its_own_request(model):
     methods = """
         def execute(self, requests):
@@ -110,7 +146,7 @@ def test_an_error_or_an_exception_fails_only_its_own_request(model):
         ("return []", "returned 0 responses for 1 request"),
         ("return [{}]", "expected a pb_utils.InferenceResponse"),
         ("raise SystemExit(3)", "SystemExit"),
-        ("return [pb_utils.InferenceResponse([], parameters={'a': 1})]", "no parameters with a response"),
+        ("return [pb_utils.InferenceResponse([], parameters={'a': [1]})]", "expected a text, a number or a bool"),
         ("pb_utils.load_model('other')", "cannot load or unload"),
     ],
 )
@@ -125,6 +161,7 @@ def test_a_mistake_in_execute_is_named(model, body, cause):
         ("pass", None, "needs a class TritonPythonModel with an execute method"),
         ("import no_such_package", None, "No module named 'no_such_package'"),
         ("execute = 1\ndef initialize(self, args): {}['key']", None, "KeyError: 'key' ("),
+        ("execute = 1", ends() + "instance_group { count: 129 }", "has 129 instances; the limit is 128"),
         ("execute = 1", "max_batch_size: 1", "must list the model's inputs and outputs"),
         ("execute = 1", 'parameters { key: "EXECUTION_ENV_PATH" value { string_value: "/no" } }', "at /no"),
         ("execute = 1", 'batch_input { target_name: "n" }', "batch_input is not supported for a model.py"),
@@ -241,4 +278,18 @@ def test_a_decoupled_model_streams_until_it_ends_fails_or_drops_its_sender(model
     assert (parts, "ValueError: halfway" in error.message) == ([0, 1], True)
     one, two = (outcomes(pipeline, {"x": np.int32([count, 0])})[0] for count in (1, 2))
     assert (one["y"].tolist(), "call it over a gRPC stream" in two.message) == ([0], True)
+    pipeline.close()
+
+
+def test_each_response_of_a_stream_has_its_own_parameters(model):
+    methods = """
+        def execute(self, requests):
+            sender, y = requests[0].get_response_sender(), [pb_utils.Tensor("y", np.int32([1]))]
+            sender.send(pb_utils.InferenceResponse(y, parameters={"first": True}))
+            sender.send(pb_utils.InferenceResponse(y))
+            sender.send(pb_utils.InferenceResponse([], parameters={"reason": "stop"}), FINAL)
+    """
+    pipeline, parts = model(methods, DECOUPLED + ends()), []
+    [last], _, _ = pipeline.run([Request("", inputs=X, stream=True)], StopSignal(), report=parts.append)
+    assert [part.parameters for part in (*filter(None, parts), last)] == [{"first": True}, {}, {"reason": "stop"}]
     pipeline.close()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from opserve.testing import LocalPipeline
-from opserve_protos.errors import Internal, InvalidArgument, PermissionDenied, SequenceLost
+from opserve_protos.errors import Internal, InvalidArgument, Overloaded, PermissionDenied, SequenceLost
 from opserve_protos.v1.open_inference_pb2 import ControlRequest
 from opserve_server.base.config.loading import load_config
 from opserve_server.base.config.schema import QueuePolicy
@@ -89,6 +89,38 @@ def test_a_python_model_keeps_implicit_state_and_a_step_that_raises_does_not_run
         assert {
             name: array.tolist() for name, array in model.predict({"x": [4]}, sequence=SequenceStep(1)).items()
         } == {"y": [7, 3]}
+
+
+def test_under_direct_a_sequence_keeps_its_instance_and_its_slot_in_the_batch(tmp_path):
+    methods = """
+        def initialize(self, args):
+            self.totals = [0, 0]
+
+        def execute(self, requests):
+            for slot, request in enumerate(requests):
+                if read(request, "READY")[0][0]:
+                    before = 0 if read(request, "START")[0][0] else self.totals[slot]
+                    self.totals[slot] = before + read(request)[0][0]
+            return [reply(np.int32([[total]])) for total in self.totals[: len(requests)]]
+    """
+    controls = ", ".join(
+        f'{{ name: "{kind}" control {{ kind: CONTROL_SEQUENCE_{kind} fp32_false_true: [ 0, 1 ] }} }}'
+        for kind in ("START", "READY")
+    )
+    batching = f"sequence_batching {{ direct {{}} control_input [ {controls} ] }}"
+    add_python(tmp_path, "code", methods, f"max_batch_size: 2 instance_group {{ count: 2 }} {ends()} {batching}")
+    found = find("code", tmp_path)
+    assert (found.versions[1].max_open_sequences, found.warning) == (4, "")
+    with load("code", tmp_path) as model:
+
+        def add(id, **flags):
+            return model.predict({"x": [[id]]}, sequence=SequenceStep(id, **flags))["y"].item()
+
+        assert [add(id, start=True) for id in (1, 10, 100, 1000)] == [1, 10, 100, 1000]
+        with pytest.raises(Overloaded, match="all 4 slots"):
+            add(7, start=True)
+        assert [add(1000), add(1, end=True), add(7, start=True), add(100), add(10)] == [2000, 2, 7, 200, 20]
+        assert [add(id, end=True) for id in (7, 10, 100, 1000)] == [14, 30, 300, 3000]
 
 
 @pytest.mark.parametrize("stored", ['backend: "python"', ""])

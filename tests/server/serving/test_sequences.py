@@ -94,6 +94,25 @@ def test_a_place_is_free_only_when_the_worker_has_finished_a_step_whose_caller_l
     play(script, node, max_open_sequences=1, max_queue_wait_s=0.3)
 
 
+def test_a_start_waits_for_as_long_as_an_evicted_model_takes_to_come_back(monkeypatch):
+    node = Node("a")
+
+    async def script(nodes, scheduler):
+        with monkeypatch.context() as evicted:
+            evicted.setattr(type(scheduler.workers), "in_service", [])
+            with pytest.raises(Overloaded, match="it has no worker"):
+                await send(scheduler, 1, start=True)
+            evicted.setattr(type(scheduler.workers), "waking", True)
+            answer = send(scheduler, 2, start=True)
+            await asyncio.sleep(0.05)
+        scheduler.workers_changed()
+        assert not answer.done()
+        await node.run_next()
+        assert await answer == [b"a"]
+
+    play(script, node, max_queue_wait_s=0.01)
+
+
 def test_an_idle_sequence_ends_and_one_that_skips_a_step_is_lost():
     node = Node("a")
 

@@ -128,7 +128,11 @@ def _version(version: Any) -> str:
 
 def _result(response: messages.Response) -> dict[str, Any]:
     result = {name: json_tensor(name, array) for name, array in response.outputs.items()}
-    extras = {"truncated_rows": response.truncated_rows, "timings_ms": response.timings_ms}
+    extras = {
+        "truncated_rows": response.truncated_rows,
+        "timings_ms": response.timings_ms,
+        "parameters": response.parameters,
+    }
     return {"result": result} | {key: value for key, value in extras.items() if value}
 
 

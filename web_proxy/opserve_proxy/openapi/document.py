@@ -64,7 +64,8 @@ def _prediction(model: ModelMetadata) -> dict[str, Any]:
     )
     timings = {"type": "object", "additionalProperties": {"type": "number"}}
     cut = {"description": "The rows whose text was cut, if any.", "type": "array", "items": {"type": "integer"}}
-    reply = _object(["result"], result=result_schema(model), truncated_rows=cut, timings_ms=timings)
+    said = {"description": "What the model says beside its outputs, if anything.", "type": "object"}
+    reply = _object(["result"], result=result_schema(model), truncated_rows=cut, timings_ms=timings, parameters=said)
     example = example_body(model)
     content = {"schema": body} | ({"example": example} if example else {})
     return {

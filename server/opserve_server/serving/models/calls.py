@@ -6,7 +6,7 @@ import time
 from collections.abc import AsyncGenerator
 
 from opserve_protos.callers import CALLER, UNKNOWN_TEAM
-from opserve_protos.errors import DeadlineExceeded, InvalidArgument, Unavailable
+from opserve_protos.errors import DeadlineExceeded, InvalidArgument, NotFound, Unavailable
 from opserve_protos.tensors import WireBuffers
 from opserve_protos.v1 import inference_pb2 as pb
 from opserve_protos.wording import shown
@@ -44,6 +44,11 @@ class ModelCalls:
                     yield part
             else:
                 yield await answer
+        except NotFound:
+            if header.model in self._models:
+                raise
+            # The usual message lists every model, and the op may pass it on to a caller who may use only one.
+            raise NotFound(f"unknown model {shown(header.model)}") from None
         finally:
             answer.cancel()
             self._awaited[caller].remove(header.model)

@@ -143,7 +143,8 @@ class Traffic:
             return
         if 100 * random.random() >= self.shadow_percent or isinstance(live.answer, StreamedAnswer):
             return
-        idempotent = all(each.workers.loaded.metadata.idempotent for each in (self.stable, self.canary))
+        workers = (*self.stable.workers.in_service, *self.canary.workers.in_service)
+        idempotent = all(worker.idempotent for worker in workers)
         if not (idempotent and self._suits_canary(header)):
             return
         shadow = Job(live.request, live.request_id, asyncio.Future(), time.monotonic(), None, live.size, live.rows)

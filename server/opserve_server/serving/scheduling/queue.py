@@ -1,9 +1,10 @@
 """The requests that wait for one version, within its bounds. The queue reads no clock."""
 
 import asyncio
+import itertools
 import math
-from collections import Counter, OrderedDict
-from collections.abc import Iterator, Sequence
+from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from opserve_protos.callers import CALLER, Caller
@@ -48,8 +49,8 @@ class Job:
     step: SequenceStep | None = None
     # The only worker that may run it, if that matters.
     worker: WorkerHandle | None = None
-    # Whether it has waited so long that the others of its priority go first.
-    delayed: bool = False
+    # The queue sets it: its priority's level, and whether it has waited so long that the others of that level go first.
+    rank: tuple[int, bool] = (0, False)
     isolation: Isolation = Isolation.NONE
     # How many workers have exited while running it.
     exits: int = 0
@@ -87,11 +88,12 @@ class Queue:
     def __init__(self, model: ModelConfig) -> None:
         self._model = model
         self._policies = {policy.level: policy for policy in model.queue_policies}
-        # By `_rank`: each job, with when its wait began and how many requests had been taken by then.
+        self._default_level = min(model.default_priority_level or model.priority_levels, model.priority_levels)
+        # By rank, in order: each job, with when its wait began and how many requests had been taken by then.
         self._lanes: dict[tuple[int, bool], OrderedDict[Job, tuple[float, int]]] = {}
         self._held: set[Job] = set()
         self._retries: OrderedDict[Job, None] = OrderedDict()
-        self._by_level: Counter[int] = Counter()
+        self._by_level: dict[int, int] = {}
         self._requests = self._rows = self._taken = self.bytes = 0
         # How many requests the model got through in the longest wait allowed, once a wait has run out.
         self._served_in_time: int | None = None
@@ -102,16 +104,17 @@ class Queue:
 
     @property
     def in_line(self) -> int:
-        return len(self) - len(self._held)
+        return self._requests + len(self._retries) - len(self._held)
 
-    def displace(self, job: Job) -> Iterator[tuple[Job, Overloaded]]:
+    def displace(self, job: Job) -> list[tuple[Job, Overloaded]]:
         """If the queue is full, make room for `job` by removing the newest requests of a lower priority."""
-        model = self._model
+        model, displaced = self._model, []
         while self._requests >= model.max_queue_size or self.bytes + job.size > model.max_queue_bytes:
             if not self._lanes or (last := max(self._lanes))[0] <= self._level(job):
-                return
+                break
             self.discard(other := next(reversed(self._lanes[last])))
-            yield other, self._full("given the request's place to one of a higher priority")
+            displaced.append((other, self._full("given the request's place to one of a higher priority")))
+        return displaced
 
     def admit(self, job: Job, *, held: bool = False) -> None:
         """Raises Overloaded, or SendAlone for a group that fits only in part. An empty queue takes any one request."""
@@ -125,12 +128,14 @@ class Queue:
             ahead = sum(count for other, count in self._by_level.items() if other <= level)
             if (room := min(room, self._served_in_time - ahead)) <= 0:
                 raise self._full(f"more waiting than it can run in {model.max_queue_wait_s:g} s (max_queue_wait_s)")
-        if (most := self._policy(level).max_queue_size) and (room := min(room, most - self._by_level[level])) <= 0:
+        most = self._policy(level).max_queue_size
+        if most and (room := min(room, most - self._by_level.get(level, 0))) <= 0:
             raise self._full(f"{counted(most, 'request')} of priority {level} waiting (max_queue_size)")
         if length and self.bytes + job.size // job.members > model.max_queue_bytes:
             raise self._full(f"{sized(self.bytes)} waiting, of {sized(model.max_queue_bytes)} (max_queue_bytes)")
         if job.members > 1 and (job.members > room or self.bytes + job.size > model.max_queue_bytes):
             raise SendAlone("the queue has room for only a part of the group")
+        job.rank = level, False
         self._count(job, 1)
         if held:
             self._held.add(job)
@@ -156,7 +161,13 @@ class Queue:
 
     def first(self, worker: WorkerHandle | None = None) -> Job | None:
         """The job that `worker` would run next."""
-        return next(iter(self._retries or self._line(worker)), None)
+        if self._retries:
+            return next(iter(self._retries))
+        for lane in self._lanes.values():
+            for job in lane:
+                if job.worker is None or job.worker is worker:
+                    return job
+        return None
 
     def fills_a_batch(self, rows: int) -> bool:
         """Whether this many rows are waiting, or as many bytes as a batch or half of the queue can hold."""
@@ -169,30 +180,34 @@ class Queue:
             return [self._retries.popitem(last=False)[0]]
         jobs: list[Job] = []
         requests = size = 0
-        for job in self._line(worker):
+        for job in itertools.chain.from_iterable(self._lanes.values()):
+            if job.worker is not None and job.worker is not worker:
+                continue
             if jobs and (requests >= most or size + job.size > _MAX_BATCH_BYTES):
                 break
             jobs.append(job)
             requests, size = requests + job.members, size + job.size
         for job in jobs:
-            self.discard(job)
+            self._leave_line(job)
+            self._count(job, -1)
         self._taken += requests
         return jobs
 
     def next_expiry(self) -> float | None:
-        return min(map(self._expiry, self._lanes), default=None)
+        return min(map(self._expiry, self._lanes)) if self._lanes else None
 
     def expire(self, now: float) -> list[tuple[Job, Overloaded]]:
         """Remove the requests that have waited too long, or delay them if their policy says so."""
         expired = []
         while self._lanes and self._expiry(rank := min(self._lanes, key=self._expiry)) <= now:
-            (job, wait), policy = next(iter(self._lanes[rank].items())), self._policy(rank[0])
-            if policy.timeout_s and policy.timeout_action == "delay" and not job.delayed:
+            (job, wait), (level, delayed) = next(iter(self._lanes[rank].items())), rank
+            policy = self._policy(level)
+            if policy.timeout_s and policy.timeout_action == "delay" and not delayed:
                 self._leave_line(job)
-                job.delayed = True
+                job.rank = level, True
                 self._line_up(job, wait)
                 continue
-            if job.delayed or not policy.timeout_s:
+            if delayed or not policy.timeout_s:
                 self._served_in_time = max(self._taken - wait[1], 1)
             self.discard(job)
             expired.append((job, self._full(f"kept the request waiting for {now - job.arrived_at:.1f} s")))
@@ -208,27 +223,23 @@ class Queue:
                     job.restarted_waits, lane[job] = job.restarted_waits + 1, (now, self._taken)
 
     def _level(self, job: Job) -> int:
-        levels = self._model.priority_levels
-        return job.priority if 0 < job.priority <= levels else min(self._model.default_priority_level or levels, levels)
+        return job.priority if 0 < job.priority <= self._model.priority_levels else self._default_level
 
     def _policy(self, level: int) -> QueuePolicy:
         return self._policies.get(level) or self._policies.get(None) or _NO_POLICY
 
-    def _rank(self, job: Job) -> tuple[int, bool]:
-        return self._level(job), job.delayed
-
-    def _line(self, worker: WorkerHandle | None) -> Iterator[Job]:
-        return (job for rank in sorted(self._lanes) for job in self._lanes[rank] if job.worker in (None, worker))
-
     def _line_up(self, job: Job, wait: tuple[float, int]) -> None:
-        self._lanes.setdefault(self._rank(job), OrderedDict())[job] = wait
+        if job.rank not in self._lanes:
+            self._lanes[job.rank] = OrderedDict()
+            if len(self._lanes) > 1:
+                self._lanes = dict(sorted(self._lanes.items()))
+        self._lanes[job.rank][job] = wait
 
     def _leave_line(self, job: Job) -> bool:
-        if not (lane := self._lanes.get(rank := self._rank(job))) or job not in lane:
+        if not (lane := self._lanes.get(job.rank)) or not lane.pop(job, None):
             return False
-        del lane[job]
         if not lane:
-            del self._lanes[rank]
+            del self._lanes[job.rank]
         return True
 
     def _expiry(self, rank: tuple[int, bool]) -> float:
@@ -238,11 +249,10 @@ class Queue:
 
     def _count(self, job: Job, sign: int) -> None:
         self._requests += sign * job.members
-        self._rows += sign * max(job.rows, 1)
+        self._rows += sign * (job.rows or 1)
         self.bytes += sign * job.size
-        self._by_level[level := self._level(job)] += sign * job.members
-        if not self._by_level[level]:
-            del self._by_level[level]
+        if count := self._by_level.pop(level := job.rank[0], 0) + sign * job.members:
+            self._by_level[level] = count
 
     def _full(self, how: str) -> Overloaded:
         return Overloaded(f"model {shown(self._model.name)} is overloaded: it has {how}; try again later")

@@ -66,7 +66,7 @@ class _Batch:
     stuck: bool = False
 
     def attempt(self, job: Job) -> Attempt:
-        idempotent = self.worker.loaded.metadata.idempotent
+        idempotent = self.worker.idempotent
         return Attempt(
             idempotent=idempotent, begun=self.begun, isolation=self.isolation, overdue=self.overdue, exits=job.exits
         )

@@ -22,6 +22,7 @@ from opserve_server.serving.workers.worker_handle import WorkerHandle
 
 # How many lost sequences keep their cause, for a caller who comes back.
 _REMEMBERED = 1024
+_WAKING_POLL_S = 0.2
 
 
 class TeamsId(NamedTuple):
@@ -93,7 +94,7 @@ class Sequences:
         sequence.accepted += 1
         if step.start:
             self._open[own], self._backlog[sequence] = sequence, None
-            sequence.set_timer(self._loop.call_later(self._model.max_queue_wait_s, self._give_up, job))
+            sequence.set_timer(self._loop.call_later(self._model.max_queue_wait_s, self._give_up, sequence))
             self._place()
         if step.end:
             del self._open[own]
@@ -199,13 +200,16 @@ class Sequences:
             del self._backlog[sequence]
             self._advance(sequence)
 
-    def _give_up(self, start: Job) -> None:
-        model = self._model
-        start.fail(
-            Overloaded(
-                f"model {shown(model.name)} is overloaded: it has {counted(len(self._placed), 'open sequence')} "
-                f"(max_open_sequences), and none ended within {model.max_queue_wait_s:g} s; try again later"
-            )
+    def _give_up(self, sequence: _Sequence) -> None:
+        if self._workers.waking:
+            # As for any request, the time that an evicted model takes to come back is not a wait in its queue.
+            sequence.set_timer(self._loop.call_later(_WAKING_POLL_S, self._give_up, sequence))
+            return
+        full = f"{counted(len(self._placed), 'open sequence')} (max_open_sequences), and none ended"
+        why = full if self._workers.in_service else "no worker, and none started"
+        name, wait_s = shown(self._model.name), self._model.max_queue_wait_s
+        sequence.steps[0].fail(
+            Overloaded(f"model {name} is overloaded: it has {why} within {wait_s:g} s; try again later")
         )
 
     def _lost(self, sequence_id: TeamsId, cause: str) -> ServingError:

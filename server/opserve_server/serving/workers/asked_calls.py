@@ -24,10 +24,13 @@ def no_models(caller: str, ask: Ask) -> NoReturn:
 class AskedCalls:
     def __init__(self, caller: str, answerer: Answerer, send: Callable[[Answer], None]) -> None:
         self._caller, self._answerer, self._send = caller, answerer, send
+        # If so, running one of the worker's requests again could repeat a step of a sequence.
+        self.sent_step = False
         self._open: dict[int, tuple[asyncio.Task[None], asyncio.Semaphore]] = {}
 
     def receive(self, message: Ask | Pull) -> None:
         if isinstance(message, Ask):
+            self.sent_step |= message.is_step
             wanted = asyncio.Semaphore(0)
             task = asyncio.create_task(self._answer(message, wanted))
             self._open[message.number] = task, wanted

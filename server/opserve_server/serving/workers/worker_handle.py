@@ -119,6 +119,11 @@ class WorkerHandle:
         self.op_values = WorkerValues(answer.metrics, answer.reading)
 
     @property
+    def idempotent(self) -> bool:
+        """Whether a request of its may run again."""
+        return self.loaded.metadata.idempotent and not self._calls.sent_step
+
+    @property
     def busy_slots(self) -> int:
         return len(self._inboxes)
 

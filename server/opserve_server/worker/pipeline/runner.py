@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -44,6 +44,7 @@ class Outputs(dict[str, Array]):
     """A request's tensors by name, and the rows whose text was cut to make them."""
 
     truncated_rows: tuple[int, ...] = ()
+    parameters: Mapping[str, Any] = {}
     # Whether it only says that a stream has ended, and is no part of it.
     is_end = False
 
@@ -134,16 +135,23 @@ class Pipeline:
             if self.stateful and request.sequence:
                 self._resume(states[-1], request.sequence)
         if self._streaming is not None and requests and requests[0].stream:
-            return [self._stream(states[0], self._streaming, seconds, report)], seconds, batch_rows
-        self._run_stages(states, seconds)
-        outcomes = [self._outcome(state, seconds) for state in states]
+            outcomes = [self._stream(states[0], self._streaming, seconds, report)]
+        else:
+            self._run_stages(states, seconds)
+            outcomes = [self._outcome(state, seconds) for state in states]
         for place, request in enumerate(requests):
+            if request.sequence and request.sequence.end:
+                self.forget(request.sequence.id)
             if len(request.member_ids) > 1 and not _splits_by_rows(request, outcomes[place]):
                 outcomes[place] = SendAlone("the answer does not split into its members' rows")
         return outcomes, seconds, batch_rows
 
     def forget(self, sequence_id: SequenceId) -> None:
-        self._sequences.pop(sequence_id, None)
+        for stage in self._sequences.pop(sequence_id, ()):
+            try:
+                stage.op.forget(sequence_id)
+            except Exception:
+                _log.exception("step %s failed to forget a sequence", shown(stage.name))
 
     def close(self) -> None:
         for stage in reversed(self.stages):
@@ -155,7 +163,7 @@ class Pipeline:
     def _resume(self, state: _RequestState, step: SequenceStep) -> None:
         if step.start:
             self._sequences[step.id] = {stage: {} for stage in self.stages if stage.op.stateful}
-        state.kept = self._sequences.pop(step.id, None) if step.end else self._sequences.get(step.id)
+        state.kept = self._sequences.get(step.id)
         if state.kept is None:
             state.error = SequenceLost(f"sequence {shown(step.id)} is not open; start it again from its first step")
 
@@ -218,6 +226,7 @@ class Pipeline:
                     state.results[stage], is_last = _accepted(stage, part), isinstance(part, LastPart)
                     if is_last and not part:
                         last = Outputs()
+                        last.parameters = state.ctx.reply_parameters
                         break
                     self._run_stages([state], seconds, start=index + 1)
                     if state.error:
@@ -262,13 +271,16 @@ def _splits_by_rows(group: Request, outcome: Outcome) -> bool:
     if isinstance(outcome, ServingError):
         return True
     rows = {array.shape[:1] for array in (*group.inputs.values(), *outcome.values())}
-    return len(rows) == 1 and not outcome.truncated_rows
+    return len(rows) == 1 and not (outcome.truncated_rows or outcome.parameters)
 
 
 def _outputs(tensors: Tensors, ctx: Context) -> Outputs:
     outputs = Outputs(tensors)
     if ctx.truncated_rows:
         outputs.truncated_rows = tuple(sorted(ctx.truncated_rows))
+    if ctx.reply_parameters:
+        outputs.parameters = dict(ctx.reply_parameters)
+        ctx.reply_parameters.clear()
     return outputs
 
 

@@ -3,10 +3,15 @@
 They go to that server as the protocol's own gRPC messages, so that one piece of code serves both transports.
 """
 
-from collections.abc import Mapping
 from typing import Any
 
-from opserve_common.open_inference.calls import SEQUENCE_PARAMETERS, Parts, input_arrays, plain_parameters
+from opserve_common.open_inference.calls import (
+    SEQUENCE_PARAMETERS,
+    Parts,
+    input_arrays,
+    plain_parameters,
+    typed_parameters,
+)
 from opserve_common.open_inference.datatypes import FROM_DATATYPE
 from opserve_common.open_inference.placements import is_placed
 from opserve_protos.errors import InvalidArgument
@@ -14,8 +19,6 @@ from opserve_protos.messages import Response
 from opserve_protos.tensors import array_data, array_from_bytes
 from opserve_protos.v1 import open_inference_pb2 as pb
 from opserve_protos.wording import shown
-
-_FIELDS = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param"}
 
 
 def needs_forwarding(parts: Parts) -> bool:
@@ -36,12 +39,19 @@ def infer_request(parts: Parts, model: str, version: str, request_id: str) -> pb
             model_name=model,
             model_version=version,
             id=request_id,
-            parameters=_typed(parts.parameters),
+            parameters=typed_parameters(parts.parameters),
             inputs=[
-                pb.Tensor(name=each.name, datatype=each.datatype, shape=each.shape, parameters=_typed(each.parameters))
+                pb.Tensor(
+                    name=each.name,
+                    datatype=each.datatype,
+                    shape=each.shape,
+                    parameters=typed_parameters(each.parameters),
+                )
                 for each in parts.inputs
             ],
-            outputs=[pb.InferRequest.Output(name=name, parameters=_typed(given)) for name, given in parts.outputs],
+            outputs=[
+                pb.InferRequest.Output(name=name, parameters=typed_parameters(given)) for name, given in parts.outputs
+            ],
             raw_input_contents=[bytes(array_data(array)) for array in arrays.values()],
         )
     except ValueError as fault:
@@ -57,14 +67,5 @@ def read_response(message: pb.InferResponse, request_id: str) -> tuple[Response,
             placed.append({"name": tensor.name, "datatype": tensor.datatype, "shape": shape, "parameters": parameters})
         else:
             outputs[tensor.name] = array_from_bytes(FROM_DATATYPE[tensor.datatype], tensor.shape[:], data)
-    rows = plain_parameters(message.parameters).get("truncated_rows")
-    truncated_rows = tuple(map(int, rows.split(","))) if rows else ()
-    return Response(message.model_name, message.model_version, outputs, request_id, {}, truncated_rows), placed
-
-
-def _typed(parameters: Mapping[str, Any]) -> dict[str, pb.Parameter]:
-    return {
-        key: pb.Parameter(**{"uint64_param" if type(value) is int and value >= 2**63 else _FIELDS[type(value)]: value})
-        for key, value in parameters.items()
-        if value is not None
-    }
+    parameters = plain_parameters(message.parameters)
+    return Response(message.model_name, message.model_version, outputs, request_id, parameters=parameters), placed

@@ -41,7 +41,8 @@ class TritonFormat(ModelFormat):
             versions = read(folder, config, model)
         versions = {number: replace(version, **overrides) for number, version in versions.items()}
         generating = any(generates(Path(version.source)) for version in versions.values() if version.source)
-        ignored = ", ".join(ignored_settings(config, generating))
+        python = any(step.op in steps.PYTHON_OPS for version in versions.values() for step in version.pipeline or ())
+        ignored = ", ".join(ignored_settings(config, generates=generating, python=python))
         warning = f"these settings of its {CONFIG_FILE} have no effect: {ignored}" if ignored else ""
         return FolderConfig(replace(defaults, **{**settings, **overrides}), versions, warning, config)
 

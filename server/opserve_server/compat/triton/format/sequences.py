@@ -10,6 +10,7 @@ from opserve_protos.v1 import model_config_pb2 as pb
 from opserve_protos.wording import listed, shown
 from opserve_server.base.errors import StartupError
 from opserve_server.compat.triton.format.files import read_state_data
+from opserve_server.compat.triton.format.instance_groups import instance_count
 from opserve_server.compat.triton.format.member import Member
 from opserve_server.compat.triton.format.tensors import Declared, dtype_of
 
@@ -90,19 +91,15 @@ def sequence_settings(config: pb.ModelConfig) -> dict[str, tuple[str, Any]]:
     if config.max_batch_size:
         given["max_request_rows"] = "sequence_batching", 1
     if oldest.max_candidate_sequences:
-        instances = sum(max(group.count, 1) for group in config.instance_group) or 1
-        # Instances of Python code are separate objects in Triton, and one here.
-        most = oldest.max_candidate_sequences * (1 if _may_be_python(config) else instances)
-        given["max_open_sequences"] = "max_candidate_sequences", most
-    elif has_one_slot(config):
-        given["max_open_sequences"] = "sequence_batching", 1
+        given["max_open_sequences"] = "max_candidate_sequences", oldest.max_candidate_sequences * instance_count(config)
+    elif (slots := direct_slots(config)) and _may_be_python(config):
+        given["max_open_sequences"] = "max_batch_size times the instances", slots * instance_count(config)
     return given
 
 
-def has_one_slot(config: pb.ModelConfig) -> bool:
-    """Triton's direct strategy lets code keep a sequence's state by its place in the batch. We have one such place."""
-    batching = config.sequence_batching
-    return _may_be_python(config) and config.HasField("sequence_batching") and not batching.HasField("oldest")
+def direct_slots(config: pb.ModelConfig) -> int:
+    """Under the direct strategy, code may keep a sequence's state by its slot in an instance's batch. Otherwise 0."""
+    return 0 if config.sequence_batching.HasField("oldest") else max(config.max_batch_size, 1)
 
 
 def _may_be_python(config: pb.ModelConfig) -> bool:

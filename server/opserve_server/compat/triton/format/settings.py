@@ -6,6 +6,7 @@ from opserve_protos.v1 import model_config_pb2 as pb
 from opserve_server.base.config.parsing import fields_of, parse_field
 from opserve_server.base.config.schema import ModelConfig, VersionPolicy
 from opserve_server.base.errors import StartupError
+from opserve_server.compat.triton.format.instance_groups import device_of
 from opserve_server.compat.triton.format.sequences import sequence_settings
 
 _MICROSECONDS = 1e6
@@ -24,7 +25,7 @@ def model_settings(config: pb.ModelConfig) -> dict[str, Any]:
     if config.HasField("sequence_batching"):
         given |= sequence_settings(config)
     if config.instance_group:
-        given["device"] = "instance_group", _device(config.instance_group[0])
+        given["device"] = "instance_group", device_of(config.instance_group[0])
     fields = fields_of(ModelConfig)
     settings = {key: parse_field(fields[key], value, where) for key, (where, value) in given.items()}
     return settings | ({"version_policy": policy} if (policy := version_policy(config)) else {})
@@ -70,9 +71,3 @@ def _queue_policy(policy: pb.DynamicBatching.QueuePolicy) -> dict[str, Any]:
         "timeout_s": policy.default_timeout_microseconds / _MICROSECONDS or None,
         "timeout_action": "delay" if policy.timeout_action == policy.DELAY else "reject",
     }
-
-
-def _device(group: pb.InstanceGroup) -> str:
-    if group.kind == group.KIND_GPU:
-        return f"gpu:{group.gpus[0] if group.gpus else 0}"
-    return "cpu" if group.kind == group.KIND_CPU else "auto"

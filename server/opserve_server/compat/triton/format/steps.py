@@ -25,13 +25,14 @@ from opserve_server.compat.triton.format.tensors import Declared, declared
 
 _INFER = "opserve_server.compat.triton.ops.mapped_infer:MappedInfer"
 _RAGGED = "opserve_server.compat.triton.ops.ragged_infer:RaggedInfer"
-PYTHON_OP = "opserve_server.compat.triton.ops.python_backend.op:PythonModel"
+_PYTHON = "opserve_server.compat.triton.ops.python_backend.op:PythonModel"
 _GENERATE = "opserve_server.compat.triton.ops.mapped_generate:MappedGenerate"
 # What each op becomes under sequence_batching.
 _SEQUENCED = {
     _INFER: "opserve_server.compat.triton.ops.sequenced:SequencedInfer",
-    PYTHON_OP: "opserve_server.compat.triton.ops.sequenced:SequencedPython",
+    _PYTHON: "opserve_server.compat.triton.ops.sequenced:SequencedPython",
 }
+PYTHON_OPS = (_PYTHON, _SEQUENCED[_PYTHON])
 
 
 def read_member(folder: Path, config: pb.ModelConfig) -> Member:
@@ -53,7 +54,7 @@ def model_step(member: Member) -> StepConfig:
     kind = "python" if is_python(member) else "generate" if generates(member.source) else "infer"
     check_for_kind(config, kind)
     is_ragged = config.batch_input or config.batch_output or any(tensor.allow_ragged_batch for tensor in config.input)
-    ops = {"python": PYTHON_OP, "generate": _GENERATE, "infer": _RAGGED if is_ragged else _INFER}
+    ops = {"python": _PYTHON, "generate": _GENERATE, "infer": _RAGGED if is_ragged else _INFER}
     if not config.HasField("sequence_batching"):
         return StepConfig(op=ops[kind], name=kind, options=options)
     if ops[kind] not in _SEQUENCED:

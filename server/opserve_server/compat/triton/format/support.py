@@ -7,7 +7,6 @@ from opserve_protos.v1 import model_config_pb2 as pb
 from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.base.config.parsing import fields_of
 from opserve_server.base.errors import StartupError
-from opserve_server.compat.triton.format.sequences import has_one_slot
 from opserve_server.generation.settings import Settings
 
 # These change how fast Triton answers, or what it reports, and never what it answers.
@@ -112,16 +111,14 @@ def check_for_kind(config: pb.ModelConfig, kind: str) -> None:
         )
 
 
-def ignored_settings(config: pb.ModelConfig, generates: bool) -> list[str]:
+def ignored_settings(config: pb.ModelConfig, *, generates: bool, python: bool) -> list[str]:
     """The hints that the file gives."""
-    given = (key for key, value in _settings(config) if (key, value) != ("instance_group.count", 1))
+    given = (key for key, value in _settings(config) if key != "instance_group.count" or (value > 1 and not python))
     ignored = [key for key in dict.fromkeys(given) if key in HINTS]
-    ignored += [f"parameters.{key}" for key in _TUNING if key in config.parameters and config.backend != "python"]
+    ignored += [f"parameters.{key}" for key in _TUNING if key in config.parameters and not python]
     groups = config.instance_group
     if len({(group.kind, gpu) for group in groups for gpu in group.gpus or [0]}) > 1:
         ignored.append("instance_group after its first device")
-    if has_one_slot(config) and config.max_batch_size > 1:
-        ignored.append("sequence_batching.direct's slots after the first (use oldest, and keep state by the id)")
     if config.model_warmup and (generates or config.ensemble_scheduling.step):
         ignored.append(f"model_warmup of {'a model that generates' if generates else 'an ensemble'}")
     return ignored

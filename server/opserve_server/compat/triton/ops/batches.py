@@ -7,7 +7,7 @@ from opserve_server.ops.interface import Tensors
 
 
 def merges(config: pb.ModelConfig) -> bool:
-    return config.max_batch_size > 0 and config.HasField("dynamic_batching")
+    return config.max_batch_size > 0 and (config.HasField("dynamic_batching") or config.HasField("sequence_batching"))
 
 
 def rows_of(config: pb.ModelConfig, inputs: Tensors) -> int:

@@ -1,5 +1,8 @@
 """Runs a model that has sequence_batching: gives it its control inputs, and carries its state from step to step."""
 
+import itertools
+import threading
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -7,16 +10,17 @@ import numpy as np
 
 from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
-from opserve_protos.errors import Internal, InvalidArgument
-from opserve_protos.messages import SequenceStep
+from opserve_protos.errors import Internal, InvalidArgument, Overloaded
+from opserve_protos.messages import SequenceId, SequenceStep
 from opserve_protos.metadata import TensorSpec
 from opserve_protos.tensors import array_from_bytes
 from opserve_protos.v1 import model_config_pb2 as pb
 from opserve_protos.wording import listed, shown
 from opserve_server.base.errors import StartupError
 from opserve_server.compat.triton.format.member import Member
-from opserve_server.compat.triton.format.sequences import Control, State
+from opserve_server.compat.triton.format.sequences import Control, State, direct_slots
 from opserve_server.compat.triton.ops.mapped_infer import MappedInfer
+from opserve_server.compat.triton.ops.python_backend.job import Job
 from opserve_server.compat.triton.ops.python_backend.op import PythonModel
 from opserve_server.ops.interface import Context, Demand, Op, Setup, Signature, Tensors
 
@@ -92,7 +96,7 @@ class Sequenced(Op):
         shape, dtype = (*self._batch, 1), dtypes.TO_NUMPY[control.dtype]
         if control.kind != _Kind.CONTROL_SEQUENCE_CORRID:
             flags: dict[int, bool] = {_Kind.CONTROL_SEQUENCE_START: step.start, _Kind.CONTROL_SEQUENCE_END: step.end}
-            # A batch has no empty rows here, so every row is ready.
+            # The other flag is READY, which a step always is.
             return np.full(shape, control.values[flags.get(control.kind, True)], dtype)
         is_text = control.dtype == "string"
         if isinstance(step.id, str) != is_text or (isinstance(step.id, int) and step.id > np.iinfo(dtype).max):
@@ -106,10 +110,59 @@ class SequencedInfer(Sequenced, MappedInfer):
 
 
 class SequencedPython(Sequenced, PythonModel):
+    """Its code may keep state itself, so a sequence stays on one instance, and in one slot of its batches."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._places: dict[SequenceId, tuple[int, int]] = {}
+        self._placing = threading.Lock()
+        # By the model's own names: the value of each flag in an empty slot.
+        self._idle_flags = {each.name: each.values[False] for each in setup.options["controls"] if each.values}
+        super().__init__(setup)
+
+    def forget(self, sequence_id: SequenceId) -> None:
+        with self._placing:
+            self._places.pop(sequence_id, None)
+
     def stream(self, inputs: Tensors, ctx: Context) -> Iterator[Tensors]:
         if isinstance(completed := self._completed(inputs, ctx), Exception):
             raise completed
         return super().stream(completed, ctx)
+
+    def _job(self, inputs: Tensors, ctx: Context) -> Job:
+        assert ctx.sequence
+        job = super()._job(inputs, ctx)
+        try:
+            job.instance, job.slot = self._place_of(ctx.sequence.id)
+        except Overloaded as error:
+            job.end(error)
+        return job
+
+    def _place_of(self, sequence_id: SequenceId) -> tuple[int, int]:
+        """A new sequence gets the lowest free slot of the instance that has the fewest."""
+        with self._placing:
+            if sequence_id not in self._places:
+                taken = set(self._places.values())
+                loads = Counter(instance for instance, _ in taken)
+                instance = min(range(len(self._instances)), key=loads.__getitem__)
+                if 0 < direct_slots(self._config) <= loads[instance]:
+                    raise Overloaded(f"all {len(taken)} slots of the model hold a sequence; try again later")
+                slot = next(slot for slot in itertools.count() if (instance, slot) not in taken)
+                self._places[sequence_id] = instance, slot
+            return self._places[sequence_id]
+
+    def _arranged(self, batch: list[Job]) -> list[Job]:
+        """As in Triton's direct strategy, a request that is not READY fills each empty slot before the last step."""
+        if not direct_slots(self._config):
+            return batch
+        by_slot = {job.slot: job for job in batch}
+        return [by_slot.get(slot) or self._filler(batch[0]) for slot in range(max(by_slot) + 1)]
+
+    def _filler(self, like: Job) -> Job:
+        inputs = {
+            name: np.full_like(array, self._idle_flags.get(name, "" if array.dtype.kind in "OT" else 0))
+            for name, array in like.inputs.items()
+        }
+        return Job(inputs, Context("", {}), like.wanted)
 
 
 def _first_value(state: State, batch: tuple[int, ...]) -> Array:

@@ -7,7 +7,8 @@ from opserve_protos import limits
 from opserve_protos.metadata import ModelMetadata, TensorSpec
 from opserve_protos.v1 import model_config_pb2 as config_pb
 from opserve_protos.v1 import open_inference_pb2 as pb
-from opserve_server.compat.triton.format.steps import PYTHON_OP
+from opserve_server.compat.triton.format.instance_groups import instance_count
+from opserve_server.compat.triton.format.steps import PYTHON_OPS
 from opserve_server.serving.models.version import Version
 
 _PLATFORM, _BACKEND = "onnxruntime_onnx", "onnxruntime"
@@ -33,7 +34,11 @@ def config_of(version: Version) -> config_pb.ModelConfig:
     config = config_pb.ModelConfig()
     config.CopyFrom(_stored_config(version))
     config.name, config.platform = model.name, _platform(version)
-    if not config.input and not config.output and _hides_batch_axis(model):
+    is_python = config.platform == "python"
+    if is_python:
+        # Its auto_complete_config may have set it.
+        config.max_batch_size = version.scheduler.workers.loaded.capacity.max_rows or config.max_batch_size
+    elif not config.input and not config.output and _hides_batch_axis(model):
         config.max_batch_size = min(settings.max_request_rows or limits.MAX_ROWS, limits.MAX_ROWS)
     _fill_in(config.input, model.inputs, config.max_batch_size > 0)
     _fill_in(config.output, model.outputs, config.max_batch_size > 0)
@@ -50,15 +55,16 @@ def config_of(version: Version) -> config_pb.ModelConfig:
     else:
         config.version_policy.all.SetInParent()
     if not config.HasField("ensemble_scheduling"):
-        config.backend = "python" if config.platform == "python" else _BACKEND
+        config.backend = "python" if is_python else _BACKEND
         if model.stateful:
             config.sequence_batching.max_sequence_idle_microseconds = round(settings.max_sequence_idle_s * 1e6)
         elif model.merges_callers and config.max_batch_size:
             config.dynamic_batching.max_queue_delay_microseconds = round(settings.max_wait_ms * 1000)
         _, on_gpu, gpu = model.device.partition("gpu:")
+        count = instance_count(config) if is_python else 1
         del config.instance_group[:]
         kind = config_pb.InstanceGroup.KIND_GPU if on_gpu else config_pb.InstanceGroup.KIND_CPU
-        config.instance_group.add(name=model.name, count=1, kind=kind, gpus=[int(gpu)] if on_gpu else [])
+        config.instance_group.add(name=model.name, count=count, kind=kind, gpus=[int(gpu)] if on_gpu else [])
     return config
 
 
@@ -94,7 +100,7 @@ def statistics_of(version: Version) -> pb.Statistics.Version:
 def _platform(version: Version) -> str:
     if _stored_config(version).HasField("ensemble_scheduling"):
         return "ensemble"
-    return "python" if any(step.op == PYTHON_OP for step in version.metadata.pipeline) else _PLATFORM
+    return "python" if any(step.op in PYTHON_OPS for step in version.metadata.pipeline) else _PLATFORM
 
 
 def _shape(spec: TensorSpec) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from opserve_common.open_inference.calls import Call, Input, plain_parameters, reply_parameters
+from opserve_common.open_inference.calls import Call, Input, plain_parameters, reply_parameters, typed_parameters
 from opserve_common.open_inference.datatypes import NUMPY_TO_DATATYPE
 from opserve_common.open_inference.placements import BYTE_SIZE, OFFSET, REGION, placement_of
 from opserve_protos import dtypes
@@ -66,8 +66,8 @@ def read_call(message: pb.InferRequest, memory: SharedMemory) -> tuple[Call, dic
 def write_response(response: Response, call_id: str, destinations: Mapping[str, Destination]) -> pb.InferResponse:
     """Always raw, since Triton's client reads nothing else."""
     message = pb.InferResponse(model_name=response.model, model_version=response.version, id=call_id)
-    for key, value in reply_parameters(response).items():
-        message.parameters[key].string_param = value
+    for key, value in typed_parameters(reply_parameters(response)).items():
+        message.parameters[key].CopyFrom(value)
     for name, array in response.outputs.items():
         tensor = message.outputs.add(name=name, datatype=NUMPY_TO_DATATYPE[array.dtype], shape=array.shape)
         data = array_data(array)

@@ -3,86 +3,25 @@
 import asyncio
 import functools
 import inspect
-import queue
 import threading
 import time
-import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
 from typing import Any
 
-from opserve_protos.errors import DeadlineExceeded, Internal
-from opserve_protos.tensors import byte_size
+from opserve_protos.errors import Internal
 from opserve_protos.v1 import model_config_pb2 as pb
 from opserve_protos.wording import counted, shown
 from opserve_server.base.config.schema import ModelSettings
-from opserve_server.compat.triton.ops.batches import first_batch, rows_of
+from opserve_server.compat.triton.ops.batches import rows_of
+from opserve_server.compat.triton.ops.python_backend.job import InferenceResponseSender, Job
 from opserve_server.compat.triton.ops.python_backend.messages import (
+    SEQUENCE_END,
+    SEQUENCE_START,
     InferenceRequest,
-    TritonModelException,
     as_outcome,
     as_tensors,
 )
-from opserve_server.compat.triton.ops.python_backend.utils_module import COMPLETE_FINAL, SEQUENCE_END, SEQUENCE_START
-from opserve_server.ops.interface import Context, Tensors
-
-_POLL_S = 0.1
-
-
-@dataclass(eq=False)
-class Job:
-    """One request. The model's threads put its responses here, and the pipeline's thread takes them."""
-
-    inputs: Tensors
-    ctx: Context
-    wanted: Collection[str]
-    # Each is tensors, a failure or nothing, and whether it is the last.
-    responses: queue.SimpleQueue[tuple[Tensors | BaseException | None, bool]] = field(default_factory=queue.SimpleQueue)
-    sent_bytes: int = 0
-    taken_bytes: int = 0
-    started: bool = False
-    # Whether the model has said its last, and whether the pipeline has stopped listening.
-    ended: bool = False
-    abandoned: bool = False
-
-    @property
-    def cancelled(self) -> bool:
-        late = self.ctx.deadline is not None and self.ctx.deadline < time.monotonic()
-        return self.abandoned or self.ctx.cancelled or late
-
-    def end(self, outcome: Tensors | BaseException | None = None) -> None:
-        if not self.ended:
-            self.ended = True
-            self.responses.put((outcome, True))
-
-
-class InferenceResponseSender:
-    def __init__(self, job: Job, instance: "Instance") -> None:
-        self._job, self._instance, self._closed = job, instance, False
-        # As in Triton, a model that lets go of the sender has ended its answer.
-        self.release = weakref.finalize(self, job.end)
-
-    def send(self, response: object = None, flags: int = 0) -> None:
-        if self._closed or (response is None and not flags & COMPLETE_FINAL):
-            raise TritonModelException(
-                "the final response has been sent" if self._closed else "send needs a response, or the final flag"
-            )
-        job, self._closed = self._job, bool(flags & COMPLETE_FINAL)
-        self._instance.moved()
-        if job.ended or job.abandoned:
-            return
-        outcome = None if response is None else as_outcome(response)
-        if self._closed or outcome is None or isinstance(outcome, Exception):
-            job.end(outcome)
-        elif job.sent_bytes - job.taken_bytes > self._instance.settings.max_queue_bytes:
-            job.end(Internal("the model's responses were not read as fast as they came, and passed max_queue_bytes"))
-        else:
-            job.sent_bytes += _size(outcome)
-            job.responses.put((outcome, False))
-
-    def is_cancelled(self) -> bool:
-        return self._job.cancelled
 
 
 class Instance:
@@ -93,73 +32,34 @@ class Instance:
     config: pb.ModelConfig
 
     def __init__(self, settings: ModelSettings, request_class: type[InferenceRequest]) -> None:
-        self.settings, self._request_class = settings, request_class
-        self._thread = ThreadPoolExecutor(1)
-        self._waiting: list[Job] = []
-        self._lock = threading.Lock()
+        self._settings, self._request_class = settings, request_class
+        self.thread = ThreadPoolExecutor(1)
         # While `execute` runs, when it began or last sent a response.
         self._moved_at: float | None = None
 
+    @property
+    def stalled_s(self) -> float:
+        return time.monotonic() - moved_at if (moved_at := self._moved_at) else 0
+
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return self._thread.submit(function, *arguments).result()
-
-    def submit(self, jobs: Sequence[Job]) -> None:
-        with self._lock:
-            self._waiting += jobs
-        self._thread.submit(self._execute_waiting)
-
-    def responses(self, job: Job) -> Iterator[tuple[Tensors, bool]]:
-        """Each with whether it is known to be the last. Raises what the model raised, or the error that it sent."""
-        final = False
-        try:
-            while not final:
-                outcome, final = self._next(job)
-                if isinstance(outcome, BaseException):
-                    raise outcome
-                if outcome is not None:
-                    job.taken_bytes += 0 if final else _size(outcome)
-                    yield outcome, final
-        finally:
-            job.abandoned = True
-
-    def moved(self) -> None:
-        self._moved_at = self._moved_at and time.monotonic()
+        return self.thread.submit(function, *arguments).result()
 
     def close(self) -> None:
-        self._thread.shutdown(wait=False)
-        if loop := vars(self).get("_loop"):
-            loop.call_soon_threadsafe(loop.stop)
+        try:
+            if hasattr(self.model, "finalize"):
+                self.call(self.model.finalize)
+        finally:
+            self.thread.shutdown(wait=False)
+            if loop := vars(self).get("_loop"):
+                loop.call_soon_threadsafe(loop.stop)
 
-    def _next(self, job: Job) -> tuple[Tensors | BaseException | None, bool]:
-        while True:
-            try:
-                return job.responses.get(timeout=_POLL_S)
-            except queue.Empty:
-                moved_at = self._moved_at
-            # If `execute` hangs, so does this batch, and the server then replaces the worker.
-            if moved_at and time.monotonic() - moved_at > self.settings.timeout_s - 2 * _POLL_S:
-                continue
-            if job.cancelled:
-                return DeadlineExceeded("the request was stopped while it waited for model.py"), True
-            if not job.started:
-                job.ctx.report_progress()
-
-    def _execute_waiting(self) -> None:
-        while True:
-            with self._lock:
-                waiting = [job for job in self._waiting if not job.abandoned]
-                batch = [waiting[place] for place in first_batch(self.config, [job.inputs for job in waiting])]
-                self._waiting = [job for job in waiting if job not in batch]
-            if not batch:
-                return
-            self._execute(batch)
-
-    def _execute(self, jobs: Sequence[Job]) -> None:
+    def execute(self, jobs: Sequence[Job]) -> None:
+        """Call it on the instance's `thread`."""
         decoupled, requests = self.config.model_transaction_policy.decoupled, list[InferenceRequest]()
         self._moved_at = time.monotonic()
         try:
             requests += map(self._request, jobs)
-            jobs[0].ctx.batch_rows.append(sum(rows_of(self.config, job.inputs) for job in jobs))
+            jobs[-1].ctx.batch_rows.append(sum(rows_of(self.config, job.inputs) for job in jobs))
             result = self.model.execute(list(requests))
             if inspect.iscoroutine(result):
                 running = asyncio.run_coroutine_threadsafe(_outcome_of(result), self._loop)
@@ -172,13 +72,15 @@ class Instance:
             _deliver(jobs, result, decoupled)
         # Not just Exception: sys.exit() would leave the callers waiting.
         except BaseException as failure:
-            # One caller's data must not fail the others, but a model that streams may have begun to answer them.
-            alone = len(jobs) > 1 and not decoupled
+            # One caller's data must not fail the others, unless the model may have begun to answer them, or has
+            # changed the state of their sequences.
+            has_state = self.config.HasField("sequence_batching") or self._request_class._sent_step
+            alone = len(jobs) > 1 and not decoupled and not has_state
             for request in requests:
                 request.get_response_sender().release.detach()
             for job in jobs:
                 if alone and not job.ended:
-                    self._execute([job])
+                    self.execute([job])
                 else:
                     job.end(failure)
         finally:
@@ -195,8 +97,11 @@ class Instance:
             timeout=0 if ctx.deadline is None else max(round((ctx.deadline - time.monotonic()) * 1e6), 1),
             parameters=ctx.parameters,
         )
-        request._sender = InferenceResponseSender(job, self)
+        request._sender = InferenceResponseSender(job, self._settings.max_queue_bytes, self._moved)
         return request
+
+    def _moved(self) -> None:
+        self._moved_at = self._moved_at and time.monotonic()
 
     @functools.cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:
@@ -234,7 +139,3 @@ def _end_if_failed(jobs: Sequence[Job], requests: object, running: Future[object
     if isinstance(failure := running.result(), BaseException):
         for job in jobs:
             job.end(failure)
-
-
-def _size(tensors: Tensors) -> int:
-    return sum(map(byte_size, tensors.values()))

@@ -11,10 +11,14 @@ import numpy as np
 from opserve_common.open_inference.datatypes import TO_CONFIG_TYPE
 from opserve_protos import dtypes, errors
 from opserve_protos.dtypes import Array
+from opserve_protos.messages import SequenceStep
 from opserve_protos.tensors import text_or_bytes
 from opserve_protos.v1 import model_config_pb2 as pb
 from opserve_protos.wording import shown
-from opserve_server.ops.interface import Models, Parts, Tensors
+from opserve_server.ops.interface import Models, Parts, Reply, Tensors
+
+SEQUENCE_START, SEQUENCE_END = 1, 2
+RELEASE_ALL = 1
 
 
 class TritonModelException(Exception):
@@ -103,8 +107,12 @@ class InferenceResponse:
             raise TritonModelException("output_tensors must be a list of pb_utils.Tensor")
         if not isinstance(error, TritonError | None):
             raise TritonModelException(f"error is {shown(error)}; expected a pb_utils.TritonError")
-        if parameters:
-            raise TritonModelException("opserve sends no parameters with a response; give the values as an output")
+        self._parameters = dict(parameters or {})
+        for key, value in self._parameters.items():
+            if not isinstance(key, str) or not isinstance(value, str | int | float):
+                raise TritonModelException(
+                    f"the response's parameter {shown(key)} is {shown(value)}; expected a text, a number or a bool"
+                )
 
     def output_tensors(self) -> list[Tensor]:
         return self._tensors
@@ -116,7 +124,7 @@ class InferenceResponse:
         return self._error
 
     def parameters(self) -> str:
-        return "{}"
+        return json.dumps(self._parameters)
 
 
 class InferenceRequest:
@@ -124,6 +132,8 @@ class InferenceRequest:
 
     # Each model.py has a subclass that sets this.
     _models: ClassVar[Models]
+    # Whether the model has sent a step of a sequence, which must not be sent twice.
+    _sent_step: ClassVar[bool] = False
     # Only a request that a model is given has a sender.
     _sender: Any = None
 
@@ -187,12 +197,10 @@ class InferenceRequest:
 
     def exec(self, decoupled: bool = False) -> Any:
         """An InferenceResponse or, if `decoupled`, an iterator of them. A failure is a response with an error."""
-        if self._correlation_id or self._flags:
-            raise TritonModelException(
-                "a call to another model cannot be part of a sequence; drop correlation_id and flags"
-            )
         if not self._model:
             raise TritonModelException("the request needs a model_name")
+        if step := self._step():
+            type(self)._sent_step = True
         parts = self._models.call(
             self._model,
             as_arrays(self._inputs),
@@ -202,14 +210,20 @@ class InferenceRequest:
             request_id=self._id,
             deadline=time.monotonic() + self._timeout_us / 1e6 if self._timeout_us else None,
             stream=decoupled,
+            sequence=step,
         )
         return ResponseIterator(parts) if decoupled else next(ResponseIterator(parts))
 
     def async_exec(self, decoupled: bool = False) -> asyncio.Future[Any]:
-        return asyncio.get_running_loop().run_in_executor(None, self.exec, decoupled)
+        return asyncio.create_task(asyncio.to_thread(self.exec, decoupled))
 
-
-RELEASE_ALL = 1
+    def _step(self) -> SequenceStep | None:
+        # Models pass on the value of their CORRID tensor.
+        given: Any = self._correlation_id
+        given = given.item() if isinstance(given, np.ndarray | np.generic) else given
+        if not (sequence_id := given.decode(errors="replace") if isinstance(given, bytes) else given):
+            return None
+        return SequenceStep(sequence_id, bool(self._flags & SEQUENCE_START), bool(self._flags & SEQUENCE_END))
 
 
 class _NoTrace:
@@ -223,7 +237,8 @@ class ResponseIterator(Iterator[InferenceResponse]):
 
     def __next__(self) -> InferenceResponse:
         try:
-            return InferenceResponse(as_tensors(next(self._parts)))
+            reply = next(self._parts)
+            return InferenceResponse(as_tensors(reply), parameters=reply.parameters)
         except errors.ServingError as error:
             return InferenceResponse(error=TritonError(error.message, _CODES.get(error.code, TritonError.INTERNAL)))
 
@@ -241,12 +256,12 @@ def as_arrays(tensors: Iterable[Tensor]) -> dict[str, Array]:
     return {each.name(): _copy(each.as_numpy(), lambda item: text_or_bytes(as_bytes(item))) for each in tensors}
 
 
-def as_outcome(response: object) -> Tensors | errors.ServingError:
+def as_outcome(response: object) -> Reply | errors.ServingError:
     if not isinstance(response, InferenceResponse):
         return errors.Internal(f"model.py gave {shown(response)}; expected a pb_utils.InferenceResponse")
     if error := response.error():
         return _KINDS.get(error.code(), errors.Internal)(error.message())
-    return as_arrays(response.output_tensors())
+    return Reply(as_arrays(response.output_tensors()), response._parameters)
 
 
 def as_bytes(item: object) -> bytes:

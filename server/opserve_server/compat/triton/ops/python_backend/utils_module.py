@@ -6,7 +6,7 @@ import re
 import types
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
@@ -24,8 +24,7 @@ from opserve_server.ops.interface import Setup
 
 # In Triton the second holds the classes, and models import it for their type annotations.
 NAMES = ("triton_python_backend_utils", "c_python_backend_utils")
-COMPLETE_FINAL = SEQUENCE_START = 1
-SEQUENCE_END = 2
+COMPLETE_FINAL = 1
 
 _log = logging.getLogger(__name__)
 _TO_NUMPY = {name: dtypes.TO_NUMPY[dtype].type for name, dtype in FROM_CONFIG_TYPE.items()}
@@ -37,6 +36,7 @@ def utils_module(setup: Setup, model_dir: Path) -> types.ModuleType:
 
     class MetricFamily(_MetricFamily):
         _metrics = setup.metrics
+        _made: ClassVar[dict[str, _Metric]] = {}
 
     def is_model_ready(model_name: str, model_version: str = "") -> bool:
         return setup.models.is_ready(model_name, model_version)
@@ -58,8 +58,8 @@ def utils_module(setup: Setup, model_dir: Path) -> types.ModuleType:
         unload_model=_no_control,
         TRITON_STRING_TO_NUMPY=_TO_NUMPY,
         TRITONSERVER_RESPONSE_COMPLETE_FINAL=COMPLETE_FINAL,
-        TRITONSERVER_REQUEST_FLAG_SEQUENCE_START=SEQUENCE_START,
-        TRITONSERVER_REQUEST_FLAG_SEQUENCE_END=SEQUENCE_END,
+        TRITONSERVER_REQUEST_FLAG_SEQUENCE_START=messages.SEQUENCE_START,
+        TRITONSERVER_REQUEST_FLAG_SEQUENCE_END=messages.SEQUENCE_END,
         TRITONSERVER_REQUEST_RELEASE_ALL=messages.RELEASE_ALL,
         TRITONSERVER_REQUEST_RELEASE_RESCHEDULE=2,
         TRITONSERVER_MEMORY_CPU="cpu",
@@ -147,10 +147,11 @@ class Logger:
 class _MetricFamily:
     COUNTER, GAUGE, HISTOGRAM = enum.Enum("MetricKind", "counter gauge histogram")  # type: ignore[misc]
     _metrics: OpMetrics
+    # The instances of a model each make the same metrics, and share them.
+    _made: ClassVar[dict[str, "_Metric"]]
 
     def __init__(self, name: str, description: str, kind: enum.Enum) -> None:
         self._name, self._meaning, self._kind = name, description, kind.name
-        self._made: dict[str, _Metric] = {}
 
     def Metric(self, labels: Mapping[str, str] | None = None, buckets: Sequence[float] | None = None) -> "_Metric":
         """An op's metrics have the labels model, version and step, so the values of any others join the name."""
