@@ -16,7 +16,14 @@ class Trap:
         return open, ("ran", "w")
 
 
-@pytest.mark.parametrize("arguments", [["convert", "model.pkl", "out"], ["serve", *FREE_PORTS, "--model", "model.pkl"]])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["convert", "model.pkl", "out"],
+        ["serve", *FREE_PORTS, "--model", "model.pkl"],
+        ["serve", *FREE_PORTS, "--model", "."],
+    ],
+)
 def test_a_pickle_is_not_loaded_unasked(launch, tmp_path, arguments):
     (tmp_path / "model.pkl").write_bytes(pickle.dumps(Trap()))
     message = launch(*arguments, cwd=tmp_path).failure()
@@ -28,7 +35,7 @@ def test_a_pipeline_scores_a_csv_file(launch, serve, tmp_path):
     from tests.support import tabular
 
     model, rows = tabular.fitted("logistic")
-    rows = rows[:40].assign(label="mine", id=["=cmd()", "-5", *rows["id"][2:40]])
+    rows = rows[:40].assign(label="mine", id=["=cmd()", "-5", "a;=1+1", *rows["id"][3:40]])
     (tmp_path / "model.pkl").write_bytes(pickle.dumps(model))
     rows.to_csv(tmp_path / "rows.csv", index=False, na_rep="NA")
     command = launch("convert", "model.pkl", "out", "--trust-pickle", "--sample", "rows.csv", cwd=tmp_path)
@@ -45,7 +52,8 @@ def test_a_pipeline_scores_a_csv_file(launch, serve, tmp_path):
     *written, bad = csv.DictReader(io.StringIO(text))
     classes = [f"probabilities.{name}" for name in model.classes_]
     assert (code, list(bad)) == (1, [*rows.columns, "result.label", *classes, "truncated", "error"])
-    assert [row["id"] for row in written[:3]] == ["'=cmd()", "-5", "row 2"]
+    assert [row["id"] for row in written[:3]] == ["'=cmd()", "-5", "a;=1+1"]
+    assert text.splitlines()[3].startswith('"a;=1+1",')
     assert [row["result.label"] for row in written] == model.predict(rows).tolist()
     assert [float(row[name]) for row in written for name in classes] == pytest.approx(model.predict_proba(rows).ravel())
     assert (bad["id"], bad["error"]) == ("last", 'column "Age (years)" is "old"; expected a number')

@@ -7,4 +7,5 @@ from opserve_server.compat.simple_server.format import SimpleServerFormat
 from opserve_server.compat.tabular import TabularFormat
 from opserve_server.compat.triton.format.model_format import TritonFormat
 
-FORMATS: Formats = (HuggingFaceFormat(), PaddleFormat(), TritonFormat(), SimpleServerFormat(), TabularFormat())
+# Paddle's has advice for any folder, so those with advice for their own files come before it.
+FORMATS: Formats = (HuggingFaceFormat(), TabularFormat(), PaddleFormat(), TritonFormat(), SimpleServerFormat())

@@ -17,7 +17,10 @@ from opserve_server.cli.remote import CannotRun
 from opserve_server.cli.rows.readers import Row
 
 # With the full-width forms, which some spreadsheets take for the plain ones.
-_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_FORMULA_START = r"\s*[=+\-@\uff1d\uff0b\uff0d\uff20]"
+_FORMULA = re.compile(rf"[\t\r\n]|{_FORMULA_START}")
+# A spreadsheet may split at any of these outside quotes, whichever the file uses.
+_INNER_FORMULA = re.compile(rf"[,;\t]{_FORMULA_START}")
 _NUMBER = re.compile(r"\s*[+-]?[\d.,][\d., ]*([eE][+-]?\d+)?")
 
 
@@ -89,8 +92,9 @@ class CsvWriter:
         return [*map(list, zip(*value, strict=True))] if value and isinstance(value[0], list) else value
 
     def _write_line(self, values: Iterable[Any]) -> None:
-        line = io.StringIO()
-        csv.writer(line, delimiter=self._separator).writerow(map(self._text, values))
+        line, cells = io.StringIO(), list(map(self._text, values))
+        quoting: Any = csv.QUOTE_ALL if any(map(_INNER_FORMULA.search, cells)) else csv.QUOTE_MINIMAL
+        csv.writer(line, delimiter=self._separator, quoting=quoting).writerow(cells)
         click.echo(line.getvalue().encode(errors="replace"), nl=False)
 
     def _text(self, value: Any) -> str:
