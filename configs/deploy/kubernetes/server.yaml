@@ -20,6 +20,7 @@ spec:
         runAsNonRoot: true
         runAsUser: 10001
         runAsGroup: 10001
+        fsGroup: 10001
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: server
@@ -28,6 +29,7 @@ spec:
             - serve
             - --no-proxy
             - --config=/mnt/config/models.yaml
+            - --state-dir=/mnt/state
             - --metrics-port=9294
             # For a scraper that calls the metrics port by the Service's name.
             - "--allowed-host=opserve-server,*.svc,*.svc.cluster.local"
@@ -68,9 +70,12 @@ spec:
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
             - {name: config, mountPath: /mnt/config, readOnly: true}
+            - {name: state, mountPath: /mnt/state}
       volumes:
         # Holds downloads, and a private copy of each loaded model.
         - {name: tmp, emptyDir: {}}
+        # Holds the labels of versions. To use rollouts, give all the pods one ReadWriteMany claim here.
+        - {name: state, emptyDir: {}}
         - name: config
           configMap: {name: opserve-models}
 ---
