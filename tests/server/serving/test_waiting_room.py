@@ -15,7 +15,7 @@ def play(script, **settings):
     room, model, order = waiting_room.WaitingRoom(), ModelConfig(name="m", base_dir=Path(), **settings), []
 
     def admit(name, size=0, deadline=None):
-        room.admit(model, answer := asyncio.Future(), deadline, size, lambda: order.append(name))
+        room.admit(model, answer := asyncio.Future(), deadline, size, lambda: order.append(name), order.append)
         return answer
 
     asyncio.run(asyncio.wait_for(script(room, admit), 10))
@@ -33,7 +33,7 @@ def test_a_full_room_refuses_callers_until_one_leaves(bound):
         admit("third", 100)
         room.let_in()
 
-    assert play(script, **bound) == ["second", "third"]
+    assert play(script, **bound) == ["CANCELLED", "second", "third"]
 
 
 def test_a_lone_request_may_be_larger_than_the_room():
@@ -55,4 +55,4 @@ def test_no_caller_waits_for_ever(monkeypatch):
             await admit("no deadline")
         room.let_in()
 
-    assert play(script, max_queue_wait_s=0.01) == ["patient"]
+    assert play(script, max_queue_wait_s=0.01) == ["DEADLINE_EXCEEDED", "UNAVAILABLE", "patient"]

@@ -104,10 +104,15 @@ class Model:
         return bool(self._first_choice()) if self._dormant else self._woken
 
     def wait(
-        self, answer: asyncio.Future[Any], deadline: float | None, size: int, proceed: Callable[[], object]
+        self,
+        answer: asyncio.Future[Any],
+        deadline: float | None,
+        size: int,
+        proceed: Callable[[], object],
+        count: Callable[[str], object] = lambda code: None,
     ) -> None:
         """Load it, and call `proceed` once that has worked or failed. Raises Overloaded."""
-        self.waiting.admit(self._found.model, answer, deadline, size, proceed)
+        self.waiting.admit(self._found.model, answer, deadline, size, proceed, count)
         self.wake()
 
     async def first_load(self, deadline: float | None = None) -> None:

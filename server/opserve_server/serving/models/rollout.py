@@ -117,7 +117,7 @@ class Rollout:
             self._decide(lambda labels: labels if labels.stable == canary else labels.withdrawing(canary, why))
 
     def _decide(self, change: Callable[[Labels], Labels]) -> None:
-        """The server's own decision takes effect at once. It is made again on the file, which others may have changed."""
+        """The server's own decision takes effect at once. It is made again on the file, which may be newer."""
         if self.decides:
             self._host.in_background(self._save(self.labels, change))
             self.labels = change(self.labels)

@@ -8,6 +8,7 @@ from typing import Any
 from opserve_protos.errors import DeadlineExceeded, Overloaded, SequenceLost, ServingError, Unavailable
 from opserve_protos.wording import counted, shown, sized
 from opserve_server.base.config.schema import ModelConfig
+from opserve_server.serving.scheduling.queue import code_of
 from opserve_server.serving.scheduling.sequences import TeamsId
 
 # A load may never end, and a caller that has no deadline must still get an answer.
@@ -31,12 +32,16 @@ class WaitingRoom:
         deadline: float | None,
         size: int,
         proceed: Callable[[], object],
+        count: Callable[[str], object],
     ) -> None:
-        """Raises Overloaded. `proceed` may raise a ServingError, which becomes the answer."""
-        name, count = shown(model.name), len(self.answers)
-        if count >= model.max_queue_size or (count and self._bytes + size > model.max_queue_bytes):
+        """Raises Overloaded. `proceed` may raise a ServingError, which becomes the answer.
+
+        `count` gets the code of an answer that comes while the caller is still here, which no scheduler will count.
+        """
+        name, present = shown(model.name), len(self.answers)
+        if present >= model.max_queue_size or (present and self._bytes + size > model.max_queue_bytes):
             raise Overloaded(
-                f"model {name} is loading, and has {counted(count, 'request')} of {sized(self._bytes)} waiting "
+                f"model {name} is loading, and has {counted(present, 'request')} of {sized(self._bytes)} waiting "
                 "(max_queue_size, max_queue_bytes); try again later"
             )
         self.answers[answer] = proceed
@@ -51,7 +56,8 @@ class WaitingRoom:
         timer = answer.get_loop().call_later(wait_s, self._miss_deadline, answer, late)
 
         def leave(_: object) -> None:
-            self.answers.pop(answer, None)
+            if self.answers.pop(answer, None):
+                count(code_of(answer, deadline, time.monotonic()))
             self._bytes -= size
             timer.cancel()
 
@@ -76,16 +82,16 @@ class WaitingRoom:
 
     def let_in(self, error: ServingError | None = None) -> None:
         """Go on with every caller, in order and before any later one; or answer each with `error`."""
-        answers, self.answers, self._steps = self.answers, {}, {}
-        for answer, proceed in answers.items():
-            try:
-                if error:
-                    raise type(error)(error.message)
-                if not answer.done():
+        self._steps = {}
+        for answer in [answer for answer in self.answers if not answer.done()]:
+            if error:
+                answer.set_exception(type(error)(error.message))
+            elif proceed := self.answers.pop(answer, None):
+                try:
                     proceed()
-            except Exception as failure:
-                if not answer.done():
-                    answer.set_exception(failure)
+                except Exception as failure:
+                    if not answer.done():
+                        answer.set_exception(failure)
 
     def _miss_deadline(self, answer: asyncio.Future[Any], error: ServingError) -> None:
         if answer in self.answers and not answer.done():

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from opserve_protos.callers import CALLER, Caller
-from opserve_protos.errors import Overloaded, SendAlone, ServingError
+from opserve_protos.errors import Cancelled, DeadlineExceeded, Overloaded, SendAlone, ServingError
 from opserve_protos.messages import SequenceStep
 from opserve_protos.metadata import Step
 from opserve_protos.tensors import WireBuffers
@@ -27,6 +27,15 @@ _SHARED_FROM_S = 0.002
 # Enough for one request that hangs in a batch, and then alone.
 _MAX_RESTARTED_WAITS = 6
 _NO_POLICY = QueuePolicy()
+# A caller whose deadline passes hangs up at about the moment when the server would have answered.
+_DEADLINE_SLACK_S = 0.05
+
+
+def code_of(answer: asyncio.Future[WireBuffers], deadline: float | None, now: float) -> str:
+    """How a request ended, for the metrics."""
+    if not answer.cancelled():
+        return getattr(answer.exception(), "code", "OK")
+    return DeadlineExceeded.code if deadline is not None and now >= deadline - _DEADLINE_SLACK_S else Cancelled.code
 
 
 @dataclass(eq=False, slots=True)

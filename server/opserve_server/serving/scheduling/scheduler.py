@@ -27,7 +27,7 @@ from opserve_server.base.worker_protocol import Call, Done, Load, OutOfMemory, P
 from opserve_server.serving.metrics import VersionMetrics
 from opserve_server.serving.scheduling import retry_policy
 from opserve_server.serving.scheduling.job_spans import trace_job
-from opserve_server.serving.scheduling.queue import MAX_BATCH_REQUESTS, Job, Queue, batch_size, is_backlog
+from opserve_server.serving.scheduling.queue import MAX_BATCH_REQUESTS, Job, Queue, batch_size, code_of, is_backlog
 from opserve_server.serving.scheduling.retry_policy import Attempt, Failure, Isolation
 from opserve_server.serving.scheduling.sequences import Sequences
 from opserve_server.serving.scheduling.streamed_answer import StreamedAnswer
@@ -40,8 +40,6 @@ _log = logging.getLogger(__name__)
 _STOP_S, _PROMPT_S = 1.0, 0.2
 # A queue counts as the demand that would clear it in this time.
 _CATCH_UP_S = 2.0
-# A caller whose deadline passes hangs up at about the moment when the server would have answered.
-_DEADLINE_SLACK_S = 0.05
 _DRAIN_POLL_S = 0.05
 
 
@@ -360,14 +358,10 @@ class Scheduler:
         if timer:
             timer.cancel()
         now = time.monotonic()
-        if answer.cancelled():
-            late = job.deadline is not None and now >= job.deadline - _DEADLINE_SLACK_S
-            code = DeadlineExceeded.code if late else Cancelled.code
-        elif isinstance(error := answer.exception(), SendAlone):
+        if not answer.cancelled() and isinstance(answer.exception(), SendAlone):
             # Its members are counted when they come again.
             return
-        else:
-            code = getattr(error, "code", "OK")
+        code = code_of(answer, job.deadline, now)
         self._metrics.observe_requests(code, now - job.arrived_at, job.members)
         if job.caller.traceparent:
             trace_job(job, self._version, code, now)
