@@ -3,6 +3,7 @@
 import fnmatch
 import functools
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -48,13 +49,12 @@ class Team:
     # How many requests may come at once. By default, those of one period.
     burst: Count | None = None
 
-    def may_call(self, model: str) -> bool:
-        return self._models.match(model) is not None
-
     @functools.cached_property
-    def _models(self) -> re.Pattern[str]:
+    def may_call(self) -> Callable[[str], bool]:
+        """It remembers its answers, since each request asks several times."""
         literal = (re.sub(r"[?[]", r"[\g<0>]", pattern) for pattern in self.models)
-        return re.compile("|".join(map(fnmatch.translate, literal)) or "(?!)")
+        names = re.compile("|".join(map(fnmatch.translate, literal)) or "(?!)")
+        return functools.lru_cache(1024)(lambda model: names.match(model) is not None)
 
 
 def read_teams(path: Path) -> list[Team]:

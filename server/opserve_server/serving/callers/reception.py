@@ -1,6 +1,7 @@
 """Where every transport's requests are tied to their caller: limited, counted, logged and traced."""
 
 import asyncio
+import functools
 import time
 from collections.abc import Callable, Sequence
 
@@ -13,6 +14,9 @@ from opserve_protos.v1.inference_pb2 import PredictRequest
 from opserve_server.serving.callers.teams import Teams
 from opserve_server.serving.metrics import Metrics
 from opserve_server.serving.scheduling.streamed_answer import StreamedAnswer
+
+# Most requests repeat an earlier one's caller.
+_caller = functools.lru_cache(1024)(Caller)
 
 
 class Reception:
@@ -37,7 +41,7 @@ class Reception:
         began, team, ids = time.monotonic(), self._teams.current(), header.member_ids or (request_id,)
         outer, span = CALLER.get(), None
         name = team.name if team else outer.team
-        caller = Caller(name, outer.key_hash, "", header.routing_key or outer.routing_key or name)
+        caller = _caller(name, outer.key_hash, "", header.routing_key or outer.routing_key or name)
         if self._tracer:
             traced = header if header.traceparent else outer
             caller = caller._replace(traceparent=traced.traceparent, tracestate=traced.tracestate)

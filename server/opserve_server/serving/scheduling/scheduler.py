@@ -390,9 +390,14 @@ class Scheduler:
         self._dispatch()
 
 
+@functools.lru_cache(1024)
+def _without_key(caller: Caller) -> Caller:
+    """The calls of one caller then share one object, which a batch's message holds once."""
+    return caller._replace(key_hash="", api_key="")
+
+
 def _call_for(job: Job, now: float) -> Call:
     timeout_s = None if job.deadline is None else job.deadline - now
     stream = isinstance(job.answer, StreamedAnswer)
-    team, _, _, *route = job.caller
-    caller = Caller(team, "", "", *route) if team or job.caller.traceparent else None
+    caller = _without_key(job.caller) if job.caller.team or job.caller.traceparent else None
     return Call(sendable(job.request), job.request_id, timeout_s, now - job.arrived_at, stream, caller)
