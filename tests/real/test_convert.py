@@ -10,7 +10,7 @@ import psutil
 import pytest
 from huggingface_hub import snapshot_download
 
-from tests.support.servers import FREE_PORTS, ROOT, wait_until
+from tests.support.servers import FREE_PORTS, ROOT, wait_until, write_config
 from tests.support.texts import TEXTS
 
 pytestmark = pytest.mark.real
@@ -66,9 +66,10 @@ def test_a_decoder_chooses_the_tokens_of_transformers(launch, original, tmp_path
     assert "It chose the original's token at 32 of 32 steps" in command.log
 
 
-def test_serving_a_repository_with_no_onnx_names_the_command(launch):
+def test_a_configured_repository_with_no_onnx_names_the_command(launch, tmp_path):
     repository = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
-    assert f"`opserve convert {repository} OUT`" in launch("serve", *FREE_PORTS, "--model", repository).failure()
+    config = write_config(tmp_path, {"model": {"source": repository}})
+    assert f"`opserve convert {repository} OUT`" in launch("serve", *FREE_PORTS, "--config", config).failure()
 
 
 def test_a_refusal_downloads_only_the_config(launch, tmp_path):

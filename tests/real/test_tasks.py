@@ -89,6 +89,8 @@ def test_ner_from_raw_text(server, expected, aggregation):
 
 def test_resnet_from_jpegs(server, expected, photos):
     with server.client("resnet") as client:
+        # With its channels open, the probe that lets callers be merged would fail.
+        assert client.metadata().inputs["pixel_values"].shape == (-1, 3, -1, -1)
         files = [photo.read_bytes() for photo in photos]
         assert_ranked(client.predict({"image": files}, parameters={"top_k": 5}), expected["resnet"])
     assert_ranked(server.predict("resnet", {"image": in_base64(files[0])}).result, [expected["resnet"][0][:1]])

@@ -12,6 +12,7 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+import onnx
 import torch
 import transformers
 from PIL import Image
@@ -73,6 +74,8 @@ def main(job: dict[str, Any]) -> None:
             from optimum.exporters.onnx import onnx_export_from_model
 
             onnx_export_from_model(model, out, task=job["task"], no_post_process=True, do_validation=False)
+        if kind == "image":
+            _state_image_sizes(out / "model.onnx", job["answers"], fixed=hasattr(model.config, "image_size"))
         for graph in out.glob("*.onnx") if job["quantize"] else ():
             _quantize(graph, int(job["quantize"].removeprefix("int")))
     if tokenizer is not None:
@@ -187,6 +190,14 @@ def _image_cases(model: Any, folder: str, *, any_size: bool) -> Iterator[Case]:
     for batch in [[image] for image in images] if any_size else [images]:
         pixels = processor([image.convert("RGB") for image in batch], return_tensors="pt", **options).pixel_values
         yield {"pixel_values": pixels}, _outputs(model(pixel_values=pixels))
+
+
+def _state_image_sizes(file: Path, answers: str, *, fixed: bool) -> None:
+    """optimum leaves every size open, and the server merges callers only if it can make up an input that runs."""
+    graph, shape = onnx.load(file, load_external_data=False), np.load(answers)["0/input/pixel_values"].shape
+    for axis in (1, 2, 3) if fixed else (1,):
+        graph.graph.input[0].type.tensor_type.shape.dim[axis].dim_value = shape[axis]
+    onnx.save(graph, file)
 
 
 def _speech_cases(model: Any, folder: str) -> Iterator[Case]:
