@@ -28,7 +28,12 @@ from opserve_server.ops import Op
 class Trouble(Op):
     shares_process = True
 
+    def __init__(self, setup):
+        self.models = setup.models
+
     def run(self, inputs, ctx):
+        if other := ctx.parameters.get("call"):
+            list(self.models.call(other, {"x": inputs["x"]}))
         if started := ctx.parameters.get("started"):
             Path(started).touch()
         while (gate := ctx.parameters.get("wait_for")) and not Path(gate).exists():
@@ -213,6 +218,11 @@ def test_a_busy_model_is_not_evicted_and_the_error_names_the_budget(server, fold
     (tmp_path / "go").touch()
     busy.result()
     check(server, "large", folder, "tiny0")
+
+
+def test_a_model_in_the_shared_worker_can_call_another(server, folder):
+    check(server, "bystander", folder, "tiny0", parameters={"call": "kept"})
+    assert server.metric("requests_total", model="kept", code="OK") == 1
 
 
 def test_a_crash_in_the_shared_worker_fails_only_the_request_that_caused_it(server, folder, background, tmp_path):

@@ -45,7 +45,13 @@ def _host(connection: int, number: bytes, control: socket.socket) -> None:
     channel = BlockingChannel(connection)
     try:
         with contextlib.suppress(ConnectionError):
-            _work(channel)
+            if isinstance(load := channel.receive(), Load):
+                loop = WorkerLoop(channel, 1, recorder := Recorder())
+                try:
+                    _work(channel, replace(load, threads=1), loop, recorder)
+                finally:
+                    # Its threads use the channel until the server hangs up.
+                    loop.join()
     finally:
         channel.close()
         # The server counts on the memory as soon as it hears of this.
@@ -53,10 +59,8 @@ def _host(connection: int, number: bytes, control: socket.socket) -> None:
         control.send(number)
 
 
-def _work(channel: BlockingChannel) -> None:
-    if not isinstance(load := channel.receive(), Load):
-        return
-    load, recorder, sizes = replace(load, threads=1), Recorder(), dict[Path, int]()
+def _work(channel: BlockingChannel, load: Load, loop: WorkerLoop, recorder: Recorder) -> None:
+    sizes: dict[Path, int] = {}
 
     def on_read(path: Path, stamp: Stamp) -> None:
         channel.send(Read(path, stamp))
@@ -67,12 +71,13 @@ def _work(channel: BlockingChannel) -> None:
     private = private_copy(load, on_read)
     try:
         files = _LocalFiles(load.model.base_dir, private)
-        pipeline = build_pipeline(load.model, 1, files, load.private_dir, recorder=recorder, shared=True)
+        pipeline = build_pipeline(
+            load.model, 1, files, load.private_dir, recorder=recorder, shared=True, models=loop.models
+        )
         # Another model's crash would fail the requests that cannot run again.
         if pipeline.stateful or pipeline.streams or not pipeline.idempotent:
             pipeline.close()
             raise CannotShare
-        loop = WorkerLoop(channel, 1, recorder)
     except CannotShare:
         channel.send(NeedsOwnProcess(sum(sizes.values())))
     except Exception as fault:
