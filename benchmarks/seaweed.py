@@ -5,13 +5,14 @@ import hashlib
 import hmac
 import http.client
 import json
+import re
 import signal
 import socket
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 _TOOLS = Path(__file__).parents[1] / ".tools"
 WEED = _TOOLS / "seaweedfs/bin/weed"
@@ -94,6 +95,16 @@ class Seaweed:
     def put(self, key: str, contents: bytes) -> None:
         self._request("PUT", f"/{key}", contents)
 
+    def put_in_parts(self, key: str, parts: Iterable[bytes]) -> None:
+        """As `aws s3 cp` uploads a file of over 8 MB. The object's ETag is then not its MD5."""
+        begun = self._request("POST", f"/{key}", uploads="").decode()
+        upload, listed = re.findall("<UploadId>(.+)</UploadId>", begun)[0], ""
+        for number, part in enumerate(parts, 1):
+            self._request("PUT", f"/{key}", part, partNumber=str(number), uploadId=upload)
+            listed += f'<Part><PartNumber>{number}</PartNumber><ETag>"{hashlib.md5(part).hexdigest()}"</ETag></Part>'
+        ending = f"<CompleteMultipartUpload>{listed}</CompleteMultipartUpload>"
+        self._request("POST", f"/{key}", ending.encode(), uploadId=upload)
+
     def put_folder(self, prefix: str, folder: Path) -> None:
         for file in sorted(filter(Path.is_file, folder.rglob("*"))):
             self.put(f"{prefix}/{file.relative_to(folder)}", file.read_bytes())
@@ -101,13 +112,13 @@ class Seaweed:
     def delete(self, key: str) -> None:
         self._request("DELETE", f"/{key}")
 
-    def _request(self, method: str, key: str, body: bytes = b"") -> None:
+    def _request(self, method: str, key: str, body: bytes = b"", **parameters: str) -> bytes:
         """Signed with AWS Signature Version 4, so that its users need no S3 library. Raises OSError."""
         path, now = quote(f"/{self.bucket}{key}"), time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
         digest, scope = hashlib.sha256(body).hexdigest(), f"{now[:8]}/{_REGION}/s3/aws4_request"
         headers = {"host": self.address, "x-amz-content-sha256": digest, "x-amz-date": now}
-        signed = ";".join(headers)
-        lines = [method, path, "", *(f"{name}:{value}" for name, value in headers.items()), "", signed, digest]
+        signed, query = ";".join(headers), urlencode(sorted(parameters.items()))
+        lines = [method, path, query, *(f"{name}:{value}" for name, value in headers.items()), "", signed, digest]
         text = f"AWS4-HMAC-SHA256\n{now}\n{scope}\n" + hashlib.sha256("\n".join(lines).encode()).hexdigest()
         signature = f"AWS4{SECRET_KEY}".encode()
         for part in (*scope.split("/"), text):
@@ -116,6 +127,7 @@ class Seaweed:
             f"AWS4-HMAC-SHA256 Credential={ACCESS_KEY}/{scope}, SignedHeaders={signed}, Signature={signature.hex()}"
         )
         with contextlib.closing(http.client.HTTPConnection(self.address, timeout=30)) as connection:
-            connection.request(method, path, body, headers)
+            connection.request(method, f"{path}?{query}".rstrip("?"), body, headers)
             if (reply := connection.getresponse()).status >= 300:
                 raise OSError(f"{method} {path} gave {reply.status}: {reply.read()[:300]!r}")
+            return reply.read()

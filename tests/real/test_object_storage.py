@@ -24,6 +24,20 @@ def initialize(self, args):
 def execute(self, requests):
     return [reply(read(request) + self.offset) for request in requests]
 """
+SHOWS_OPTIONS = """
+import numpy as np
+from opserve_server.ops import Op, Signature, TensorSpec
+
+class ShowsOptions(Op):
+    def __init__(self, setup):
+        self.options = [setup.options["source"], setup.options["out"]]
+
+    def signature(self, incoming):
+        return Signature([TensorSpec("x", "float32", (-1, 13))], [TensorSpec("options", "string", (-1, 2))])
+
+    def run(self, inputs, ctx):
+        return {"options": np.array([self.options], object)}
+"""
 
 
 def house(seed):
@@ -53,7 +67,7 @@ def s3(tmp_path_factory):
     folder = tmp_path_factory.mktemp("s3")
     s3, repository = Seaweed(folder / "weed").start(), folder / "repository"
     try:
-        for name in ("plain", "growing", "overwritten", "labelled", "never_called"):
+        for name in ("plain", "growing", "overwritten", "labelled", "never_called", "large"):
             s3.put(f"repo/{name}/1/model.onnx", house(1))
         s3.put("repo/overwritten/1/config.json", b"{}")
         ends = triton.tensors("input", "FP32", "[-1, 13]", "x") + triton.tensors("output", "FP32", "[-1, 1]", "y")
@@ -83,7 +97,9 @@ def start(s3, tmp_path_factory):
         "folder": {"source": s3.url("encoder/")},
         "file": {"source": s3.url("bare/encoder.onnx"), "tokenizer": s3.url("words/vocab.txt")},
         "named": {"source": s3.url("repo/plain"), "pipeline": named},
+        "own": {"pipeline": [{"op": "own_op:ShowsOptions", "source": (url := s3.url("bare/names.txt")), "out": url}]},
     }
+    (folder / "own_op.py").write_text(SHOWS_OPTIONS)
     config = write_config(folder, configured, model_repository=s3.url("repo"), memory_budget="1GB", **QUICK)
     homes = {"XDG_CACHE_HOME": str(folder / "cache"), "XDG_STATE_HOME": str(folder / "state")}
 
@@ -133,6 +149,23 @@ def test_an_op_reads_its_file(server):
     assert "price" in str(server.predict("named", {"x": X}).result)
 
 
+def test_a_users_op_gets_its_urls_as_they_were_written(server, s3):
+    assert server.predict("own", {"x": X}).result["options"] == [[s3.url("bare/names.txt")] * 2]
+
+
+def test_an_upload_in_parts_is_served_and_a_broken_one_is_tried_once(server, s3):
+    assert is_seed(server, "large", 1)
+    s3.put("repo/large/2/model.onnx", b"not a model")
+    wait_until(lambda: error_of(server, "large", "2"), 20)
+    model, part = models.house(7), 8 * 2**20
+    model.doc_string = "x" * part
+    contents = model.SerializeToString()
+    time.sleep(4 * QUICK["reload_interval"])
+    assert server.log.count('"large" version 2 did not load') == 1, server.log
+    s3.put_in_parts("repo/large/2/model.onnx", [contents[:part], contents[part:]])
+    wait_until(lambda: is_seed(server, "large", 7), 20)
+
+
 def test_a_version_waits_for_all_that_its_checksums_list(server, s3):
     assert is_seed(server, "growing", 1)
     s3.put("repo/growing/2/SHA256SUMS", sums(**{"model.onnx": house(3), "config.json": b"{}"}))
@@ -156,7 +189,7 @@ def test_a_partly_overwritten_version_does_not_serve(server, s3):
 def test_a_hang_and_an_empty_listing_unload_nothing(server, s3):
     with s3.frozen():
         wait_until(lambda: "no answer in 2 s" in server.statuses()["plain", "1"].note, 20)
-        wait_until(lambda: server.metric("storage_ok") == 0, 20)
+        assert server.metric("storage_ok") == 0
         assert is_seed(server, "plain", 1)
         with pytest.raises(Unavailable, match="the cache lacks s3://models/repo/labelled/1/"):
             answer(server, "labelled")
@@ -168,7 +201,7 @@ def test_a_hang_and_an_empty_listing_unload_nothing(server, s3):
     for name in ("model.onnx", "vocab.txt"):
         s3.delete(f"encoder/{name}")
     wait_until(lambda: "s3://models/encoder lists no objects" in server.statuses()["folder", "1"].note, 20)
-    wait_until(lambda: server.metric("storage_ok") == 0, 20)
+    assert server.metric("storage_ok") == 0
     assert server.statuses()["folder", "1"].state == "ready"
 
 
@@ -197,6 +230,19 @@ def test_a_restart_with_refused_credentials_serves_the_cache_and_shows_no_secret
     assert "a-revoked-secret" not in restarted.log + note
     assert SECRET_KEY not in server.log
     restarted.process.terminate()
+
+
+def test_an_outage_does_not_undo_another_servers_promotion(server, start, s3):
+    assert is_seed(server, "labelled", 1)
+    (file,) = start.cache.parents[2].glob("state/opserve/labelled-*.json")
+    labels = json.loads(file.read_text())
+    with s3.frozen():
+        wait_until(lambda: "no answer" in server.statuses()["labelled", "1"].note, 20)
+        # As a server that can still reach storage would, for a version that this one has not listed.
+        file.write_text(json.dumps(labels | {"stable": 3, "revision": labels["revision"] + 1}))
+        wait_until(lambda: "stable version, 3, is not in the last listing" in error_of(server, "labelled", "1"), 20)
+        assert is_seed(server, "labelled", 1)
+        assert json.loads(file.read_text())["stable"] == 3
 
 
 def test_with_storage_down_what_is_loaded_serves_and_a_start_with_no_cache_says_why(server, start, s3, tmp_path):

@@ -1,9 +1,9 @@
 """The ops that a step can name with one word: ours, and those of installed packages."""
 
 import functools
-from importlib.metadata import entry_points
 
 from opserve_server.base.errors import StartupError
+from opserve_server.base.op_names import op_entry_points
 from opserve_server.ops.audio.transcribe import Transcribe
 from opserve_server.ops.image.detect import Detect
 from opserve_server.ops.image.image_reader import ImageReader
@@ -59,7 +59,7 @@ def default_candidates(model: ModelInfo) -> list[str]:
 def installed_ops() -> dict[str, str]:
     """The module:Class of each entry point in the group `opserve.ops`."""
     found: dict[str, str] = {}
-    for entry in sorted(entry_points(group="opserve.ops"), key=lambda entry: entry.name):
+    for entry in sorted(op_entry_points(), key=lambda entry: entry.name):
         if entry.name in BUILT_IN or found.setdefault(entry.name, entry.value) != entry.value:
             raise StartupError(
                 f'the entry point for {entry.value} is named "{entry.name}", as another op is; rename it'

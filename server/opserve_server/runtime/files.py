@@ -12,7 +12,7 @@ from opserve_protos.wording import listed, shown
 from opserve_server.base.config.formats import Formats, ModelFormat, advice_for
 from opserve_server.base.config.schema import TensorConfig
 from opserve_server.base.errors import StartupError
-from opserve_server.base.locations import HubLocation, anchored, hub_location
+from opserve_server.base.locations import HubLocation, anchored, hub_location, storage_url
 from opserve_server.base.side_files import SETTINGS_FILES, TOKENIZER_FILES, tokenizer_in
 from opserve_server.base.storage import GENAI_CONFIG, STEP_GRAPH, graphs_among, graphs_in
 from opserve_server.runtime.graph import Graph, read_graph
@@ -67,7 +67,7 @@ class Files:
         self._side_files = (*TOKENIZER_FILES, *SETTINGS_FILES, GENAI_CONFIG, *theirs)
 
     def model(self, location: str) -> LocalModel:
-        location = anchored(location, self._base_dir)
+        location = self._anchored(location)
         if location not in self._models:
             remote = hub_location(location)
             model = self._hub_model(remote) if remote else self._copied_model(Path(location))
@@ -75,7 +75,7 @@ class Files:
         return self._models[location]
 
     def tokenizer(self, location: str) -> Path:
-        location = anchored(location, self._base_dir)
+        location = self._anchored(location)
         if remote := hub_location(location):
             folder = self._download(remote, lambda _: [*self._side_files, remote.file or ""])
             path = folder / (remote.file or "")
@@ -92,7 +92,7 @@ class Files:
 
     def file(self, location: str) -> Path:
         """Any other file on disk that an op reads."""
-        path = Path(anchored(location, self._base_dir))
+        path = Path(self._anchored(location))
         if self._private.filling:
             self._private.take(path)
         if not (copy := self._private.copy_of(path)).is_file():
@@ -107,6 +107,14 @@ class Files:
         """Have the model reload when a file changes that an op reads where it lies. Raises OSError."""
         if self._private.filling:
             self._private.watch(path)
+
+    def _anchored(self, location: str) -> str:
+        if url := storage_url(location):
+            raise StartupError(
+                f"the server downloads only what its own settings and ops name, and not {url}; "
+                "put the file in the model's folder, and open it with setup.file(NAME)"
+            )
+        return anchored(location, self._base_dir)
 
     def _copied_model(self, path: Path) -> LocalModel:
         private = self._private

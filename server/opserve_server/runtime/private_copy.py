@@ -20,13 +20,26 @@ _UNREAD: Stamp = ("unread",)
 
 
 class PrivateCopy:
-    """Mirrors absolute paths under `root`. `on_read` hears how each path looked just before it was read."""
+    """Mirrors absolute paths under `root`. `on_read` hears how each path looked just before it was read.
 
-    def __init__(self, root: Path, *, filling: bool, on_read: Callable[[Path, Stamp], None], formats: Formats) -> None:
+    What lies in the server's `scratch` folder, such as a download, never changes. It is linked, and not watched.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        *,
+        filling: bool,
+        on_read: Callable[[Path, Stamp], None],
+        formats: Formats,
+        scratch: Path | None = None,
+    ) -> None:
         self.formats = formats
         self.filling = filling
-        self._root = root
-        self._on_read = on_read
+        self._root, self._scratch = root, scratch
+        self._on_read: Callable[[Path, Stamp], None] = lambda path, stamp: (
+            None if self._is_fixed(path) else on_read(path, stamp)
+        )
         self._taken: set[Path] = set()
 
     def copy_of(self, path: Path) -> Path:
@@ -69,7 +82,22 @@ class PrivateCopy:
             self._on_read(path, stamp_of(path, self.formats))
             if path.is_file():
                 self.copy_of(path).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, self.copy_of(path))
+                self._copy(path, self.copy_of(path))
         except OSError as fault:
             self._on_read(path, _UNREAD)
             raise StartupError(f"cannot copy {path} into {self._root.parent}: {fault.strerror}") from None
+
+    def _copy(self, path: Path, copy: Path) -> None:
+        if self._is_fixed(path):
+            # Some file systems have no links.
+            with contextlib.suppress(OSError):
+                copy.unlink(missing_ok=True)
+                copy.hardlink_to(path.resolve())
+                return
+        shutil.copyfile(path, copy)
+
+    def _is_fixed(self, path: Path) -> bool:
+        if not (self._scratch and path.is_relative_to(self._scratch)):
+            return False
+        # A symbolic link may lead out of it.
+        return path.resolve().is_relative_to(self._scratch.resolve())

@@ -41,7 +41,8 @@ def private_copy(load: Load, on_read: Callable[[Path, Stamp], None]) -> PrivateC
         # The shared worker may have begun to fill it.
         for leftover in load.private_dir.glob("*"):
             shutil.rmtree(leftover, ignore_errors=True)
-    return PrivateCopy(load.private_dir, filling=not load.copied, on_read=on_read, formats=load.formats)
+    root = load.private_dir
+    return PrivateCopy(root, filling=not load.copied, on_read=on_read, formats=load.formats, scratch=root.parent)
 
 
 def become_worker(name: str, log_format: str, log_level: str) -> None:

@@ -46,7 +46,9 @@ class _VersionFiles:
     def __init__(self, private_dir: Path, base_dir: Path, formats: Formats) -> None:
         self._root, self._base_dir = private_dir, base_dir
         self._stamps: dict[Path, Stamp] = {}
-        self.private = PrivateCopy(private_dir, filling=True, on_read=self._stamps.__setitem__, formats=formats)
+        self.private = PrivateCopy(
+            private_dir, filling=True, on_read=self._stamps.__setitem__, formats=formats, scratch=private_dir.parent
+        )
         self._files = Files(base_dir, self.private)
         self._answers: dict[tuple[Kind, str], tuple[str, str]] = {}
         self._lock = threading.Lock()

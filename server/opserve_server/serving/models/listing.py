@@ -24,11 +24,19 @@ class Lister:
             return await off_loop(lambda: with_labels(find_models(self._config, self._formats), state_dir))
         async with self._turn:
             config = await self._mirror.look()
-            return await off_loop(lambda: with_labels(self._in_mirror(config), state_dir))
+            listing = await off_loop(lambda: with_labels(self._in_mirror(config), state_dir))
+            return replace(listing, models={name: self._unless_behind(each) for name, each in listing.models.items()})
 
     def outage_of(self, name: str) -> str:
         """What is wrong with the object storage that a model comes from, or ""."""
         return next((place.outage for place in self._places.get(name, ()) if place.groups and place.fault), "")
+
+    def _unless_behind(self, found: Found) -> Found:
+        """Another server may have promoted a version that an old listing lacks. It must not count as removed."""
+        stable, outage = found.labels.stable, self.outage_of(found.model.name)
+        if outage and not found.fault and stable is not None and stable not in found.versions:
+            return Found(found.model, fault=f"its stable version, {stable}, is not in the last listing of storage")
+        return found
 
     def _in_mirror(self, config: Config) -> Listing:
         listing, mirror = find_models(config, self._formats), self._mirror

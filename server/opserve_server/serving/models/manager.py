@@ -64,6 +64,8 @@ class ModelManager:
         self._started = False
         # Why the repository cannot be used, or "".
         self.outage = ""
+        # Whether the last look could read every model's folder.
+        self._found_all = True
         # Once set, the server is not ready, though it still answers.
         self.draining = False
         self._closed = False
@@ -127,7 +129,7 @@ class ModelManager:
             self.outage = listing.outage
             _log.warning("%s", f"{self.outage}; what is loaded keeps serving" if self.outage else "storage is back")
         faults = (found.fault and not found.refused for found in listing.models.values())
-        self.metrics.storage_ok = self._host.mirror.ok and not (self.outage or any(faults))
+        self._found_all = not (self.outage or any(faults))
         for name, found in self._wanted(listing).items():
             if name not in self.models or found.versions or not self.outage:
                 await self.take(found)
@@ -323,7 +325,8 @@ class ModelManager:
         serving = (version for model in self.models.values() for version in model.serving)
         budgets = [node.budget for node in self._host.nodes.present if node.budget]
         self.metrics.budget_used_bytes = sum(budget.used_bytes for budget in budgets) if budgets else None
-        self.metrics.storage_ok &= not any(model.storage_failed for model in self.models.values())
+        downloaded = not any(model.storage_failed for model in self.models.values())
+        self.metrics.storage_ok = self._found_all and self._host.mirror.ok and downloaded
         self.metrics.keys_file_ok = self.teams.file_ok if self.teams.in_use else None
         levels = {(version.model.name, str(version.number)): version.levels() for version in serving}
         return self.metrics.text(levels, self.teams.current())

@@ -7,9 +7,10 @@ import contextlib
 import hashlib
 import logging
 import os
+import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO, TypeVar, cast
 
@@ -40,8 +41,8 @@ class Cache:
         except OSError:
             return None
         with entry:
-            expected = entry.read(_DIGEST_BYTES)
-            for chunk in _chunks(entry):
+            expected = _read(entry, _DIGEST_BYTES)
+            while chunk := _read(entry, _CHUNK_BYTES):
                 actual.update(chunk)
                 into.write(chunk)
         if actual.hexdigest().encode() != expected or into.tell() != stored.size:
@@ -56,7 +57,7 @@ class Cache:
     def keep(self, stored: StoredObject, digest: str, contents: BinaryIO) -> None:
         if stored.size + _DIGEST_BYTES <= self._max_bytes:
             contents.seek(0)
-            self._write(self._path(repr(stored)), digest, lambda entry: entry.writelines(_chunks(contents)))
+            self._write(self._path(repr(stored)), digest, lambda entry: shutil.copyfileobj(contents, entry))
 
     def read_record(self, key: str, kind: type[_Record]) -> _Record | None:
         with contextlib.suppress(OSError, msgspec.DecodeError):
@@ -107,5 +108,9 @@ class Cache:
             self._warned = True
 
 
-def _chunks(file: BinaryIO) -> Iterator[bytes]:
-    return iter(lambda: file.read(_CHUNK_BYTES), b"")
+def _read(entry: BinaryIO, size: int) -> bytes:
+    """An entry that the disk cannot read ends there, and so counts as damaged."""
+    try:
+        return entry.read(size)
+    except OSError:
+        return b""

@@ -1,6 +1,7 @@
 """One load's own files from object storage. They never change, whatever becomes of storage or of the cache."""
 
 import asyncio
+import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -70,15 +71,14 @@ class Download:
             before = (serving._taken or {}).get((place, folder)) if serving else None
             if before and folder + CHECKSUMS not in group.objects and self._is_one_upload(place, folder):
                 check_overwrite(_url(place, folder), before.objects, group.objects)
-        for (place, folder), group in taken.items():
-            await self._fetch_group(place, folder, group)
-
-        def finish() -> None:
+        # An earlier try may have left files that storage no longer has.
+        await off_loop(lambda: shutil.rmtree(self.root, ignore_errors=True))
+        try:
             for (place, folder), group in taken.items():
-                place.remember(folder, group)
-            self._cache.trim()
-
-        await off_loop(finish)
+                await self._fetch_group(place, folder, group)
+        finally:
+            await off_loop(self._cache.trim)
+        await off_loop(lambda: [place.remember(folder, group) for (place, folder), group in taken.items()])
 
     async def _until_settled(self, on_wait: Callable[[str], None]) -> None:
         while unsettled := [(*key, group) for key, group in self._listed().items() if not group.settled]:
@@ -93,15 +93,15 @@ class Download:
 
     async def _fetch_group(self, place: Place, folder: str, group: Group) -> None:
         base = self._needs[place, folder]
-        for path in group.objects:
-            (base / path).parent.mkdir(parents=True, exist_ok=True)
-        fetches = (place.fetch(stored, base / path) for path, stored in group.objects.items())
-        digests = {}
-        # Every transfer ends before another try writes the same files.
-        for path, outcome in zip(group.objects, await asyncio.gather(*fetches, return_exceptions=True), strict=True):
-            if isinstance(outcome, BaseException):
-                raise outcome
-            digests[path.removeprefix(folder)] = outcome
+        try:
+            # The first failure ends the others, or each would wait out its own timeout.
+            async with asyncio.TaskGroup() as tasks:
+                fetches = {
+                    path: tasks.create_task(place.fetch(stored, base / path)) for path, stored in group.objects.items()
+                }
+        except ExceptionGroup as faults:
+            raise faults.exceptions[0] from None
+        digests = {path.removeprefix(folder): fetch.result() for path, fetch in fetches.items()}
         if CHECKSUMS in digests and self._is_one_upload(place, folder):
             text = await off_loop((base / folder / CHECKSUMS).read_bytes)
             check_sums(_url(place, folder), text, digests, place.wants)

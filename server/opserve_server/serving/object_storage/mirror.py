@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from opserve_server.base.config.formats import Formats
-from opserve_server.base.config.schema import Config, ModelConfig, ModelSettings
+from opserve_server.base.config.schema import Config, ModelConfig, ModelSettings, StepConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.base.locations import storage_url
+from opserve_server.base.op_names import is_ours
 from opserve_server.base.side_files import SETTINGS_FILES, TOKENIZER_FILES
 from opserve_server.base.storage import GENAI_CONFIG
 from opserve_server.convert.cache import cache_folder
@@ -26,7 +27,15 @@ from opserve_server.serving.object_storage.outline import Outline
 from opserve_server.serving.object_storage.place import Place, Role
 from opserve_server.serving.object_storage.store import Store
 
-_ROLES: dict[str, Role] = {"source": "source", "chain": "source", "tokenizer": "tokenizer"}
+# The settings, and the options of our own ops, that are locations.
+_ROLES: dict[str, Role] = {
+    "source": "source",
+    "chain": "source",
+    "tokenizer": "tokenizer",
+    "label_file": "file",
+    "table": "file",
+}
+_is_ours = functools.cache(is_ours)
 
 
 class Mirror:
@@ -49,8 +58,7 @@ class Mirror:
 
     @property
     def ok(self) -> bool:
-        places = (outline.place for outline in self._outlines.values())
-        return not any(place.fault for place in places if not (place.role == "file" and place.is_empty))
+        return not any(outline.place.fault for outline in self._outlines.values())
 
     async def look(self) -> Config:
         """List storage, and give the configuration with paths for URLs. Raises StartupError if the disk fails."""
@@ -119,12 +127,12 @@ class Mirror:
         repositories = tuple(self._path("repository", each) for each in config.server.model_repository)
         parts: tuple[tuple[ModelConfig, ...], ModelSettings, dict[str, Any]] = _mapped(
             (config.models, config.shared, config.overrides),
-            lambda key, text: text if key in ("name", "prompts") else self._path(_ROLES.get(key, "file"), text),
+            lambda key, text: self._path(_ROLES[key], text) if key in _ROLES else text,
         )
         return Config(replace(config.server, model_repository=repositories), *parts)
 
     def _path(self, role: Role, location: str) -> str:
-        if (role == "file" and "?" in location) or not (url := storage_url(location)):
+        if not (url := storage_url(location)):
             return location
         if (url, role) not in self._named:
             scheme, formats = url.partition(":")[0], self._formats
@@ -134,13 +142,14 @@ class Mirror:
             name, config_files = f"{scheme}-{len(self._outlines)}", [format.config_file for format in formats]
             outline = Outline(place, self._root / name, list(filter(None, config_files)))
             self._named[url, role] = self._outlines[name] = outline
-        outline = self._named[url, role]
-        # An op may have its own use for a prefix.
-        return location if role == "file" and outline.place.is_empty else str(outline.path_of(url))
+        return str(self._named[url, role].path_of(url))
 
 
 def _mapped(value: Any, change: Callable[[str, str], str], key: str = "") -> Any:
     """A configuration with each text and path in it changed. `change` also gets the name of the setting."""
+    if isinstance(value, StepConfig) and not _is_ours(value.op):
+        # Only that op knows what its options mean: a URL may be where it writes.
+        return value
     if isinstance(value, str | Path):
         return value if (text := change(key, str(value))) == str(value) else type(value)(text)
     if type(value) in (list, tuple):

@@ -17,11 +17,11 @@ from opserve_server.serving.object_storage.store import StorageFault, Store, Sto
 from opserve_server.serving.object_storage.uploads import Objects, by_path, goes_with, grouped, groups_of
 
 _log = logging.getLogger(__name__)
-_TRANSFERS = 8
+# How many objects are fetched at once. Small ones have turns of their own, so that they never wait for gigabytes.
+_SMALL_TRANSFERS, _LARGE_TRANSFERS, _SMALL_BYTES = 6, 4, 8 * 2**20
 # What a listing may take besides its calls: to import the libraries, and for their search for credentials.
 _CONNECT_S = 30.0
 
-# A "file" is any other option of an op, and counts only if it is one object.
 Role: TypeAlias = Literal["repository", "source", "tokenizer", "file"]
 
 
@@ -55,7 +55,8 @@ class Place:
         self.fault = ""
         self.listed_at = self._tried_at = -math.inf
         self._missing_since: dict[str, float] = {}
-        self._listing, self._transfers = asyncio.Lock(), asyncio.Semaphore(_TRANSFERS)
+        self._listing = asyncio.Lock()
+        self._small, self._large = asyncio.Semaphore(_SMALL_TRANSFERS), asyncio.Semaphore(_LARGE_TRANSFERS)
 
     def groups_of(self, path: str) -> list[str]:
         return groups_of(path, in_repository=self.role == "repository")
@@ -76,21 +77,19 @@ class Place:
     async def fetch(self, stored: StoredObject, into: Path) -> str:
         """Writes the file, from the cache if it can, and returns its SHA-256. Raises StorageFault."""
 
-        def restore() -> str | None:
-            with into.open("wb") as file:
-                return self._cache.restore(stored, file)
-
         def download() -> str:
-            with into.open("w+b") as file:
-                self._cache.keep(stored, digest := self._store.download(stored, file), file)
+            self._cache.keep(stored, digest := self._store.download(stored, file), file)
             return digest
 
         try:
-            async with self._transfers:
-                if digest := await off_loop(restore):
-                    return digest
-                if not self.fault:
-                    return await off_loop(download)
+            async with self._small if stored.size <= _SMALL_BYTES else self._large:
+                into.parent.mkdir(parents=True, exist_ok=True)
+                # Cancelling this closes the file, which ends the thread's transfer at its next write.
+                with into.open("w+b") as file:
+                    if digest := await off_loop(lambda: self._cache.restore(stored, file)):
+                        return digest
+                    if not self.fault:
+                        return await off_loop(download)
         except OSError as fault:
             raise StorageFault(
                 f"cannot write a copy of {stored.url} in the temporary folder: {fault.strerror}"

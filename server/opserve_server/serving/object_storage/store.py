@@ -2,11 +2,14 @@
 
 import base64
 import contextlib
+import gc
 import hashlib
 import importlib.util
 import logging
 import os
 import re
+import threading
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO
@@ -25,9 +28,12 @@ _ENDPOINTS = {
 _SECRET_VARIABLE = re.compile(r"(AWS|AZURE|GOOGLE|FSSPEC)_.*(KEY|SECRET|TOKEN|PASSWORD|STRING).*")
 # A URL's query and its user, and the secret parts of a connection string or a header.
 _SECRET_TEXT = re.compile(
-    r"(?<=\?)\S+=\S+|(?<=//)[^/\s]+(?=@)|(?i:(?<=key=)|(?<=sig=)|(?<=signature=)|(?<=credential=)|(?<=bearer ))[^\s;]+"
+    r"(?<=\?)[^\s\"]+=[^\s\"]+|(?<=//)[^/\s]+(?=@)"
+    r"|(?i:(?<=key=)|(?<=sig=)|(?<=signature=)|(?<=credential=)|(?<=bearer ))[^\s;]+"
 )
 _CHUNK_BYTES = 8 * 2**20
+# A new client reads the credentials again. It takes 20 MB and a third of a second, so not every failure gets one.
+_MIN_CLIENT_AGE_S = 30.0
 
 
 class StorageFault(StartupError):
@@ -62,6 +68,7 @@ class Store:
             )
         self._scheme, self._timeout_s = scheme, timeout_s
         self._filesystem: Any = None
+        self._connecting, self._connected_at = threading.Lock(), 0.0
         # A connection string's key may be rotated, and it is still the same account.
         self.endpoint = _SECRET_TEXT.sub("", " ".join(os.environ.get(name, "") for name in _ENDPOINTS[scheme]))
         # Otherwise gcsfs asks the machine's metadata server where it runs, and tells Google.
@@ -119,9 +126,13 @@ class Store:
     def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
         import fsspec.asyn
 
-        filesystem = self._filesystem = self._filesystem or fsspec.filesystem(
-            self._scheme, skip_instance_cache=True, use_listings_cache=False
-        )
+        with self._connecting:
+            if not (filesystem := self._filesystem):
+                if self._connected_at:
+                    # The last one is full of cycles, which an idle server would keep for hours.
+                    gc.collect()
+                filesystem = fsspec.filesystem(self._scheme, skip_instance_cache=True, use_listings_cache=False)
+                self._filesystem, self._connected_at = filesystem, time.monotonic()
         call = getattr(filesystem, method)
         return fsspec.asyn.sync(filesystem.loop, call, *arguments, timeout=self._timeout_s, **options)
 
@@ -130,8 +141,8 @@ class Store:
         try:
             yield
         except Exception as failure:
-            # A new client reads the credentials again.
-            self._filesystem = None
+            if time.monotonic() - self._connected_at >= _MIN_CLIENT_AGE_S:
+                self._filesystem = None
             cause = f"no answer in {self._timeout_s:g} s" if isinstance(failure, TimeoutError) else describe(failure)
             raise StorageFault(f"cannot {action}: {without_secrets(cause)[:300].rstrip('.')}") from None
 

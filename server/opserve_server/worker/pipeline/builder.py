@@ -10,11 +10,12 @@ from opserve_server.base.config.formats import translated_steps
 from opserve_server.base.config.schema import ModelConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.base.op_metrics import Recorder
+from opserve_server.base.op_names import is_users
 from opserve_server.ops.interface import Models, Op, Setup
 from opserve_server.runtime.devices import choose_device
 from opserve_server.runtime.files import Files
 from opserve_server.worker.pipeline.defaults import add_default_options, default_steps
-from opserve_server.worker.pipeline.op_loader import find_op, is_users, make_op, naming_errors
+from opserve_server.worker.pipeline.op_loader import find_op, make_op, naming_errors
 from opserve_server.worker.pipeline.order import ancestors, order_steps, step_names
 from opserve_server.worker.pipeline.runner import Pipeline
 from opserve_server.worker.pipeline.wiring import Stage, Wiring

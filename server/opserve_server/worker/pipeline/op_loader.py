@@ -51,11 +51,6 @@ def find_op(name: str, formats: Formats = ()) -> type[Op]:
     return kind
 
 
-def is_users(name: str) -> bool:
-    """Whether its module lies beside a configuration, where another model may have one of the same name."""
-    return ":" in name and not name.startswith("opserve_server.")
-
-
 def make_op(kind: type[Op], step: StepConfig, setup: Setup) -> Op:
     """An option that the constructor neither reads nor keeps for later is taken to be misspelt."""
     asked: set[str] = set()
