@@ -138,8 +138,6 @@ class Version:
     async def still_for_s(self) -> float:
         """How long ago the last of its files was written."""
         paths = [path for path, stamp in self.scheduler.workers.stamps.items() if stamp]
-        if self._download:
-            paths = [path for path in paths if not path.is_relative_to(self._download.root)]
         try:
             written_at = await off_loop(
                 lambda: max((path.stat().st_ctime for path in paths if path.is_file()), default=0)
