@@ -22,6 +22,7 @@ from opserve.testing import LocalPipeline, run_op
 from opserve_protos.errors import Internal, InvalidArgument, SendAlone
 from opserve_protos.messages import Request
 from opserve_server.ops import Op, StartupError
+from opserve_server.ops.registry import installed_ops
 from tests.support.docs import code_blocks
 from tests.support.models import build, house, random, save
 from tests.support.servers import FREE_PORTS, ROOT, Server, wait_until, write_config
@@ -104,7 +105,9 @@ def test_an_installed_package_adds_a_kind_of_input_and_output(server):
 @pytest.mark.parametrize(
     ("entry", "cause"), [({"infer": "a:B"}, "as another op is"), ({"mine": "nowhere:B"}, '"mine": cannot import')]
 )
-def test_a_broken_entry_point_is_named(tmp_path, monkeypatch, entry, cause):
+def test_a_broken_entry_point_is_named(tmp_path, monkeypatch, request, entry, cause):
+    installed_ops.cache_clear()
+    request.addfinalizer(installed_ops.cache_clear)
     install(tmp_path, entry)
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(StartupError, match=cause):
