@@ -249,7 +249,7 @@ def test_a_responses_parameters_reach_the_caller(api, server, model):
 def test_the_configuration_is_the_one_that_runs(server):
     with connect(triton_http, server) as client:
         labelled, totals = (client.get_model_config(name, headers=key()) for name in ("labelled", "totals"))
-    assert (labelled["input"][0]["name"], totals["max_batch_size"]) == ("x", 4)
+    assert (labelled["max_batch_size"], labelled["input"][0]["dims"]) == (6, [-1])
     assert (totals["backend"], totals["instance_group"][0]["count"]) == ("python", 2)
 
 

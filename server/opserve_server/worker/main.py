@@ -100,10 +100,12 @@ def _load(load: Load, files: Files, loop: WorkerLoop, recorder: Recorder) -> tup
 
 
 def _capacity(pipeline: Pipeline, load: Load) -> Capacity:
+    max_rows = min((said.max_rows for said in pipeline.batching.values() if said.max_rows), default=0)
     if pipeline.slots:
-        return Capacity(pipeline.slots, cores=1, batches=False)
+        return Capacity(pipeline.slots, cores=1, batches=False, max_rows=max_rows)
     # A request that cannot run again must not share the fate of a batch.
-    return Capacity(load.threads, load.threads, load.model.batching and pipeline.idempotent and not pipeline.streams)
+    batches = load.model.batching and pipeline.idempotent and not pipeline.streams
+    return Capacity(load.threads, load.threads, batches, max_rows)
 
 
 def describe_model(

@@ -37,7 +37,7 @@ def config_of(version: Version) -> config_pb.ModelConfig:
     is_python = config.platform == "python"
     if is_python:
         # Its auto_complete_config may have set it.
-        config.max_batch_size = version.scheduler.workers.loaded.capacity.max_rows or config.max_batch_size
+        config.max_batch_size = version.scheduler.workers.loaded.capacity.max_rows
     elif not config.input and not config.output and _hides_batch_axis(model):
         config.max_batch_size = min(settings.max_request_rows or limits.MAX_ROWS, limits.MAX_ROWS)
     _fill_in(config.input, model.inputs, config.max_batch_size > 0)
