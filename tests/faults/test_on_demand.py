@@ -4,11 +4,13 @@ import os
 import shutil
 import signal
 
+import grpc
 import numpy as np
 import psutil
 import pytest
 
 from opserve_client import DeadlineExceeded, Internal, Overloaded
+from opserve_protos.messages import SERVICE, Request
 from tests.support import models
 from tests.support.servers import FREE_PORTS, Server, wait_until, write_config
 
@@ -106,6 +108,7 @@ def config_in(folder, **server):
     troubled = {"source": "repository/tiny0/1", "pipeline": [{"op": "trouble"}, {"op": "infer"}]}
     configured = {
         "gated": after_ballast("gated", 0, folder / "gate"),
+        "late": after_ballast("late", 0, folder / "late"),
         "huge": after_ballast("huge", 600, folder),
         "large": after_ballast("large", 140, folder) | {"max_queue_wait_s": 0.5},
         "culprit": troubled,
@@ -166,6 +169,13 @@ def test_callers_wait_for_one_load_within_their_deadlines(server, folder, backgr
     for caller in patient:
         caller.result()
     assert (folder / "gated.log").read_text() == "load\n"
+
+
+def test_a_request_that_ends_while_its_model_loads_is_counted(server, folder):
+    with grpc.insecure_channel(server.grpc) as channel, pytest.raises(grpc.RpcError):
+        channel.unary_unary(f"/{SERVICE}/Predict", b"".join)(Request("late", inputs={"x": X}).to_wire(), timeout=2)
+    wait_until(lambda: server.metric("requests_total", model="late") == 1)
+    (folder / "late").touch()
 
 
 def test_the_least_recently_used_leave_and_come_back_without_storage(server, folder):

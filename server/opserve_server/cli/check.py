@@ -25,7 +25,7 @@ async def check_models(config: Config, feed: Any = None) -> None:
     """Load and try every model. Raises StartupError if anything is wrong, even with an optional one."""
     start_logging("server", config.server.log_format, "error")
     async with open_manager(config) as manager:
-        await manager.try_all()
+        await manager.loader.try_all()
         await _report(manager, feed)
 
 
@@ -45,8 +45,8 @@ async def _report(manager: ModelManager, feed: Any) -> None:
                 rows += _time_int8(version, feed)
             rows += [("warning", model.warning)] if model.warning else []
             click.echo("\n".join([title, *(f"  {key:<9} {text}" for key, text in rows)]))
-    if manager.outage or faults:
-        raise StartupError(manager.outage or f"found {counted(faults, 'fault')}")
+    if manager.loader.outage or faults:
+        raise StartupError(manager.loader.outage or f"found {counted(faults, 'fault')}")
     if feed is not None and not answered:
         raise StartupError("no model answered the request in --feed")
 

@@ -40,7 +40,7 @@ async def compare(
         name=_NAME, source=str(folder), base_dir=folder, pipeline=steps, device=device, max_num_seqs=1, timeout_s=3600
     )
     async with open_manager(Config(ServerSettings(), (model,), ModelSettings())) as manager:
-        await manager.load()
+        await manager.loader.load()
         with explaining("the export does not run: ", catch=ServingError):
             served = [(await manager.predict(_request(case, generates))).outputs for case in cases]
     limit = _MAX_QUANTISED_LOGPROB_ERROR if quantised else _MAX_HALF_LOGPROB_ERROR if half else _MAX_LOGPROB_ERROR

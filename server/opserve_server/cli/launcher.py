@@ -67,7 +67,7 @@ async def serve(config: Config) -> None:
         running.callback(manager.abandon)
 
         async def run() -> None:
-            await manager.load()
+            await manager.loader.load()
             for each in proxies:
                 await each.until_listening()
             settle_collector()

@@ -359,14 +359,14 @@ def test_only_poll_follows_storage(repository, mode, names):
 
     async def start_and_watch():
         async with open_manager(load_config(None, (), (), flags)) as manager:
-            await manager.load()
+            await manager.loader.load()
             watching = asyncio.create_task(manager.watch())
             add_model(repository, "simple", 'backend: "pytorch"', house())
             await asyncio.sleep(0.2)
             while len(manager.models) < len(names):
                 await asyncio.sleep(0.01)
             watching.cancel()
-            return list(manager.models), manager.outage
+            return list(manager.models), manager.loader.outage
 
     assert asyncio.run(start_and_watch()) == (names, "")
 
@@ -379,7 +379,7 @@ def test_load_model_needs_explicit_mode_and_a_model_that_exists(repository):
 
     async def start():
         async with open_manager(load_config(None, (), (), flags | {"model_control_mode": "explicit"})) as manager:
-            await manager.load()
+            await manager.loader.load()
 
     with pytest.raises(StartupError, match='did you mean "house"'):
         asyncio.run(start())

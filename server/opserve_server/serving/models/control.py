@@ -41,7 +41,7 @@ class Control:
             found, made = await self._from_own_folder(name, fill) if fill else (await self._find(name), [])
             replaced = self._own_folders.get(name, [])
             self._own_folders[name] = replaced + made
-            model = await self._manager.take(found, retry=True)
+            model = await self._manager.loader.take(found, retry=True)
         while model.loading:
             await asyncio.sleep(0.02)
         if self._manager.models.get(name) is not model:
@@ -55,7 +55,7 @@ class Control:
         await self._check(name)
         async with self._turn:
             if name in self._manager.models:
-                self._manager.drop(name)
+                self._manager.loader.drop(name)
                 await self._remove(name, [*self._own_folders.get(name, ())])
             else:
                 await self._find(name)
@@ -64,7 +64,7 @@ class Control:
         """The models that a caller could load."""
         if self._mode != "explicit":
             return []
-        listing = await self._manager.list_storage()
+        listing = await self._manager.loader.list_storage()
         return [name for name in listing.models if name not in self._manager.models and self._may_call(name)]
 
     async def _check(self, name: str) -> None:
@@ -74,7 +74,7 @@ class Control:
                 f"this server's mode is {self._mode}"
             )
         if not self._may_call(name):
-            raise self._unknown(name, await self._manager.list_storage())
+            raise self._unknown(name, await self._manager.loader.list_storage())
 
     async def _from_own_folder(self, name: str, fill: Fill) -> tuple[Found, list[Path]]:
         """The model, and the folders that were made for it."""
@@ -116,7 +116,7 @@ class Control:
             await off_loop(functools.partial(shutil.rmtree, folder, ignore_errors=True))
 
     async def _find(self, name: str) -> Found:
-        listing = await self._manager.list_storage()
+        listing = await self._manager.loader.list_storage()
         if name in listing.models:
             return listing.models[name]
         if listing.outage and not listing.empty:

@@ -7,10 +7,8 @@ import asyncio
 import contextlib
 import contextvars
 import functools
-import logging
 import time
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from opserve_protos.errors import (
@@ -29,12 +27,10 @@ from opserve_protos.v1 import inference_pb2 as pb
 from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.base.config.formats import Formats
 from opserve_server.base.config.schema import Config
-from opserve_server.base.errors import StartupError, without_folders
 from opserve_server.serving.callers.reception import Reception
 from opserve_server.serving.callers.teams import Teams
 from opserve_server.serving.metrics import Metrics
-from opserve_server.serving.models.discovery import Found, Listing
-from opserve_server.serving.models.listing import Lister
+from opserve_server.serving.models.loader import Loader
 from opserve_server.serving.models.model import Model
 from opserve_server.serving.models.rollout_commands import carry_out
 from opserve_server.serving.models.version import Host, Version
@@ -44,9 +40,6 @@ from opserve_server.serving.scheduling.sequences import TeamsId
 from opserve_server.serving.validation import check_request, check_size
 from opserve_server.serving.workers.nodes import Nodes
 
-_log = logging.getLogger(__name__)
-# How long optional models that are still loading can keep the server from being ready.
-_OPTIONAL_WAIT_S = 60.0
 # What JSON can grow to as Python objects.
 _BYTES_PER_JSON_BYTE = 24
 
@@ -59,99 +52,18 @@ class ModelManager:
         self._reception = Reception(self.teams, self.metrics, access_log=config.server.access_log)
         mirror = Mirror(config, formats, scratch)
         self._host = Host(config.server, formats, nodes, self.metrics, scratch, mirror)
-        self._lister = Lister(config, formats, mirror)
-        self.models: dict[str, Model] = {}
-        self._started = False
-        # Why the repository cannot be used, or "".
-        self.outage = ""
-        # Whether the last look could read every model's folder.
-        self._found_all = True
+        self.loader = Loader(config, self._host)
+        self.models = self.loader.models
         # Once set, the server is not ready, though it still answers.
         self.draining = False
-        self._closed = False
-
-    async def load(self) -> None:
-        """Returns when the server is ready. Raises StartupError for a model that fails and is not optional."""
-        await self.look()
-        patience = time.monotonic() + _OPTIONAL_WAIT_S
-        while True:
-            required = [model for model in self.models.values() if not model.optional]
-            for model in required:
-                if not (model.serving or model.loading or model.awaits_first_load):
-                    raise StartupError(f"model {shown(model.name)}: {model.fault}")
-            awaited = self.models.values() if time.monotonic() < patience else required
-            if not any(model.loading for model in awaited):
-                break
-            await self._pause()
-        self._started = True
-
-    async def try_all(self) -> None:
-        """Returns when every model has loaded or failed. Raises StartupError if none can be tried."""
-        await self.look()
-        for model in self.models.values():
-            model.wake()
-        while any(model.loading for model in self.models.values()):
-            await self._pause()
-
-    async def _pause(self) -> None:
-        self._host.nodes.check()
-        await asyncio.sleep(0.02)
 
     async def watch(self) -> None:
         """Follow changes in storage and in the load until cancelled. Raises StartupError if the nodes are lost."""
-        following = asyncio.create_task(self._follow_storage())
+        following = asyncio.create_task(self.loader.follow_storage())
         try:
             await self._host.nodes.keep_up(self._demand)
         finally:
             following.cancel()
-
-    async def _follow_storage(self) -> None:
-        settings = self.config.server
-        while settings.reload_interval and settings.model_control_mode == "poll":
-            await asyncio.sleep(settings.reload_interval)
-            try:
-                await self.look()
-            except Exception:
-                _log.exception("failed to look for changed models")
-
-    async def list_storage(self) -> Listing:
-        return await self._lister.list()
-
-    async def look(self) -> None:
-        """Start the loads and retirements that storage now calls for."""
-        listing = await self.list_storage()
-        if listing.outage and not self._started and not listing.empty:
-            raise StartupError(listing.outage)
-        if not self._started:
-            _check_named("--pin-model", self.config.server.pin_model, listing)
-            await self._host.nodes.open()
-        if listing.outage != self.outage:
-            self.outage = listing.outage
-            _log.warning("%s", f"{self.outage}; what is loaded keeps serving" if self.outage else "storage is back")
-        faults = (found.fault and not found.refused for found in listing.models.values())
-        self._found_all = not (self.outage or any(faults))
-        for name, found in self._wanted(listing).items():
-            if name not in self.models or found.versions or not self.outage:
-                await self.take(found)
-        for name in () if self.outage else self.models.keys() - listing.models.keys():
-            self.drop(name)
-        self._forget_retired()
-
-    async def take(self, found: Found, *, retry: bool = False) -> Model:
-        """Start to serve a model as `found` has it. With `retry`, its failed versions are tried again."""
-        if self._closed:
-            raise Unavailable("the server is stopping")
-        if model := self.models.get(found.model.name):
-            await model.update(found, retry=retry)
-        else:
-            model = self.models[found.model.name] = Model(found, self._host)
-            if retry:
-                model.wake()
-        return model
-
-    def drop(self, name: str) -> None:
-        self.models.pop(name).retire()
-        self._forget_retired()
 
     def submit(
         self,
@@ -193,7 +105,8 @@ class ModelManager:
                 proceed: Callable[[], object] = functools.partial(contextvars.copy_context().run, again)
                 if step:
                     proceed = model.waiting.as_step(self._own(step.id), answer, proceed)
-                model.wait(answer, deadline, size, proceed)
+                count = functools.partial(self._count_for_model, header.model, header.version, count=members)
+                model.wait(answer, deadline, size, proceed, count)
                 return
             if step and step.start:
                 self.end_sequence(header.model, step.id)
@@ -271,7 +184,7 @@ class ModelManager:
 
         A `step` that continues a sequence gets the version on which that started, even if it is retiring.
         """
-        if self._closed:
+        if self.loader.closed:
             raise Unavailable("the server is stopping")
         if step and not step.start and (version := self._holding(name, step.id)):
             if number.isdecimal() and number != str(version.number):
@@ -287,7 +200,7 @@ class ModelManager:
         if refusal := self.teams.key_refusal():
             return refusal
         names = self.callable_models()
-        if not self.models and not self._started:
+        if not self.models and not self.loader.started:
             return Unavailable("the server is starting")
         if not name:
             return InvalidArgument(f"name a model; this server has {listed(names)}")
@@ -298,9 +211,7 @@ class ModelManager:
     ) -> Version:
         """`find`, after the first load of a model that loads on demand."""
         if model := self._awaiting_load(name):
-            loaded: asyncio.Future[None] = asyncio.Future()
-            model.wait(loaded, deadline, 0, lambda: loaded.set_result(None))
-            await loaded
+            await model.first_load(deadline)
         return self.find(name, number, step)
 
     def callable_models(self) -> dict[str, Model]:
@@ -310,23 +221,16 @@ class ModelManager:
 
     def status(self) -> ServerStatus:
         models = self.models.values()
-        ready = self._started and not self.draining and all(model.ready or model.optional for model in models)
+        ready = self.loader.started and not self.draining and all(model.ready or model.optional for model in models)
         statuses = [status for model in self.callable_models().values() for status in model.statuses()]
-        if self.outage:
-            configured = {model.name for model in self.config.models}
-            note = f"{without_folders(self.outage)}; what is loaded keeps serving"
-            statuses = [status if status.name in configured else replace(status, note=note) for status in statuses]
-        for index, status in enumerate(statuses):
-            if outage := self._lister.outage_of(status.name):
-                statuses[index] = replace(status, note="; ".join(filter(None, (outage, status.note))))
-        return ServerStatus(ready, tuple(statuses))
+        return ServerStatus(ready, tuple(map(self.loader.noting_outage, statuses)))
 
     def metrics_text(self) -> str:
         serving = (version for model in self.models.values() for version in model.serving)
         budgets = [node.budget for node in self._host.nodes.present if node.budget]
         self.metrics.budget_used_bytes = sum(budget.used_bytes for budget in budgets) if budgets else None
         downloaded = not any(model.storage_failed for model in self.models.values())
-        self.metrics.storage_ok = self._found_all and self._host.mirror.ok and downloaded
+        self.metrics.storage_ok = self.loader.found_all and self._host.mirror.ok and downloaded
         self.metrics.keys_file_ok = self.teams.file_ok if self.teams.in_use else None
         levels = {(version.model.name, str(version.number)): version.levels() for version in serving}
         return self.metrics.text(levels, self.teams.current())
@@ -341,7 +245,7 @@ class ModelManager:
 
     def close(self) -> None:
         """Refuse requests from now on."""
-        self._closed = True
+        self.loader.closed = True
 
     def abandon(self) -> None:
         """Refuse requests from now on, and fail those that are here."""
@@ -361,20 +265,6 @@ class ModelManager:
 
     def _demand(self) -> float:
         return sum(version.scheduler.demand() for version in self._versions())
-
-    def _wanted(self, listing: Listing) -> dict[str, Found]:
-        """In explicit mode, only the models that were named at start-up."""
-        settings = self.config.server
-        if settings.model_control_mode != "explicit" or "*" in settings.load_model:
-            return listing.models
-        _check_named("--load-model", settings.load_model, listing)
-        names = (*(model.name for model in self.config.models), *settings.load_model)
-        return {name: listing.models[name] for name in names}
-
-    def _forget_retired(self) -> None:
-        statuses = (status for model in self.models.values() for status in model.statuses())
-        present = ((status.name, number) for status in statuses for number in (status.version, ""))
-        self.metrics.forget_all_but(present)
 
     def _lose_sequence(self, name: str, step: SequenceStep | None, error: ServingError) -> None:
         if step:
@@ -403,15 +293,7 @@ class ModelManager:
 
     def _awaiting_load(self, name: str) -> Model | None:
         model = self._named(name)
-        return model if model and model.awaits_first_load and not self._closed else None
+        return model if model and model.awaits_first_load and not self.loader.closed else None
 
     def _versions(self) -> list[Version]:
         return [*(version for model in self.models.values() for version in model.serving), *self._host.retiring]
-
-
-def _check_named(flag: str, names: Iterable[str], listing: Listing) -> None:
-    for name in names:
-        if name not in (models := listing.models):
-            raise StartupError(
-                f"{flag} is {shown(name)}{suggestion(name, models)}, but the models are {listed(models)}"
-            )
