@@ -1,6 +1,7 @@
 """One load's own files from object storage. They never change, whatever becomes of storage or of the cache."""
 
 import asyncio
+import functools
 import shutil
 import time
 from collections.abc import Callable
@@ -78,7 +79,8 @@ class Download:
                 await self._fetch_group(place, folder, group)
         finally:
             await off_loop(self._cache.trim)
-        await off_loop(lambda: [place.remember(folder, group) for (place, folder), group in taken.items()])
+        for (place, folder), group in taken.items():
+            await off_loop(functools.partial(place.remember, folder, group))
 
     async def _until_settled(self, on_wait: Callable[[str], None]) -> None:
         while unsettled := [(*key, group) for key, group in self._listed().items() if not group.settled]:
