@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from opserve_protos.errors import DeadlineExceeded, Unavailable
+from opserve_protos.errors import DeadlineExceeded, Overloaded, Unavailable
 from opserve_protos.metadata import ModelMetadata, Step
 from opserve_server.base.channel import AsyncChannel
 from opserve_server.base.config.schema import ModelConfig, ServerSettings
@@ -21,6 +21,7 @@ from opserve_server.serving.scheduling.queue import Job
 from opserve_server.serving.scheduling.scheduler import Scheduler
 from opserve_server.serving.scheduling.streamed_answer import StreamedAnswer
 from opserve_server.serving.workers.local_node import LocalNode
+from opserve_server.serving.workers.memory_budget import NoRoom
 from opserve_server.serving.workers.nodes import LOST, Cores, Nodes
 from opserve_server.serving.workers.worker_handle import DiedLoading
 
@@ -218,6 +219,36 @@ def test_a_version_that_takes_down_every_node_as_it_loads_fails_in_the_end():
         await workers.stop()
 
     asyncio.run(asyncio.wait_for(main(), 60))
+
+
+def test_a_restart_that_finds_no_room_leaves_the_version_in_service():
+    class Budget:
+        full = False
+
+        async def reserve(self, reservation, patience_s):
+            if self.full:
+                raise NoRoom("no room")
+
+        async def check_fit(self, reservation): ...
+
+        def release(self, reservation): ...
+
+    a = FakeNode("a")
+    a.budget = Budget()
+
+    async def script(nodes, scheduler):
+        refused = submit(scheduler, asyncio.Future())
+        await a.runs.get()
+        a.budget.full = True
+        a.kill()
+        with pytest.raises(Overloaded, match="no room"):
+            await refused
+        a.budget.full = False
+        answer = submit(scheduler, asyncio.Future())
+        a.answer(await a.runs.get())
+        assert await answer == [b"a"]
+
+    play(script, a)
 
 
 def test_a_local_worker_that_cannot_start_leaves_no_file_open(monkeypatch):
