@@ -59,5 +59,7 @@ def start_logging(process: str, log_format: str, log_level: str) -> None:
     logging.basicConfig(level=log_level.upper(), handlers=[handler], force=True)
     logging.captureWarnings(True)
     _ACCESS.setLevel(logging.INFO)
+    # It would quote each caller's malformed tracestate.
+    logging.getLogger("opentelemetry.trace.span").setLevel(logging.ERROR)
     for package in ("opserve_server", "opserve_proxy", "opserve_common"):
         hear_from(package)

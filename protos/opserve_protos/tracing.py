@@ -1,9 +1,11 @@
 """OpenTelemetry's spans. Nothing of it is imported until the OTEL_ variables, or a client's program, turn it on."""
 
+import atexit
 import functools
 import importlib
 import os
 import sys
+import threading
 import time
 import warnings
 from collections.abc import Mapping
@@ -14,6 +16,8 @@ from opserve_protos.wording import listed, shown
 
 _OTLP_PACKAGES = {"http/protobuf": "http", "grpc": "grpc"}
 _EXPORTERS = ("otlp", "console", "none")
+# How long a process that exits waits for its last spans to leave.
+_FLUSH_S = 1.0
 
 
 class Span:
@@ -95,10 +99,11 @@ def tracer_for(service: str = "opserve") -> Tracer | None:
             "`pip install './client[tracing]'`; or set OTEL_SDK_DISABLED=true"
         ) from None
     resource = Resource.create({"service.name": service, **OTELResourceDetector().detect().attributes})
-    provider = TracerProvider(resource=resource)
+    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
     for name, exporter in {"otlp": otlp.OTLPSpanExporter, "console": export.ConsoleSpanExporter}.items():
         if name in names:
             provider.add_span_processor(export.BatchSpanProcessor(exporter()))
+    _flush_at_exit(provider)
     return Tracer(provider)
 
 
@@ -114,6 +119,17 @@ def client_tracer() -> Tracer | None:
         # The variables may be meant for another part of the program, which must go on working.
         warnings.warn(f"opserve's client makes no spans: {fault}", stacklevel=3)
         return None
+
+
+def _flush_at_exit(provider: Any) -> None:
+    """The SDK's own handler waits for up to 30 s if the collector is down, and takes no timeout."""
+    exiting = threading.Event()
+    # Python 3.12 starts no thread once it is exiting.
+    flushing = threading.Thread(target=lambda: exiting.wait() and provider.shutdown(), daemon=True)
+    flushing.start()
+    # They run in the reverse order.
+    atexit.register(flushing.join, _FLUSH_S)
+    atexit.register(exiting.set)
 
 
 def _otlp_variable(name: str) -> str:

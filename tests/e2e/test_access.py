@@ -5,22 +5,18 @@ import json
 import re
 import socket
 import threading
-from unittest import mock
 
 import grpc
 import jsonschema_rs
 import pytest
 
 import opserve_client as opserve
-from opserve_proxy.factory import create_app
 from opserve_proxy.upstream import Upstream
 from opserve_server.base.config.access import ready_to_listen
 from opserve_server.base.config.loading import load_config, load_proxy_settings
 from opserve_server.base.config.schema import ServerSettings
 from opserve_server.base.errors import StartupError
-from opserve_server.compat.dialects import DIALECTS
-from opserve_server.serving.rpc.server import make_server
-from tests.support.access import cors_headers, preflight, proxy_settings
+from tests.support.access import cors_headers, every_rpc, every_rule, preflight, proxy_settings
 from tests.support.models import assert_same, direct, house, random, save
 from tests.support.servers import FREE_PORTS, Server, bearer, read_reply, request
 
@@ -48,22 +44,6 @@ def locked(tmp_path_factory):
         yield server.ready()
     finally:
         server.stop()
-
-
-def every_rule():
-    settings = proxy_settings()
-    return list(create_app(settings, Upstream(settings)).url_map.iter_rules())
-
-
-def every_rpc():
-    """Each method that `make_server` registers, by either of gRPC's two ways."""
-    generic = mock.Mock()
-    with mock.patch("grpc.aio.server") as server, mock.patch("grpc.method_handlers_generic_handler", generic):
-        make_server(mock.MagicMock(), ServerSettings(), asyncio.Event(), DIALECTS)
-    for call in server.return_value.add_generic_rpc_handlers.call_args_list:
-        assert set(call.args[0]) == {generic.return_value}, "a handler of another kind hides its methods"
-    calls = [*generic.call_args_list, *server.return_value.add_registered_method_handlers.call_args_list]
-    return {f"/{call.args[0]}/{method}" for call in calls for method in call.args[1]}
 
 
 def test_every_route_but_health_and_static_files_needs_the_key(locked):

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import itertools
 import json
 import queue
 import re
@@ -19,10 +20,12 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from tritonclient.utils import InferenceServerException, shared_memory
 
 import opserve_client as opserve
+from opserve_common.paddle.general_model import MODEL_HEADER
 from opserve_protos.messages import SERVICE, Request, Response
 from opserve_protos.paddle import pipeline_pb2
 from opserve_protos.paddle.pipeline_pb2_grpc import PipelineServiceStub
 from opserve_protos.v1.inference_pb2 import PredictResponse, RolloutRequest
+from tests.support.access import every_rpc, every_rule
 from tests.support.models import assert_same, direct, house, random, save
 from tests.support.servers import FREE_PORTS, Server, bearer, request, wait_until, write_config
 from tests.support.stateful import OPS, pipeline_of
@@ -169,6 +172,58 @@ def test_only_an_admin_administers_and_only_its_own_models(server):
         client._change_rollout(RolloutRequest(action="ROLLBACK", model="house"))
     with server.client(api_key=key("ops2")) as client, pytest.raises(opserve.NotFound):
         client._change_rollout(RolloutRequest(action="ROLLBACK", model="secret"))
+
+
+def test_an_admin_cannot_make_another_teams_model_the_step_of_its_own(server):
+    def load(step):
+        tensors = {"input": [{"name": "x", "data_type": "TYPE_FP32", "dims": [-1, 13]}]}
+        tensors["output"] = [{"name": "y", "data_type": "TYPE_FP32", "dims": [-1, 1]}]
+        output = next(iter(direct(house(), {"x": X})))
+        steps = [{"model_name": step, "model_version": -1, "input_map": {"x": "x"}, "output_map": {output: "y"}}]
+        config = json.dumps({"platform": "ensemble", **tensors, "ensemble_scheduling": {"step": steps}})
+        body = json.dumps({"parameters": {"config": config}})
+        return server.request("POST", "/v2/repository/models/house/load", body, bearer(key("ops2")))
+
+    hidden, absent = load("secret"), load("zzzzzz")
+    assert hidden.status == 403
+    assert hidden.json["error"].replace("secret", "zzzzzz") == absent.json["error"]
+    assert_same(post(server, "ops2").result, direct(house(), {"x": X}))
+
+
+def test_every_route_treats_another_teams_model_as_one_that_does_not_exist(server):
+    def seen(team, method, rule, name):
+        path = re.sub(r"<any\(['\"]?([\w.]+).*?>|<(?:\w+:)?(\w+)>", lambda m: m[1] or names.get(m[2], name), rule)
+        body = json.dumps({"model": name, "name": name, "feed": {"x": X.tolist()}}) if method == "POST" else None
+        headers = bearer(key(team)) | {"X-Request-Id": "same", MODEL_HEADER: name}
+        reply = server.request(method, f"{path}?model={name}", body, headers)
+        assert reply.status != 500, path
+        return reply.status, reply.body.replace(name.encode(), b"NAME")
+
+    names, counting = {"version": "1"}, {"/metrics", "/v1/console/status"}
+    for rule, team in itertools.product(every_rule(), ("search", "ops2")):
+        for method in rule.methods - {"HEAD", "OPTIONS"}:
+            hidden, absent = (seen(team, method, rule.rule, name) for name in ("secret", "zzzzzz"))
+            assert b"secret" not in absent[1], rule
+            assert hidden == absent or rule.rule in counting, rule
+
+
+def test_every_rpc_treats_another_teams_model_as_one_that_does_not_exist(server):
+    def seen(team, method, field, name):
+        """The name goes in each of the first fields in turn, since the messages differ."""
+        message, sent = bytes([field << 3 | 2, len(name)]) + name.encode(), [*metadata(team), (MODEL_HEADER, name)]
+        call = channel.stream_stream(method)(iter([message]), metadata=sent)
+        try:
+            outcome = next(call, None)
+        except grpc.RpcError as failure:
+            outcome = failure.code(), failure.details()
+        call.cancel()
+        return re.sub("[0-9a-f]{16}", "ID", repr(outcome)).replace(name, "NAME")
+
+    with grpc.insecure_channel(server.grpc) as channel:
+        for case in itertools.product(("search", "ops2"), sorted(every_rpc()), (1, 2, 3)):
+            hidden, absent = (seen(*case, name) for name in ("secret", "zzzzzz"))
+            assert "secret" not in absent, case
+            assert hidden == absent or case[1].endswith("GetMetrics"), case
 
 
 def test_one_limit_holds_over_processes_transports_and_groups(server):

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import socket
 import subprocess
 import sys
 import threading
@@ -176,6 +177,25 @@ def test_the_variables_alone_give_a_client_its_spans_and_without_them_nothing_is
     assert subprocess.check_output(["env", *env, sys.executable, "-c", program]) == b"True\n"
     [root] = [span for service, span in receiver.spans if service == "shop"]
     assert receiver.tree(root.trace_id.hex(), 6)["predict house"].parent == "call house"
+
+
+@pytest.mark.slow
+def test_a_callers_malformed_tracestate_is_dropped_and_stays_out_of_the_log(server, receiver):
+    trace_id, headers = new_trace()
+    assert server.predict("house", {"x": X}, headers=headers | {"tracestate": "Not A State"}).status == 200
+    assert {node.span.trace_state for node in receiver.tree(trace_id, 6).values()} == {""}
+    assert "Not A State" not in server.log
+
+
+@pytest.mark.slow
+def test_a_silent_collector_does_not_keep_a_process_from_exiting(server):
+    program = f"import opserve_client; opserve_client.Client({server.grpc!r}, 'house').predict({{'x': [0] * 13}})"
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        env = f"OTEL_EXPORTER_OTLP_ENDPOINT=http://127.0.0.1:{silent.getsockname()[1]}"
+        # The SDK alone would wait for 30 s.
+        subprocess.run(
+            ["env", env, "OTEL_EXPORTER_OTLP_TIMEOUT=600", sys.executable, "-c", program], check=True, timeout=25
+        )
 
 
 @pytest.mark.parametrize(

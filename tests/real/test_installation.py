@@ -77,6 +77,19 @@ def test_pip_takes_the_client_from_the_same_repository(repository, origin):
     assert url.startswith("file://")
 
 
+@pytest.mark.release
+def test_pip_stops_before_it_breaks_an_opserve_that_holds_the_clients_files(repository, tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", tmp_path], check=True)
+    [site] = tmp_path.glob("lib/*/site-packages")
+    files = {"opserve_client/__init__.py": "", "opserve-0.1.0.dist-info/METADATA": "Name: opserve\nVersion: 0.1.0\n"}
+    files["opserve-0.1.0.dist-info/RECORD"] = "".join(f"{name},,\n" for name in files)
+    for name, text in files.items():
+        (site / name).parent.mkdir(exist_ok=True)
+        (site / name).write_text(text)
+    command = [tmp_path / "bin/pip", "install", "--no-deps", repository / "client"]
+    assert "Run `pip uninstall opserve`" in subprocess.run(command, capture_output=True, text=True).stderr
+
+
 def test_the_wheel_asks_for_a_client_that_no_public_index_can_hold(wheels):
     [opserve] = importlib.metadata.distributions(path=[str(wheels[0])])
     assert "opserve-client==0.1.0+repo" in opserve.requires

@@ -16,7 +16,7 @@ APT = $(if $(filter $(words $(1)),$(shell dpkg-query --show --showformat '$${db:
 .PHONY: real-tools release-tools
 real-tools: $(EXPORTERS) $(TOOLS)/.debian $(TOOLS)/.extras $(KSERVE)/.installed $(PADDLE_CLIENT)/.installed
 real-tools: $(TOOLS)/lac/.installed
-real-tools: $(REFERENCE)/.installed $(EXPORTED) $(TOOLS)/.storage
+real-tools: $(REFERENCE)/.installed $(EXPORTED) $(TOOLS)/.storage $(TOOLS)/otel-tui/bin/otel-tui
 release-tools: real-tools $(TOOLS)/.debian-release $(TOOLS)/.conda-release $(TOOLS)/.azurite $(EXPORTED_FOR_RELEASE)
 
 # A browser for the console, network namespaces, Redis, and gRPC for the C++ example.
@@ -58,6 +58,10 @@ $(TOOLS)/.storage: pyproject.toml $(LOCK) | $(VENV)/.dev
 	$(PIN_CLIENT) $(BIN)/uv pip install --quiet --python $(TOOLS)/storage --constraint $(LOCK) \
 		--editable ./client --editable '.[storage]'
 	@touch $@
+
+# A viewer of traces, which takes them with the OpenTelemetry Collector's own receiver.
+$(TOOLS)/otel-tui/bin/otel-tui:
+	$(CONDA)/otel-tui otel-tui=0.7.1
 
 # Microsoft's emulator of Azure Storage.
 $(TOOLS)/.azurite: | $(TOOLS)/.debian

@@ -2,6 +2,7 @@
 
 from flask import Blueprint, Response
 
+from opserve_protos.callers import CALLER
 from opserve_protos.errors import DeadlineExceeded, Unavailable
 from opserve_protos.metadata import ServerStatus
 from opserve_protos.wording import shown
@@ -37,5 +38,6 @@ async def ready_status(upstream: Upstream) -> ServerStatus:
             for model in status.models
             if model.state != "ready" and not model.optional
         ]
-        cause = f"not ready: {'; '.join(causes) or 'the server is starting or stopping'}"
+        unseen = ", or waits for another team's model" if CALLER.get().team else ""
+        cause = f"not ready: {'; '.join(causes) or f'the server is starting or stopping{unseen}'}"
     raise Unavailable(cause if has_key() else "not ready; ask with the API key for the cause")

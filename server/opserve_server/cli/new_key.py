@@ -15,7 +15,7 @@ import yaml
 
 from opserve_common.api_keys import key_hash
 from opserve_protos.wording import shown
-from opserve_server.base.config.keys_file import FORMAT, Team, parse_teams, read_teams
+from opserve_server.base.config.keys_file import FORMAT, KEY_PREFIX, Team, parse_teams, read_teams
 from opserve_server.base.errors import StartupError
 
 _EMPTY = f"format: {FORMAT}\nteams:\n"
@@ -37,10 +37,10 @@ def new_key(team: str, models: tuple[str, ...], keys_file: Path | None, **rights
     Example:
       opserve new-key search --model bert --model 'rerank-*' --rate-limit 100/s --keys-file keys.yaml
     """
-    key = f"opserve_{secrets.token_urlsafe(32)}"
+    key = KEY_PREFIX + secrets.token_urlsafe(32)
     flags = {"models": list(models), **rights}
     given = {name: value for name, value in flags.items() if value or type(value) is int}
-    present = read_teams(keys_file) if keys_file and keys_file.exists() else []
+    present = read_teams(keys_file) if keys_file and _has_text(keys_file) else []
     known = next((each for each in present if each.name == team), None)
     if known and given:
         raise StartupError(
@@ -63,10 +63,15 @@ def new_key(team: str, models: tuple[str, ...], keys_file: Path | None, **rights
     click.echo(key)
 
 
+def _has_text(file: Path) -> bool:
+    """People make an empty file first, to set its owner and its mode."""
+    return file.exists() and file.stat().st_size > 0
+
+
 def _rewrite(file: Path, edit: Callable[[str], Iterator[str]], wanted: list[Team]) -> None:
     """Edits the text, so that its comments stay. An edit is kept only if it reads as the teams `wanted`."""
     try:
-        text = file.read_bytes().decode(errors="surrogateescape") if file.exists() else _EMPTY
+        text = file.read_bytes().decode(errors="surrogateescape") if _has_text(file) else _EMPTY
         with tempfile.NamedTemporaryFile() as draft:
             for edited in edit(text):
                 Path(draft.name).write_bytes(contents := edited.encode(errors="surrogateescape"))

@@ -51,10 +51,14 @@ def test_a_file_reads_the_same_however_it_was_saved(file, contents):
         (PLAIN + f"  b: {{keys: {HASH}, models: m}}", "have the same key"),
         (PLAIN + "  a: {keys: [], models: m}", "given twice"),
         (PLAIN.replace("a:", "a b:"), "a team is named"),
+        (PLAIN.replace("[m]", "m, n"), "expected a list"),
+        (PLAIN.replace("[m]", "[\u201cm*\u201d]"), "with plain quotes"),
+        (PLAIN.replace("[m]", "*"), "in quotes"),
+        (PLAIN + f"    opserve_{'SECRET':x<43}: Ann", "unknown key"),
     ],
 )
 def test_a_fault_is_named_and_shows_no_key(file, text, message):
-    file.write_text(text)
+    file.write_text(text, "utf-8")
     with pytest.raises(StartupError, match=message) as fault:
         read_teams(file)
     assert "SECRET" not in str(fault.value)
@@ -98,6 +102,13 @@ def test_the_command_adds_teams_and_keys_and_keeps_comments(file, keys):
         Team("b", (other,), ("n",)),
     ]
     assert file.read_text().startswith("# Ours\n")
+
+
+def test_the_command_fills_an_empty_file_and_keeps_its_mode(file):
+    file.touch(0o600)
+    hashed, _ = new_key("a", "--model", "m", "--keys-file", file)
+    assert read_teams(file) == [Team("a", (hashed,), ("m",))]
+    assert file.stat().st_mode & 0o777 == 0o600
 
 
 def test_the_bucket_refills_up_to_its_burst():

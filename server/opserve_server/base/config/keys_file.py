@@ -17,6 +17,9 @@ from opserve_server.base.errors import StartupError
 FORMAT = 1
 _NAME = re.compile(r"[A-Za-z0-9][\w.-]{0,63}", re.ASCII)
 _HASH = re.compile(r"sha256:[0-9a-f]{64}")
+KEY_PREFIX = "opserve_"
+# A key from `opserve new-key`, which somebody may paste anywhere in the file.
+_KEY = re.compile(rf"{KEY_PREFIX}[\w-]{{43}}")
 _PERIODS_S = {
     **dict.fromkeys(("s", "sec", "second"), 1),
     **dict.fromkeys(("m", "min", "minute"), 60),
@@ -62,7 +65,7 @@ def read_teams(path: Path) -> list[Team]:
     try:
         return parse_teams(read_yaml(path))
     except StartupError as fault:
-        raise StartupError(f"the keys file {path}: {fault}") from None
+        raise StartupError(f"the keys file {path}: {_KEY.sub('(a key)', str(fault))}") from None
 
 
 def parse_teams(document: Any) -> list[Team]:
@@ -99,6 +102,12 @@ def _team(name: str, entry: object) -> Team:
             )
     blank: dict[str, object] = {"models": []} if entry.get("models", "") is None else {}
     team = parse(Team, entry | blank | {"keys": hashes}, where, name=name)
+    for pattern in team.models:
+        if re.search("[,\u2018\u2019\u201c\u201d]", pattern):
+            raise StartupError(
+                f"{where}.models has {shown(pattern)}; expected a list with plain quotes, such as "
+                '[bert, "rerank-*"]. Write * for a comma or a curly quote that is part of a name'
+            )
     if team.burst and not team.rate_limit:
         raise StartupError(f"{where}.burst needs a rate_limit too")
     return team

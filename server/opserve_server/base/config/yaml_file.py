@@ -52,6 +52,8 @@ def _syntax_fault(fault: yaml.MarkedYAMLError) -> str:
     if not (mark := fault.problem_mark):
         return str(fault.problem)
     hint = "; YAML is indented with spaces" if "'\\t'" in str(fault.problem) else ""
+    if fault.context == "while scanning an alias":
+        hint = "; put a value that starts with * in quotes"
     # Text pasted from a web page has these, and they look like spaces.
     for number, line in enumerate((mark.buffer or "").split("\n")[: mark.line + 1], 1):
         if "\N{NO-BREAK SPACE}" in line:

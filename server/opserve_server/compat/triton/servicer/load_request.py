@@ -1,7 +1,7 @@
 """A load request that carries its own configuration or files, as a model's folder outside the repositories."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from google.protobuf import json_format, text_format
@@ -47,6 +47,12 @@ class LoadRequest:
         except json_format.ParseError as fault:
             reason = " ".join(str(fault).replace(f"{config_pb.DESCRIPTOR.package}.", "").split())
             raise InvalidArgument(f'"config" is not a model\'s configuration in JSON: {reason}') from None
+
+    def check_steps(self, may_call: Callable[[str], bool]) -> None:
+        """Otherwise a team could reach any model, as the step of an ensemble of its own."""
+        for step in self._config.ensemble_scheduling.step:
+            if not may_call(step.model_name):
+                raise PermissionDenied(f"the step {shown(step.model_name)} is not among this team's `models`")
 
     def fill(self, folder: Path, stored: Path | None) -> None:
         """`stored` is the model's folder in the repositories. Uploaded files take the place of all that it holds."""

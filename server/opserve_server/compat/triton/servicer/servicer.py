@@ -114,6 +114,7 @@ class OpenInferenceServicer(Servicer):
     async def RepositoryModelLoad(self, message: pb.ControlRequest, context: Context) -> pb.Nothing:
         if message.parameters:
             own = LoadRequest(message.parameters, allow_uploads=self._manager.config.server.allow_model_uploads)
+            own.check_steps(self._manager.teams.may_call)
             await self._control.load(message.model_name, own.fill)
         else:
             await self._control.load(message.model_name)
