@@ -9,6 +9,8 @@ COPY common common
 COPY client client
 COPY web_proxy web_proxy
 COPY server server
+# The package holds a link to this file.
+COPY configs/default.yaml configs/default.yaml
 RUN pip install --no-cache-dir --constraint dev.txt '.[audio,structured]'
 RUN useradd --uid 10001 --user-group --home-dir /tmp opserve
 

@@ -3,7 +3,6 @@
 import json
 import os
 import shlex
-import shutil
 import subprocess
 import sys
 import zipfile
@@ -248,7 +247,9 @@ def test_what_the_images_copy_builds_the_whole_package(repository, tmp_path):
     assert copies == instructions("Dockerfile.cuda", "COPY")
     for *sources, target in map(str.split, copies):
         for source in sources:
-            (shutil.copytree if (repository / source).is_dir() else shutil.copy)(repository / source, tmp_path / target)
+            (tmp_path / target).parent.mkdir(exist_ok=True)
+            # Like Docker, it leaves a link inside a folder as a link.
+            subprocess.run(["cp", "--archive", repository / source, tmp_path / target], check=True)
 
     def wheel(folder):
         out = tmp_path / "dist" / folder.name
