@@ -38,9 +38,9 @@ def locked(tmp_path_factory):
 def test_the_examples_in_the_docs_print_what_they_show(locked):
     env = os.environ | locked | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     for block, shown in zip(
-        code_blocks("docs/commands.md", "sh")[1:], code_blocks("docs/commands.md", "json"), strict=True
+        code_blocks("docs/commands.md", "sh")[1:], code_blocks("docs/commands.md", "(?:json|csv)"), strict=True
     ):
-        result = subprocess.run(["sh", "-c", block], env=env, capture_output=True, text=True)
+        result = subprocess.run(["sh", "-c", block], env=env, capture_output=True, encoding="utf-8-sig")
         assert (result.stdout, result.returncode) == (shown, '"error"' in shown), result.stderr
 
 

@@ -309,7 +309,7 @@ def test_any_mutation_of_a_frame_gets_an_answer_an_error_or_a_closed_connection(
         outcomes[reply and reply[1]] = reply
         if reply and reply[1] == 0:
             assert arrays(general.Response.FromString(reply[3]))["y"].shape == (2, 1)
-    assert set(outcomes) == {None, 0, 1002, 1003}, outcomes
+    assert set(outcomes) == {None, 0, 1002, 1003}, f"{outcomes}\n{alone.log}"
     assert "Traceback" not in alone.log
 
 

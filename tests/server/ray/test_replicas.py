@@ -14,7 +14,7 @@ from opserve_server.cli.wiring import nodes_for, open_manager
 from opserve_server.ray.scaling import DEMAND, follow_demand, room_for
 from opserve_server.ray.server.cluster import plan_for
 from opserve_server.ray.transport import listen, socket_of
-from opserve_server.serving.models.manager import ModelManager
+from opserve_server.serving.models.loader import Loader
 from opserve_server.serving.workers.nodes import Nodes
 
 
@@ -57,7 +57,7 @@ def test_a_mistake_is_named_before_anything_starts(flags, message):
         nodes_for(config(**flags))
 
 
-@pytest.mark.parametrize("start", [ModelManager.load, ModelManager.try_all])
+@pytest.mark.parametrize("start", [Loader.load, Loader.try_all])
 def test_start_up_ends_with_the_cause_if_the_cluster_is_lost_while_models_load(start, monkeypatch):
     class Lost(Nodes):
         def check(self):
@@ -65,7 +65,7 @@ def test_start_up_ends_with_the_cause_if_the_cluster_is_lost_while_models_load(s
 
     async def main():
         async with open_manager(config(ray="local")) as manager:
-            await start(manager)
+            await start(manager.loader)
 
     monkeypatch.setattr("opserve_server.cli.wiring.Cluster", lambda config, formats: Lost(1))
     with pytest.raises(StartupError, match="Ray is gone"):

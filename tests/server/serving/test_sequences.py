@@ -136,7 +136,8 @@ def test_no_step_runs_if_another_of_its_sequence_failed_while_the_model_loaded()
         room, ran, model = WaitingRoom(), [], ModelConfig(name="m", base_dir=Path())
         answers = [(id, asyncio.Future()) for id in "xxxyyz"]
         for id, answer in answers:
-            room.admit(model, answer, None, 0, room.as_step(TeamsId("", id), answer, lambda id=id: ran.append(id)))
+            proceed = room.as_step(TeamsId("", id), answer, lambda id=id: ran.append(id))
+            room.admit(model, answer, None, 0, proceed, count=lambda code: None)
         answers[1][1].cancel()
         room.lose_sequence(TeamsId("", "z"))
         room.let_in()
