@@ -94,7 +94,7 @@ def test_a_cached_branch_stays_until_it_is_refreshed_and_a_commit_can_be_named(l
     pinned = f"hf:{ENCODER}@{commit}"
     command = launch("check", "--model", pinned, env=env | {"HF_HUB_OFFLINE": "1"})
     command.failure()
-    assert f"`opserve convert {pinned} OUT`" in command.log
+    assert f"{pinned} has no ONNX file" in command.log
 
 
 def test_missing_weights_fail_the_export_and_leave_nothing(launch, original, tmp_path):
