@@ -25,7 +25,7 @@ _QUOTED_INTEGER = re.compile(r"-?[0-9]{1,20}")
 def from_bytes(kind: type[_Message], data: bytes) -> _Message:
     try:
         return kind.FromString(data)
-    except DecodeError:
+    except (DecodeError, UnicodeDecodeError):
         raise InvalidArgument(
             f"the request is not a {kind.DESCRIPTOR.full_name} as Paddle Serving 0.7 to 0.9 write it"
         ) from None

@@ -1,8 +1,9 @@
 """Ragged batches and custom operators under a config.pbtxt."""
 
+import importlib.metadata
+
 import numpy as np
 import onnx
-import onnxruntime_extensions
 import pytest
 
 from tests.server.compat.test_triton_config import fault_of, load, repository, run  # noqa: F401
@@ -65,5 +66,7 @@ def test_a_library_gives_custom_operators(repository):  # noqa: F811
     assert 'op_library_filename is "libops.so", but there is no such file' in fault_of(repository, "model")
     (folder / "libops.so").write_text("not a library")
     assert "libops.so" in fault_of(repository, "model")
-    (folder / "1/libops.so").symlink_to(onnxruntime_extensions.get_library_path())
+    # Importing the package would make every process that the tests start use protobuf's slow parser.
+    [library] = (file for file in importlib.metadata.files("onnxruntime_extensions") if file.suffix == ".so")
+    (folder / "1/libops.so").symlink_to(library.locate())
     assert run(load(repository, "model"), {"x": np.array(["abc"], object)})[0] == [{"y": ["ABC"]}]

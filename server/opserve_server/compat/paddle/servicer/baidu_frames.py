@@ -47,7 +47,7 @@ class FrameReader:
             raise BrokenFraming(f"a frame of {size} bytes has a meta of {meta_size}; the limit is {_MAX_META_BYTES}")
         try:
             return Meta.FromString(await self.read(meta_size)), size - meta_size
-        except DecodeError:
+        except (DecodeError, UnicodeDecodeError):
             raise BrokenFraming("a frame's meta is not protobuf") from None
 
     async def read(self, size: int) -> bytes:
