@@ -17,7 +17,8 @@ _TARGET = 0.97
 
 
 def bench_keys(bench: Bench, folder: Path) -> None:
-    work, seconds = workloads.tiny(folder), min(bench.seconds, 2)
+    # Single runs differ by far more than the aim allows, so it takes many short rounds.
+    work, bench = workloads.tiny(folder), dataclasses.replace(bench, rounds=8 * bench.rounds)
     expected = measures.direct_model(work, 1)(work.samples)
     # The limit is counted, and never reached.
     rights = {"models": ["other-*", work.name], "rate_limit": "10000000/s"}
@@ -28,5 +29,5 @@ def bench_keys(bench: Bench, folder: Path) -> None:
         with server.server.resumed():
             np.testing.assert_allclose(server.answers(), expected, atol=1e-4)
             server.load(1)
-        bench.add(name, functools.partial(server.load, seconds), server.server)
+        bench.add(name, functools.partial(server.load, 1), server.server)
     bench.compare(Row("Tiny, JSON, keys per team", "keys on", "no keys", _TARGET))
