@@ -26,7 +26,7 @@ from benchmarks.processes import Running, fetch, opserve
 from benchmarks.seaweed import OPSERVE_WITH_STORAGE, Seaweed
 from opserve_client import AsyncClient, ServingError
 
-MODELS, HOT_MODELS, BUDGET_MB = 100, 4, 600
+MODELS, HOT_MODELS, BUDGET_MB = 120, 4, 700
 GRPC_CALLERS, HTTP_CALLERS = 96, 16
 # The share of requests that go to any model, most of which are not in memory.
 COLD_SHARE = 0.003

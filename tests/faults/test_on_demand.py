@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import subprocess
 
 import grpc
 import numpy as np
@@ -12,7 +13,7 @@ import pytest
 from opserve_client import DeadlineExceeded, Internal, Overloaded
 from opserve_protos.messages import SERVICE, Request
 from tests.support import models
-from tests.support.servers import FREE_PORTS, Server, wait_until, write_config
+from tests.support.servers import FREE_PORTS, OPSERVE, Server, wait_until, write_config
 
 pytestmark = pytest.mark.xdist_group("on_demand")
 
@@ -279,6 +280,24 @@ def test_idle_models_outlast_any_number_of_deaths_of_the_shared_worker(server, f
         server.children("worker.shared")[0].send_signal(signal.SIGKILL)
         wait_until(lambda: state(server, "tiny3") == "unloaded")
     check(server, "tiny3", folder)
+
+
+def test_a_promoted_canary_gives_up_its_own_process_at_its_next_eviction(serve, folder, tmp_path):
+    shutil.copytree(folder / "repository/tiny0", tmp_path / "rolled")
+    heavy_ones = [flag for name in HEAVY[:12] for flag in ("--model", folder / "repository" / name)]
+    flags = "--memory-budget", "300MB", "--state-dir", tmp_path / "state", "--reload-interval", 0.1, "--no-proxy"
+    server = serve("--model", tmp_path / "rolled", *heavy_ones, "--canary-percent", 0, *flags)
+    check(server, "rolled", folder, "tiny0")
+    shutil.copytree(folder / "repository/tiny1/1", tmp_path / "staged").rename(tmp_path / "rolled/2")
+    wait_until(lambda: (found := server.statuses().get(("rolled", "2"))) and found.state == "ready")
+    assert len(server.workers()) == 1
+    subprocess.run([*OPSERVE, "promote", "rolled", "--server", server.grpc], check=True)
+    check(server, "rolled", folder, "tiny1")
+    for name in HEAVY[:12]:
+        check(server, name, folder)
+    wait_until(lambda: not server.workers())
+    check(server, "rolled", folder, "tiny1")
+    assert not server.workers()
 
 
 def test_a_pinned_model_loads_at_start_and_stays(serve, folder):

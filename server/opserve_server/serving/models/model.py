@@ -299,8 +299,9 @@ class Model:
             self.rollout.adopt(self.serving[0].number)
 
     def _new_version(self, number: int) -> Version:
-        trusted = number not in (self.rollout.canary, self.rollout.candidate)
-        return Version(self._found, number, self._host, trusted=trusted)
+        version = Version(self._found, number, self._host)
+        version.scheduler.workers.on_trial = lambda: number in (self.rollout.canary, self.rollout.candidate)
+        return version
 
     def _load_anew(self, slot: Slot) -> None:
         slot.latest = self._new_version(slot.latest.number)

@@ -62,8 +62,7 @@ class Host:
 
 
 class Version:
-    def __init__(self, found: Found, number: int, host: Host, *, trusted: bool = True) -> None:
-        """One that is not yet `trusted` gets a process of its own, where its crash delays no other model."""
+    def __init__(self, found: Found, number: int, host: Host) -> None:
         self.model = model = found.versions[number]
         self.native_config, self._stamps, self._formats = found.native_config, found.stamps, host.formats
         self.number, self._folder = number, found.folders.get(number)
@@ -90,7 +89,7 @@ class Version:
             budget_bytes=budget,
             pinned=pinned,
             # These limits, and a GPU's faults, are a whole process's.
-            shared=bool(budget) and trusted and not pinned and model.device == "cpu" and not model.memory_limit,
+            shared=bool(budget) and not pinned and model.device == "cpu" and not model.memory_limit,
         )
         self.scheduler = Scheduler(load, host.nodes, self.metrics)
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -44,6 +45,7 @@ class SupervisorListener(Protocol):
 
     stamps: dict[Path, Stamp]
     answerer: Answerer
+    on_trial: Callable[[], bool]
 
     def on_load(self, worker: WorkerHandle) -> None: ...
 
@@ -185,7 +187,8 @@ class Supervisor:
         return f"its worker{self._node.where} {worker.ended.result()}", worker.ended.result().idle
 
     async def _new_worker(self) -> WorkerHandle:
-        load, began = replace(self._load, shared=self._load.shared and not self._suspect), time.monotonic()
+        shared = self._load.shared and not (self._suspect or self._listener.on_trial())
+        load, began = replace(self._load, shared=shared), time.monotonic()
         try:
             worker = await (self._start_within(self._node.budget, load) if self._node.budget else self._start(load))
         except NotShared as declined:

@@ -1,6 +1,7 @@
 """One version's workers: one on each node, as nodes come and go."""
 
 import asyncio
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
@@ -41,6 +42,8 @@ class WorkerGroup:
     def __init__(self, load: Load, nodes: Nodes, label: str, metrics: VersionMetrics, listener: WorkerListener) -> None:
         self._load, self._nodes, self._label, self._metrics, self._listener = load, nodes, label, metrics, listener
         self.answerer = nodes.answerer
+        # While it is true, a new worker gets a process of its own, where its crash delays no other model.
+        self.on_trial: Callable[[], bool] = lambda: False
         # Why the version is out of service, or "".
         self.fault = ""
         # How each path that was read for the first worker looked then.
