@@ -22,11 +22,13 @@ unexport PYTHONDONTWRITEBYTECODE
 serve: $(VENV)/.serve
 	@exec $(BIN)/opserve serve $(ARGS)
 
+# Each of pytest's processes imports every file that is not ignored, and that takes many seconds.
 test: $(VENV)/.dev
-	$(BIN)/pytest -m "not (slow or real or release)" --numprocesses 4 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -m "not (slow or real or release)" --ignore tests/real --ignore tests/faults \
+		--numprocesses 4 --dist loadgroup $(ARGS)
 
 test-faults: $(VENV)/.dev
-	$(BIN)/pytest -m "slow and not (real or release)" --numprocesses 4 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -m "slow and not (real or release)" --ignore tests/real --numprocesses 4 --dist loadgroup $(ARGS)
 
 include tests/real/tools.mk benchmarks/tools.mk
 

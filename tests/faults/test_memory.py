@@ -61,6 +61,7 @@ def test_memory_levels_off_after_random_lengths_and_one_huge_request(serve, tmp_
     wait_until(lambda: resident(worker) < before + 15 * MB, timeout_s=20)
 
 
+@pytest.mark.release
 def test_30_reloads_leave_nothing_behind(serve, tmp_path):
     file, scratch = save(house(), tmp_path / "house.onnx"), tmp_path / "scratch"
     scratch.mkdir()

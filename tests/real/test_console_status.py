@@ -46,6 +46,7 @@ def expect_outage(page, cause):
     expect(figure(page, "Requests")).to_have_text(NO_FIGURE)
 
 
+@pytest.mark.release
 def test_under_tls_behind_a_proxy_it_counts_every_server_and_names_those_that_hang(visit, serve, launch, tmp_path):
     file = save(house(seed=1), tmp_path / "house.onnx")
     first, second = (serve("--no-proxy", "--model", file) for _ in range(2))

@@ -11,6 +11,7 @@ from tests.support.servers import ROOT
 pytestmark = pytest.mark.real
 
 
+@pytest.mark.release
 def test_sequences_of_ids_are_answered_and_an_id_past_the_table_is_refused(serve, tmp_path):
     subprocess.run(["make", "-j2", "-C", ROOT / "examples/cpp", f"BUILD={tmp_path}", "CXXFLAGS=-Werror"], check=True)
     server = serve("--model", save(encoder(), tmp_path / "tokens.onnx"))

@@ -34,6 +34,7 @@ def until_end(ids):
     return ids[: ids.index(END)]
 
 
+@pytest.mark.release
 def test_tritonclient_gets_translations_from_a_server_that_starts_small(serve, tmp_path):
     command = [ROOT / ".venv-reference/bin/python", "-c", REFERENCE, *SENTENCES]
     sources, expected, texts = json.loads(subprocess.check_output(command))

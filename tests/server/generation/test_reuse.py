@@ -22,6 +22,7 @@ from tests.support.searches import beam_search, greedy, unpadded
 from tests.support.steppers import stepper_for
 
 FETCH = ("ids", "scores", "cached_tokens")
+pytestmark = pytest.mark.slow
 SYSTEM = "You answer briefly, and in plain words, whatever is asked. "
 
 
