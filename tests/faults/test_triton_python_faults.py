@@ -56,6 +56,8 @@ def test_every_request_gets_an_answer_or_its_cause(serve, background, tmp_path):
     assert [each.result() for each in [background(call, "a", SLOW) for _ in range(3)]] == [SLOW] * 3
     assert "timeout_s" in call("a", HANG)
     assert "SIGABRT" in call("b", CRASH)
+    # On a busy machine, the restart of "b" could use up the timeout_s of "a".
+    assert call("b", 0) == 0
     assert call("a", -1) == 7
 
 
