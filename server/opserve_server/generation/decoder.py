@@ -59,7 +59,8 @@ class Decoder:
         self._dtype = cache_dtype(self._exported_type, self._device)
         self.vocabulary = min([logits[-1], *(found.rows for found in id_ranges(graph, "input_ids"))])
         self.token_bytes = len(self._planes) * self._heads * self._head_size * self._dtype.itemsize
-        self.chunk = _CPU_CHUNK if placement.device == "cpu" else _GPU_CHUNK
+        # The CPU's attention takes twice the head size in rows at a time, and rounds a lone row after them differently.
+        self.chunk = min(_CPU_CHUNK, 2 * self._head_size) if placement.device == "cpu" else _GPU_CHUNK
         self.precise = self._dtype == np.float32 and not is_quantised(graph)
         # The CPU's kernel for one row adds in another order, and rounding the activations magnifies the difference.
         self.differs_alone = placement.device == "cpu" and is_quantised(graph)
