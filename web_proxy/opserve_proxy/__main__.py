@@ -12,8 +12,7 @@ from granian.log import LogLevels
 from granian.net import SocketHolder  # type: ignore[attr-defined]
 from granian.server.embed import Server
 
-from opserve_common.garbage_collector import settle_collector
-from opserve_common.heap import keep_returning_memory
+from opserve_common.heap import keep_returning_memory, settle_collector
 from opserve_common.logs import start_logging
 from opserve_protos.tracing import tracer_for
 from opserve_proxy.factory import create_app

@@ -37,6 +37,7 @@ class App(Flask):
         super().__init__(__name__, static_folder=None)
         # It would answer with an HTML redirect.
         self.url_map.merge_slashes = False
+        self.config["PROVIDE_AUTOMATIC_OPTIONS"] = False
         self.access = Access(settings)
         self.session_interface = _NoSessions()
         self._by_root = {dialect.root: dialect for dialect in dialects}

@@ -36,6 +36,6 @@ def create_app(settings: Settings, upstream: Upstream) -> App:
 
 
 def _nothing_else(routes: Blueprint, upstream: Upstream) -> None:
-    @routes.route("/<path:path>", build_only=True, provide_automatic_options=False)
+    @routes.route("/<path:path>", build_only=True)
     def refuse() -> NoReturn:
         raise NotFound(f"there is nothing at {shown(request.path)}; this port has only GET /metrics")

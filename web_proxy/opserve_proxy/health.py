@@ -12,12 +12,12 @@ from opserve_proxy.upstream import Upstream, quick_deadline
 
 
 def add_routes(routes: Blueprint, upstream: Upstream) -> None:
-    @routes.get("/health/live", provide_automatic_options=False)
+    @routes.get("/health/live")
     @open_to_all
     def live() -> Response:
         return json_reply({"live": True})
 
-    @routes.get("/health/ready", provide_automatic_options=False)
+    @routes.get("/health/ready")
     @open_to_all
     async def ready() -> Response:
         status = await ready_status(upstream)

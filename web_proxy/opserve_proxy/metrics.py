@@ -15,7 +15,7 @@ _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 def add_routes(routes: Blueprint, upstream: Upstream) -> None:
-    @routes.get("/metrics", provide_automatic_options=False)
+    @routes.get("/metrics")
     async def metrics() -> Response:
         servers = upstream.connections
         answers = await asyncio.gather(*(one.metrics(quick_deadline()) for one in servers), return_exceptions=True)

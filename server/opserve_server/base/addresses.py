@@ -4,7 +4,7 @@ import errno
 import ipaddress
 import socket
 
-from opserve_server.base.errors import StartupError
+from opserve_server.base.errors import StartupError, explaining
 
 _LOOPBACK_FOR = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _BACKLOG = 4096
@@ -25,10 +25,8 @@ def is_loopback(host: str) -> bool:
 
 
 def numeric_host(host: str) -> str:
-    try:
+    with explaining(f"cannot listen on {host}: ", catch=(OSError, UnicodeError)):
         found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError) as fault:
-        raise StartupError(f"cannot listen on {host}: {fault}") from None
     return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
 
 

@@ -21,7 +21,9 @@ def explaining(prefix: str, *, catch: type[Exception] | tuple[type[Exception], .
     try:
         yield
     except catch as fault:
-        raise StartupError(f"{prefix}{fault}") from None
+        # An OSError's text would name its file again.
+        bare = isinstance(fault, OSError) and str(fault.filename or "") in prefix and fault.strerror
+        raise StartupError(f"{prefix}{bare or fault}") from None
 
 
 def describe(exception: BaseException) -> str:

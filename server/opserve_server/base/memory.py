@@ -1,17 +1,15 @@
 """A worker's memory: measuring it, capping it and giving it back."""
 
 import contextlib
-import ctypes
 import glob
 import resource
 import threading
 import time
 from pathlib import Path
 
+from opserve_common.heap import LARGEST_HEAP_BLOCK, give_back
 from opserve_server.base.machine import read_figure, read_words
 
-_LARGEST_HEAP_BLOCK = 32 * 2**20
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _GIVE_BACK_AFTER_S = 1.0
 _worked = threading.Event()
 
@@ -21,19 +19,12 @@ def malloc_settings(memory_limit: int | None) -> dict[str, str]:
 
     Holes in the heap count against a limit, so under one it takes only blocks that are small beside it.
     """
-    largest = min((memory_limit or 2**60) // 64, _LARGEST_HEAP_BLOCK)
+    largest = min((memory_limit or 2**60) // 64, LARGEST_HEAP_BLOCK)
     return {
         "MALLOC_ARENA_MAX": "1",
         "MALLOC_MMAP_THRESHOLD_": str(largest),
         "MALLOC_TRIM_THRESHOLD_": str(4 * largest),
     }
-
-
-def keep_heap() -> None:
-    """For a process that was started without `malloc_settings`. Fresh pages cost more than copying a tensor."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, _LARGEST_HEAP_BLOCK)
-        mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_HEAP_BLOCK)
 
 
 def resident_bytes(pid: int | str = "self") -> int:
@@ -64,12 +55,6 @@ def allow_any() -> None:
     """Lift a limit that a parent's `allow_only` has passed on."""
     hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
     resource.setrlimit(resource.RLIMIT_DATA, (hard, hard))
-
-
-def give_back() -> None:
-    """Return the heap's free pages to the system."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 def keep_giving_back() -> None:

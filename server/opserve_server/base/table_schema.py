@@ -8,7 +8,7 @@ import msgspec
 
 from opserve_protos.wording import shown
 from opserve_server.base.errors import StartupError
-from opserve_server.base.json_files import read_settings
+from opserve_server.base.text_files import read_settings
 
 SCHEMA_FILE = "tabular.json"
 FORMAT = 1

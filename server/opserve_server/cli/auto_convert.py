@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import click
 
+from opserve_server.base.cache import cache_folder
 from opserve_server.base.config.schema import Config
 from opserve_server.base.errors import StartupError
 from opserve_server.base.locations import hub_location
 from opserve_server.base.storage import graphs_among
 from opserve_server.cli.convert import convert
 from opserve_server.convert import hub
-from opserve_server.convert.cache import cache_folder
 from opserve_server.convert.hugging_face import needs_pickle
 
 # Changes when earlier exports can no longer be served.

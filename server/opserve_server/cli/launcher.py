@@ -8,8 +8,7 @@ from collections.abc import Awaitable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from opserve_common.garbage_collector import settle_collector
-from opserve_common.heap import keep_returning_memory, use_one_heap
+from opserve_common.heap import keep_heap, keep_returning_memory, settle_collector, use_one_heap
 from opserve_common.logs import start_logging
 from opserve_server.base.addresses import address, reachable, reserve
 from opserve_server.base.config.access import ready_to_listen
@@ -23,7 +22,6 @@ from opserve_server.base.config.schema import (
     flag_name,
 )
 from opserve_server.base.errors import StartupError
-from opserve_server.base.memory import keep_heap
 from opserve_server.base.scratch import scratch_folder
 from opserve_server.cli import banner
 from opserve_server.cli.live_keys import following_keys

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 
 from opserve_protos.tracing import tracer_for
 from opserve_server.base.config.schema import Config
-from opserve_server.base.errors import StartupError
+from opserve_server.base.errors import StartupError, explaining
 from opserve_server.base.scratch import scratch_folder
 from opserve_server.compat.formats import FORMATS
 from opserve_server.ray.server.cluster import Cluster
@@ -28,10 +28,8 @@ async def open_manager(config: Config) -> AsyncIterator[ModelManager]:
 
 
 def check_tracing() -> None:
-    try:
+    with explaining("", catch=ValueError):
         tracer_for()
-    except ValueError as fault:
-        raise StartupError(str(fault)) from None
 
 
 def nodes_for(config: Config) -> Nodes:

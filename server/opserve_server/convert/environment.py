@@ -5,8 +5,8 @@ import hashlib
 import sys
 from pathlib import Path
 
+from opserve_server.base.cache import cache_folder
 from opserve_server.convert import progress
-from opserve_server.convert.cache import cache_folder
 
 _REQUIREMENTS = Path(__file__).with_name("requirements")
 # Each is installed, without its dependencies, in a folder that is on the module path only for the exports that use it.

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from opserve_protos.wording import shown
 from opserve_server.base.errors import StartupError
-from opserve_server.base.json_files import read_settings
 from opserve_server.base.locations import hub_location
 from opserve_server.base.side_files import SETTINGS_FILES, TOKENIZER_FILES, VOCABULARIES
+from opserve_server.base.text_files import read_settings
 from opserve_server.convert import hub, progress
 from opserve_server.convert.architectures import Plan, plan_export
 from opserve_server.convert.environment import exporters

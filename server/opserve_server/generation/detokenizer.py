@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from opserve_server.base.json_files import read_settings
+from opserve_server.base.text_files import read_settings
 from opserve_server.generation.search import Token
 from opserve_server.generation.tool_calls import CallReader
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from opserve_protos.wording import shown
 from opserve_server.base.errors import StartupError
-from opserve_server.base.json_files import read_settings
+from opserve_server.base.text_files import read_settings
 
 _LENGTH_KEYS = ("max_position_embeddings", "n_positions", "context_length")
 

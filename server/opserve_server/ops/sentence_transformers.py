@@ -17,7 +17,7 @@ from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
 from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.base.errors import StartupError
-from opserve_server.base.json_files import Unsupported, read_settings
+from opserve_server.base.text_files import Unsupported, read_settings
 from opserve_server.tokenization.architectures import read_architecture
 
 _MODEL_FILE = "config_sentence_transformers.json"

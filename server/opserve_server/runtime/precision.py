@@ -1,7 +1,6 @@
 """Loads a model at the precision asked for, and refuses one that is then too far from the original."""
 
 import contextlib
-import hashlib
 import logging
 import os
 import shutil
@@ -17,6 +16,7 @@ from opserve_protos import dtypes
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import Internal, ServingError
 from opserve_protos.wording import shown
+from opserve_server.base.cache import cache_folder, digest_of
 from opserve_server.base.errors import StartupError, explaining
 from opserve_server.runtime.graph import Graph, all_tensors
 from opserve_server.runtime.int8 import to_int8
@@ -94,12 +94,9 @@ def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _converted(graph: Graph, precision: str) -> Path:
-    digest = hashlib.sha256()
-    for file in (graph.path, *(graph.path.parent / name for name in graph.weight_files())):
-        with file.open("rb") as contents:
-            digest.update(hashlib.file_digest(contents, "sha256").digest())
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "opserve/precision")
-    folder = cache / f"{precision}-{_FORMAT}-{digest.hexdigest()[:32]}"
+    files = graph.path, *(graph.path.parent / name for name in graph.weight_files())
+    cache = cache_folder() / "precision"
+    folder = cache / f"{precision}-{_FORMAT}-{digest_of(files)}"
     if not (folder / "model.onnx").is_file():
         with explaining(f"precision {precision} is refused: "):
             model = to_int8(_whole(graph)) if precision == "int8" else to_fp16(_whole(graph, typed=True))

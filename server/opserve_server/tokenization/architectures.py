@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from opserve_server.base.json_files import read_settings
+from opserve_server.base.text_files import read_settings
 
 # These number their positions from one past the padding's id, and so use fewer than max_position_embeddings.
 _PAST_THE_PADDING = {

@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 import tokenizers
 
 from opserve_protos.wording import listed, shown
-from opserve_server.base.errors import StartupError
-from opserve_server.base.json_files import Unsupported
+from opserve_server.base.errors import StartupError, explaining
 from opserve_server.base.load_cache import cached_per_load
+from opserve_server.base.text_files import Unsupported, read_text
 from opserve_server.tokenization.tokenizer_classes import apply_class, from_vocabulary, piece_ids
 from opserve_server.tokenization.tokenizer_config import TokenizerConfig, read_tokenizer_config
 
@@ -59,8 +59,9 @@ def load_tokenizer(file: Path) -> Tokenizer:
 
 def read_document(file: Path, config: TokenizerConfig, lowercase: bool | None) -> Document:
     """The tokenizer as transformers would build it. `lowercase` is for a vocab.txt, which does not record it."""
+    with explaining(f"cannot read the tokenizer {file}: ", catch=OSError):
+        text = read_text(file)
     try:
-        text = file.read_text(encoding="utf-8-sig")
         if file.suffix.lower() == ".json":
             editable = tokenizers.Tokenizer.from_str(text)
             apply_class(editable, config)
@@ -69,10 +70,6 @@ def read_document(file: Path, config: TokenizerConfig, lowercase: bool | None) -
         document: Document = json.loads(editable.to_str())
         if (kind := document["model"].get("type")) not in _MODELS:
             raise ValueError(f"its model is {shown(kind)}; expected one of {listed(_MODELS)}")
-    except UnicodeDecodeError as fault:
-        raise StartupError(f"the tokenizer {file} is not UTF-8 text (at byte {fault.start})") from None
-    except OSError as fault:
-        raise StartupError(f"cannot read the tokenizer {file}: {fault.strerror}") from None
     except ValueError as fault:
         if _is_whole(file, text):
             raise Unsupported(f"cannot load the tokenizer {file.name}: {fault}") from None

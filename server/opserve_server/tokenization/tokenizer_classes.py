@@ -13,7 +13,7 @@ import tokenizers
 from tokenizers import normalizers, piece_normalizers, pre_tokenizers, processors
 
 from opserve_protos.wording import listed
-from opserve_server.base.json_files import Unsupported
+from opserve_server.base.text_files import Unsupported
 from opserve_server.tokenization.tokenizer_config import TokenizerConfig
 
 _WORDPIECE = {

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from tokenizers import AddedToken
 
 from opserve_protos.wording import shown
-from opserve_server.base.json_files import Unsupported, read_settings
+from opserve_server.base.text_files import Unsupported, read_settings
 
 Side = Literal["left", "right"]
 

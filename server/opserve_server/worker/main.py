@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from opserve_common.garbage_collector import settle_collector
+from opserve_common.heap import give_back, settle_collector
 from opserve_common.logs import start_logging
 from opserve_protos.limits import MAX_MESSAGE_BYTES
 from opserve_protos.metadata import ModelMetadata, Step
@@ -87,7 +87,7 @@ def _load(load: Load, files: Files, loop: WorkerLoop, recorder: Recorder) -> tup
         )
     loop.add_threads_for(pipeline.slots)
     settle_collector()
-    memory.give_back()
+    give_back()
     taken, limit = max(memory.resident_bytes() - before, 0), load.model.memory_limit
     # On a GPU, the limit is CUDA's to keep.
     if limit and pipeline.device == "cpu":

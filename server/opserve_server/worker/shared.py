@@ -9,8 +9,7 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 
-from opserve_common.garbage_collector import settle_collector
-from opserve_server.base import memory
+from opserve_common.heap import give_back, settle_collector
 from opserve_server.base.channel import BlockingChannel
 from opserve_server.base.errors import StartupError, cause_of
 from opserve_server.base.locations import HubLocation
@@ -55,7 +54,7 @@ def _host(connection: int, number: bytes, control: socket.socket) -> None:
     finally:
         channel.close()
         # The server counts on the memory as soon as it hears of this.
-        memory.give_back()
+        give_back()
         control.send(number)
 
 

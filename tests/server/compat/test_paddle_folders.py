@@ -8,12 +8,12 @@ import sys
 import pytest
 from click.testing import CliRunner
 
+from opserve_server.base.cache import CacheEntry
 from opserve_server.base.config.schema import TensorConfig
 from opserve_server.base.errors import StartupError
 from opserve_server.cli import launcher
 from opserve_server.cli.main import main
 from opserve_server.compat.formats import FORMATS
-from opserve_server.convert.cache import CacheEntry
 from opserve_server.runtime.files import LocalModel
 from opserve_server.runtime.signature import tensor_settings
 from tests.support.models import assert_same, build, direct, house, random, save

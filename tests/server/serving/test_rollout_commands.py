@@ -2,11 +2,10 @@
 
 import asyncio
 import json
-from types import SimpleNamespace
 
-import grpc
 import pytest
 
+from opserve_protos.errors import ServingError
 from opserve_protos.v1.inference_pb2 import RolloutRequest
 from opserve_server.base.config.loading import load_config
 from opserve_server.cli.wiring import open_manager
@@ -27,20 +26,17 @@ def config_for(folder, **flags):
 )
 def test_beyond_loopback_the_commands_need_remote_admin(tmp_path, host, remote_admin, code):
     """Nothing listens here. A command that is allowed gets as far as looking for its model."""
-    codes = []
-
-    async def abort(status, message, trailers):
-        codes.append(status)
 
     async def main():
         flags = {"host": host, "api_key": "k" * 32, "remote_admin": remote_admin}
         async with open_manager(config_for(tmp_path, **flags)) as manager:
             manager.loader.started = True
             command = RolloutRequest(action="ROLLBACK", model="absent")
-            await InferenceServicer(manager, asyncio.Event()).ChangeRollout(command, SimpleNamespace(abort=abort))
+            await InferenceServicer(manager, asyncio.Event()).ChangeRollout(command, None)
 
-    asyncio.run(main())
-    assert codes == [grpc.StatusCode[code]]
+    with pytest.raises(ServingError) as refusal:
+        asyncio.run(main())
+    assert refusal.value.code == code
 
 
 @pytest.mark.slow

@@ -45,8 +45,8 @@ def add_routes(routes: Blueprint, upstream: Upstream) -> None:
     folder = Path(__file__).with_name("static")
     files = {path.name: (path.read_bytes(), _TYPES[path.suffix]) for path in folder.iterdir() if path.suffix in _TYPES}
 
-    @routes.get("/", provide_automatic_options=False)
-    @routes.get(f"{_PREFIX}/static/<file>", provide_automatic_options=False)
+    @routes.get("/")
+    @routes.get(f"{_PREFIX}/static/<file>")
     @open_to_all
     def static_file(file: str = "index.html") -> Response:
         if file not in files:
@@ -54,14 +54,14 @@ def add_routes(routes: Blueprint, upstream: Upstream) -> None:
         content, mimetype = files[file]
         return Response(content, headers=_HEADERS, mimetype=mimetype)
 
-    @routes.get(f"{_PREFIX}/status", provide_automatic_options=False)
+    @routes.get(f"{_PREFIX}/status")
     async def status() -> Response:
         readings = await asyncio.gather(*map(_read, upstream.connections))
         if all(reading.error for reading in readings):
             raise Unavailable("; ".join(reading.error for reading in readings))
         return json_reply({"servers": readings, "time": time.time()})
 
-    @routes.get(f"{_PREFIX}/example", provide_automatic_options=False)
+    @routes.get(f"{_PREFIX}/example")
     async def example() -> Response:
         name, version = request.args.get("model", ""), request.args.get("version", "")
         model = await upstream.router.metadata(name, version, quick_deadline())

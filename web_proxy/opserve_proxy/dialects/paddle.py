@@ -21,26 +21,23 @@ from opserve_protos.ragged import OFFSETS
 from opserve_protos.validation import check_tensor_counts
 from opserve_proxy.bodies import off_loop_if_large, parse_object
 from opserve_proxy.dialect import Dialect
-from opserve_proxy.replies import json_reply, model_reply, translator
+from opserve_proxy.replies import call_model, json_reply
 from opserve_proxy.upstream import Upstream
 
 _Refuse = Callable[[dict[str, Any]], None]
-_Read = Callable[[ModelMetadata, str], Request]
-_Write = Callable[[messages.Response], Response]
-
 # HttpClient compares the reply's Content-Type with exactly this.
 _PROTO = "application/proto"
 _EXAMPLE = '{"tensor": [{"float_data": [1, 2], "elem_type": 1, "shape": [1, 2], "alias_name": "x"}]}'
 
 
 def add_routes(routes: Blueprint, upstream: Upstream) -> None:
-    @routes.post("/inference", provide_automatic_options=False)
-    @routes.post("/debug", provide_automatic_options=False)
+    @routes.post("/inference")
+    @routes.post("/debug")
     async def inference() -> Response:
         g.model, as_proto = request.headers.get(general_model.MODEL_HEADER, ""), request.mimetype == _PROTO
         message = await off_loop_if_large(len(g.body), _read_general, g.body, as_proto)
         read = functools.partial(general_model.read_request, message)
-        return await _predict(upstream, g.model, read, _proto_reply if as_proto else _json_reply)
+        return await call_model(upstream, g.model, read, _proto_reply if as_proto else _json_reply)
 
 
 async def answer_without_feed(upstream: Upstream, name: str, document: dict[str, Any], refuse: _Refuse) -> Response:
@@ -49,7 +46,9 @@ async def answer_without_feed(upstream: Upstream, name: str, document: dict[str,
         g.error_body = pipeline.reply_fields
         message = await off_loop_if_large(len(g.body), from_json, pipeline_pb2.Request, document)
         as_pipeline = functools.partial(pipeline.read_request, message)
-        return await _predict(upstream, name, as_pipeline, lambda response: json_reply(pipeline.reply_fields(response)))
+        return await call_model(
+            upstream, name, as_pipeline, lambda response: json_reply(pipeline.reply_fields(response))
+        )
 
     # The body of release 0.2 is one sample, and its reply has no batch axis.
     unbatched = set[str]()
@@ -68,11 +67,7 @@ async def answer_without_feed(upstream: Upstream, name: str, document: dict[str,
         rows = {key: array[0, ...] for key, array in outputs.items() if key not in whole and array.shape[:1] == (1,)}
         return json_reply({key: json_tensor(key, array) for key, array in (outputs_of(response) | rows).items()})
 
-    return await _predict(upstream, name, read, write)
-
-
-async def _predict(upstream: Upstream, name: str, read: _Read, write: _Write) -> Response:
-    return await model_reply(await upstream.router.predict(name, "", translator(read), g.deadline), write)
+    return await call_model(upstream, name, read, write)
 
 
 def _read_general(body: bytes, as_proto: bool) -> general_model_pb2.Request:

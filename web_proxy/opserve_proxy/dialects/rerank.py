@@ -18,14 +18,13 @@ from opserve_proxy.dialects import simple_server
 from opserve_proxy.dialects.openai.errors import BadParameter, error_body
 from opserve_proxy.dialects.openai.fields import Fields, NoOps
 from opserve_proxy.listing import ready_models
-from opserve_proxy.replies import json_reply, model_reply, translator
+from opserve_proxy.replies import call_model, json_reply
 from opserve_proxy.routes import ANY_METHOD, allow_only
 from opserve_proxy.upstream import Upstream
 
 # Cohere's limit.
 MAX_DOCUMENTS = 10_000
 _PAIR, _RELEVANCE, _COUNTS = "text_pair", "relevance", "prompt_tokens"
-_LONGEST_NAME = 1024
 
 
 def reranks(model: ModelMetadata) -> bool:
@@ -40,9 +39,7 @@ class _Reranking:
     _NO_OPS: ClassVar[NoOps]
 
     def __init__(self, body: Fields) -> None:
-        self.model = body.get("model", "")
-        if not isinstance(self.model, str) or len(self.model) > _LONGEST_NAME:
-            body.refuse("model", "the name of a model, as GET /v1/models lists them")
+        self.model = body.model()
         self._query, documents = body.get("query"), body.get(self.DOCUMENTS)
         if not isinstance(self._query, str) or not self._query.strip():
             body.refuse("query", "a text that is not blank")
@@ -157,12 +154,11 @@ async def _answer(upstream: Upstream, kind: type[_Reranking], document: dict[str
     call = await off_loop_if_large(len(g.body), kind, Fields(document))
     g.model = call.model or await _only_reranker(upstream)
     try:
-        response = await upstream.router.predict(g.model, "", translator(call.request), g.deadline)
+        return await call_model(upstream, g.model, call.request, lambda answer: json_reply(call.reply(answer)))
     except TextTooLong as error:
         as_sent = rf"{kind.DOCUMENTS}[\1] has \2 tokens with the query"
         error.message = re.sub(rf'row (\d+) of "\w+" has (\d+) tokens with its "{_PAIR}"', as_sent, error.message)
         raise
-    return await model_reply(response, lambda answer: json_reply(call.reply(answer)))
 
 
 async def _only_reranker(upstream: Upstream) -> str:

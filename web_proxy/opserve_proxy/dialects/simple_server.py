@@ -33,7 +33,7 @@ _WIDENING = ("activation", "top_k", "threshold")
 
 
 def add_routes(routes: Blueprint, upstream: Upstream) -> None:
-    @routes.route("/<path:name>", build_only=True, provide_automatic_options=False)
+    @routes.route("/<path:name>", build_only=True)
     async def own_route() -> Response:
         name = request.path[1:]
         if name and request.method == "POST":

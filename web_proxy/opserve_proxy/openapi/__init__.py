@@ -11,7 +11,7 @@ from opserve_proxy.upstream import Upstream
 
 
 def add_routes(routes: Blueprint, upstream: Upstream) -> None:
-    @routes.get("/openapi.json", provide_automatic_options=False)
+    @routes.get("/openapi.json")
     async def openapi() -> Response:
         models = await ready_models(upstream)
         # An example can hold a million numbers.

@@ -12,7 +12,7 @@ from opserve_protos.wording import shown
 from opserve_server.base.addresses import is_loopback, numeric_host
 from opserve_server.base.config.keys_file import read_teams
 from opserve_server.base.config.schema import HttpSettings, ProxySettings, dialect_ports, flag_name
-from opserve_server.base.errors import StartupError
+from opserve_server.base.errors import StartupError, explaining
 
 _Settings = TypeVar("_Settings", bound=HttpSettings)
 
@@ -37,14 +37,12 @@ def check_access(settings: HttpSettings) -> None:
             raise StartupError("--remote-admin cannot go with --keys-file; give `admin: true` to a team instead")
     if settings.tls_client_ca and not settings.tls_cert:
         raise StartupError("--tls-client-ca needs --tls-cert and --tls-key too")
-    try:
+    with explaining("", catch=ValueError):
         if identity := own_tls(settings)[1]:
             _check_servable(identity[1], f"--tls-cert: {settings.tls_cert}")
         if isinstance(settings, ProxySettings):
             files = settings.upstream_ca, settings.upstream_cert, settings.upstream_key
             read_tls(*files, "--upstream-ca", "--upstream-cert", "--upstream-key")
-    except ValueError as fault:
-        raise StartupError(str(fault)) from None
 
 
 def own_tls(settings: HttpSettings) -> tuple[bytes | None, Identity | None]:

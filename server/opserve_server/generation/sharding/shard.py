@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 import numpy as np
 import onnxruntime as ort
 
+from opserve_common.heap import give_back
 from opserve_protos.dtypes import Array
 from opserve_server.base import memory
 from opserve_server.base.errors import explaining
@@ -60,7 +61,7 @@ class Shard:
         for session in self._sessions:
             if session.stage.planes:
                 session.caches = [Cache(session.stage.planes, shape, dtype, device)]
-        memory.give_back()
+        give_back()
         # The worker checks that all the ranks fit together. On a GPU, the limit is CUDA's to keep.
         limit, taken = self._placement.memory_limit, memory.resident_bytes() - self._before
         if limit and limit > taken and device == "cpu":

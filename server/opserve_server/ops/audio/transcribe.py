@@ -20,8 +20,8 @@ from opserve_protos.wording import listed, shown
 from opserve_server.base.config.parsing import parse
 from opserve_server.base.config.schema import Seconds
 from opserve_server.base.errors import StartupError
-from opserve_server.base.json_files import read_settings
 from opserve_server.base.side_files import tokenizer_in
+from opserve_server.base.text_files import read_settings
 from opserve_server.ops.audio.whisper import Job, Whisper, Window
 from opserve_server.ops.audio.whisper_tokens import Task
 from opserve_server.ops.interface import (

@@ -12,7 +12,7 @@ from opserve_protos.errors import DeadlineExceeded
 from opserve_protos.wording import listed
 from opserve_server.base.config.parsing import fields_of, parse
 from opserve_server.base.errors import StartupError
-from opserve_server.base.json_files import read_settings
+from opserve_server.base.text_files import read_settings
 from opserve_server.generation.model_runner import sound
 from opserve_server.generation.softmax import log_softmax
 from opserve_server.ops.audio.log_mel import LogMel

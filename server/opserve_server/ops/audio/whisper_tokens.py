@@ -11,7 +11,7 @@ from opserve_protos.dtypes import Array
 from opserve_protos.wording import shown
 from opserve_server.base.config.parsing import fields_of, parse
 from opserve_server.base.errors import StartupError
-from opserve_server.base.json_files import read_settings
+from opserve_server.base.text_files import read_settings
 
 Task: TypeAlias = Literal["transcribe", "translate"]
 

@@ -12,7 +12,7 @@ from opserve_protos.ragged import PaddedSpec
 from opserve_protos.wording import listed, shown
 from opserve_server.base.config.parsing import parse
 from opserve_server.base.errors import StartupError
-from opserve_server.base.json_files import read_settings
+from opserve_server.base.text_files import read_settings
 from opserve_server.ops.image.image_reader import REGIONS
 from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Neighbours, Op, Setup, Signature, Tensors
 from opserve_server.ops.labels.scores import LABEL_TYPES, Probability, find_labels, parameter

@@ -10,7 +10,7 @@ from opserve_protos.metadata import TensorSpec, shapes_agree
 from opserve_server.base.config.parsing import as_mapping, fields_of, parse
 from opserve_server.base.config.schema import Count
 from opserve_server.base.errors import StartupError
-from opserve_server.base.json_files import read_settings
+from opserve_server.base.text_files import read_settings
 from opserve_server.ops.image.processors import Filter, processor_steps, timm_steps
 
 PIXEL_VALUES = "pixel_values"

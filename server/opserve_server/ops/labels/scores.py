@@ -17,7 +17,7 @@ from opserve_protos.wording import listed, shown
 from opserve_server.base.config.parsing import fields_of, parse_field
 from opserve_server.base.config.schema import TensorConfig
 from opserve_server.base.errors import StartupError
-from opserve_server.base.json_files import read_settings
+from opserve_server.base.text_files import read_settings, read_text
 from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Neighbours, Op, Setup
 from opserve_server.ops.labels.output_activations import Ending, output_endings
 from opserve_server.ops.sentence_transformers import read_score_activation
@@ -204,11 +204,7 @@ def find_labels(given: Sequence[str] | None, file: Path | None, folder: Path) ->
 
 
 def _read_lines(file: Path) -> list[str]:
-    try:
-        text = file.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as fault:
-        raise StartupError(f"{file} is not UTF-8 text (at byte {fault.start})") from None
-    names = [line.strip() for line in text.rstrip().split("\n")]
+    names = [line.strip() for line in read_text(file).rstrip().split("\n")]
     for number, name in enumerate(names, 1):
         if not name or "\0" in name:
             cause = "is not UTF-8 text" if name else "is blank"

@@ -10,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from opserve_common.heap import give_back
 from opserve_protos.callers import UNKNOWN_TEAM
 from opserve_protos.dtypes import Array
 from opserve_protos.errors import InvalidArgument, TextTooLong
 from opserve_protos.metadata import TensorSpec
 from opserve_server.base import memory
 from opserve_server.base.config.parsing import check_keys, fields_of
-from opserve_server.base.errors import StartupError
+from opserve_server.base.errors import StartupError, explaining
 from opserve_server.base.side_files import tokenizer_in
 from opserve_server.generation.cache_size import DEFAULT_HOST_BYTES, size_cache
 from opserve_server.generation.chat import ChatTemplate
@@ -99,7 +100,7 @@ class Generate(Op):
         placement = Placement(setup.device, setup.threads, config.memory_limit, setup.scratch_dir)
         before = memory.resident_bytes()
         self._runner = runner = open_runner(model, config, placement)
-        memory.give_back()
+        give_back()
         self._encodes, self.model_precision = bool(model.encoder_files), stored_precision(model.graph)
         self._traits = traits = read_traits(model.folder, runner.vocabulary, encodes=self._encodes)
         searches = self._encodes and self._lightseq_defaults
@@ -110,10 +111,8 @@ class Generate(Op):
             raise StartupError(NO_CUT)
         syntax = template.call_syntax if template else TAGGED
         self._vocabulary = Vocabulary(self._tokenizer, runner.vocabulary, traits.ends, syntax)
-        try:
+        with explaining("", catch=InvalidArgument):
             self._grammar_for(self._plan)
-        except InvalidArgument as fault:
-            raise StartupError(str(fault)) from None
         if traits.length and traits.bound and (config.max_model_len or 0) > traits.length:
             raise StartupError(
                 f"--max-model-len is {config.max_model_len}, but the model takes at most {traits.length} tokens: "

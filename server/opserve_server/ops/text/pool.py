@@ -15,7 +15,7 @@ from opserve_protos.wording import shown
 from opserve_server.base.config.parsing import as_mapping, parse
 from opserve_server.base.config.schema import Count, TensorConfig
 from opserve_server.base.errors import StartupError
-from opserve_server.base.json_files import Unsupported
+from opserve_server.base.text_files import Unsupported
 from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Neighbours, Op, Setup, Signature, Tensors
 from opserve_server.ops.labels.scores import parameter
 from opserve_server.ops.sentence_transformers import (

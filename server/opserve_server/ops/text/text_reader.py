@@ -17,8 +17,8 @@ from opserve_protos.wording import listed, shown, suggestion
 from opserve_server.base.config.parsing import parse
 from opserve_server.base.config.schema import Count, TensorConfig
 from opserve_server.base.errors import StartupError
-from opserve_server.base.json_files import Unsupported
 from opserve_server.base.side_files import tokenizer_in
+from opserve_server.base.text_files import Unsupported
 from opserve_server.ops.feeder import Feeder, FeederOptions, any_rows
 from opserve_server.ops.interface import Context, DefaultStep, ModelInfo, Neighbours, Setup, Signature, Tensors, Unbatch
 from opserve_server.ops.labels.scores import LOGITS, parameter

@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from opserve_server.base.cache import cache_folder
 from opserve_server.base.config.formats import Formats
 from opserve_server.base.config.schema import Config, ModelConfig, ModelSettings, StepConfig
 from opserve_server.base.errors import StartupError
@@ -20,7 +21,6 @@ from opserve_server.base.locations import storage_url
 from opserve_server.base.op_names import is_ours
 from opserve_server.base.side_files import SETTINGS_FILES, TOKENIZER_FILES
 from opserve_server.base.storage import GENAI_CONFIG
-from opserve_server.convert.cache import cache_folder
 from opserve_server.serving.object_storage.cache import Cache
 from opserve_server.serving.object_storage.download import Download
 from opserve_server.serving.object_storage.outline import Outline

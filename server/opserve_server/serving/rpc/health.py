@@ -10,7 +10,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from opserve_protos.errors import NotFound
 from opserve_protos.messages import SERVICE
 from opserve_protos.wording import shown
-from opserve_server.serving.rpc.servicer import Context, Servicer, abort
+from opserve_server.serving.rpc.servicer import Context, Servicer, unary
 
 _HEALTH = "grpc.health.v1.Health"
 _SERVER_NAMES = ("", SERVICE)
@@ -25,13 +25,13 @@ class HealthServicer(Servicer):
 
     def services(self) -> dict[str, dict[str, Any]]:
         codec = HealthCheckRequest.FromString, HealthCheckResponse.SerializeToString
-        check = grpc.unary_unary_rpc_method_handler(self.Check, *codec)
-        return {_HEALTH: {"Check": check, "Watch": grpc.unary_stream_rpc_method_handler(self.Watch, *codec)}}
+        watch = grpc.unary_stream_rpc_method_handler(self.Watch, *codec)
+        return {_HEALTH: {"Check": unary(self.Check, HealthCheckRequest), "Watch": watch}}
 
     async def Check(self, request: HealthCheckRequest, context: Context) -> HealthCheckResponse:
         response = self._health(request.service)
         if response.status == HealthCheckResponse.SERVICE_UNKNOWN:
-            await abort(context, NotFound(f"unknown service or model {shown(request.service)}"))
+            raise NotFound(f"unknown service or model {shown(request.service)}")
         return response
 
     async def Watch(self, request: HealthCheckRequest, context: Context) -> AsyncIterator[HealthCheckResponse]:

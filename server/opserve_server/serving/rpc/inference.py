@@ -14,7 +14,7 @@ from opserve_protos.tensors import WireBuffers, extended, nested, take_data
 from opserve_protos.v1 import inference_pb2 as pb
 from opserve_server.base.addresses import is_loopback, numeric_host
 from opserve_server.serving.models.manager import ModelManager
-from opserve_server.serving.rpc.servicer import Context, Servicer, abort, as_serving_error, deadline_after
+from opserve_server.serving.rpc.servicer import Context, Servicer, abort, as_serving_error, deadline_after, unary
 from opserve_server.serving.scheduling.streamed_answer import StreamedAnswer
 
 
@@ -24,16 +24,15 @@ class InferenceServicer(Servicer):
 
     def services(self) -> dict[str, dict[str, Any]]:
         """The generated servicer gives only whole messages."""
-        unary = grpc.unary_unary_rpc_method_handler
-        handlers: dict[str, Any] = {
-            "Predict": unary(self.Predict, pb.PredictRequest.FromString),
+        handlers = {
+            "Predict": grpc.unary_unary_rpc_method_handler(self.Predict, pb.PredictRequest.FromString),
             "PredictStream": grpc.stream_stream_rpc_method_handler(self.PredictStream, pb.StreamRequest.FromString),
             "PredictParts": grpc.unary_stream_rpc_method_handler(self.PredictParts, pb.PredictRequest.FromString),
-            "EndSequence": unary(self.EndSequence, pb.EndSequenceRequest.FromString),
-            "GetMetadata": unary(self.GetMetadata, pb.MetadataRequest.FromString, pb.ModelMetadata.SerializeToString),
-            "GetStatus": unary(self.GetStatus, pb.StatusRequest.FromString, pb.ServerStatus.SerializeToString),
-            "GetMetrics": unary(self.GetMetrics, pb.MetricsRequest.FromString, pb.Metrics.SerializeToString),
-            "ChangeRollout": unary(self.ChangeRollout, pb.RolloutRequest.FromString, pb.ServerStatus.SerializeToString),
+            "EndSequence": unary(self.EndSequence, pb.EndSequenceRequest),
+            "GetMetadata": unary(self.GetMetadata, pb.MetadataRequest),
+            "GetStatus": unary(self.GetStatus, pb.StatusRequest),
+            "GetMetrics": unary(self.GetMetrics, pb.MetricsRequest),
+            "ChangeRollout": unary(self.ChangeRollout, pb.RolloutRequest),
         }
         return {SERVICE: handlers}
 
@@ -68,21 +67,15 @@ class InferenceServicer(Servicer):
         except Exception as failure:
             await abort(context, failure, request_id)
 
-    async def EndSequence(self, message: pb.EndSequenceRequest, context: Context) -> bytes:
-        try:
-            if not (step := SequenceStep.of(message)):
-                raise InvalidArgument("the request names no sequence")
-            self._manager.end_sequence(message.model, step.id)
-        except Exception as failure:
-            await abort(context, failure)
-        return pb.EndSequenceResponse().SerializeToString()
+    async def EndSequence(self, message: pb.EndSequenceRequest, context: Context) -> pb.EndSequenceResponse:
+        if not (step := SequenceStep.of(message)):
+            raise InvalidArgument("the request names no sequence")
+        self._manager.end_sequence(message.model, step.id)
+        return pb.EndSequenceResponse()
 
     async def GetMetadata(self, message: pb.MetadataRequest, context: Context) -> pb.ModelMetadata:
-        try:
-            deadline = deadline_after(context.time_remaining())
-            return (await self._manager.find_or_load(message.model, message.version, deadline)).metadata._to_proto()
-        except Exception as failure:
-            await abort(context, failure)
+        deadline = deadline_after(context.time_remaining())
+        return (await self._manager.find_or_load(message.model, message.version, deadline)).metadata._to_proto()
 
     async def GetStatus(self, message: pb.StatusRequest, context: Context) -> pb.ServerStatus:
         return self._manager.status()._to_proto()
@@ -92,14 +85,11 @@ class InferenceServicer(Servicer):
 
     async def ChangeRollout(self, message: pb.RolloutRequest, context: Context) -> pb.ServerStatus:
         settings = self._manager.config.server
-        try:
-            if not (settings.keys_file or settings.remote_admin or is_loopback(numeric_host(settings.host))):
-                raise PermissionDenied(
-                    "this server listens beyond loopback, so it moves labels only with --keys-file or --remote-admin"
-                )
-            return (await self._manager.change_rollout(message))._to_proto()
-        except Exception as failure:
-            await abort(context, failure)
+        if not (settings.keys_file or settings.remote_admin or is_loopback(numeric_host(settings.host))):
+            raise PermissionDenied(
+                "this server listens beyond loopback, so it moves labels only with --keys-file or --remote-admin"
+            )
+        return (await self._manager.change_rollout(message))._to_proto()
 
 
 class _Stream:

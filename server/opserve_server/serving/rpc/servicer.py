@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import time
+from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn, TypeAlias
 
 import grpc
+from google.protobuf.message import Message
 
 from opserve_protos import errors
 from opserve_server.base.errors import describe, without_folders
@@ -54,6 +56,22 @@ async def abort(context: Context, failure: Exception, request_id: str = "") -> N
     reason = ((errors.REASON_TRAILER, error.reason),) if error.reason else ()
     wait = (("retry-after", str(error.retry_after_s)),) if isinstance(error, errors.RateLimited) else ()
     await context.abort(grpc.StatusCode[error.grpc_status], error.message, trailers + reason + wait)
+
+
+def unary(
+    method: Callable[[Any, Context], Awaitable[Message]],
+    takes: type[Message],
+    reword: Callable[[errors.ServingError], errors.ServingError] = lambda error: error,
+) -> Any:
+    """The handler of a method that gives a message. Whatever that raises becomes the call's status."""
+
+    async def answer(message: Message, context: Context) -> bytes:
+        try:
+            return (await method(message, context)).SerializeToString()
+        except Exception as failure:
+            await abort(context, reword(as_serving_error(failure, "")))
+
+    return grpc.unary_unary_rpc_method_handler(answer, takes.FromString)
 
 
 async def refuse(refusal: errors.ServingError, message: object, context: Context) -> NoReturn:

@@ -14,6 +14,7 @@ from opserve_proxy.dialects.openai.errors import BadParameter, UnsupportedParame
 
 # Keys that we do not support, each with the values at which it asks for nothing. With `...`, that is any value.
 NoOps = Mapping[str, Sequence[Any]]
+_LONGEST_NAME = 1024
 
 
 class Fields:
@@ -45,6 +46,12 @@ class Fields:
     def text(self, key: str, default: str | None = None) -> str:
         value = self.get(key, default)
         return value if isinstance(value, str) else self.refuse(key, "a text")
+
+    def model(self) -> str:
+        """With no name, the server takes its only model."""
+        if not isinstance(name := self.get("model", ""), str) or len(name) > _LONGEST_NAME:
+            self.refuse("model", "the name of a model, as GET /v1/models lists them")
+        return name
 
     def object(self, key: str) -> "Fields":
         return Fields(self.get(key), self._prefix + key)

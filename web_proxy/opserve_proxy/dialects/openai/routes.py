@@ -20,7 +20,7 @@ from opserve_proxy.dialects.openai.errors import UnknownUrl, error_body
 from opserve_proxy.dialects.openai.fields import Fields
 from opserve_proxy.dialects.openai.generation import Generation
 from opserve_proxy.dialects.openai.transcriptions import Transcription, parse_form
-from opserve_proxy.replies import StreamedReply, json_reply, model_reply, translator
+from opserve_proxy.replies import StreamedReply, call_model, json_reply, translator
 from opserve_proxy.routes import ANY_METHOD, allow_only
 from opserve_proxy.upstream import Upstream, quick_deadline
 
@@ -29,7 +29,6 @@ _MODEL_FIELD = re.compile(rb'"model"(?:\s*:\s*"|\r\n\r\n)([^"\r]{0,1024})["\r]')
 # Clients put the model's name before their long fields, or after them.
 _END_BYTES = 16 * 1024
 _Call = TypeVar("_Call")
-_LONGEST_NAME = 1024
 _EVENTS = "text/event-stream; charset=utf-8"
 
 
@@ -81,24 +80,19 @@ async def _read(kind: Callable[[Fields], _Call], example: str) -> tuple[str, _Ca
 
 
 async def _call_in(body: Fields, kind: Callable[[Fields], _Call]) -> tuple[str, _Call]:
-    # With no name, the server takes its only model.
-    name = body.get("model", "")
-    if not isinstance(name, str) or len(name) > _LONGEST_NAME:
-        body.refuse("model", "the name of a model, as GET /v1/models lists them")
-    g.model = name
-    return name, await off_loop_if_large(len(g.body), kind, body)
+    g.model = body.model()
+    return g.model, await off_loop_if_large(len(g.body), kind, body)
 
 
 async def _answer(upstream: Upstream, name: str, call: Embedding | Generation) -> Response:
-    response = await upstream.router.predict(name, "", translator(call.request), g.deadline)
-    return await model_reply(response, lambda answer: json_reply(call.reply(answer)))
+    return await call_model(upstream, name, call.request, lambda answer: json_reply(call.reply(answer)))
 
 
 async def _transcribe(upstream: Upstream, task: str) -> Response:
     allow_only("POST")
     form = Fields(await off_loop_if_large(len(g.body), parse_form, g.body, request.content_type or ""))
     name, call = await _call_in(form, lambda fields: Transcription(task, fields))
-    return await model_reply(await upstream.router.predict(name, "", translator(call.request), g.deadline), call.reply)
+    return await call_model(upstream, name, call.request, call.reply)
 
 
 async def _generate(upstream: Upstream, name: str, call: Generation) -> Response:

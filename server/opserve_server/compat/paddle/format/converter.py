@@ -13,9 +13,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from opserve_protos.wording import counted, listed
+from opserve_server.base.cache import CacheEntry
 from opserve_server.base.errors import StartupError, explaining
 from opserve_server.compat.paddle.format.export import Packed, pack, program_at
-from opserve_server.convert.cache import CacheEntry
 from opserve_server.convert.staging import staged
 
 _log = logging.getLogger(__name__)

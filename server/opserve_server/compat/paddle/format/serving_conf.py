@@ -12,6 +12,7 @@ from opserve_protos.wording import counted, listed, shown
 from opserve_server.base.config.formats import Shapes
 from opserve_server.base.config.schema import TensorConfig
 from opserve_server.base.errors import StartupError
+from opserve_server.base.text_files import read_text
 
 _log = logging.getLogger(__name__)
 SERVING_CONF = "serving_server_conf.prototxt"
@@ -52,9 +53,7 @@ def variables_by_alias(file: Path) -> tuple[dict[str, ServingConf.Variable], dic
 
 def _read(file: Path) -> ServingConf:
     try:
-        conf = text_format.Parse(file.read_text("utf-8-sig"), ServingConf())
-    except UnicodeDecodeError as fault:
-        raise StartupError(f"{file.name} is not UTF-8 text (at byte {fault.start})") from None
+        conf = text_format.Parse(read_text(file), ServingConf())
     except text_format.ParseError as fault:
         raise StartupError(f"{file.name}, at line {fault}") from None
     if not (conf.feed_var and conf.fetch_var):

@@ -11,7 +11,7 @@ from opserve_protos.paddle.baidu_std_pb2 import Meta
 from opserve_protos.wording import listed, shown
 from opserve_server.base.addresses import address
 from opserve_server.base.config.schema import ServerSettings
-from opserve_server.base.errors import StartupError
+from opserve_server.base.errors import explaining
 from opserve_server.compat.paddle.servicer.baidu_frames import BrokenFraming, FrameReader, OtherProtocol, pack
 from opserve_server.compat.paddle.servicer.services import PaddleServicer
 from opserve_server.serving.models.manager import ModelManager
@@ -43,10 +43,8 @@ class BaiduStdServer:
     @contextlib.asynccontextmanager
     async def listening(self, port: int, flush_s: float) -> AsyncIterator[None]:
         """On exit, replies that are on their way have `flush_s` to leave. Raises StartupError."""
-        try:
+        with explaining(f"cannot listen on {address(self._settings.host, port)}: ", catch=OSError):
             listener = await asyncio.start_server(self._serve, self._settings.host, port, backlog=4096)
-        except OSError as fault:
-            raise StartupError(f"cannot listen on {address(self._settings.host, port)}: {fault.strerror}") from None
         try:
             yield
         finally:

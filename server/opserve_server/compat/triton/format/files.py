@@ -9,6 +9,7 @@ from google.protobuf import text_format
 from opserve_protos.v1 import model_config_pb2 as pb
 from opserve_protos.wording import listed, shown, sized, suggestion
 from opserve_server.base.errors import StartupError
+from opserve_server.base.text_files import read_text
 
 CONFIG_FILE = "config.pbtxt"
 # Each of these is read again at every look at storage.
@@ -22,7 +23,7 @@ def read_config(folder: Path) -> pb.ModelConfig:
     config = pb.ModelConfig()
     if (folder / CONFIG_FILE).exists():
         try:
-            text_format.Parse(_text(folder / CONFIG_FILE, _MAX_CONFIG_BYTES), config)
+            text_format.Parse(read_text(_bounded(folder / CONFIG_FILE, _MAX_CONFIG_BYTES)), config)
         except text_format.ParseError as fault:
             raise StartupError(_syntax_fault(fault)) from None
     return config
@@ -30,7 +31,7 @@ def read_config(folder: Path) -> pb.ModelConfig:
 
 def read_labels(folder: Path, name: str) -> tuple[str, ...]:
     """A blank line is a class with no label."""
-    text = _text(_existing(folder, name, "label_filename"), _MAX_LABELS_BYTES)
+    text = read_text(_bounded(_existing(folder, name, "label_filename"), _MAX_LABELS_BYTES))
     if not text.strip():
         raise StartupError(f"label_filename is {shown(name)}, which is empty")
     return tuple(line.strip() for line in text.rstrip().split("\n"))
@@ -75,13 +76,6 @@ def _bounded(path: Path, limit: int) -> Path:
     if (size := path.stat().st_size) > limit:
         raise StartupError(f"{path.name} takes {sized(size)}; the limit is {limit} bytes")
     return path
-
-
-def _text(path: Path, limit: int) -> str:
-    try:
-        return _bounded(path, limit).read_text("utf-8-sig")
-    except UnicodeDecodeError as fault:
-        raise StartupError(f"{path.name} is not UTF-8 text (at byte {fault.start}); save it as UTF-8") from None
 
 
 def _syntax_fault(fault: text_format.ParseError) -> str:

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import importlib.metadata
 import weakref
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
 import grpc
@@ -23,7 +23,14 @@ from opserve_server.compat.triton.servicer.shared_memory import SharedMemory
 from opserve_server.compat.triton.servicer.streams import answer_stream
 from opserve_server.serving.models.control import Control
 from opserve_server.serving.models.manager import ModelManager
-from opserve_server.serving.rpc.servicer import Context, Servicer, abort, as_serving_error, deadline_after, refuse
+from opserve_server.serving.rpc.servicer import (
+    Context,
+    Servicer,
+    as_serving_error,
+    deadline_after,
+    refuse,
+    unary,
+)
 from opserve_server.serving.scheduling.streamed_answer import StreamedAnswer
 
 _EXTENSIONS = (
@@ -40,8 +47,6 @@ _STATES = {"ready": "READY", "loading": "LOADING", "failed": "UNAVAILABLE", "unl
 
 
 class OpenInferenceServicer(Servicer):
-    """The methods raise ServingError, which `_answer` turns into a status."""
-
     open_methods = (f"/{service.SERVICE}/ServerLive", f"/{service.SERVICE}/ServerReady")
     admin_methods = tuple(
         f"/{service.SERVICE}/{name}" for name in service.METHODS if name.startswith(("RepositoryModel", "SystemShared"))
@@ -56,10 +61,7 @@ class OpenInferenceServicer(Servicer):
 
     def services(self) -> dict[str, dict[str, Any]]:
         handlers: dict[str, Any] = {
-            name: grpc.unary_unary_rpc_method_handler(
-                functools.partial(_answer, getattr(self, name)), asked.FromString, answer.SerializeToString
-            )
-            for name, (asked, answer) in service.METHODS.items()
+            name: unary(getattr(self, name), takes, service.reworded) for name, (takes, _) in service.METHODS.items()
         }
         handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(
             self.ModelStreamInfer, pb.InferRequest.FromString, pb.StreamResponse.SerializeToString
@@ -215,10 +217,3 @@ class OpenInferenceServicer(Servicer):
 def _marked(response: pb.InferResponse, final: bool) -> pb.InferResponse:
     response.parameters["triton_final_response"].bool_param = final
     return response
-
-
-async def _answer(method: Callable[[Any, Context], Awaitable[Any]], message: Any, context: Context) -> Any:
-    try:
-        return await method(message, context)
-    except Exception as failure:
-        await abort(context, service.reworded(as_serving_error(failure, "")))

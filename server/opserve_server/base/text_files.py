@@ -1,4 +1,4 @@
-"""Reads the JSON files that Hugging Face and sentence-transformers leave beside a model."""
+"""Reads the text and JSON files that lie beside a model."""
 
 import json
 from pathlib import Path
@@ -11,6 +11,14 @@ _Document = TypeVar("_Document", dict[str, Any], list[Any])
 
 class Unsupported(StartupError):
     """A model's files are whole, but ask for something that we cannot do. The message names the field."""
+
+
+def read_text(file: Path) -> str:
+    """Raises StartupError, or OSError if storage fails."""
+    try:
+        return file.read_text("utf-8-sig")
+    except UnicodeDecodeError as fault:
+        raise StartupError(f"{file} is not UTF-8 text (at byte {fault.start}); save it as UTF-8") from None
 
 
 def read_settings(file: Path, default: _Document) -> _Document:

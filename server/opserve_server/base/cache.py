@@ -26,7 +26,7 @@ class CacheEntry:
 
     def __init__(self, converter: str, sources: Iterable[Path], max_bytes: int = _MAX_BYTES) -> None:
         self._root = cache_folder() / f"converted-{_FORMAT}"
-        self._key = f"{converter}-{_digest(sources)}"
+        self._key = f"{converter}-{digest_of(sources)}"
         self._max_bytes = max_bytes
 
     def restore(self, into: Path) -> bool:
@@ -34,7 +34,7 @@ class CacheEntry:
         for entry in self._root.glob(f"{self._key}.*"):
             with contextlib.suppress(OSError):
                 shutil.copytree(entry, into)
-                if entry.suffix == f".{_digest(sorted(into.iterdir()))}":
+                if entry.suffix == f".{digest_of(sorted(into.iterdir()))}":
                     with contextlib.suppress(OSError):
                         os.utime(entry)
                     return True
@@ -43,7 +43,7 @@ class CacheEntry:
         return False
 
     def store(self, folder: Path) -> None:
-        entry = self._root / f"{self._key}.{_digest(sorted(folder.iterdir()))}"
+        entry = self._root / f"{self._key}.{digest_of(sorted(folder.iterdir()))}"
         try:
             self._root.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self._root) as staging:
@@ -64,7 +64,7 @@ class CacheEntry:
                 shutil.rmtree(entry)
 
 
-def _digest(files: Iterable[Path]) -> str:
+def digest_of(files: Iterable[Path]) -> str:
     whole = hashlib.sha256()
     for file in files:
         with file.open("rb") as stream:
