@@ -39,6 +39,17 @@ def test_a_full_queue_refuses_at_once_while_health_and_other_models_answer(serve
         assert_right(call.result(), calls[call])
 
 
+def test_a_model_whose_slots_are_full_leaves_the_idle_cores_to_others(serve, background, tmp_path):
+    server = serve("--config", obedient_config(tmp_path, "ObeyInTurn", others={"other": {"source": "house.onnx"}}))
+    held, queued = hold(server, background, tmp_path), background(ask, server, 1)
+    wait_until(lambda: server.metric("queue_depth", model="house") == 1)
+    for _ in range(2):
+        assert server.predict("other", {"x": [0] * 13}, headers={"X-Request-Timeout": "20"}).status == 200
+    (tmp_path / "gate").touch()
+    assert_right(held.result())
+    assert_right(queued.result(), 1)
+
+
 ROW = [0] * 13
 GOOD = json.dumps({"feed": {"x": ROW}}).encode()
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from opserve_server.ops import InvalidArgument, Op, Signature, TensorSpec
+from opserve_server.ops import Batching, InvalidArgument, Op, Signature, TensorSpec
 
 
 class Scale(Op):
@@ -167,6 +167,13 @@ class Broken(Op):
 
     def run(self, inputs, ctx):
         return {}
+
+
+class ObeyInTurn(Obey):
+    """Like a model that generates one sequence at a time, it is full while cores are idle."""
+
+    def describe_batching(self):
+        return Batching(True, "it has one slot", slots=1)
 
 
 class ObeyOnce(Obey):

@@ -34,10 +34,11 @@ class Cores:
 
     def release(self) -> None:
         self.busy -= 1
-        while self._waiting and self.idle:
-            callback = next(iter(self._waiting))
-            del self._waiting[callback]
-            callback()
+        # Each gets one turn, since a model whose own slots are full leaves the core idle and waits again.
+        for callback in list(self._waiting):
+            if self.idle and callback in self._waiting:
+                del self._waiting[callback]
+                callback()
 
 
 class Process(Protocol):
