@@ -1,14 +1,17 @@
 """The callers who wait for a model's first load."""
 
 import asyncio
+import gc
 import time
+import weakref
 from pathlib import Path
 
 import pytest
 
-from opserve_protos.errors import DeadlineExceeded, Overloaded, Unavailable
+from opserve_protos.errors import DeadlineExceeded, Overloaded, SequenceLost, Unavailable
 from opserve_server.base.config.schema import ModelConfig
 from opserve_server.serving.models import waiting_room
+from opserve_server.serving.scheduling.sequences import TeamsId
 
 
 def play(script, **settings):
@@ -56,3 +59,25 @@ def test_no_caller_waits_for_ever(monkeypatch):
         room.let_in()
 
     assert play(script, max_queue_wait_s=0.01) == ["DEADLINE_EXCEEDED", "UNAVAILABLE", "patient"]
+
+
+def test_a_sequence_is_lost_while_a_step_of_it_waits_and_then_forgotten():
+    async def script(room, admit):
+        def step(sequence):
+            answer = asyncio.Future()
+            proceed = room.as_step(TeamsId("", sequence), answer, lambda: answer.set_result("ran"))
+            room.admit(ModelConfig(name="m", base_dir=Path()), answer, None, 0, proceed, lambda code: None)
+            return answer
+
+        waiting, gone = step("a"), [step("a"), step("b")]
+        references = list(map(weakref.ref, gone))
+        while gone:
+            gone.pop().cancel()
+        await asyncio.sleep(0.01)
+        gc.collect()
+        assert [reference() for reference in references] == [None, None]
+        restarted = step("b")
+        room.let_in()
+        assert (type(waiting.exception()), restarted.result()) == (SequenceLost, "ran")
+
+    play(script)

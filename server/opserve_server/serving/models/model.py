@@ -39,6 +39,8 @@ class Model:
     def __init__(self, found: Found, host: Host) -> None:
         self.name = found.model.name
         self._found, self._host = found, host
+        # Labels go on moving among these while its folder cannot be read, so that a canary can still be withdrawn.
+        self._last_listed = self.stored
         self._slots: dict[int, Slot] = {}
         # Those that have loaded and are not retired: the default, then the newest first.
         self.serving: list[Version] = []
@@ -90,6 +92,11 @@ class Model:
     def stored(self) -> KeysView[int]:
         return self._found.versions.keys()
 
+    @property
+    def listing_fault(self) -> str:
+        """Why `stored` is empty though versions may be there, or ""."""
+        return self._found.fault
+
     def is_loading(self, number: int) -> bool:
         return number in self._slots and self._slots[number].state == "loading"
 
@@ -140,7 +147,8 @@ class Model:
             _log.error("model %s: %s", shown(self.name), found.fault)
         self._found = found
         if not found.fault:
-            self.rollout.follow(found.labels, found.versions)
+            self._last_listed = self.stored
+        self.rollout.follow(found.labels, self._last_listed)
         if retry:
             self._chosen = set(found.versions)
         for number, slot in list(self._slots.items()):
@@ -156,6 +164,7 @@ class Model:
 
     def retire(self) -> None:
         self._found = Found(self._found.model)
+        self._last_listed = self.stored
         self._reconcile()
 
     def find(self, number: str) -> Version:
@@ -273,10 +282,10 @@ class Model:
 
     def _reconcile(self) -> None:
         found = self._found
-        if not found.fault:
-            self.rollout.find_labelled(found.versions)
-        if not found.fault and not self._dormant:
+        self.rollout.find_labelled(self._last_listed)
+        if not self._dormant and (not found.fault or self.rollout.stable is not None):
             self._choose_default()
+        if not found.fault and not self._dormant:
             states = {number: slot.state for number, slot in self._slots.items()}
             keep = self._to_keep(found.versions, states)
             if self._woken:

@@ -64,21 +64,27 @@ async def _rollback(model: Model, command: pb.RolloutRequest) -> Labels:
     rollout, stable = model.rollout, model.default
     if rollout.canary is not None:
         return rollout.labels.withdrawing(rollout.canary, "an operator withdrew it")
-    if stable is None or (number := rollout.labels.fallback_among(model.stored, stable)) is None:
+    if stable is None or (number := rollout.labels.fallback_among(_stored(model), stable)) is None:
         raise InvalidArgument(f"model {shown(model.name)} has no canary, and no earlier version to return to")
     await _loaded(model, number)
     return rollout.labels.rolling_back(number, stable)
 
 
 def _named(model: Model, command: pb.RolloutRequest, advice: str) -> int:
-    stored = [str(number) for number in sorted(model.stored)]
     if not command.version and model.rollout.canary is not None:
         return model.rollout.canary
+    stored = list(map(str, _stored(model)))
     if not command.version:
         raise InvalidArgument(f"model {shown(model.name)} has no canary, so {advice}; it has {listed(stored)}")
     if (number := command.version.lstrip("0") or "0") not in stored:
         raise NotFound(f"model {shown(model.name)} has no version {shown(command.version)}; it has {listed(stored)}")
     return int(number)
+
+
+def _stored(model: Model) -> list[int]:
+    if model.listing_fault:
+        raise StartupError(f"model {shown(model.name)} cannot load another version now: {model.listing_fault}")
+    return sorted(model.stored)
 
 
 async def _loaded(model: Model, number: int) -> Version:

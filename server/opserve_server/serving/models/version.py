@@ -26,6 +26,7 @@ from opserve_server.serving.workers.nodes import Nodes
 
 # Downloaders and copiers give these suffixes to a file until it is whole.
 _UNFINISHED = (".part", ".partial", ".incomplete", ".crdownload", ".filepart", ".gstmp", "._COPYING_")
+_LOOK_AGAIN_S = 1.0
 # A load that takes longer than this lets the next one begin: at start-up, and when callers are waiting.
 _TURN_S, _ON_DEMAND_TURN_S = 20.0, 0.5
 
@@ -148,18 +149,19 @@ class Version:
     async def until_copied(self, quiet_s: float, on_wait: Callable[[], None]) -> None:
         """Wait until nothing in its folder has changed for `quiet_s`. Any file may be the last of a copy."""
         before: dict[Path, float] = {}
+        pause_s = quiet_s or _LOOK_AGAIN_S
         while folder := self._folder:
             try:
                 times = await off_loop(functools.partial(written_times, folder))
             except OSError:
                 # A file was renamed or removed while it looked.
-                await asyncio.sleep(quiet_s)
+                await asyncio.sleep(pause_s)
                 continue
             unfinished = [path for path in times if path.name.endswith(_UNFINISHED)]
             if not times or (times == before and not unfinished):
                 break
             before, newest = times, max(unfinished or times, key=times.__getitem__)
-            if wait_s := quiet_s - (0 if unfinished else min(max(time.time() - times[newest], 0), quiet_s)):
+            if wait_s := pause_s if unfinished else quiet_s - min(max(time.time() - times[newest], 0), quiet_s):
                 self.awaiting = f"it may still be being copied: {shown(newest.name)} is new or unfinished"
                 on_wait()
                 await asyncio.sleep(wait_s)

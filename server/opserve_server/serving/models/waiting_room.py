@@ -22,7 +22,7 @@ class WaitingRoom:
         # In order of arrival: each caller's answer, and what to do for it once the load has ended.
         self.answers: dict[asyncio.Future[Any], Callable[[], object]] = {}
         self._bytes = 0
-        # The answers of each sequence's steps. None stands for one that was refused.
+        # The answers of each sequence's steps. None stands for those that have failed.
         self._steps: dict[TeamsId, list[asyncio.Future[Any] | None]] = {}
 
     def admit(
@@ -70,6 +70,12 @@ class WaitingRoom:
         steps = self._steps.setdefault(sequence_id, [])
         steps.append(answer)
 
+        def leave(_: object) -> None:
+            if self._steps.get(sequence_id) is steps:
+                self.lose_sequence(sequence_id)
+
+        answer.add_done_callback(leave)
+
         def if_whole() -> object:
             if any(step is None or step.done() for step in steps):
                 raise SequenceLost(f"a step of sequence {shown(sequence_id.id)} failed while its model loaded")
@@ -78,7 +84,11 @@ class WaitingRoom:
         return if_whole
 
     def lose_sequence(self, sequence_id: TeamsId) -> None:
-        self._steps.get(sequence_id, []).append(None)
+        """It is forgotten with its last waiting step. None of them has run, so the scheduler will not know it."""
+        steps = self._steps.get(sequence_id, [])
+        steps[:] = None, *(step for step in steps if step and step in self.answers and not step.done())
+        if len(steps) == 1:
+            self._steps.pop(sequence_id, None)
 
     def let_in(self, error: ServingError | None = None) -> None:
         """Go on with every caller, in order and before any later one; or answer each with `error`."""

@@ -184,7 +184,9 @@ class Scheduler:
         # One more batch waits in the worker, which starts it with no round trip. No other model may need the cores.
         if capacity.batches and worker.busy_slots == capacity.slots and not cores.wanted_by_others(self._dispatch):
             return int(first.isolation is Isolation.NONE and is_backlog(self.queue.in_line, self._seconds_per_request))
-        cores.call_when_idle(self._dispatch)
+        # A worker whose slots are full has no use for a core, and the end of its own batch calls `_dispatch`.
+        if worker.busy_slots < capacity.slots:
+            cores.call_when_idle(self._dispatch)
         return 0
 
     def _batch_size(self, worker: WorkerHandle, first: Job, free_slots: int) -> int:

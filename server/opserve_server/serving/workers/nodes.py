@@ -34,7 +34,7 @@ class Cores:
 
     def release(self) -> None:
         self.busy -= 1
-        # Each gets one turn, since a model whose own slots are full leaves the core idle and waits again.
+        # Each gets one turn, since it may leave the core idle and wait again.
         for callback in list(self._waiting):
             if self.idle and callback in self._waiting:
                 del self._waiting[callback]
