@@ -5,6 +5,7 @@ import json
 
 import numpy as np
 import psutil
+import pytest
 
 from tests.support.models import assert_same, build, direct, house, save
 from tests.support.servers import wait_until
@@ -42,6 +43,7 @@ def test_a_hang_up_cancels_a_large_request(serve, tmp_path):
     assert "ERROR" not in server.log
 
 
+@pytest.mark.release
 def test_the_memory_goes_back_in_the_proxy_and_the_server(serve, tmp_path):
     save(build("(float[N, M] x) => (float[N, M] y) { y = Neg(x) }"), tmp_path / "wide.onnx")
     server = serve("--config", obedient_config(tmp_path, others={"wide": {"source": "wide.onnx"}}))

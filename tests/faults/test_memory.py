@@ -50,6 +50,7 @@ def test_an_allocation_that_no_machine_could_make_is_the_callers_fault(serve, tm
     assert "needs more memory" in server.predict("fill", {"n": [10**15]}).error(413)
 
 
+@pytest.mark.release
 def test_memory_levels_off_after_random_lengths_and_one_huge_request(serve, tmp_path):
     server = serve("--no-proxy", "--model", save(SQUARE, tmp_path / "square.onnx"))
     [worker] = server.workers()

@@ -78,6 +78,7 @@ def test_under_tls_behind_a_proxy_it_counts_every_server_and_names_those_that_ha
     expect(page.locator("#outage")).to_be_hidden()
 
 
+@pytest.mark.release
 def test_an_outage_leaves_a_gap_and_a_restart_leaves_the_figures_true(visit, launch, tmp_path):
     save(house(), tmp_path / "house.onnx")
     models = {"house": {"source": "house.onnx", "pipeline": [{"op": "infer"}, {"op": "sample_ops:Obey"}]}}

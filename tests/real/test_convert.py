@@ -58,11 +58,8 @@ def test_an_encoder_gives_the_vectors_of_sentence_transformers(launch, serve, re
     np.testing.assert_allclose(vectors, reference["vectors"], rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    "save",
-    [SAVE_MISTRAL, pytest.param(SAVE_GPT2, marks=pytest.mark.release)],
-    ids=["sliding window", "learnt positions"],
-)
+@pytest.mark.release
+@pytest.mark.parametrize("save", [SAVE_MISTRAL, SAVE_GPT2], ids=["sliding window", "learnt positions"])
 def test_a_decoder_chooses_the_tokens_of_transformers(launch, original, tmp_path, save):
     subprocess.run([ROOT / ".venv-reference/bin/python", "-c", save, original], check=True)
     command = launch("convert", original, tmp_path / "out")

@@ -56,7 +56,9 @@ def feed(prompt):
     return {"words": prompt} if isinstance(prompt, str) else {"messages": json.dumps(prompt)}
 
 
-@pytest.mark.parametrize("name", ["t5-small", "smollm2", pytest.param("flan-t5-small", marks=pytest.mark.release)])
+@pytest.mark.parametrize(
+    "name", ["smollm2", *(pytest.param(name, marks=pytest.mark.release) for name in ("t5-small", "flan-t5-small"))]
+)
 def test_outputs_equal_transformers_alone_and_among_callers_that_come_and_go(serve, name):
     expected = generated_by_transformers(name)
     _, prompts, max_tokens, beam_sizes = JOBS[name]

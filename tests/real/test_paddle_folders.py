@@ -166,6 +166,7 @@ def test_on_python_3_13_the_extra_installs_and_the_message_says_how_to_convert(
     assert price(serve("--model", fit_a_line_converted, command=command)) == PRICE
 
 
+@pytest.mark.release
 def test_new_weights_wait_for_fluid_time_file(serve, quick, fit_a_line, tmp_path):
     waiting, watched = (shutil.copytree(fit_a_line, tmp_path / name) for name in ("waiting", "watched"))
     (watched / "fluid_time_file").unlink()

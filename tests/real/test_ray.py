@@ -207,6 +207,7 @@ def test_a_killed_server_leaves_no_deployment_and_none_had_an_ingress(cluster, e
     wait_until(lambda: cluster.applications_and_proxies() == (1, 0), PATIENCE_S)
 
 
+@pytest.mark.release
 def test_no_request_is_wrong_or_lost_as_a_replica_and_then_its_node_is_killed(cluster, server):
     with Checking(server) as traffic:
         traffic.reach((3, "head"), (3, "other"))

@@ -186,6 +186,7 @@ def test_a_dead_rank_fails_its_callers_with_the_cause_and_the_group_comes_back(s
         assert server.workers() == [worker]
 
 
+@pytest.mark.release
 def test_ranks_reuse_a_prefix_until_their_cache_is_lost(sharded, namespace, tmp_path):
     twin = generators.save_decoder(tmp_path, length=256)
     first, second = np.random.default_rng(0).integers(5, 50, (2, 70)).tolist()
@@ -234,6 +235,7 @@ def test_ranks_sleep_when_idle_listen_nowhere_and_leave_nothing_behind(sharded, 
         wait_until(lambda: have_ended(family))
 
 
+@pytest.mark.release
 def test_a_slow_restart_is_a_503_and_a_failed_one_replaces_the_worker(sharded, namespace, tiny):
     folder, tokens = tiny
     with sharded(folder, 2, "--timeout-s", 6) as server:
@@ -248,6 +250,7 @@ def test_a_slow_restart_is_a_503_and_a_failed_one_replaces_the_worker(sharded, n
         assert namespace.call(generate, server.grpc, [5, 6, 7], 8) == tokens
 
 
+@pytest.mark.release
 def test_a_rank_that_hangs_is_a_timeout_and_its_worker_is_replaced(sharded, namespace, tiny):
     folder, tokens = tiny
     with sharded(folder, 2, "--timeout-s", 3) as server:

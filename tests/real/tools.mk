@@ -6,8 +6,8 @@ REFERENCE := .venv-reference
 KSERVE := .venv-kserve
 EXPORTERS := $(TOOLS)/exporters/installed
 PADDLE_CLIENT := $(TOOLS)/paddle-client
-EXPORTED := $(addprefix $(EXPORTS)/,smollm2 t5-small sst2 ner resnet)
-EXPORTED_FOR_RELEASE := $(addprefix $(EXPORTS)/,distilgpt2 xlm-roberta smollm2-int4 flan-t5-small ms-marco e5 squad mnli vit resnet18 detr)
+EXPORTED := $(addprefix $(EXPORTS)/,smollm2 sst2 ner resnet)
+EXPORTED_FOR_RELEASE := $(addprefix $(EXPORTS)/,t5-small distilgpt2 xlm-roberta smollm2-int4 flan-t5-small ms-marco e5 squad mnli vit resnet18 detr)
 CONDA := micromamba create --quiet --yes --channel conda-forge --prefix $(CURDIR)/$(TOOLS)
 # Installs those of the Debian packages $(1) that are missing.
 APT = $(if $(filter $(words $(1)),$(shell dpkg-query --show --showformat '$${db:Status-Status}\n' $(1) 2>&1 | grep -cx installed)),true,\
