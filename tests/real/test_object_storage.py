@@ -205,7 +205,6 @@ def test_a_hang_and_an_empty_listing_unload_nothing(server, s3):
     assert server.statuses()["folder", "1"].state == "ready"
 
 
-@pytest.mark.release
 def test_a_second_server_fetches_a_damaged_entry_again_and_has_the_same_labels(server, start, launch):
     assert launch("promote", "labelled", "1", "--server", server.grpc).process.wait(60) == 0
     (entry,) = entries_with(start, house(3))
@@ -218,7 +217,6 @@ def test_a_second_server_fetches_a_damaged_entry_again_and_has_the_same_labels(s
     second.process.terminate()
 
 
-@pytest.mark.release
 def test_a_restart_with_refused_credentials_serves_the_cache_and_shows_no_secret(server, start):
     restarted = start(AWS_SECRET_ACCESS_KEY="a-revoked-secret").ready()
     assert is_seed(restarted, "growing", 3)
