@@ -209,14 +209,15 @@ def test_a_killed_server_leaves_no_deployment_and_none_had_an_ingress(cluster, e
 
 @pytest.mark.release
 def test_no_request_is_wrong_or_lost_as_a_replica_and_then_its_node_is_killed(cluster, server):
+    version, _ = checked(server)
     with Checking(server) as traffic:
-        traffic.reach((3, "head"), (3, "other"))
+        traffic.reach((version, "head"), (version, "other"))
         # The head's, so that the other node has one to lose wherever Ray puts the successor.
         [replica] = processes_in(cluster.head, "ServeReplica")
         replica.kill()
         wait_until(lambda: server.log.count("is lost") == 1)
         wait_until(lambda: traffic.flow() or server.metric("workers", model="house") == 2, PATIENCE_S)
-        traffic.reach((3, "other"))
+        traffic.reach((version, "other"))
         lost = 1 + len(processes_in(cluster.other, "ServeReplica"))
         # The cable goes first, so that no connection is closed, as when a machine loses power.
         cluster.other.ip("link", "set", "eth0", "down")
